@@ -1,0 +1,1 @@
+"""Every use of a private API, one module per library."""

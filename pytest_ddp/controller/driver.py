@@ -1,0 +1,160 @@
+"""Running functions and scripts on ranks for the ordinary test that is in progress."""
+
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import pytest
+
+from pytest_ddp.controller import reports
+from pytest_ddp.controller.group import Group, StepResult
+from pytest_ddp.controller.pool import StartFailed
+from pytest_ddp.controller.scripts import ScriptResult, run_script
+from pytest_ddp.controller.services import Services
+from pytest_ddp.controller.watchdog import Deadline
+from pytest_ddp.core.errors import RankError, RankFailure, RankTraceback
+from pytest_ddp.core.messages import Execute, Outcome, Teardown
+from pytest_ddp.core.settings import DEFAULT_TIMEOUT, SettingError, Settings, override, variants
+from pytest_ddp.core.text import name_ranks
+from pytest_ddp.core.verdict import Verdict
+from pytest_ddp.keys import CURRENT_ITEM, SETTINGS
+from pytest_ddp.launch import pickling
+
+
+class Driver:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        #: The current test's groups.
+        self._groups: dict[Settings, Group] = {}
+
+    def settings(self, arguments: Mapping[str, Any]) -> Settings:
+        """The current test's settings, with these marker arguments applied."""
+        __tracebackhide__ = True
+        options = self._services.options
+        own = self._item.stash.get(SETTINGS, None) or variants(options, {})[0]
+        try:
+            return override(own, arguments, options.max_world_size)
+        except SettingError as error:
+            raise pytest.UsageError(f"ddp_group.using: {error}") from None
+
+    def run(self, settings: Settings, call: tuple[Callable[..., Any], Any, Any]) -> list[Any]:
+        __tracebackhide__ = True
+        request = Execute(
+            self._item.nodeid, os.environ.copy(), os.getcwd(), list(sys.path), _pickled(call)
+        )
+        result = self._step(settings, request)
+        del request
+        for warning in reports.distinct_warnings(result.outcomes):
+            warnings.warn_explicit(
+                str(warning.message), warning.category, warning.filename, warning.lineno
+            )
+        if result.verdict.status in ("skipped", "xfailed"):
+            reports.raise_for(result.verdict)
+        if result.verdict.status != "passed":
+            self._raise(result)
+        # One at a time, so that a large result is never held twice over for all ranks.
+        payloads = [outcome.payload for outcome in reversed(result.outcomes)]
+        del result
+        return [pickle.loads(payloads.pop()) for _ in range(len(payloads))]
+
+    def run_script(self, settings: Settings, argv: list[str]) -> list[ScriptResult]:
+        __tracebackhide__ = True
+        services = self._services
+        services.backend_for(settings)
+        seconds = services.time_limit(self._item, settings).seconds
+        return run_script(services.starter.sources.best().launcher, settings, argv, seconds)
+
+    def end_test(self) -> None:
+        while self._groups:
+            _, group = self._groups.popitem()
+            if not group.single_use:
+                group.tear_down(Teardown(0), DEFAULT_TIMEOUT)
+            self._services.pool.release(group)
+
+    @property
+    def _item(self) -> pytest.Item:
+        return self._services.config.stash[CURRENT_ITEM]
+
+    def _step(self, settings: Settings, request: Execute) -> StepResult:
+        __tracebackhide__ = True
+        services, key = self._services, replace(settings, timeout=None)
+        seconds = services.time_limit(self._item, settings).seconds
+        try:
+            group = self._groups.pop(key, None) or services.acquire(
+                self._item, settings, driven=True
+            )
+        except StartFailed as failure:
+            self._finish_step(key, failure.group)
+            return failure.result
+        try:
+            deadline = Deadline.after(seconds)
+            return group.step(request, deadline, lambda: services.output.follow(group.ranks))
+        except pytest.fail.Exception as timeout:
+            # pytest-timeout ended the test while it waited for the ranks.
+            stacks = reports.describe(group.cut_short(seconds).verdict, services.config.rootpath)
+            pytest.fail(f"{timeout}\n{''.join(map(str, stacks))}", pytrace=False)
+        finally:
+            self._finish_step(key, group)
+
+    def _finish_step(self, key: Settings, group: Group) -> None:
+        out, err = self._services.output.collect(group.ranks)
+        sys.stdout.write(out)
+        sys.stderr.write(err)
+        if group.spoiled or group.busy:
+            self._services.pool.release(group)
+        else:
+            self._groups[key] = group
+
+    def _raise(self, result: StepResult) -> NoReturn:
+        __tracebackhide__ = True
+        verdict = result.verdict
+        by_rank = {outcome.rank: outcome for outcome in result.outcomes}
+        blamed = sorted(rank for cause in verdict.causes for rank in cause.ranks)
+        failures = {rank: _failure(by_rank[rank]) for rank in blamed}
+        first = verdict.causes[0].outcome
+        error = RankError(_message(verdict), first.rank, failures)
+        original = failures[first.rank].exception
+        if first.fatal or not first.details:
+            raise error
+        # The traceback stays out of the message, where `match=` would find source lines.
+        trace = RankTraceback(f"on {name_ranks(verdict.causes[0].ranks)}\n{first.details}")
+        if original is None:
+            error.__context__ = trace
+            raise error
+        original.__cause__ = trace
+        raise error from original
+
+
+def _pickled(call: tuple[Callable[..., Any], Any, Any]) -> bytes:
+    __tracebackhide__ = True
+    if not callable(call[0]):
+        raise TypeError(f"ddp_group.run takes a function, got {call[0]!r}; pass it uncalled")
+    try:
+        payload: bytes = pickling.dumps(call)
+    except Exception as error:
+        raise TypeError(
+            f"ddp_group.run cannot send {call[0]!r} and its arguments to the ranks ({error}); "
+            "create that object inside the function"
+        ) from error
+    return payload
+
+
+def _failure(outcome: Outcome) -> RankFailure:
+    exception = None
+    with suppress(Exception):
+        exception = pickle.loads(outcome.payload)
+    return RankFailure(outcome.summary, str(outcome.details), exception)
+
+
+def _message(verdict: Verdict) -> str:
+    lines = []
+    for cause in verdict.causes:
+        lines.append(cause.headline)
+        if cause.outcome.fatal and cause.outcome.details:
+            lines.append(str(cause.outcome.details))
+    return "\n".join([*lines, *verdict.notes])

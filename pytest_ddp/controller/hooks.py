@@ -1,0 +1,127 @@
+"""The controller's hooks. Pytest's own protocol runs every test, so other plugins see no change."""
+
+from collections.abc import Callable, Generator
+from typing import Any
+
+import pytest
+
+from pytest_ddp.compat import pytest as compat
+from pytest_ddp.controller import remote, reports
+from pytest_ddp.controller.driver import Driver
+from pytest_ddp.controller.remote import VERDICT, RemoteTest
+from pytest_ddp.controller.services import PYTEST_TIMEOUT, Services, TimeLimit
+from pytest_ddp.core.messages import Teardown
+from pytest_ddp.core.verdict import Verdict
+from pytest_ddp.keys import ON_RANKS, SETTINGS
+from pytest_ddp.launch.devices import Placement, place
+
+
+class Controller:
+    def __init__(self, session: pytest.Session) -> None:
+        self._session = session
+        self._services = Services(session)
+        self.driver = Driver(self._services)
+        self._running: RemoteTest | None = None
+        self._header: list[str] = []
+
+    def start(
+        self, prepare_template: Callable[[], None], become_rank: Callable[[], object]
+    ) -> None:
+        config, sources = self._session.config, self._services.starter.sources
+        wanted = {
+            (item.stash[SETTINGS].world_size, item.stash[SETTINGS].backend)
+            for item in self._session.items
+            if SETTINGS in item.stash
+        }
+        sizes: dict[Placement, list[int]] = {}
+        for size, backend in sorted(wanted):
+            sizes.setdefault(place(backend, size), []).append(size)
+        cuda = any(p.backend == "nccl" and not p.obstacle for p in sizes)
+        sources.start_template(prepare_template, become_rank, cuda=cuda)
+        method = sources.description
+        self._header = [f"ddp: {_describe(*pair)}, ranks {method}" for pair in sizes.items()]
+        if config.getoption("usepdb", False) or config.getoption("trace", False):
+            self._header.append("ddp: the debugger cannot enter ranks; it serves other tests only")
+        getattr(config, "workeroutput", {})["ddp_header"] = self._header
+
+    def pytest_report_collectionfinish(self, config: pytest.Config) -> list[str]:
+        return self._header if config.get_verbosity() >= 0 else []
+
+    @pytest.hookimpl(tryfirst=True, optionalhook=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
+        """The watchdog keeps the time instead: it can show the ranks' stacks."""
+        item.stash[PYTEST_TIMEOUT] = TimeLimit(settings.timeout, not settings.func_only)
+        return True if item.stash.get(ON_RANKS, False) else None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if item.stash.get(ON_RANKS, False):
+            self._running = RemoteTest(item, self._services)
+            compat.replace_phases(item, self._running.setup, self._running.call)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None]:
+        __tracebackhide__ = True
+        try:
+            yield
+        except KeyboardInterrupt:
+            raise
+        except BaseException:
+            self._tear_down_ranks(item, nextitem)
+            raise
+        verdicts = self._tear_down_ranks(item, nextitem)
+        for status in ("failed", "xfailed", "skipped"):
+            for verdict in (v for v in verdicts if v.status == status):
+                remote.conclude(item, verdict)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> pytest.TestReport | None:
+        verdict = item.stash.get(VERDICT, None)
+        if verdict is None:
+            return None
+        del item.stash[VERDICT]
+        if verdict.status == "passed" and call.excinfo is not None:
+            return None  # Another plugin failed the phase.
+        return reports.make_report(item, call, verdict)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_makereport")
+    def pytest_runtest_makereport_without_pdb(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, object, object]:
+        report = yield
+        if item.stash.get(ON_RANKS, False) and item.config.getoption("usepdb", False):
+            call.excinfo = None  # The debugger would stop in the controller's frames.
+        return report
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        finally:
+            # Ranks write their coverage as they exit, and pytest-cov reads it right after this.
+            self._services.pool.close()
+
+    def pytest_unconfigure(self) -> None:
+        self._services.pool.close()
+
+    def _tear_down_ranks(self, item: pytest.Item, nextitem: pytest.Item | None) -> list[Verdict]:
+        """Any test may be the last of a scope whose fixtures some idle group still holds."""
+        running, self._running = self._running, None
+        own = running.teardown(nextitem) if running else None
+        self.driver.end_test()
+        return ([own] if own else []) + [
+            remote.tear_down(item, group, Teardown(keep), self._services)
+            for group, keep in self._services.pool.to_unwind(
+                nextitem.listchain() if nextitem else []
+            )
+        ]
+
+
+def _describe(placement: Placement, sizes: list[int]) -> str:
+    device = "GPU" if placement.backend == "nccl" else "CPU"
+    listed = ", ".join(map(str, sizes))
+    return f"world size {listed}, {placement.backend} on {device} ({placement.reason})"

@@ -1,0 +1,103 @@
+"""Keeping groups between tests."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pytest_ddp.controller.group import Group, GroupKind, StepResult
+from pytest_ddp.controller.starter import Starter
+from pytest_ddp.core.messages import Teardown
+from pytest_ddp.core.settings import DEFAULT_TIMEOUT
+
+_MAX_IDLE_GROUPS = 4
+# After Ctrl-C every process should be gone within three seconds.
+_HURRIED_TIMEOUT = 0.5
+
+
+class StartFailed(Exception):
+    def __init__(self, group: Group, result: StepResult) -> None:
+        self.group = group
+        self.result = result
+
+
+class Pool:
+    def __init__(self, starter: Starter, max_ranks: int) -> None:
+        self._starter = starter
+        self._max_ranks = max_ranks
+        #: The most recently used is last.
+        self._idle: list[Group] = []
+        self._lent: list[Group] = []
+
+    def acquire(self, kind: GroupKind, *, single_use: bool, timeout: float) -> Group:
+        """A sound group. Give it back with `release`, also the one in a `StartFailed`."""
+        group = None if single_use else self._take_idle(kind)
+        if group is not None:
+            self._lent.append(group)
+            return group
+        group = self._starter.new_group(kind, single_use=single_use)
+        self._lent.append(group)
+        result = self._starter.start(group, timeout)
+        if result.verdict.status != "passed":
+            raise StartFailed(group, result)
+        return group
+
+    def release(self, group: Group) -> None:
+        self._lent.remove(group)
+        if group.spoiled or group.single_use or group.busy:
+            group.close()
+        else:
+            self._idle.append(group)
+
+    def to_unwind(self, next_chain: Sequence[Any]) -> list[tuple[Group, int]]:
+        """Lends out the idle groups whose fixtures end here, with how many nodes each keeps."""
+        due = []
+        for group in list(self._idle):
+            keep = shared_depth(group.held, next_chain)
+            if self._is_crowded():
+                group.single_use, keep = True, 0
+            elif keep == len(group.held):
+                continue
+            self._idle.remove(group)
+            self._lent.append(group)
+            due.append((group, keep))
+        return due
+
+    def close(self) -> None:
+        """After an interrupt, or an early stop, ranks may still be running or hold fixtures."""
+        hurried = any(group.busy for group in self._lent)
+        groups, self._lent, self._idle = [*self._lent, *self._idle], [], []
+        try:
+            for group in groups:
+                _wind_up(group, hurried)
+        finally:
+            self._starter.sources.close()
+
+    def _take_idle(self, kind: GroupKind) -> Group | None:
+        group = next((group for group in self._idle if group.kind == kind), None)
+        if group is None:
+            return None
+        self._idle.remove(group)
+        if group.intact:
+            return group
+        group.spoiled = True
+        _wind_up(group, hurried=False)
+        return None
+
+    def _is_crowded(self) -> bool:
+        ranks = sum(len(group.ranks) for group in self._idle)
+        return len(self._idle) > _MAX_IDLE_GROUPS or ranks > self._max_ranks
+
+
+def shared_depth(chain: Sequence[Any], other: Sequence[Any]) -> int:
+    """How many nodes, from the session inwards, two chains have in common."""
+    return sum(ours is theirs for ours, theirs in zip(chain, other, strict=False))
+
+
+def _wind_up(group: Group, hurried: bool) -> None:
+    if group.busy:
+        group.cut_short()
+    if group.held:
+        group.tear_down(Teardown(0), _HURRIED_TIMEOUT if hurried else DEFAULT_TIMEOUT)
+    if hurried:
+        group.close(patience=_HURRIED_TIMEOUT)
+    else:
+        group.close()

@@ -1,0 +1,44 @@
+"""One rank, as the controller sees it."""
+
+import socket
+from collections.abc import Mapping
+
+from pytest_ddp.launch.channel import Channel
+from pytest_ddp.launch.launcher import Launcher
+from pytest_ddp.launch.streams import RankFds, Stream
+
+
+class RankProcess:
+    def __init__(
+        self,
+        rank: int,
+        launcher: Launcher,
+        argv: list[str] | None,
+        environ: Mapping[str, str],
+        cwd: str,
+    ) -> None:
+        self.rank = rank
+        self.killed = False
+        self.stdout, self.stderr, self.terminal, self.stacks = (Stream() for _ in range(4))
+        requests, their_requests = socket.socketpair()
+        interrupts, their_interrupts = socket.socketpair()
+        self.requests, self.interrupts = Channel(requests), Channel(interrupts)
+        with their_requests, their_interrupts:
+            fds = RankFds(
+                their_requests.fileno(), their_interrupts.fileno(), self.terminal.fd, self.stacks.fd
+            )
+            self.child = launcher.start(argv, environ, cwd, [self.stdout.fd, self.stderr.fd, *fds])
+
+    @property
+    def alive(self) -> bool:
+        return self.child.code is None and not self.killed and not self.requests.at_eof
+
+    @property
+    def streams(self) -> tuple[Stream, ...]:
+        return self.stdout, self.stderr, self.terminal, self.stacks
+
+    def close(self) -> None:
+        self.requests.close()
+        self.interrupts.close()
+        for stream in self.streams:
+            stream.close()

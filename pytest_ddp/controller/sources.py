@@ -1,0 +1,106 @@
+"""Where ranks come from. In order of preference:
+
+- the template, a fork of the controller after collection;
+- the clean template, a new interpreter with torch loaded, whose forks collect again;
+- new interpreters, which import torch and collect again.
+"""
+
+import os
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pytest
+
+from pytest_ddp.compat import coverage
+from pytest_ddp.controller.process import RankProcess
+from pytest_ddp.core.environment import rank_environ
+from pytest_ddp.keys import EARLY_THREADS, OPTIONS
+from pytest_ddp.launch import template
+from pytest_ddp.launch.launcher import Launcher, python_command
+
+_RANK_MODULE = "pytest_ddp.rank.main"
+
+
+@dataclass(frozen=True)
+class Source:
+    launcher: Launcher
+    #: None for a fork.
+    command: list[str] | None
+    environ: dict[str, str]
+    cwd: str
+    collects_again: bool
+
+    def start(self, rank: int, launcher_variables: dict[str, str]) -> RankProcess:
+        environ = rank_environ(self.environ, launcher_variables)
+        return RankProcess(rank, self.launcher, self.command, environ, self.cwd)
+
+
+class Sources:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._method = config.stash[OPTIONS].start_method
+        # As they are after collection: an ordinary test's changes must not reach the ranks.
+        self._environ, self._cwd = os.environ.copy(), os.getcwd()
+        self._spawn_command = python_command(_RANK_MODULE)
+        self._hash_seed = str(random.SystemRandom().getrandbits(31))
+        self._warm: Source | None = None
+        self._clean: Source | None = None
+        #: For the header.
+        self.description = "spawned" if self._method == "spawn" else "forked"
+
+    def start_template(
+        self, prepare: Callable[[], None], become_rank: Callable[[], object], *, cuda: bool
+    ) -> None:
+        if self._method == "spawn":
+            return
+        problem = ""
+        if self._method == "auto":
+            problem = template.lost_threads(self._config.stash[EARLY_THREADS])
+        problem = problem or self._fork_template(prepare, become_rank, cuda)
+        if problem and self._method == "fork":
+            raise pytest.UsageError(
+                f"ranks cannot be forked, because {problem}; use --ddp-start-method=auto or spawn"
+            )
+        if problem:
+            self.description = f"collect again ({problem})"
+
+    def best(self) -> Source:
+        if self._warm is not None and self._warm.launcher.check():
+            return self._warm
+        return self.clean()
+
+    def clean(self) -> Source:
+        """A source of ranks that have imported none of the user's code."""
+        if self._clean is not None and not self._clean.launcher.check():
+            self._clean.launcher.close()
+            self._clean = None
+        if self._clean is None:
+            # With one hash seed, parameters that come from a set pair up across the ranks.
+            environ = {"PYTHONHASHSEED": self._hash_seed, **self._environ}
+            launcher, forks = Launcher(), self._method != "spawn"
+            launcher.spawn_keeper(rank_environ(environ, {}), _RANK_MODULE if forks else "")
+            command = None if forks and not launcher.fork_problem else self._spawn_command
+            folder = str(self._config.invocation_params.dir)
+            self._clean = Source(launcher, command, environ, folder, collects_again=True)
+        return self._clean
+
+    def close(self) -> None:
+        for source in (self._warm, self._clean):
+            if source is not None:
+                source.launcher.close()
+        self._warm = self._clean = None
+
+    def _fork_template(
+        self, prepare: Callable[[], None], become_rank: Callable[[], object], cuda: bool
+    ) -> str:
+        def warm_up() -> str:
+            coverage.stop_inherited()
+            return template.warm_up(prepare) or template.probe_fork(cuda=cuda)
+
+        launcher = Launcher()
+        self._warm = Source(launcher, None, self._environ, self._cwd, collects_again=False)
+        launcher.fork_keeper(warm_up, become_rank)
+        if launcher.fork_problem:
+            self.close()
+        return launcher.fork_problem

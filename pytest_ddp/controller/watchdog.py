@@ -1,0 +1,187 @@
+"""Waiting for every rank to answer one request, whatever the ranks do.
+
+When a rank fails, the others get a moment to fail too, so that equal failures can be folded.
+Then they are released: their connections are cut and their test is interrupted. One that does
+not answer even so is killed. After a skip only the connections are cut, since a rank that goes
+on may yet fail, and that failure would win.
+"""
+
+import select
+import signal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from time import monotonic, sleep, time
+
+from pytest_ddp.controller.process import RankProcess
+from pytest_ddp.core import stacks
+from pytest_ddp.core.messages import Failing, Outcome, Release, Subtest
+from pytest_ddp.core.text import describe_exit
+from pytest_ddp.core.verdict import is_decisive
+from pytest_ddp.launch.launcher import Launcher
+from pytest_ddp.launch.streams import STACK_SIGNAL
+
+_TICK = 0.05
+_FOLD_GRACE = 0.5
+_CUT_GRACE = 0.1
+_KILL_GRACE = 1.0
+_REPORT_GRACE = 30.0
+_STACK_TIMEOUT = 1.0
+
+
+@dataclass(frozen=True)
+class Deadline:
+    at: float
+    #: The limit that the user set, for the report.
+    seconds: float
+
+    @classmethod
+    def after(cls, seconds: float) -> "Deadline":
+        return cls(monotonic() + seconds, seconds)
+
+
+@dataclass
+class Answers:
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+    subtests: list[Subtest] = field(default_factory=list)
+    #: Connections between the ranks were cut, or a rank is gone.
+    disturbed: bool = False
+
+
+class Watchdog:
+    """Watches one step."""
+
+    def __init__(
+        self, launcher: Launcher, ranks: Sequence[RankProcess], step: int, *, disturbed: bool
+    ) -> None:
+        self._launcher = launcher
+        self._ranks = ranks
+        self._step = step
+        self.answers = Answers(disturbed=disturbed)
+        self._pending = {process.rank: process for process in ranks}
+        self._reporting: set[int] = set()
+        self._cut: set[int] = set()
+        self._failed_at: float | None = None
+        self._left_at: float | None = None
+        self._released_at: float | None = None
+        self._readers = {process.requests.fileno(): process for process in ranks}
+        self._poller = select.poll()
+        for fd in (*self._readers, launcher.channel.fileno()):
+            self._poller.register(fd, select.POLLIN)
+
+    def wait(self, deadline: Deadline, on_tick: Callable[[], None]) -> Answers:
+        next_tick = monotonic() + _TICK
+        while self._pending:
+            self._read(_TICK)
+            if self._pending and (now := monotonic()) >= next_tick:
+                next_tick = now + _TICK
+                on_tick()
+                self._act(now, deadline)
+        return self.answers
+
+    def release(self) -> None:
+        if self._released_at is None:
+            self._released_at = monotonic()
+            for process in self._pending.values():
+                process.interrupts.send(Release(self._step))
+            self._cut_finished()
+
+    def time_out(self, seconds: float) -> None:
+        """Fail every rank that has not answered, with its stack."""
+        late = list(self._pending.values())
+        for process in late:
+            self._launcher.signal(process.child, STACK_SIGNAL)
+        give_up = monotonic() + _STACK_TIMEOUT
+        while monotonic() < give_up and not all(p.stacks.unread() for p in late):
+            sleep(0.01)
+        sleep(_TICK)  # A dump is written a frame at a time.
+        for process in late:
+            summary = f"timed out after {seconds:g} s"
+            self.answers.outcomes[process.rank] = _fatal(process, summary, "Timeout")
+        self.release()
+
+    def _read(self, timeout: float) -> None:
+        for fd, _ in self._poller.poll(timeout * 1000):
+            if fd in self._readers:
+                self._read_rank(self._readers[fd])
+            else:
+                self._launcher.pump()
+                if not self._launcher.alive:
+                    self._poller.unregister(fd)
+        for process in [p for p in self._pending.values() if p.child.code is not None]:
+            self._bury(process)
+
+    def _read_rank(self, process: RankProcess) -> None:
+        channel = process.requests
+        channel.pump()
+        if channel.at_eof:
+            self._poller.unregister(channel)
+        while channel.inbox:
+            message = channel.inbox.popleft()
+            if isinstance(message, Outcome):
+                self._record(message)
+            elif isinstance(message, Subtest):
+                self.answers.subtests.append(message)
+            elif isinstance(message, Failing):
+                self._reporting.add(process.rank)
+
+    def _bury(self, process: RankProcess) -> None:
+        fd = process.requests.fileno()
+        if any(ready == fd for ready, _ in self._poller.poll(0)):
+            return  # Its last words come first.
+        assert process.child.code is not None
+        summary = describe_exit(process.child.code)
+        if not self._launcher.alive:
+            summary = "ended with its parent, pytest-ddp's keeper process, which was killed"
+        if self._released_at is None:
+            self._record(_fatal(process, summary, "Crash"))
+        else:
+            self._record(Outcome(process.rank, "stopped", f"{summary} on being stopped"))
+
+    def _record(self, outcome: Outcome) -> None:
+        self._pending.pop(outcome.rank, None)
+        self.answers.outcomes.setdefault(outcome.rank, outcome)
+        if is_decisive(outcome, disturbed=self.answers.disturbed):
+            self._failed_at = self._failed_at or monotonic()
+        elif outcome.status != "passed" or self.answers.disturbed:
+            self._left_at = self._left_at or monotonic()
+
+    def _act(self, now: float, deadline: Deadline) -> None:
+        if self._released_at is not None:
+            self._kill_stragglers(now - self._released_at)
+        elif self._failed_at is not None:
+            if now - self._failed_at > _FOLD_GRACE:
+                self.release()
+        elif now > deadline.at:
+            self.time_out(deadline.seconds)
+        elif self._left_at is not None and now - self._left_at > _CUT_GRACE:
+            self._cut_finished()
+
+    def _cut_finished(self) -> None:
+        self.answers.disturbed = True
+        for process in self._ranks:
+            if process.rank not in self._pending and process.rank not in self._cut:
+                self._cut.add(process.rank)
+                process.interrupts.send(Release(self._step))
+
+    def _kill_stragglers(self, waited: float) -> None:
+        for process in list(self._pending.values()):
+            if waited > (_REPORT_GRACE if process.rank in self._reporting else _KILL_GRACE):
+                self._launcher.signal(process.child, signal.SIGKILL)
+                process.killed = True
+                self._record(Outcome(process.rank, "stopped", "killed, since it did not stop"))
+
+
+def _fatal(process: RankProcess, summary: str, name: str) -> Outcome:
+    threads = stacks.parse_dump(process.stacks.text())
+    frame = stacks.innermost_users(threads)
+    return Outcome(
+        process.rank,
+        "failed",
+        summary,
+        frame.path if frame else "",
+        frame.line if frame else 0,
+        details=stacks.format_stacks(threads),
+        exception_name=name,
+        at=time(),
+        fatal=True,
+    )

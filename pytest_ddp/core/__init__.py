@@ -1,0 +1,1 @@
+"""Pure logic: no processes, and no imports of pytest or torch."""

@@ -1,0 +1,53 @@
+"""The variables by which launchers tell a process who it is."""
+
+import sys
+from collections.abc import Mapping
+
+_PREFIXES = (
+    "TORCHELASTIC_", "PET_", "SLURM_", "SLURMD_", "OMPI_COMM_", "OMPI_UNIVERSE_", "PMI_", "PMIX_",
+    "MPI_LOCAL", "MV2_COMM_", "JSM_NAMESPACE_", "LSB_",
+)  # fmt: skip
+_NAMES = frozenset({
+    "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LOCAL_SIZE", "NODE_RANK",
+    "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE",
+    "CROSS_RANK", "CROSS_SIZE", "MASTER_ADDR", "MASTER_PORT",
+})  # fmt: skip
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def without_launcher(environ: Mapping[str, str]) -> dict[str, str]:
+    """`environ` less what an outer launcher, such as a batch script, left in it."""
+    return {
+        name: value
+        for name, value in environ.items()
+        if name == "SLURM_CONF" or not (name in _NAMES or name.startswith(_PREFIXES))
+    }
+
+
+def torchrun_variables(rank: int, world_size: int) -> dict[str, str]:
+    """What torchrun gives a worker on one node, less the rendezvous."""
+    return {
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(world_size)),
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "ROLE_NAME": "default",
+        "TORCHELASTIC_RUN_ID": "none",
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+    }
+
+
+def loopback_variables(port: int, *, store_is_hosted: bool) -> dict[str, str]:
+    """A rendezvous and transports that stay on this machine."""
+    return {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": str(store_is_hosted),
+        "GLOO_SOCKET_IFNAME": _LOOPBACK,
+        "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    }
+
+
+def rank_environ(base: Mapping[str, str], launcher: Mapping[str, str]) -> dict[str, str]:
+    return {"OMP_NUM_THREADS": "1", **without_launcher(base), **launcher}

@@ -1,0 +1,34 @@
+"""Ports and stores on loopback, taken from the kernel so that no two runs share one."""
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+def reserve_port() -> socket.socket:
+    """A socket that keeps a port from other runs, yet lets the code under test listen on it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder
+
+
+@contextmanager
+def hosted_store() -> Iterator[int]:
+    """Serve a store, as torchrun's agent does, and give its port."""
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    # Left to itself, TCPStore listens on every interface. It takes the descriptor over.
+    store = TCPStore(
+        "127.0.0.1",
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    try:
+        yield port
+    finally:
+        del store

@@ -1,0 +1,64 @@
+"""Files that a child writes and the controller reads.
+
+They are files, not pipes, so that a writer never blocks and what it wrote survives its crash.
+They have no names, so that nothing is left on disk whoever dies.
+"""
+
+import fcntl
+import os
+import signal
+import tempfile
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_CHUNK = 1 << 20
+# Real-time signals where there are any: training code uses SIGUSR1 and SIGUSR2.
+#: Makes a rank write its stacks, even while it holds the GIL.
+STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2 + 2) - 2
+
+
+class RankFds(NamedTuple):
+    """A rank's descriptors, besides stdout and stderr."""
+
+    requests: int
+    #: Read by a thread, while the main one runs the test.
+    interrupts: int
+    #: What pytest shows at once, such as live logs.
+    terminal: int
+    stacks: int
+
+
+class Stream:
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self.fd = self._file.fileno()
+        fcntl.fcntl(self.fd, fcntl.F_SETFL, os.O_APPEND)
+        self._offset = 0
+
+    def unread(self) -> int:
+        return max(0, os.fstat(self.fd).st_size - self._offset)
+
+    def chunks(self, *, whole_lines: bool = False) -> Iterator[bytes]:
+        """What was written since the last read, in pieces of bounded size."""
+        remaining = self.unread()
+        while remaining > 0:
+            chunk = os.pread(self.fd, min(_CHUNK, remaining), self._offset)
+            if whole_lines and (b"\n" in chunk or len(chunk) < _CHUNK):
+                chunk = chunk[: chunk.rfind(b"\n") + 1]
+            if not chunk:
+                return
+            self._offset += len(chunk)
+            remaining -= len(chunk)
+            yield chunk
+
+    def text(self) -> str:
+        return b"".join(self.chunks()).decode(errors="replace")
+
+    def recycle(self) -> None:
+        """Give the disk space back. Call it while the writer is idle."""
+        if self._offset > _CHUNK and not self.unread():
+            os.ftruncate(self.fd, 0)
+            self._offset = 0
+
+    def close(self) -> None:
+        self._file.close()

@@ -1,0 +1,70 @@
+"""Declaring and reading the command-line options and their ini keys."""
+
+import pytest
+
+from pytest_ddp.compat import pytest as compat
+from pytest_ddp.core import settings
+from pytest_ddp.core.settings import Options, SettingError
+
+_VALUES = {
+    "world-size": ("N[,N...]", "ranks per test; several sizes run each test at each (default: 2)"),
+    "backend": ("auto|gloo|nccl", "auto is NCCL if every rank can have a GPU, else Gloo"),
+    "timeout": ("SECONDS", "time limit per test (default: pytest-timeout's, else 300)"),
+    "start-method": ("auto|fork|spawn", "auto forks ranks from a warm template where it is safe"),
+    "max-world-size": ("N", "the largest world size to accept (default: 64)"),
+}
+_FLAGS = {"fresh": "give every test processes of its own"}
+
+
+def declare(parser: pytest.Parser) -> None:
+    group = parser.getgroup("ddp", "tests on several torch.distributed ranks")
+    for name, (metavar, text) in _VALUES.items():
+        group.addoption(f"--ddp-{name}", metavar=metavar, help=text)
+        parser.addini(_key(name), text, default=None)
+    for name, text in _FLAGS.items():
+        group.addoption(f"--ddp-{name}", action="store_true", help=text)
+        parser.addini(_key(name), text, type="bool", default=False)
+
+
+def read(config: pytest.Config) -> Options:
+    try:
+        return _read(config)
+    except SettingError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def _read(config: pytest.Config) -> Options:
+    source, text = _value(config, "max-world-size", str(Options.max_world_size))
+    limit = settings.world_size(source, settings.number(text, int))
+    source, text = _value(config, "timeout", "")
+    return Options(
+        world_sizes=settings.world_sizes(*_value(config, "world-size", "2"), limit),
+        backends=settings.backends(*_value(config, "backend", "auto")),
+        timeout=settings.seconds(source, settings.number(text, float)) if text else None,
+        start_method=settings.one_of(
+            *_value(config, "start-method", "auto"), settings.START_METHODS
+        ),
+        fresh=_flag(config, "fresh"),
+        max_world_size=limit,
+    )
+
+
+def _key(name: str) -> str:
+    return "ddp_" + name.replace("-", "_")
+
+
+def _value(config: pytest.Config, name: str, default: str) -> tuple[str, str]:
+    """Where the value came from, and its text."""
+    if (given := config.getoption(_key(name))) is not None:
+        return f"--ddp-{name}", given
+    value = compat.ini_value(config, _key(name))
+    if isinstance(value, list):
+        value = ",".join(map(str, value))
+    return _key(name), default if value is None else str(value).strip()
+
+
+def _flag(config: pytest.Config, name: str) -> bool:
+    try:
+        return bool(config.getoption(_key(name)) or config.getini(_key(name)))
+    except (TypeError, ValueError) as error:
+        raise SettingError(f"{_key(name)} must be true or false: {error}") from None

@@ -1,0 +1,84 @@
+"""The entry point: the hooks of every pytest run. It imports no torch, wandb or Hypothesis."""
+
+import threading
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from pytest_ddp import options, roles, selection
+from pytest_ddp.keys import CURRENT_ITEM, EARLY_THREADS, IS_RANK, OPTIONS, SETTINGS
+
+pytest_plugins = ["pytest_ddp.fixtures"]
+
+_HEADERS = pytest.StashKey[list[str]]()
+_EARLY_THREADS = threading.enumerate()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.declare(parser)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "ddp(world_size=, backend=, timeout=, fresh=, init=): "
+        "run the test on several torch.distributed ranks",
+    )
+    config.stash[OPTIONS] = options.read(config)
+    config.stash[EARLY_THREADS] = _EARLY_THREADS
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = yield
+    if report.passed:
+        report.result[:] = selection.expand(report.result)
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_collection_modifyitems(
+    config: pytest.Config, items: list[pytest.Item]
+) -> Generator[None]:
+    yield
+    items[:] = selection.expand(items)
+    problems = "\n".join(selection.settle(items))
+    if not problems or IS_RANK in config.stash:
+        return
+    items.clear()
+    if not hasattr(config, "workerinput"):
+        raise pytest.UsageError(problems)
+    # xdist turns a worker's usage error into an internal one, but passes this on.
+    report = pytest.CollectReport("ddp marker", "failed", problems, [])
+    config.hook.pytest_collectreport(report=report)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_finish(session: pytest.Session) -> None:
+    config = session.config
+    will_run = not config.option.collectonly and (
+        not session.testsfailed or config.option.continue_on_collection_errors
+    )
+    listing = config.option.showfixtures or config.option.show_fixtures_per_test
+    wanted = any(SETTINGS in item.stash for item in session.items)
+    if wanted and will_run and not listing and IS_RANK not in config.stash:
+        roles.start_controller(session)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item: pytest.Item) -> None:
+    item.config.stash[CURRENT_ITEM] = item
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node: Any) -> None:
+    """Under xdist only the workers know the header's lines."""
+    lines = node.config.stash.setdefault(_HEADERS, [])
+    lines.extend(getattr(node, "workeroutput", {}).get("ddp_header", []))
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    if terminalreporter.verbosity >= 0:
+        for line in dict.fromkeys(terminalreporter.config.stash.get(_HEADERS, [])):
+            terminalreporter.write_line(line)

@@ -1,0 +1,120 @@
+"""Running the functions that a test sends through `ddp_group`."""
+
+import os
+import pickle
+import sys
+import traceback
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+
+import pytest
+
+from pytest_ddp.compat.coverage import RankCoverage
+from pytest_ddp.core.environment import rank_environ
+from pytest_ddp.core.messages import Execute, Outcome
+from pytest_ddp.core.stacks import is_harness
+from pytest_ddp.launch import pickling
+from pytest_ddp.launch.keeper import OWNER_VARIABLE, replace_environ
+from pytest_ddp.rank import outcomes
+from pytest_ddp.rank.link import Link
+from pytest_ddp.rank.membership import Membership
+from pytest_ddp.rank.state import Generators, Snapshot
+
+
+class Executor:
+    """State lasts from one call to the next within a test, and is reset after the test."""
+
+    def __init__(
+        self,
+        link: Link,
+        membership: Membership,
+        launcher: dict[str, str],
+        coverage: RankCoverage | None,
+    ) -> None:
+        self._link = link
+        self._membership = membership
+        self._own = {**launcher, OWNER_VARIABLE: os.environ[OWNER_VARIABLE]}
+        self._coverage = coverage
+        self._baseline: Snapshot | None = None
+        self._environ: dict[str, str] = {}
+        self._cwd = ""
+
+    @property
+    def in_test(self) -> bool:
+        return self._baseline is not None
+
+    def execute(self, request: Execute) -> None:
+        self._follow_driver(request)
+        if self._coverage is not None:
+            self._coverage.enter(request.test, "call")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("default")
+            try:
+                payload = self._link.run(lambda: _call(request.payload))
+                outcome = Outcome(self._link.rank, "passed", payload=payload)
+            except BaseException as error:
+                outcome = self._describe(error)
+        found = [outcomes.describe_warning(warning) for warning in caught]
+        self._link.tell(replace(self._link.interrupted() or outcome, warnings=found))
+
+    def end_test(self) -> None:
+        assert self._baseline is not None
+        self._baseline.restore()
+        self._baseline, self._cwd = None, ""
+        health = self._membership.health(scope_ended=True)
+        self._link.tell(Outcome(self._link.rank, "passed", health=health))
+
+    def _follow_driver(self, request: Execute) -> None:
+        """Take over what the driving test has changed since the last call."""
+        environ = rank_environ(request.environ, self._own)
+        if self._baseline is None:
+            self._baseline = Snapshot.take()
+            Generators(self._link.rank).seed(request.test)
+            replace_environ(environ)
+        else:
+            for name in self._environ.keys() - environ.keys():
+                os.environ.pop(name, None)
+            os.environ.update(environ.items() - self._environ.items())
+        if request.cwd != self._cwd:
+            os.chdir(request.cwd)
+        self._environ, self._cwd = environ, request.cwd
+        sys.path[:0] = [entry for entry in request.sys_path if entry not in sys.path]
+
+    def _describe(self, error: BaseException) -> Outcome:
+        rank = self._link.rank
+        if isinstance(error, pytest.xfail.Exception):
+            return Outcome(rank, "xfailed", error.msg or "")
+        if isinstance(error, pytest.skip.Exception):
+            return Outcome(rank, "skipped", error.msg or "")
+        described = traceback.TracebackException.from_exception(error)
+        described.stack[:] = [f for f in described.stack if not is_harness(f.filename)]
+        path, line = outcomes.users_place(error) or ("", 0)
+        payload = b""
+        with suppress(Exception):
+            payload = pickling.dumps(error)
+        return Outcome(
+            rank,
+            "failed",
+            outcomes.summarize(error),
+            path,
+            line,
+            details="".join(described.format()),
+            exception_name=type(error).__name__,
+            at=self._link.ended_at,
+            peer_lost=outcomes.is_peer_loss(error),
+            payload=payload,
+        )
+
+
+def _call(payload: bytes) -> bytes:
+    function, args, kwargs = pickle.loads(payload)
+    result = function(*args, **kwargs)
+    try:
+        pickled: bytes = pickling.dumps(result)
+    except Exception as error:
+        raise TypeError(
+            f"the result, a {type(result).__name__}, cannot be sent to the test ({error}); "
+            "return plain data or tensors"
+        ) from None
+    return pickled

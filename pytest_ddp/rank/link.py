@@ -1,0 +1,51 @@
+"""A rank's conversation with the controller: one outcome for each request."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from time import time
+from typing import TypeVar
+
+from pytest_ddp.core.messages import Exit, Failing, Message, Outcome
+from pytest_ddp.launch.channel import Channel
+from pytest_ddp.rank import outcomes
+from pytest_ddp.rank.watcher import Watcher
+
+T = TypeVar("T")
+
+
+class Link:
+    def __init__(self, rank: int, channel: Channel, watcher: Watcher) -> None:
+        self.rank = rank
+        self._channel = channel
+        self._watcher = watcher
+        #: When the current step's code returned or raised.
+        self.ended_at = 0.0
+
+    def next_request(self) -> Message:
+        request = self._channel.receive()
+        self._watcher.begin_step()
+        return request or Exit()
+
+    def run(self, action: Callable[[], T]) -> T:
+        """Run the user's code, which the controller may interrupt."""
+        __tracebackhide__ = True
+        try:
+            return self._watcher.interruptible(action)
+        except BaseException:
+            # Writing the report can take long, and the rank must not be killed meanwhile.
+            self.tell(Failing())
+            raise
+        finally:
+            self.ended_at = time()
+
+    def interrupted(self) -> Outcome | None:
+        """The outcome of this step if the controller cut it short."""
+        place = self._watcher.released_at
+        return None if place is None else outcomes.stopped(self.rank, place)
+
+    def tell(self, message: Message) -> None:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+        self._channel.send(message)

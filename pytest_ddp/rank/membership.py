@@ -1,0 +1,103 @@
+"""This rank's place in its process group."""
+
+import pickle
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pytest_ddp.compat import torch as compat
+from pytest_ddp.core.messages import Join
+from pytest_ddp.launch import pickling
+from pytest_ddp.rank.context import RankContext
+from pytest_ddp.rank.sockets import PeerSockets
+
+# The controller enforces the test's timeout; torch's must never come first.
+_TORCH_TIMEOUT = timedelta(days=1)
+# Subgroups stay alive, since libraries cache them. Each holds threads and sockets.
+_MAX_GROUPS = 32
+
+
+class Membership:
+    def __init__(self, join: Join) -> None:
+        self._join = join
+        self.sockets = PeerSockets()
+        self._store = dist.FileStore(join.store_path, -1)
+        self._store.set_timeout(_TORCH_TIMEOUT)
+        self._rendezvous_count = 0
+        self._groups_made = 0
+        self._side_group: Any = None
+        device = torch.device("cuda", join.rank) if join.backend == "nccl" else torch.device("cpu")
+        self.context = RankContext(
+            join.rank, join.rank, join.world_size, device, join.backend, self._gather
+        )
+        compat.around_group_creation(self._connecting)
+        compat.serve_rendezvous(int(join.launcher["MASTER_PORT"]), self._next_store)
+
+    def connect(self) -> None:
+        join, device = self._join, self.context.device
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        if join.init:
+            dist.init_process_group(
+                join.backend,
+                store=self._next_store(),
+                rank=join.rank,
+                world_size=join.world_size,
+                timeout=_TORCH_TIMEOUT,
+            )
+        self.adopt_default_group()
+
+    def adopt_default_group(self) -> None:
+        """The default group as it is now, or its absence, is what tests should find."""
+        self._default = dist.group.WORLD
+        self._groups_made_then = self._groups_made
+
+    def fixtures_made_group(self) -> None:
+        if not self._join.init:
+            self.adopt_default_group()
+
+    def health(self, *, scope_ended: bool) -> str | None:
+        """What must be equal on all ranks for the group to be reused; None forbids it."""
+        if dist.group.WORLD is not self._default or torch.is_inference_mode_enabled():
+            return None
+        # Frameworks remember that they set a group up, even after they have destroyed it.
+        allowed = 0 if scope_ended else self._groups_made_then
+        if not self._join.init and self._groups_made > allowed:
+            return None
+        named, alive = compat.subgroup_counts()
+        return f"{named} {self._rendezvous_count}" if alive <= _MAX_GROUPS else None
+
+    def _connecting(self, name: str, ranks: list[int]) -> AbstractContextManager[None]:
+        self._groups_made += 1
+        return self.sockets.connecting()
+
+    def _next_store(self) -> dist.Store:
+        # A group made after `destroy_process_group` reuses the keys of the first.
+        self._rendezvous_count += 1
+        return dist.PrefixStore(f"init{self._rendezvous_count}", self._store)
+
+    def _gather(self, obj: object) -> list[Any]:
+        """Uses a Gloo group of its own, which works whatever the test did to the default one."""
+        __tracebackhide__ = True
+        data = torch.frombuffer(bytearray(pickling.dumps(obj)), dtype=torch.uint8)
+        sizes = [int(size) for size in self._all_gather(torch.tensor([len(data)], device="cpu"))]
+        parts = self._all_gather(torch.nn.functional.pad(data, (0, max(sizes) - len(data))))
+        return [
+            pickle.loads(part.numpy().data[:size]) for part, size in zip(parts, sizes, strict=True)
+        ]
+
+    def _all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        __tracebackhide__ = True
+        join = self._join
+        if self._side_group is None:
+            with self.sockets.connecting():
+                store = dist.PrefixStore("gather", self._store)
+                self._side_group = dist.ProcessGroupGloo(
+                    store, join.rank, join.world_size, _TORCH_TIMEOUT
+                )
+        parts = [torch.empty_like(tensor) for _ in range(join.world_size)]
+        self._side_group.allgather([parts], [tensor]).wait()
+        return parts

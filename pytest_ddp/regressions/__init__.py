@@ -1,0 +1,1 @@
+"""Reported failures of distributed training, replayed with the real libraries."""

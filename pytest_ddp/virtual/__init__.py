@@ -1,0 +1,1 @@
+"""torch's own DataParallel, run on CPU stand-ins for GPUs."""

@@ -1,0 +1,190 @@
+"""Running pytest on a scratch project, and reading what it reported.
+
+A run is a process of its own, because torch holds global state. It is forked from a server
+that has only imported torch, which saves several seconds a run; `Project.command` starts a new
+interpreter where that matters.
+"""
+
+import json
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+import pytest
+
+SCENARIOS = Path(__file__).parent / "scenarios"
+REPOSITORY = Path(__file__).parent.parent
+RUN_TIMEOUT = 500
+
+_server = multiprocessing.get_context("forkserver")
+_server.set_forkserver_preload(["torch._dynamo"])
+
+
+@dataclass
+class Result:
+    """One test: its phases' outcomes, and the text of its reports."""
+
+    outcomes: list = field(default_factory=list)
+    text: str = ""
+    sections: str = ""
+    properties: list = field(default_factory=list)
+
+    @property
+    def outcome(self):
+        return "+".join(self.outcomes) or "passed"
+
+
+@dataclass
+class Run:
+    code: int
+    output: str
+    results: dict
+
+    def __getitem__(self, name):
+        assert name in self.results, self.output
+        return self.results[name]
+
+    def expect(self, name, outcome, *phrases):
+        result = self[name]
+        assert result.outcome == outcome, result.text or self.output
+        for phrase in phrases:
+            assert phrase in result.text
+        return result
+
+    def expect_all_passed(self):
+        assert self.code == 0, self.output
+        assert {result.outcome for result in self.results.values()} == {"passed"}, self.output
+
+
+class Project:
+    def __init__(self, path):
+        self.path = path
+        path.mkdir(exist_ok=True)
+        self.write("pytest.ini", "[pytest]\n")
+
+    def write(self, name, text):
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def add(self, *scenarios):
+        for name in scenarios:
+            shutil.copy(SCENARIOS / f"{name}.py", self.path / f"test_{name}.py")
+        return self
+
+    def run(self, *args, env=None, basetemp=True):
+        log, reports = self.path / "output.log", self.path / "reports.jsonl"
+        reports.write_text("")
+        args = [f"--basetemp={self.path / 'tmp'}"] * basetemp + list(map(str, args))
+        process = _server.Process(
+            target=_pytest_main, args=(self.path, args, clean_environ(env), log, reports)
+        )
+        process.start()
+        try:
+            process.join(RUN_TIMEOUT)
+            assert process.exitcode is not None, f"pytest hung:\n{log.read_text()}"
+        finally:
+            process.kill()
+        return Run(process.exitcode, log.read_text(), _read_results(reports))
+
+    def command(self, *argv, env=None, timeout=RUN_TIMEOUT):
+        return subprocess.run(
+            list(map(str, argv)),
+            cwd=self.path,
+            env=clean_environ(env),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=timeout,
+            check=False,
+        )
+
+
+def clean_environ(extra=None):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_", "COV_"))}
+    return {**inherited, "COLUMNS": "200", "PY_COLORS": "0", **(extra or {})}
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came to hold"
+        time.sleep(0.02)
+    return value
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path / "project")
+
+
+@pytest.fixture(scope="module")
+def new_project(tmp_path_factory):
+    return lambda: Project(tmp_path_factory.mktemp("project"))
+
+
+@pytest.fixture(scope="module", params=["fork", "spawn"])
+def start_method(request):
+    return f"--ddp-start-method={request.param}"
+
+
+class _Recorder:
+    def __init__(self, path):
+        self.path = path
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logreport(self, report):
+        outcome = report.outcome
+        if hasattr(report, "wasxfail"):
+            outcome = "xfailed" if report.skipped else "xpassed"
+        elif report.failed and report.when != "call":
+            outcome = f"{report.when} error"
+        name = report.nodeid.partition("::")[2]
+        if isinstance(report, pytest.SubtestReport):
+            name += " " + report.head_line.partition(" ")[2]
+        sections = "".join(f"{title}\n{text}\n" for title, text in report.sections)
+        with self.path.open("a") as file:
+            row = [name, outcome, report.longreprtext, sections, report.user_properties]
+            file.write(json.dumps(row) + "\n")
+
+
+def _pytest_main(folder, args, environ, log, reports):
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environ)
+    sys.path[:] = [p for p in sys.path if not p.startswith(str(REPOSITORY / "tests"))]
+    # As in a new interpreter; the server's choice of start method is not the project's.
+    multiprocessing.set_start_method(None, force=True)
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    code = pytest.main(args, plugins=[_Recorder(reports)])
+    sys.stdout.flush()
+    os._exit(code)
+
+
+def _read_results(path):
+    results = {}
+    for line in path.read_text().splitlines():
+        name, outcome, text, sections, properties = json.loads(line)
+        result = results.setdefault(name, Result())
+        result.outcomes += [outcome] if outcome != "passed" else []
+        result.text += text
+        result.sections, result.properties = sections, properties
+    return results

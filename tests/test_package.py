@@ -1,0 +1,125 @@
+"""The package as users get it: what it imports, what it exports, and that it installs."""
+
+import ast
+import os
+import shutil
+import sys
+
+import pytest
+from harness import REPOSITORY
+
+import pytest_ddp
+
+#: What each part may import, besides itself. Top-level modules are the plugin's own.
+SHARED = {"core", "compat", "keys"}
+ALLOWED = {
+    "core": set(),
+    "compat": {"core"},
+    "keys": {"core"},
+    "launch": {"core", "compat"},
+    "virtual": {"core", "compat"},
+    "controller": SHARED | {"launch"},
+    "rank": SHARED | {"launch"},
+    "regressions": {""},
+}
+
+
+def imports_of(path):
+    tree = ast.parse(path.read_text())
+    for_typing = {
+        inner
+        for node in ast.walk(tree)
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+        for inner in ast.walk(node)
+    }
+    for node in set(ast.walk(tree)) - for_typing:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+
+
+def modules():
+    root = REPOSITORY / "pytest_ddp"
+    return [(p.relative_to(root).parts[0].removesuffix(".py"), p) for p in root.rglob("*.py")]
+
+
+def test_imports_point_one_way():
+    wrong = [
+        f"{path} imports {name}"
+        for part, path in modules()
+        for name in imports_of(path)
+        if part in ALLOWED and name.startswith("pytest_ddp")
+        if [*name.split("."), ""][1] not in ALLOWED[part] | {part}
+    ]
+    assert not wrong
+    assert {part for part, path in modules() if path.parent.name != "pytest_ddp"} <= ALLOWED.keys()
+
+
+def test_core_is_pure_and_private_modules_stay_in_compat():
+    for part, path in modules():
+        for name in imports_of(path):
+            if part == "core":
+                assert name.partition(".")[0] in {*sys.stdlib_module_names, "pytest_ddp"}, path
+            private = any(piece.startswith("_") or piece == "internal" for piece in name.split("."))
+            assert part == "compat" or not private, f"{path} imports {name}"
+
+
+def test_exports():
+    assert all(getattr(pytest_ddp, name).__doc__ for name in pytest_ddp.__all__)
+    with pytest.raises(AttributeError):
+        _ = pytest_ddp.absent
+
+
+def test_loading_the_plugin_imports_nothing_heavy(project):
+    project.write(
+        "test_it.py",
+        """
+        import sys
+
+        def test_it(request):
+            assert request.config.pluginmanager.has_plugin("ddp")
+            assert not {"torch", "wandb", "hypothesis", "psutil"} & sys.modules.keys()
+        """,
+    )
+    run = project.command(sys.executable, "-m", "pytest", "-p", "no:hypothesispytest")
+    assert run.returncode == 0, run.stdout
+
+
+def test_the_plugin_can_be_turned_off(project):
+    project.write("test_it.py", "def test_it(ddp): pass")
+    project.run("-p", "no:ddp").expect("test_it", "setup error", "fixture 'ddp' not found")
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_regressions_run_from_an_installed_copy(project, tmp_path, origin):
+    source = tmp_path / "source"
+    shutil.copytree(REPOSITORY / "pytest_ddp", source / "pytest_ddp")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(REPOSITORY / name, source)
+    pip, flags = [sys.executable, "-m", "pip"], ["--no-deps", "--no-build-isolation", "--no-index"]
+
+    def check(*argv, **kwargs):
+        run = project.command(*argv, **kwargs)
+        assert run.returncode == 0, run.stdout
+        return run.stdout
+
+    if origin == "wheel":
+        check(*pip, "wheel", *flags, "-w", tmp_path, source)
+        (requirement,) = tmp_path.glob("*.whl")
+    else:
+        git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "copy"]):
+            check(*git, *command)
+        requirement = f"git+{source.as_uri()}"
+    site = tmp_path / "site"
+    check(*pip, "install", *flags, "--target", site, requirement)
+    assert (site / "pytest_ddp" / "py.typed").exists()
+    project.write("conftest.py", f"import pytest_ddp\nassert {str(site)!r} in pytest_ddp.__file__")
+    output = check(
+        *(sys.executable, "-m", "pytest", "--ddp-world-size=2", "--pyargs"),
+        "pytest_ddp.regressions",
+        *("-k", "ready_only_once or gather_type_error"),
+        env={"PYTHONPATH": os.fspath(site)},
+    )
+    assert " passed" in output

@@ -1,0 +1,75 @@
+import copy
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from pytest_ddp import virtual_devices
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.unused = nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(1, 1)
+        self.second.weight = self.first.weight
+
+    def forward(self, batch, *, scale):
+        hidden = checkpoint(self.second, self.first(batch).tanh(), use_reentrant=True)
+        return {"out": hidden * scale, "more": [hidden.sin(), None]}
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 8])
+def test_gradients_equal_the_plain_models(count):
+    plain = Model()
+    twin = copy.deepcopy(plain)
+    batches = [torch.arange(15.0).view(5, 3).div(9).requires_grad_() for _ in range(2)]
+    with virtual_devices(count):
+        for model, batch in zip((plain, nn.DataParallel(twin)), batches, strict=True):
+            output = model(batch, scale=2)
+            (output["out"].sum() + output["more"][0].sum()).backward()
+    torch.testing.assert_close(batches[0].grad, batches[1].grad)
+    for name in ("first.weight", "first.bias", "second.bias"):
+        torch.testing.assert_close(plain.get_parameter(name).grad, twin.get_parameter(name).grad)
+
+
+def test_replicas_run_backward_side_by_side():
+    meeting = threading.Barrier(3)
+    model = nn.Linear(2, 2)
+
+    def meet(grad):
+        meeting.wait(60)
+
+    model.register_forward_hook(lambda module, args, output: output.register_hook(meet) and None)
+    with virtual_devices(3):
+        nn.DataParallel(model)(torch.ones(3, 2)).sum().backward()
+    assert model.bias.grad.tolist() == [3, 3]
+
+
+def test_the_first_replica_updates_buffers():
+    model = nn.BatchNorm1d(1, momentum=1)
+    with virtual_devices(2):
+        nn.DataParallel(model)(torch.tensor([[1.0], [3.0], [10.0], [30.0]]))
+    assert model.running_mean.item() == 2
+
+
+def test_a_gradient_is_never_dropped_silently():
+    stash, model = [], nn.Linear(2, 2)
+    model.register_forward_hook(lambda module, args, output: stash.append(output))
+    with virtual_devices(2):
+        nn.DataParallel(model)(torch.ones(2, 2))
+        with pytest.raises(RuntimeError, match="left a replica"):
+            stash[0].sum().backward()
+
+
+def test_torch_is_restored():
+    before = nn.DataParallel(nn.Identity()).device_ids
+    with virtual_devices(5):
+        assert nn.DataParallel(nn.Identity()).device_ids == [0, 1, 2, 3, 4]
+    assert nn.DataParallel(nn.Identity()).device_ids == before
+
+
+def test_bad_count():
+    with pytest.raises(ValueError, match="at least 1, got 0"), virtual_devices(0):
+        pass
