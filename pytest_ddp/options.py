@@ -66,5 +66,5 @@ def _value(config: pytest.Config, name: str, default: str) -> tuple[str, str]:
 def _flag(config: pytest.Config, name: str) -> bool:
     try:
         return bool(config.getoption(_key(name)) or config.getini(_key(name)))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, pytest.UsageError) as error:
         raise SettingError(f"{_key(name)} must be true or false: {error}") from None

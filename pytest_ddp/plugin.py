@@ -22,7 +22,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "ddp(world_size=, backend=, timeout=, fresh=, init=): "
+        "ddp(world_size=, backend=, timeout=, fresh=, init=, check_collectives=): "
         "run the test on several torch.distributed ranks",
     )
     config.stash[OPTIONS] = options.read(config)

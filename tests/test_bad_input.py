@@ -42,7 +42,7 @@ def test_bad_option(project, option, message):
 def test_bad_marker(project, arguments, message):
     project.write(
         "test_it.py",
-        f"import pytest\ndef test_ok(ddp): pass\n@pytest.mark.ddp({arguments})\ndef test_it(): pass",
+        f"import pytest\ndef test_a(ddp): pass\n@pytest.mark.ddp({arguments})\ndef test_it(): pass",
     )
     refused(project.run(), f"test_it.py::test_it: ddp marker: {message}")
 

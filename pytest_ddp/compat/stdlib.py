@@ -21,6 +21,8 @@ def run_exit_handlers() -> None:
 
 def thread_origin(thread: threading.Thread) -> str:
     """The module whose code the thread runs."""
+    if isinstance(thread, threading._DummyThread):
+        return "native"  # Python lists these for ever, even after they have ended.
     target = getattr(thread, "_target", None)
     return getattr(target, "__module__", None) or type(thread).__module__
 

@@ -2,8 +2,10 @@
 
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
@@ -20,19 +22,31 @@ def subgroup_counts() -> tuple[int, int]:
     return c10d._world.group_count, len(c10d._world.pg_map)
 
 
-def around_group_creation(
-    context: Callable[[str, list[int]], AbstractContextManager[object]],
-) -> None:
-    """Enter `context(name, ranks)` while any process group connects, however it was asked for."""
+@dataclass(frozen=True)
+class NewGroup:
+    name: str
+    backend: str
+    members: tuple[int, ...]
+    #: This process's rank in it.
+    rank: int | None
+    is_default: bool
+
+
+def around_group_creation(context: Callable[[NewGroup], AbstractContextManager[object]]) -> None:
+    """Enter `context` while any process group connects, however it was asked for."""
     original = c10d._new_process_group_helper
+    parameters = list(inspect.signature(original).parameters)
 
     @functools.wraps(original)
-    def helper(size: int, rank: int, ranks: list[int], *args: Any, **kwargs: Any) -> Any:
-        name = kwargs["group_name"] if "group_name" in kwargs else args[2]
-        with context(str(name), list(ranks) or list(range(size))):
-            return original(size, rank, ranks, *args, **kwargs)
+    def helper(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(parameters, args, strict=False), **kwargs)
+        ranks = tuple(given["global_ranks_in_group"])
+        members = ranks or tuple(range(given["group_size"]))
+        name, backend = str(given["group_name"]), str(given["backend"])
+        with context(NewGroup(name, backend, members, given["group_rank"], not ranks)):
+            return original(*args, **kwargs)
 
-    c10d._new_process_group_helper = helper  # type: ignore[assignment]
+    c10d._new_process_group_helper = helper
 
 
 def serve_rendezvous(port: int, make_store: Callable[[], dist.Store]) -> None:

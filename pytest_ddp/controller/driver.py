@@ -72,7 +72,7 @@ class Driver:
     def end_test(self) -> None:
         while self._groups:
             _, group = self._groups.popitem()
-            if not group.single_use:
+            if not group.single_use and not group.spoiled:
                 group.tear_down(Teardown(0), DEFAULT_TIMEOUT)
             self._services.pool.release(group)
 
@@ -114,9 +114,10 @@ class Driver:
         __tracebackhide__ = True
         verdict = result.verdict
         by_rank = {outcome.rank: outcome for outcome in result.outcomes}
-        blamed = sorted(rank for cause in verdict.causes for rank in cause.ranks)
-        failures = {rank: _failure(by_rank[rank]) for rank in blamed}
         first = verdict.causes[0].outcome
+        by_rank[first.rank] = first  # A diagnosis is no rank's own outcome.
+        blamed = sorted({rank for cause in verdict.causes for rank in cause.ranks})
+        failures = {rank: _failure(by_rank[rank]) for rank in blamed}
         error = RankError(_message(verdict), first.rank, failures)
         original = failures[first.rank].exception
         if first.fatal or not first.details:

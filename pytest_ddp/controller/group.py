@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from pytest_ddp.controller.doctor import Doctor
 from pytest_ddp.controller.process import RankProcess
 from pytest_ddp.controller.sources import Source
 from pytest_ddp.controller.watchdog import Answers, Deadline, Watchdog
@@ -25,6 +26,7 @@ class GroupKind:
     world_size: int
     backend: str
     init: bool
+    check_collectives: bool
     #: For `ddp_group`, whose functions should not see the fixtures of other tests.
     driven: bool
 
@@ -52,6 +54,7 @@ class Group:
         self._launcher = source.launcher
         self._disturbed = False
         self._step = -1
+        self._doctor = Doctor(self.ranks, kind.world_size) if kind.check_collectives else None
         self._watchdog: Watchdog | None = None
 
     @property
@@ -73,12 +76,20 @@ class Group:
         # A rank that was lost in an earlier step has had its failure reported.
         ranks = [p for p in self.ranks if p.alive or not self.spoiled]
         self._step += 1
-        self._watchdog = Watchdog(self._launcher, ranks, self._step, disturbed=self._disturbed)
+        doctor = None if self._disturbed else self._doctor
+        if doctor is not None and isinstance(request, Message):
+            doctor.begin_step(self._step, request)
+        self._watchdog = Watchdog(
+            self._launcher, ranks, self._step, doctor, disturbed=self._disturbed
+        )
         for process in ranks:
             process.requests.send(
                 request if isinstance(request, Message) else request[process.rank]
             )
-        return self._conclude(self._watchdog.wait(deadline, on_tick))
+        result = self._conclude(self._watchdog.wait(deadline, on_tick))
+        if doctor is not None and self._step == 0:
+            doctor.begin_test()
+        return result
 
     def tear_down(
         self,
@@ -92,6 +103,9 @@ class Group:
         del self.held[request.keep :]
         healths = {outcome.health for outcome in result.outcomes}
         self.spoiled |= len(healths) != 1 or None in healths
+        if self._doctor is not None and not self.spoiled:
+            self.spoiled = not self._doctor.is_settled
+            self._doctor.begin_test()
         return result
 
     def cut_short(self, seconds: float | None = None) -> StepResult:
@@ -123,7 +137,15 @@ class Group:
         self._watchdog = None
         outcomes = [answers.outcomes[rank] for rank in sorted(answers.outcomes)]
         statuses = {outcome.status for outcome in outcomes}
-        if answers.disturbed or statuses not in ({"passed"}, {"skipped"}):
+        unsettled = statuses == {"skipped"} and not (self._doctor and self._doctor.is_settled)
+        if (
+            answers.disturbed
+            or answers.diagnosis
+            or unsettled
+            or statuses not in ({"passed"}, {"skipped"})
+        ):
             self.spoiled = self._disturbed = True
-        verdict = merge(outcomes, disturbed=answers.disturbed)
+        verdict = merge(outcomes, disturbed=answers.disturbed, diagnosis=answers.diagnosis)
+        if answers.activity:
+            verdict.notes.append(f"\n{answers.activity}")
         return StepResult(verdict, outcomes, answers.subtests, answers.disturbed)

@@ -19,23 +19,24 @@ class RankProcess:
     ) -> None:
         self.rank = rank
         self.killed = False
-        self.stdout, self.stderr, self.terminal, self.stacks = (Stream() for _ in range(4))
+        self.streams = tuple(Stream() for _ in range(5))
+        self.stdout, self.stderr, self.terminal, self.stacks, self.journal = self.streams
         requests, their_requests = socket.socketpair()
         interrupts, their_interrupts = socket.socketpair()
         self.requests, self.interrupts = Channel(requests), Channel(interrupts)
         with their_requests, their_interrupts:
             fds = RankFds(
-                their_requests.fileno(), their_interrupts.fileno(), self.terminal.fd, self.stacks.fd
+                their_requests.fileno(),
+                their_interrupts.fileno(),
+                self.terminal.fd,
+                self.stacks.fd,
+                self.journal.fd,
             )
             self.child = launcher.start(argv, environ, cwd, [self.stdout.fd, self.stderr.fd, *fds])
 
     @property
     def alive(self) -> bool:
-        return self.child.code is None and not self.killed and not self.requests.at_eof
-
-    @property
-    def streams(self) -> tuple[Stream, ...]:
-        return self.stdout, self.stderr, self.terminal, self.stacks
+        return self.child.code is None and not self.killed and not self.requests.is_closed()
 
     def close(self) -> None:
         self.requests.close()

@@ -12,7 +12,7 @@ import pytest
 from pytest_ddp.compat import pytest as compat
 from pytest_ddp.controller.group import StepResult
 from pytest_ddp.core.messages import Outcome, Subtest
-from pytest_ddp.core.text import first_line, label_lines, name_ranks
+from pytest_ddp.core.text import first_line, label_lines
 from pytest_ddp.core.verdict import Cause, Verdict, merge
 
 _PDB_NOTE = "--pdb cannot enter a rank, which is another process; -l shows the local variables"
@@ -63,7 +63,7 @@ def heading(cause: Cause, root: os.PathLike[str]) -> str:
     outcome = cause.outcome
     path = outcome.path.removeprefix(os.path.join(root, ""))
     place = f" ({path}:{outcome.line})" if path else ""
-    return f"{name_ranks(cause.ranks)}: {first_line(outcome.summary)}{place}"
+    return cause.label(first_line(outcome.summary) + place)
 
 
 def _fill(report: pytest.TestReport, item: pytest.Item, verdict: Verdict) -> None:

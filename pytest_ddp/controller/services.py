@@ -50,9 +50,17 @@ class Services:
 
     def acquire(self, item: pytest.Item, settings: Settings, *, driven: bool) -> Group:
         __tracebackhide__ = True
-        kind = GroupKind(settings.world_size, self.backend_for(settings), settings.init, driven)
+        kind = GroupKind(
+            settings.world_size,
+            self.backend_for(settings),
+            settings.init,
+            settings.check_collectives,
+            driven,
+        )
         timeout = self.time_limit(item, settings).seconds
-        return self.pool.acquire(kind, single_use=settings.fresh, timeout=timeout)
+        # Without records, nobody knows what calls the test has left open.
+        single_use = settings.fresh or not settings.check_collectives
+        return self.pool.acquire(kind, single_use=single_use, timeout=timeout)
 
     def time_limit(self, item: pytest.Item, settings: Settings | None) -> TimeLimit:
         if settings is None:

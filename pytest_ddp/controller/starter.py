@@ -48,6 +48,7 @@ class Starter:
                     world_size=kind.world_size,
                     backend=kind.backend,
                     init=kind.init,
+                    check_collectives=kind.check_collectives,
                     launcher=variables,
                     store_path=store_path,
                     basetemp=basetemp,

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import monotonic, sleep, time
 
+from pytest_ddp.controller.doctor import Doctor
 from pytest_ddp.controller.process import RankProcess
 from pytest_ddp.core import stacks
 from pytest_ddp.core.messages import Failing, Outcome, Release, Subtest
@@ -45,17 +46,27 @@ class Answers:
     subtests: list[Subtest] = field(default_factory=list)
     #: Connections between the ranks were cut, or a rank is gone.
     disturbed: bool = False
+    diagnosis: Outcome | None = None
+    #: After a timeout, the table of what the ranks were doing.
+    activity: str = ""
 
 
 class Watchdog:
     """Watches one step."""
 
     def __init__(
-        self, launcher: Launcher, ranks: Sequence[RankProcess], step: int, *, disturbed: bool
+        self,
+        launcher: Launcher,
+        ranks: Sequence[RankProcess],
+        step: int,
+        doctor: Doctor | None,
+        *,
+        disturbed: bool,
     ) -> None:
         self._launcher = launcher
         self._ranks = ranks
         self._step = step
+        self._doctor = doctor
         self.answers = Answers(disturbed=disturbed)
         self._pending = {process.rank: process for process in ranks}
         self._reporting: set[int] = set()
@@ -75,7 +86,9 @@ class Watchdog:
             if self._pending and (now := monotonic()) >= next_tick:
                 next_tick = now + _TICK
                 on_tick()
+                self._examine()
                 self._act(now, deadline)
+        self._examine()
         return self.answers
 
     def release(self) -> None:
@@ -88,6 +101,8 @@ class Watchdog:
     def time_out(self, seconds: float) -> None:
         """Fail every rank that has not answered, with its stack."""
         late = list(self._pending.values())
+        if self._doctor is not None:
+            self.answers.activity = self._doctor.activity(self.answers.outcomes.keys())
         for process in late:
             self._launcher.signal(process.child, STACK_SIGNAL)
         give_up = monotonic() + _STACK_TIMEOUT
@@ -148,13 +163,29 @@ class Watchdog:
     def _act(self, now: float, deadline: Deadline) -> None:
         if self._released_at is not None:
             self._kill_stragglers(now - self._released_at)
+        elif self.answers.diagnosis or ((self._failed_at or self._left_at) and self._all_stuck()):
+            self.release()
         elif self._failed_at is not None:
             if now - self._failed_at > _FOLD_GRACE:
                 self.release()
         elif now > deadline.at:
             self.time_out(deadline.seconds)
-        elif self._left_at is not None and now - self._left_at > _CUT_GRACE:
+        elif self._left_at is not None and now - self._left_at > _CUT_GRACE and self._is_missed():
             self._cut_finished()
+
+    def _examine(self) -> None:
+        # What ranks do once their connections are cut proves nothing.
+        answers = self.answers
+        if self._doctor is not None and not (answers.diagnosis or answers.disturbed):
+            answers.diagnosis = self._doctor.examine(answers.outcomes)
+
+    def _is_missed(self) -> bool:
+        """Whether a pending rank may need one that has answered."""
+        return self._doctor is None or not self._doctor.nobody_needs(self.answers.outcomes.keys())
+
+    def _all_stuck(self) -> bool:
+        answered = self.answers.outcomes.keys()
+        return self._doctor is not None and self._doctor.all_stuck(self._pending.keys(), answered)
 
     def _cut_finished(self) -> None:
         self.answers.disturbed = True

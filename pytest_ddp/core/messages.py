@@ -78,6 +78,7 @@ class Join(Message):
     world_size: int
     backend: str
     init: bool
+    check_collectives: bool
     launcher: dict[str, str]
     store_path: str
     basetemp: str | None

@@ -26,6 +26,7 @@ class Settings:
     timeout: float | None = None
     fresh: bool = False
     init: bool = True
+    check_collectives: bool = True
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ def parse_arguments(arguments: Mapping[str, Any], limit: int) -> dict[str, Any]:
         "timeout": seconds,
         "fresh": _flag,
         "init": _flag,
+        "check_collectives": _flag,
     }
     for name in arguments.keys() - parsers.keys():
         raise SettingError(

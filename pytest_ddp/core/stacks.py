@@ -42,7 +42,7 @@ def parse_dump(dump: str) -> list[list[Frame]]:
     for block in reversed(_THREAD.split(dump)[1:]):
         frames = [Frame(path, int(line), name) for path, line, name in _FRAME.findall(block)]
         # Below the rank's own loop lie the frames of the process that it was forked from.
-        inner = next((i for i, f in enumerate(frames) if _is_rank_loop(f)), len(frames))
+        inner = next((i for i, f in enumerate(frames) if is_rank_loop(f.path)), len(frames))
         threads.append([f for f in reversed(frames[:inner]) if not is_harness(f.path)])
     return threads
 
@@ -64,8 +64,8 @@ def format_stacks(threads: list[list[Frame]]) -> str:
     return "\n".join(parts)
 
 
-def _is_rank_loop(frame: Frame) -> bool:
-    return frame.path == os.path.join(_PACKAGE, "rank", "worker.py")
+def is_rank_loop(path: str) -> bool:
+    return path == os.path.join(_PACKAGE, "rank", "worker.py")
 
 
 def _format(frames: list[Frame]) -> str:

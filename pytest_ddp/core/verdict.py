@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pytest_ddp.core.messages import Outcome, Status, XfailMark
 from pytest_ddp.core.text import first_line, name_ranks
 
+#: The `exception_name` of the outcome that the controller writes for a diagnosed fault.
+DIAGNOSIS = "CollectiveFault"
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 
 
@@ -19,7 +21,15 @@ class Cause:
 
     @property
     def headline(self) -> str:
-        return f"{name_ranks(self.ranks)}: {self.outcome.summary}"
+        return self.label(self.outcome.summary)
+
+    def label(self, text: str) -> str:
+        """A diagnosis names the ranks itself."""
+        return (
+            text
+            if self.outcome.exception_name == DIAGNOSIS
+            else f"{name_ranks(self.ranks)}: {text}"
+        )
 
 
 @dataclass(frozen=True)
@@ -33,15 +43,20 @@ class Verdict:
     xfail: XfailMark | None = None
 
 
-def merge(outcomes: Sequence[Outcome], *, disturbed: bool = False) -> Verdict:
+def merge(
+    outcomes: Sequence[Outcome], *, disturbed: bool = False, diagnosis: Outcome | None = None
+) -> Verdict:
     """The verdict on one step, given one outcome per rank.
 
     `disturbed` says that connections between the ranks were cut on purpose, so that a lost
-    connection is nobody's failure.
+    connection is nobody's failure. A `diagnosis` is the first cause, and explains Gloo's aborts.
     """
     mark = next((o.xfail for o in outcomes if o.xfail), None)
     failed = sorted((o for o in outcomes if o.status == "failed"), key=lambda o: o.at)
     blamed = [o for o in failed if not o.peer_lost] or ([] if disturbed else failed)
+    if diagnosis is not None:
+        blamed = [diagnosis, *(o for o in failed if not o.peer_lost and not _is_abort(o))]
+        outcomes = [o for o in outcomes if o.status != "stopped"]  # The table shows them.
     if blamed:
         covered = mark is not None and (not mark.selective or all(o.expected for o in blamed))
         others = [o for o in outcomes if all(o is not b for b in blamed)]
@@ -61,6 +76,10 @@ def is_decisive(outcome: Outcome, *, disturbed: bool) -> bool:
     if outcome.status != "failed" or (outcome.peer_lost and disturbed):
         return False
     return not (outcome.expected and outcome.xfail is not None and outcome.xfail.selective)
+
+
+def _is_abort(outcome: Outcome) -> bool:
+    return outcome.exception_name == "Crash" and "SIGABRT" in outcome.summary
 
 
 def _failure_key(outcome: Outcome) -> Hashable:
@@ -85,6 +104,8 @@ def _aside(outcome: Outcome) -> str:
         return "had finished"
     if outcome.status == "stopped":
         return outcome.summary
+    if _is_abort(outcome):
+        return "was aborted by Gloo as a result"
     if outcome.status == "failed":
         return "lost the connection to a peer as a result"
     return f"{outcome.status} ({first_line(outcome.summary)})"

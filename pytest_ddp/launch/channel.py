@@ -1,6 +1,7 @@
 """Messages, and file descriptors, over a stream socket."""
 
 import os
+import select
 import socket
 import struct
 from collections import deque
@@ -23,6 +24,8 @@ class Channel:
         self.inbox: deque[Message] = deque()
         self.fds: deque[int] = deque()
         self.at_eof = False
+        self._poller = select.poll()
+        self._poller.register(connection, select.POLLIN)
         connection.set_inheritable(False)
         connection.settimeout(SEND_TIMEOUT)
 
@@ -67,6 +70,12 @@ class Channel:
         while not self.inbox and not self.at_eof:
             self.pump()
         return self.inbox.popleft() if self.inbox else None
+
+    def is_readable(self, timeout: float) -> bool:
+        return bool(self._poller.poll(timeout * 1000))
+
+    def is_closed(self) -> bool:
+        return self.at_eof or any(events & select.POLLHUP for _, events in self._poller.poll(0))
 
     def close(self) -> None:
         self._socket.close()

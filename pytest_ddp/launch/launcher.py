@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import select
 import shutil
 import signal
 import socket
@@ -53,8 +52,6 @@ class Launcher:
         self.fork_problem = "the template is not running"
         ours, self._theirs = socket.socketpair()
         self.channel = Channel(ours)
-        self._poller = select.poll()
-        self._poller.register(self.channel, select.POLLIN)
         self._children: dict[str, Child] = {}
         self._numbers = itertools.count()
         self._ready = False
@@ -141,7 +138,7 @@ class Launcher:
     def wait_until(self, condition: Callable[[], bool], timeout: float) -> bool:
         """Take in news until `condition` holds, the time is up or the keeper is gone."""
         deadline = time.monotonic() + timeout
-        while self.alive and self._poller.poll(0 if condition() else _millis_until(deadline)):
+        while self.alive and self.channel.is_readable(0 if condition() else _until(deadline)):
             self.pump()
         return condition()
 
@@ -175,8 +172,8 @@ class Launcher:
                     os.killpg(child.pid, signal.SIGKILL)
 
 
-def _millis_until(deadline: float) -> float:
-    return min(max(0.0, deadline - time.monotonic()), 3600) * 1000
+def _until(deadline: float) -> float:
+    return min(max(0.0, deadline - time.monotonic()), 3600)
 
 
 def _reaped(pid: int) -> bool:

@@ -26,6 +26,7 @@ class RankFds(NamedTuple):
     #: What pytest shows at once, such as live logs.
     terminal: int
     stacks: int
+    journal: int
 
 
 class Stream:

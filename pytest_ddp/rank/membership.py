@@ -1,7 +1,8 @@
 """This rank's place in its process group."""
 
 import pickle
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -12,6 +13,7 @@ from pytest_ddp.compat import torch as compat
 from pytest_ddp.core.messages import Join
 from pytest_ddp.launch import pickling
 from pytest_ddp.rank.context import RankContext
+from pytest_ddp.rank.recording.recorder import Recorder
 from pytest_ddp.rank.sockets import PeerSockets
 
 # The controller enforces the test's timeout; torch's must never come first.
@@ -21,7 +23,8 @@ _MAX_GROUPS = 32
 
 
 class Membership:
-    def __init__(self, join: Join) -> None:
+    def __init__(self, join: Join, recorder: Recorder | None) -> None:
+        self._recorder = recorder
         self._join = join
         self.sockets = PeerSockets()
         self._store = dist.FileStore(join.store_path, -1)
@@ -70,9 +73,12 @@ class Membership:
         named, alive = compat.subgroup_counts()
         return f"{named} {self._rendezvous_count}" if alive <= _MAX_GROUPS else None
 
-    def _connecting(self, name: str, ranks: list[int]) -> AbstractContextManager[None]:
+    @contextmanager
+    def _connecting(self, new: compat.NewGroup) -> Iterator[None]:
         self._groups_made += 1
-        return self.sockets.connecting()
+        recording = self._recorder.creating(new) if self._recorder else nullcontext()
+        with self.sockets.connecting(), recording:
+            yield
 
     def _next_store(self) -> dist.Store:
         # A group made after `destroy_process_group` reuses the keys of the first.
@@ -83,8 +89,9 @@ class Membership:
         """Uses a Gloo group of its own, which works whatever the test did to the default one."""
         __tracebackhide__ = True
         data = torch.frombuffer(bytearray(pickling.dumps(obj)), dtype=torch.uint8)
-        sizes = [int(size) for size in self._all_gather(torch.tensor([len(data)], device="cpu"))]
-        parts = self._all_gather(torch.nn.functional.pad(data, (0, max(sizes) - len(data))))
+        with self._recorder.gathering() if self._recorder else nullcontext():
+            sizes = list(map(int, self._all_gather(torch.tensor([len(data)], device="cpu"))))
+            parts = self._all_gather(torch.nn.functional.pad(data, (0, max(sizes) - len(data))))
         return [
             pickle.loads(part.numpy().data[:size]) for part, size in zip(parts, sizes, strict=True)
         ]

@@ -5,16 +5,17 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from types import FrameType
 from typing import TypeVar
 
 from pytest_ddp.compat.stdlib import thread_frame
 from pytest_ddp.core.messages import Release
-from pytest_ddp.core.stacks import is_harness, is_users
 from pytest_ddp.launch.channel import Channel
+from pytest_ddp.rank.recording import callers
+from pytest_ddp.rank.recording.recorder import Recorder
 from pytest_ddp.rank.sockets import PeerSockets
 
 _RELEASE_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR1 + 1) - 1
+_SAMPLE_INTERVAL = 0.1
 
 T = TypeVar("T")
 
@@ -24,7 +25,8 @@ class Released(KeyboardInterrupt):
 
 
 class Watcher:
-    def __init__(self, channel: Channel, sockets: PeerSockets) -> None:
+    def __init__(self, channel: Channel, sockets: PeerSockets, recorder: Recorder | None) -> None:
+        self._recorder = recorder
         self._channel = channel
         self._sockets = sockets
         self._main = threading.get_ident()
@@ -57,30 +59,26 @@ class Watcher:
                 error = sys.exc_info()[1]
                 code = error.code if isinstance(error, SystemExit) else int(error is not None)
                 os._exit(code if isinstance(code, int) else int(code is not None))
+            if self._recorder is not None:
+                self._recorder.end_step()
 
     def _watch(self) -> None:
-        while isinstance(message := self._channel.receive(), Release):
-            self._released_step = message.step
-            interrupt = self._running and message.step == self.step
-            if interrupt:
-                self.released_at = users_line(thread_frame(self._main))
-                signal.pthread_kill(self._main, _RELEASE_SIGNAL)
-            self._sockets.cut()
+        while not self._channel.at_eof:
+            if self._channel.inbox or self._channel.is_readable(_SAMPLE_INTERVAL):
+                if isinstance(message := self._channel.receive(), Release):
+                    self._release(message.step)
+            elif self._running and self._recorder is not None:
+                self._recorder.sample()
+
+    def _release(self, step: int) -> None:
+        self._released_step = step
+        if self._running and step == self.step:
+            path, line, _ = callers.locate(thread_frame(self._main))
+            self.released_at = callers.short_place(path, line)
+            signal.pthread_kill(self._main, _RELEASE_SIGNAL)
+        self._sockets.cut()
 
     def _interrupt(self, number: int, frame: object) -> None:
         if self._running and self.released_at is not None:
             self._running = False
             raise Released
-
-
-def users_line(frame: FrameType | None) -> str:
-    """The innermost line of the user's own code, or failing that the outermost of a library's."""
-    found = None
-    while frame is not None and frame.f_code is not Watcher.interruptible.__code__:
-        path = frame.f_code.co_filename
-        if is_users(path):
-            return f"{os.path.basename(path)}:{frame.f_lineno}"
-        if not is_harness(path):
-            found = frame
-        frame = frame.f_back
-    return f"{os.path.basename(found.f_code.co_filename)}:{found.f_lineno}" if found else ""

@@ -21,6 +21,8 @@ from pytest_ddp.rank import outcomes
 from pytest_ddp.rank.executor import Executor
 from pytest_ddp.rank.link import Link
 from pytest_ddp.rank.membership import Membership
+from pytest_ddp.rank.recording.journal import Journal
+from pytest_ddp.rank.recording.recorder import Recorder
 from pytest_ddp.rank.runner import Runner
 from pytest_ddp.rank.watcher import Watcher
 
@@ -53,9 +55,13 @@ def _work(
     torch.set_num_threads(max(1, int(threads)) if threads.isdecimal() else 1)
     if join.basetemp is not None:
         compat.set_basetemp(config, Path(join.basetemp))
-    membership = Membership(join)
+    recorder = None
+    if join.check_collectives:
+        recorder = Recorder(Journal(fds.journal), join.rank, join.world_size)
+    membership = Membership(join, recorder)
     config.stash[CONTEXT] = membership.context
-    link = Link(join.rank, channel, Watcher(Channel.from_fd(fds.interrupts), membership.sockets))
+    watcher = Watcher(Channel.from_fd(fds.interrupts), membership.sockets, recorder)
+    link = Link(join.rank, channel, watcher)
     membership.connect()
     coverage = RankCoverage(join.coverage) if join.coverage else None
     runner = Runner(items, link, membership, coverage)

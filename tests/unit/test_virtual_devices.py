@@ -24,7 +24,7 @@ class Model(nn.Module):
 def test_gradients_equal_the_plain_models(count):
     plain = Model()
     twin = copy.deepcopy(plain)
-    batches = [torch.arange(15.0).view(5, 3).div(9).requires_grad_() for _ in range(2)]
+    batches = [torch.arange(24.0).view(8, 3).div(9).requires_grad_() for _ in range(2)]
     with virtual_devices(count):
         for model, batch in zip((plain, nn.DataParallel(twin)), batches, strict=True):
             output = model(batch, scale=2)

@@ -1,0 +1,1 @@
+"""Diagnosing deadlocks and mismatches, as a pure function of what the ranks recorded."""

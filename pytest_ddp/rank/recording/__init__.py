@@ -1,0 +1,1 @@
+"""Recording a rank's communication for the controller to diagnose."""

@@ -1,0 +1,29 @@
+"""Measure pytest-ddp: `python tests/benchmark [SECTION ...]`. Run it on an idle machine."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import faults
+import harnesses
+import scale
+
+SECTIONS = {
+    "harnesses": harnesses.compare,
+    "collectives": scale.collectives,
+    "sizes": scale.world_sizes,
+    "soak": scale.soak,
+    "faults": faults.latency,
+    "volume": faults.volume,
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+parser.add_argument("--rounds", type=int, default=5, help="runs of each harness (default: 5)")
+arguments = parser.parse_args()
+for name in set(arguments.sections) - SECTIONS.keys():
+    parser.error(f"unknown section {name!r}; choose from {', '.join(SECTIONS)}")
+for name in arguments.sections or SECTIONS:
+    print(f"\n## {name}\n", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        SECTIONS[name](Path(folder), arguments.rounds)
