@@ -107,6 +107,7 @@ class Driver:
         sys.stderr.write(err)
         if group.spoiled or group.busy:
             self._services.pool.release(group)
+            self._services.pool.await_exits()
         else:
             self._groups[key] = group
 

@@ -116,11 +116,14 @@ class Group:
         self._watchdog.release()
         return self._conclude(self._watchdog.wait(Deadline.after(0), lambda: None))
 
-    def close(self, patience: float = _EXIT_TIMEOUT) -> None:
-        """End the ranks, and wait until they and whatever they started are gone."""
+    def dismiss(self, patience: float = _EXIT_TIMEOUT) -> None:
         for process in self.ranks:
             process.requests.send(Exit())
             self._launcher.signal(process.child, signal.SIGKILL, 0 if self.busy else patience)
+
+    def close(self, patience: float = _EXIT_TIMEOUT) -> None:
+        """End the ranks, and wait until they and whatever they started are gone."""
+        self.dismiss(patience)
         self._launcher.wait_for_exit([process.child for process in self.ranks], patience + 1)
         for process in self.ranks:
             process.close()

@@ -58,6 +58,8 @@ class Controller:
         if item.stash.get(ON_RANKS, False):
             self._running = RemoteTest(item, self._services)
             compat.replace_phases(item, self._running.setup, self._running.call)
+        else:
+            self._services.pool.await_exits()
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(

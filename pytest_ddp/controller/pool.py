@@ -26,16 +26,20 @@ class Pool:
         #: The most recently used is last.
         self._idle: list[Group] = []
         self._lent: list[Group] = []
+        #: Ranks take as long to exit as to start, so the next group starts meanwhile.
+        self._exiting: list[Group] = []
 
     def acquire(self, kind: GroupKind, *, single_use: bool, timeout: float) -> Group:
         """A sound group. Give it back with `release`, also the one in a `StartFailed`."""
         group = None if single_use else self._take_idle(kind)
         if group is not None:
             self._lent.append(group)
+            self.await_exits()
             return group
         group = self._starter.new_group(kind, single_use=single_use)
         self._lent.append(group)
         result = self._starter.start(group, timeout)
+        self.await_exits()
         if result.verdict.status != "passed":
             raise StartFailed(group, result)
         return group
@@ -43,9 +47,15 @@ class Pool:
     def release(self, group: Group) -> None:
         self._lent.remove(group)
         if group.spoiled or group.single_use or group.busy:
-            group.close()
+            group.dismiss()
+            self._exiting.append(group)
         else:
             self._idle.append(group)
+
+    def await_exits(self) -> None:
+        """Call it before the user's code runs, which may want what those processes hold."""
+        while self._exiting:
+            self._exiting.pop().close()
 
     def to_unwind(self, next_chain: Sequence[Any]) -> list[tuple[Group, int]]:
         """Lends out the idle groups whose fixtures end here, with how many nodes each keeps."""
@@ -66,6 +76,7 @@ class Pool:
         hurried = any(group.busy for group in self._lent)
         groups, self._lent, self._idle = [*self._lent, *self._idle], [], []
         try:
+            self.await_exits()
             for group in groups:
                 _wind_up(group, hurried)
         finally:

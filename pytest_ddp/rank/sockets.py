@@ -10,6 +10,8 @@ import socket
 import stat
 from collections.abc import Iterator
 
+from pytest_ddp.launch import linux
+
 
 class PeerSockets:
     def __init__(self) -> None:
@@ -20,7 +22,8 @@ class PeerSockets:
         """Sockets that open meanwhile lead to peers. All others are the test's own."""
         before = _open_sockets()
         try:
-            yield
+            with linux.polite_new_threads():
+                yield
         finally:
             self._known = self._known | (_open_sockets() - before)
 

@@ -57,7 +57,13 @@ def volume(folder, rounds):
 
 
 def _cleanup_time(folder, number):
-    body = "def test_it(ddp):\n    print('READY'); ddp.rank or dist.barrier(); __import__('time').sleep(600)"
+    body = """
+    import time
+
+    def test_it(ddp):
+        print("READY")
+        time.sleep(600) if ddp.rank else dist.barrier()
+    """
     command = [*OURS, "-s", write(folder, "cleanup", body)]
     with subprocess.Popen(
         command,

@@ -91,6 +91,5 @@ def compare(folder, rounds):
     print()
     for ours, other, target in TARGETS:
         ratio = medians[ours] / medians[other]
-        print(
-            f"{ours} / {other}: {ratio:.2f} (target {target}: {'met' if ratio <= target else 'MISSED'})"
-        )
+        verdict = "met" if ratio <= target else "MISSED"
+        print(f"{ours} / {other}: {ratio:.2f} (target {target}: {verdict})")

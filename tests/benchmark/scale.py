@@ -25,7 +25,8 @@ def world_sizes(folder, rounds):
         print("RESULT", time.perf_counter() - start, family_pss(os.getpid()))
     """
     path = write(folder, "sizes", IMPORTS + body)
-    alone = "import psutil, torch._dynamo; print('RESULT', psutil.Process().memory_full_info().uss / 1e6)"
+    alone = "import psutil, torch._dynamo; "
+    alone += "print('RESULT', psutil.Process().memory_full_info().uss / 1e6)"
     ((one,),) = marked(run(folder, [sys.executable, "-c", alone])[1], "RESULT")
     print("ranks  start and one step  PSS of all processes  private memory of N imports of torch")
     for size in (2, 4, 8, 16, 32):
@@ -48,9 +49,8 @@ def soak(folder, rounds):
     rows = marked(run(folder, [*OURS, "-s", write(folder, "soak", IMPORTS + body)])[1], "RESULT")
     print("tests  ms per test  PSS of all processes  of template and ranks")
     for index, (now, total, ranks) in enumerate(rows[1:]):
-        print(
-            f"{(index + 1) * 1000:5}  {now - rows[index][0]:11.2f}  {total:17.0f} MB  {ranks:18.0f} MB"
-        )
+        each = now - rows[index][0]
+        print(f"{(index + 1) * 1000:5}  {each:11.2f}  {total:17.0f} MB  {ranks:18.0f} MB")
 
 
 def collectives(folder, rounds):
@@ -63,8 +63,8 @@ def collectives(folder, rounds):
 
     def test_cost(ddp_group):
         for _ in range({rounds}):
-            on, off = (ddp_group.using(check_collectives=c).run(loop, 2000)[0] for c in (True, False))
-            print("COST", on, off)
+            groups = [ddp_group.using(check_collectives=c) for c in (True, False)]
+            print("COST", *(group.run(loop, 2000)[0] for group in groups))
         before = family_pss(os.getpid())
         ddp_group.run(loop, 50_000)
         print("GROWTH", family_pss(os.getpid()) - before)
