@@ -3,8 +3,9 @@
 A spawned rank imports this package before pytest starts, hence PYTEST_DONT_REWRITE.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from pytest_ddp.core.exports import lazily
 
 if TYPE_CHECKING:
     from pytest_ddp.controller.handle import GroupHandle as GroupHandle
@@ -23,9 +24,4 @@ _HOMES = {
     "virtual_devices": "virtual.devices",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = lazily(__name__, _HOMES)

@@ -9,7 +9,7 @@ import pytest
 from pytest_ddp import options, roles, selection
 from pytest_ddp.keys import CURRENT_ITEM, EARLY_THREADS, IS_RANK, OPTIONS, SETTINGS
 
-pytest_plugins = ["pytest_ddp.fixtures"]
+pytest_plugins = ["pytest_ddp.fixtures", "pytest_ddp.cases.hooks"]
 
 _HEADERS = pytest.StashKey[list[str]]()
 _EARLY_THREADS = threading.enumerate()

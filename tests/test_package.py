@@ -18,9 +18,14 @@ ALLOWED = {
     "keys": {"core"},
     "launch": {"core", "compat"},
     "virtual": {"core", "compat"},
-    "controller": SHARED | {"launch"},
-    "rank": SHARED | {"launch"},
-    "regressions": {""},
+    "wandb_server": SHARED,
+    "lockstep": SHARED,
+    "strategies": {"core", "compat", "virtual"},
+    "checks": SHARED | {"strategies", "virtual"},
+    "cases": SHARED,
+    "controller": SHARED | {"launch", "lockstep", "wandb_server"},
+    "rank": SHARED | {"launch", "lockstep", "wandb_server", "checks"},
+    "regressions": {"", "checks", "strategies"},
 }
 
 

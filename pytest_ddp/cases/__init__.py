@@ -1,0 +1,1 @@
+"""Regression cases: their declarations, their table, and the releases that they name."""

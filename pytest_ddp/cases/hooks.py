@@ -1,0 +1,1 @@
+"""The hooks for regression cases. Every pytest run loads this module."""
