@@ -3,16 +3,19 @@
 `ddp` and `ddp_group` last for the session, so that fixtures of any scope can use them.
 """
 
+from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_ddp import roles
-from pytest_ddp.keys import CONTEXT, SHARED_TMP
+from pytest_ddp.keys import CONTEXT, CONTROLLER_NAME, SHARED_TMP, WANDB_URL
 
 if TYPE_CHECKING:
     from pytest_ddp import GroupHandle, RankContext
+    from pytest_ddp.wandb_server.handle import WandbServer
 
 
 @pytest.fixture(scope="session")
@@ -50,3 +53,41 @@ def ddp_tmp_path(request: pytest.FixtureRequest) -> Path:
     path: Path = request.node.stash[SHARED_TMP]
     path.mkdir(mode=0o700, exist_ok=True)
     return path
+
+
+@pytest.fixture
+def wandb_server(
+    request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
+) -> Iterator["WandbServer"]:
+    """A mock W&B service for this test, which the real wandb client uses from every rank."""
+    from pytest_ddp.wandb_server import client
+    from pytest_ddp.wandb_server.handle import WandbServer
+
+    context = request.config.stash.get(CONTEXT, None)
+    with ExitStack() as stack:
+        url = _hosted_elsewhere(request.node) if context else _host(request, stack)
+        rank = context.rank if context else None
+        with client.connected(url, tmp_path_factory.mktemp("wandb"), rank):
+            yield WandbServer(url)
+
+
+def _host(request: pytest.FixtureRequest, stack: ExitStack) -> str:
+    from pytest_ddp.wandb_server.hosting import hosted
+
+    def let_driven_ranks_finish_their_runs() -> None:
+        if request.config.pluginmanager.has_plugin(CONTROLLER_NAME):
+            roles.controller(request.session).driver.follow_environment()
+
+    url = stack.enter_context(hosted(request.node))
+    stack.callback(let_driven_ranks_finish_their_runs)
+    return url
+
+
+def _hosted_elsewhere(item: pytest.Item) -> str:
+    if not item.stash[WANDB_URL]:
+        pytest.fail(
+            "the `wandb_server` fixture was requested after the ranks had started the test; "
+            "make it an argument of the test, or of one of its fixtures",
+            pytrace=False,
+        )
+    return item.stash[WANDB_URL]

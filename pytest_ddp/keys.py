@@ -28,6 +28,7 @@ CURRENT_ITEM = pytest.StashKey[pytest.Item]()
 SETTINGS = pytest.StashKey[Settings]()
 ON_RANKS = pytest.StashKey[bool]()
 SHARED_TMP = pytest.StashKey[Path]()
+WANDB_URL = pytest.StashKey[str]()
 
 
 def item_key(item: pytest.Item) -> str:

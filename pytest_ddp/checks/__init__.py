@@ -9,7 +9,9 @@ if TYPE_CHECKING:
     from pytest_ddp.checks.partitions import assert_partitions as assert_partitions
     from pytest_ddp.checks.rank_resolution import assert_resolves_rank as assert_resolves_rank
     from pytest_ddp.checks.resuming import assert_resumes as assert_resumes
-    from pytest_ddp.checks.single_process import assert_matches_single_process as assert_matches_single_process
+    from pytest_ddp.checks.single_process import (
+        assert_matches_single_process as assert_matches_single_process,
+    )
     from pytest_ddp.checks.sync import assert_in_sync as assert_in_sync
     from pytest_ddp.checks.writers import assert_single_writer as assert_single_writer
 

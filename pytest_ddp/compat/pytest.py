@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TextIO
+from warnings import WarningMessage
 
 import pytest
 from _pytest._code.code import ExceptionChainRepr, ReprFileLocation, ReprTracebackNative
@@ -127,6 +128,12 @@ def _revive_longrepr(data: dict[str, Any]) -> Any:
     from _pytest.reports import _report_kwargs_from_json
 
     return _report_kwargs_from_json({"longrepr": deepcopy(data)})["longrepr"]
+
+
+def record_warning(item: pytest.Item, warning: WarningMessage) -> None:
+    """Add it to the summary, past the filters that could make it an error inside a hook."""
+    where = {"when": "runtest", "nodeid": item.nodeid, "location": None}
+    item.ihook.pytest_warning_recorded.call_historic(kwargs={"warning_message": warning, **where})
 
 
 def subtest_context(report: pytest.TestReport) -> dict[str, Any] | None:

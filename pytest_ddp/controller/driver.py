@@ -69,6 +69,12 @@ class Driver:
         seconds = services.time_limit(self._item, settings).seconds
         return run_script(services.starter.sources.best().launcher, settings, argv, seconds)
 
+    def follow_environment(self) -> None:
+        """Pass changed variables on now, and not with the next call."""
+        for settings in list(self._groups):
+            with suppress(RankError):
+                self.run(settings, (int, (), {}))
+
     def end_test(self) -> None:
         while self._groups:
             _, group = self._groups.popitem()

@@ -1,9 +1,11 @@
 """A test that runs on ranks: the controller's phases ask the ranks, and wait."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
 
+from pytest_ddp.compat import pytest as compat
 from pytest_ddp.controller import reports
 from pytest_ddp.controller.group import Group, StepResult
 from pytest_ddp.controller.pool import StartFailed, shared_depth
@@ -11,7 +13,7 @@ from pytest_ddp.controller.services import Services
 from pytest_ddp.controller.watchdog import Deadline
 from pytest_ddp.core.messages import Call, Message, Phase, Setup, Teardown, XfailMark
 from pytest_ddp.core.verdict import Verdict
-from pytest_ddp.keys import SETTINGS, item_key
+from pytest_ddp.keys import FIXTURES_MODULE, SETTINGS, item_key
 
 #: The ranks' verdict on the phase that is about to be reported.
 VERDICT = pytest.StashKey[Verdict]()
@@ -24,6 +26,7 @@ class RemoteTest:
         self._group: Group | None = None
         self._deadline = Deadline.after(0)
         self._xfail: XfailMark | None = None
+        self._resources = ExitStack()
 
     def setup(self) -> None:
         __tracebackhide__ = True
@@ -39,7 +42,8 @@ class RemoteTest:
         self._group.held = item.listchain()
         limit = services.time_limit(item, settings)
         self._deadline = Deadline.after(limit.seconds if limit.covers_fixtures else limit.fixtures)
-        self._run("setup", Setup(item_key(item), str(services.new_shared_folder(item))))
+        folder = str(services.new_shared_folder(item))
+        self._run("setup", Setup(item_key(item), folder, self._host_wandb_server()))
         if not limit.covers_fixtures:
             self._deadline = Deadline.after(limit.seconds)
 
@@ -56,7 +60,16 @@ class RemoteTest:
         if nextitem is not None and not last:
             keep = shared_depth(group.held[:-1], nextitem.listchain())
             request = Teardown(keep, item_key(nextitem) if nextitem is not self._item else None)
-        return tear_down(self._item, group, request, self._services)
+        with self._resources:
+            return tear_down(self._item, group, request, self._services)
+
+    def _host_wandb_server(self) -> str:
+        """Here and not in a rank, so that it outlives a rank's crash."""
+        if not compat.uses_fixture(self._item, "wandb_server", FIXTURES_MODULE):
+            return ""
+        from pytest_ddp.wandb_server.hosting import hosted
+
+        return self._resources.enter_context(hosted(self._item))
 
     def _run(self, when: Phase, request: Message) -> None:
         __tracebackhide__ = True
@@ -108,11 +121,4 @@ def absorb(
             if (name, value) not in item.user_properties:
                 item.user_properties.append((name, value))
     for warning in reports.distinct_warnings(result.outcomes):
-        item.ihook.pytest_warning_recorded.call_historic(
-            kwargs={
-                "warning_message": warning,
-                "when": "runtest",
-                "nodeid": item.nodeid,
-                "location": None,
-            }
-        )
+        compat.record_warning(item, warning)

@@ -44,7 +44,7 @@ def run_script(
         children: list[Child] = []
         stack.callback(_end, launcher, children, signal.SIGKILL)
         for rank, (out, err) in enumerate(streams):
-            environ = rank_environ(os.environ, torchrun_variables(rank, size) | rendezvous)
+            environ = rank_environ(os.environ, torchrun_variables(rank, size) | rendezvous, rank)
             command = [sys.executable, "-u", "-X", "faulthandler", *argv]
             children.append(launcher.start(command, environ, os.getcwd(), [out.fd, err.fd]))
         late = _supervise(launcher, children, seconds)

@@ -32,7 +32,7 @@ class Source:
     collects_again: bool
 
     def start(self, rank: int, launcher_variables: dict[str, str]) -> RankProcess:
-        environ = rank_environ(self.environ, launcher_variables)
+        environ = rank_environ(self.environ, launcher_variables, rank)
         return RankProcess(rank, self.launcher, self.command, environ, self.cwd)
 
 
@@ -79,7 +79,7 @@ class Sources:
             # With one hash seed, parameters that come from a set pair up across the ranks.
             environ = {"PYTHONHASHSEED": self._hash_seed, **self._environ}
             launcher, forks = Launcher(), self._method != "spawn"
-            launcher.spawn_keeper(rank_environ(environ, {}), _RANK_MODULE if forks else "")
+            launcher.spawn_keeper(rank_environ(environ, {}, 0), _RANK_MODULE if forks else "")
             command = None if forks and not launcher.fork_problem else self._spawn_command
             folder = str(self._config.invocation_params.dir)
             self._clean = Source(launcher, command, environ, folder, collects_again=True)

@@ -12,6 +12,8 @@ _NAMES = frozenset({
     "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE",
     "CROSS_RANK", "CROSS_SIZE", "MASTER_ADDR", "MASTER_PORT",
 })  # fmt: skip
+#: Set while `wandb_server` is active, to its URL.
+WANDB_ROOT = "PYTEST_DDP_WANDB_URL"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -49,5 +51,13 @@ def loopback_variables(port: int, *, store_is_hosted: bool) -> dict[str, str]:
     }
 
 
-def rank_environ(base: Mapping[str, str], launcher: Mapping[str, str]) -> dict[str, str]:
-    return {"OMP_NUM_THREADS": "1", **without_launcher(base), **launcher}
+def with_wandb_rank(environ: Mapping[str, str], rank: int) -> dict[str, str]:
+    """`wandb_server` tells ranks apart by their base URLs. Each has a wandb service of its own."""
+    own = {name: value for name, value in environ.items() if name != "WANDB_SERVICE"}
+    if WANDB_ROOT in own and own.get("WANDB_BASE_URL") == own[WANDB_ROOT]:
+        own["WANDB_BASE_URL"] += f"/rank/{rank}"
+    return own
+
+
+def rank_environ(base: Mapping[str, str], launcher: Mapping[str, str], rank: int) -> dict[str, str]:
+    return with_wandb_rank({"OMP_NUM_THREADS": "1", **without_launcher(base), **launcher}, rank)

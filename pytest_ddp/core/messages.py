@@ -90,6 +90,7 @@ class Join(Message):
 class Setup(Message):
     test: str
     shared_tmp: str
+    wandb_url: str = ""
 
 
 @dataclass(frozen=True)

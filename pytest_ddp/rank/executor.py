@@ -5,13 +5,13 @@ import pickle
 import sys
 import traceback
 import warnings
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import pytest
 
 from pytest_ddp.compat.coverage import RankCoverage
-from pytest_ddp.core.environment import rank_environ
+from pytest_ddp.core.environment import WANDB_ROOT, rank_environ
 from pytest_ddp.core.messages import Execute, Outcome
 from pytest_ddp.core.stacks import is_harness
 from pytest_ddp.launch import pickling
@@ -20,6 +20,7 @@ from pytest_ddp.rank import outcomes
 from pytest_ddp.rank.link import Link
 from pytest_ddp.rank.membership import Membership
 from pytest_ddp.rank.state import Generators, Snapshot
+from pytest_ddp.wandb_server import client
 
 
 class Executor:
@@ -39,6 +40,7 @@ class Executor:
         self._baseline: Snapshot | None = None
         self._environ: dict[str, str] = {}
         self._cwd = ""
+        self._wandb = ExitStack()
 
     @property
     def in_test(self) -> bool:
@@ -60,14 +62,18 @@ class Executor:
 
     def end_test(self) -> None:
         assert self._baseline is not None
+        self._wandb.close()
         self._baseline.restore()
-        self._baseline, self._cwd = None, ""
+        self._baseline, self._environ, self._cwd = None, {}, ""
         health = self._membership.health(scope_ended=True)
         self._link.tell(Outcome(self._link.rank, "passed", health=health))
 
     def _follow_driver(self, request: Execute) -> None:
         """Take over what the driving test has changed since the last call."""
-        environ = rank_environ(request.environ, self._own)
+        environ = rank_environ(request.environ, self._own, self._link.rank)
+        url = environ.get(WANDB_ROOT)
+        if other_server := url != self._environ.get(WANDB_ROOT):
+            self._wandb.close()
         if self._baseline is None:
             self._baseline = Snapshot.take()
             Generators(self._link.rank).seed(request.test)
@@ -76,6 +82,8 @@ class Executor:
             for name in self._environ.keys() - environ.keys():
                 os.environ.pop(name, None)
             os.environ.update(environ.items() - self._environ.items())
+        if url and other_server:
+            self._wandb.enter_context(client.session(url))
         if request.cwd != self._cwd:
             os.chdir(request.cwd)
         self._environ, self._cwd = environ, request.cwd

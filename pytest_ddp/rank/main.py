@@ -57,6 +57,8 @@ def prepare_template(session: pytest.Session) -> None:
 
     takeover.quieten(session.config)
     session.config.stash[_ITEMS] = worker.index(session.items)
+    if any("wandb_server" in getattr(item, "fixturenames", ()) for item in session.items):
+        importlib.import_module("wandb")
 
 
 def run_forked(session: pytest.Session) -> NoReturn:

@@ -13,7 +13,7 @@ import pytest
 from pytest_ddp.compat import pytest as compat
 from pytest_ddp.compat.coverage import RankCoverage
 from pytest_ddp.core.messages import Call, Outcome, Phase, RankWarning, Setup, Subtest, Teardown
-from pytest_ddp.keys import CURRENT_ITEM, SHARED_TMP
+from pytest_ddp.keys import CURRENT_ITEM, SHARED_TMP, WANDB_URL
 from pytest_ddp.rank import outcomes
 from pytest_ddp.rank.isolation import Isolation
 from pytest_ddp.rank.link import Link
@@ -56,6 +56,7 @@ class Runner:
             return
         self._item = item.config.stash[CURRENT_ITEM] = item
         item.stash[SHARED_TMP] = Path(request.shared_tmp)
+        item.stash[WANDB_URL] = request.wandb_url
         self._failed_subtests, self._properties_sent = [], 0
         compat.prepare_item(item)
         self.isolation.generators.seed(item.nodeid)

@@ -1,0 +1,87 @@
+"""`wandb_server` from ranks, through `ddp_group` and under training frameworks."""
+
+import os
+
+import pytest
+import torch.distributed as dist
+import wandb
+
+from pytest_ddp import RankError
+
+
+def log_own_rank(**init):
+    with wandb.init(**init) as run:
+        run.log({"rank": dist.get_rank()})
+
+
+def by_rank(server):
+    return {run.rank: [row["rank"] for row in run.history] for run in server.runs}
+
+
+@pytest.mark.parametrize("turn", range(2))
+def test_each_run_knows_its_rank(ddp, wandb_server, turn):
+    assert (wandb.run, wandb_server.runs) == (None, [])
+    dist.barrier()
+    log_own_rank()
+    dist.barrier()
+    assert by_rank(wandb_server) == {0: [0], 1: [1]}
+    dist.barrier()
+    wandb.init()  # Left unfinished on one rank, and killed on the other.
+    if ddp.rank == 1:
+        wandb_server.kill_client_service()
+
+
+def test_shared_mode(ddp, wandb_server):
+    primary = ddp.rank == 0
+    settings = wandb.Settings(mode="shared", x_primary=primary, x_update_finish_state=primary)
+    if not primary:
+        dist.barrier()
+    with wandb.init(id="one", settings=settings) as run:
+        if primary:
+            dist.barrier()
+        for step in range(3):
+            run.log({f"from_{ddp.rank}": step})
+    dist.barrier()
+    seen = wandb_server.assert_single_run()
+    assert (seen.rank, seen.ranks, len(seen.history)) == (0, [0, 1], 6)
+    assert (seen.summary["from_0"], seen.summary["from_1"]) == (2, 2)
+
+
+def test_two_ordinary_writers_of_one_run_both_count(ddp_group, wandb_server):
+    ddp_group.run(log_own_rank, id="same")
+    assert sorted(row["rank"] for row in wandb_server.assert_single_run().history) == [0, 1]
+
+
+@pytest.mark.parametrize("turn", range(2))
+def test_through_ddp_group_with_a_fault_on_one_rank(ddp_group, wandb_server, turn):
+    wandb.init().finish()
+    wandb_server.fail("file_stream", 409, rank=1)
+    ddp_group.run(log_own_rank)
+    assert by_rank(wandb_server) == {None: [], 0: [0], 1: []}
+    assert wandb_server.lost_requests[0].startswith("file_stream from rank 1")
+    assert ddp_group.run(lambda: len(wandb_server.runs)) == [3, 3]
+    ddp_group.run(lambda: wandb.init() and None)
+
+
+def test_a_crashed_ranks_run_stays_unfinished(ddp_group, wandb_server):
+    with pytest.raises(RankError, match="exited with code 1"):
+        ddp_group.using(world_size=1).run(lambda: wandb.init() and os._exit(1))
+    assert wandb_server.assert_single_run().exit_code is None
+
+
+def test_scripts(ddp_group, wandb_server, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("import os, wandb\nwandb.init().log({'rank': int(os.environ['RANK'])})")
+    assert [result.returncode for result in ddp_group.run_script(script)] == [0, 0]
+    assert by_rank(wandb_server) == {0: [0], 1: [1]}
+
+
+def test_many_rows(ddp_group, wandb_server):
+    def log_rows():
+        with wandb.init() as run:
+            for step in range(2000):
+                run.log({"x": step})
+
+    ddp_group.run(log_rows)
+    for run in wandb_server.runs:
+        assert [row["x"] for row in run.history] == list(range(2000))
