@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from pytest_ddp.core.exports import lazily
 
 if TYPE_CHECKING:
+    from pytest_ddp.cases.handle import RegressionCase as RegressionCase
     from pytest_ddp.controller.handle import GroupHandle as GroupHandle
     from pytest_ddp.controller.scripts import ScriptResult as ScriptResult
     from pytest_ddp.core.errors import RankError as RankError
@@ -20,6 +21,7 @@ _HOMES = {
     "RankContext": "rank.context",
     "RankError": "core.errors",
     "RankFailure": "core.errors",
+    "RegressionCase": "cases.handle",
     "ScriptResult": "controller.scripts",
     "virtual_devices": "virtual.devices",
 }

@@ -1,1 +1,70 @@
-"""The hooks for regression cases. Every pytest run loads this module."""
+"""The hooks for regression cases. Every pytest run loads this module; few need the others."""
+
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_ddp.keys import IS_RANK
+
+if TYPE_CHECKING:
+    from pytest_ddp.cases.handle import RegressionCase
+    from pytest_ddp.cases.session import CaseSession
+
+_SESSION = "ddp-cases"
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "ddp_case(report=, package=, affected=, fixed=, name=): "
+        "the test replays a reported bug, or shows its remedy",
+    )
+    config.pluginmanager.register(_Listener(config))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if IS_RANK in config.stash or not any(item.get_closest_marker("ddp_case") for item in items):
+        return
+    from pytest_ddp.cases.session import settle
+
+    _session(config)
+    if problems := "\n".join(settle(items)):
+        items.clear()
+        _refuse(config, problems)
+
+
+@pytest.fixture(scope="session")
+def ddp_case(pytestconfig: pytest.Config) -> "RegressionCase":
+    """The test's regression case: .reproduces(error, match=...), .version_is(range)."""
+    from pytest_ddp.cases.handle import RegressionCase
+
+    return RegressionCase(pytestconfig)
+
+
+class _Listener:
+    """xdist's controller collects nothing, and learns of cases from the reports alone."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if hasattr(report, "ddp_case_rows"):
+            _session(self._config).record(report)
+
+
+def _session(config: pytest.Config) -> "CaseSession":
+    from pytest_ddp.cases.session import CaseSession
+
+    session: CaseSession | None = config.pluginmanager.get_plugin(_SESSION)
+    if session is None:
+        config.pluginmanager.register(session := CaseSession(), _SESSION)
+    return session
+
+
+def _refuse(config: pytest.Config, problems: str) -> None:
+    if hasattr(config, "workerinput"):  # Where xdist would call a usage error an internal one.
+        failure = pytest.CollectReport("ddp_case marker", "failed", problems, [])
+        config.hook.pytest_collectreport(report=failure)
+    else:
+        raise pytest.UsageError(problems)
