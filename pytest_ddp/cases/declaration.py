@@ -11,12 +11,13 @@ import pytest
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from pytest_ddp.cases.releases.release import OldRelease
 from pytest_ddp.core import settings
 from pytest_ddp.core.settings import SettingError
 
 MARKER = "ddp_case"
 _REQUIRED = ("report", "package", "affected")
-_ARGUMENTS = (*_REQUIRED, "fixed", "name")
+_ARGUMENTS = (*_REQUIRED, "fixed", "name", "releases")
 _EXAMPLE = 'ddp_case(report="https://...", package="torch", affected="2.13")'
 
 Status = Literal["affected", "fixed", "older", "newer"]
@@ -29,6 +30,7 @@ class Declaration:
     package: str
     affected: SpecifierSet
     fixed: Version | None
+    releases: tuple[OldRelease, ...]
 
     def status(self, version: Version) -> Status:
         """Of "older" and "newer" releases the declaration claims nothing."""
@@ -67,6 +69,7 @@ def parse(arguments: Mapping[str, Any]) -> Declaration:
         package=_text("package", arguments["package"], r"\w[\w.-]*", "the name that pip installs"),
         affected=versions("affected", arguments["affected"]),
         fixed=None if fixed is None else one_version("fixed", fixed),
+        releases=_releases(arguments.get("releases", ())),
     )
     if case.fixed is not None and case.affected.contains(case.fixed, prereleases=True):
         raise SettingError(
@@ -105,6 +108,15 @@ def installed(package: str) -> Version | None:
         return Version(metadata.version(package))
     except metadata.PackageNotFoundError:
         return None
+
+
+def _releases(value: object) -> tuple[OldRelease, ...]:
+    if not isinstance(value, list | tuple):
+        raise SettingError(f"releases must be a list, such as ['1.5.8', '1.6.3'], got {value!r}")
+    releases = tuple(r if isinstance(r, OldRelease) else OldRelease(r) for r in value)
+    for release in releases:
+        one_version("each release", release.version)
+    return releases
 
 
 def _text(source: str, value: object, pattern: str, wanted: str) -> str:

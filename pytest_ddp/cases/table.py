@@ -1,9 +1,10 @@
 """The closing table: a row for each case on each release."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 import pytest
+from packaging.version import Version
 
 from pytest_ddp.cases.declaration import Declaration, installed
 from pytest_ddp.cases.handle import NOT_SEEN, PROPERTY, SEEN
@@ -11,6 +12,8 @@ from pytest_ddp.core.text import first_line, table
 
 #: The attribute of a report that holds its rows. They are plain data, which xdist carries.
 ROWS = "ddp_case_rows"
+#: On a test that stands for an old release.
+FOUND = pytest.StashKey[list["Row"]]()
 _WITHOUT_THE_BUG = {
     "fixed": "fixed",
     "older": "not affected",
@@ -29,6 +32,8 @@ class Row:
     seen: list[str] = field(default_factory=list)
     failed: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
+    #: Lines for below the table.
+    notes: list[str] = field(default_factory=list)
 
     @property
     def result(self) -> str:
@@ -46,44 +51,56 @@ class Row:
         return f"skipped: {self.skipped[0] if self.skipped else 'no test replayed the bug'}"
 
     def absorb(self, other: "Row") -> None:
-        self.seen = list(dict.fromkeys(self.seen + other.seen))
-        self.failed = list(dict.fromkeys(self.failed + other.failed))
-        self.skipped = list(dict.fromkeys(self.skipped + other.skipped))
+        for name in ("seen", "failed", "skipped", "notes"):
+            setattr(self, name, list(dict.fromkeys(getattr(self, name) + getattr(other, name))))
 
 
-def attach(report: pytest.TestReport, item: pytest.Item, case: Declaration) -> None:
-    version = installed(case.package)
+def blank_row(case: Declaration, version: Version | None) -> Row:
     status = case.status(version) if version else ""
-    row = Row(case.name, case.report, case.package, str(version or ""), status)
+    return Row(case.name, case.report, case.package, str(version or ""), status)
+
+
+def row_for(item: pytest.Item, case: Declaration) -> Row:
+    row = blank_row(case, installed(case.package))
     row.seen = [str(value) for name, value in item.user_properties if name == PROPERTY]
-    setattr(report, ROWS, [asdict(row)])
+    return row
+
+
+def attach(report: pytest.TestReport, rows: Iterable[Row]) -> None:
+    setattr(report, ROWS, [asdict(row) for row in rows])
 
 
 def rows_of(report: pytest.TestReport) -> list[Row]:
     """The report's rows with its outcome, which is final only now."""
+    if str(report.outcome) == "rerun":
+        return []
     rows = [Row(**data) for data in getattr(report, ROWS, ())]
+    # The rows from an old release know which of them failed, if its tests ran at all.
+    blame = report.failed and not any(row.failed for row in rows)
     for row in rows:
-        if report.failed:
-            row.failed = [report.nodeid.rpartition("::")[2]]
-        elif report.skipped:
+        if blame:
+            row.failed = [report.nodeid.partition("::")[2]]
+        elif report.skipped and not row.skipped:
             row.skipped = [first_line(_reason(report))]
     return rows
 
 
 def merged(rows: Iterable[Row]) -> list[Row]:
-    found: dict[tuple[str, ...], Row] = {}
+    found: dict[tuple[str, str, str, Version], Row] = {}
     for row in rows:
-        found.setdefault((row.name, row.report, row.package, row.version), row).absorb(row)
+        key = row.name, row.report, row.package, Version(row.version or "0")
+        found.setdefault(key, replace(row)).absorb(row)
     return [found[key] for key in sorted(found)]
 
 
 def render(rows: Iterable[Row], *, links: bool) -> list[str]:
-    columns = 4 if links else 3
+    rows, columns = merged(rows), 4 if links else 3
     cells = [
         (row.name, f"{row.package} {row.version or '-'}", row.result, row.report)[:columns]
-        for row in merged(rows)
+        for row in rows
     ]
-    return table(("case", "version", "result", "report")[:columns], cells).splitlines()
+    lines = table(("case", "version", "result", "report")[:columns], cells).splitlines()
+    return lines + list(dict.fromkeys(note for row in rows for note in row.notes))
 
 
 def _reason(report: pytest.TestReport) -> str:

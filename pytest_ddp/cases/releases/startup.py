@@ -1,0 +1,144 @@
+"""What every Python process on an old release does first: guard its sockets, and arm the shims.
+
+A copy of this file is that run's `sitecustomize`, so it imports the standard library only.
+"""
+
+import __future__
+
+import contextlib
+import errno
+import ipaddress
+import json
+import os
+import site
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec, module_from_spec
+from types import ModuleType
+from typing import Any
+
+#: Files beside the copy.
+PLAN, REFUSED = "plan.json", "refused.txt"
+
+_SENDING = ("socket.connect", "socket.sendto", "socket.sendmsg")
+_RESOLVING = ("socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr")
+
+
+def is_loopback(host: object) -> bool:
+    text = host.decode(errors="replace") if isinstance(host, bytes | bytearray) else str(host)
+    try:
+        address = ipaddress.ip_address(text)
+    except ValueError:
+        return text.lower() == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def outside_host(event: str, arguments: tuple[Any, ...]) -> object:
+    """The host beyond loopback that an audited call is about to contact or look up, or None."""
+    if event in _SENDING:
+        local = arguments[0].family == socket.AF_UNIX or not isinstance(arguments[1], tuple)
+        host = None if local else arguments[1][0]
+    elif event in _RESOLVING:
+        # Servers pass the wildcard address through here, and it needs no name server.
+        wildcard = event != "socket.gethostbyaddr" and arguments[0] in ("", "0.0.0.0", "::")
+        host = None if wildcard else arguments[0]
+    else:
+        host = arguments[0][0] if event == "socket.getnameinfo" else None
+    return None if host is None or is_loopback(host) else host
+
+
+def guard_sockets(log: str) -> None:
+    def check(event: str, arguments: tuple[Any, ...]) -> None:
+        if not event.startswith("socket.") or (host := outside_host(event, arguments)) is None:
+            return
+        with contextlib.suppress(OSError), open(log, "a") as file:
+            file.write(f"{host!r}\n")
+        text = f"pytest-ddp lets an old release reach loopback only, not {host!r}"
+        if event in _SENDING:
+            raise ConnectionRefusedError(errno.ECONNREFUSED, text)
+        raise socket.gaierror(socket.EAI_NONAME, text)
+
+    def checked(name: str) -> Callable[..., Any]:
+        # These look a name up before they raise their audit event.
+        def method(self: socket.socket, *arguments: Any) -> Any:
+            check("socket.connect", (self, arguments[-1] if arguments else None))
+            return getattr(super(socket.socket, self), name)(*arguments)
+
+        return method
+
+    sys.addaudithook(check)
+    for name in ("connect", "connect_ex", "sendto"):
+        setattr(socket.socket, name, checked(name))
+
+
+class _Shims:
+    """An import hook that hands each named module to its shim, once the module has run."""
+
+    def __init__(self, sources: dict[str, dict[str, str]]) -> None:
+        self._sources = sources
+        self._finding: set[str] = set()
+
+    def arm(self) -> None:
+        loaded = [name for name in self._sources if name in sys.modules]
+        sys.meta_path.insert(0, self)
+        for name in loaded:
+            self.apply(name)
+
+    def apply(self, name: str) -> None:
+        source, scope = self._sources[name], dict[str, Any]()
+        # The file's imports are absent, so annotations must stay unevaluated.
+        postponed = __future__.annotations.compiler_flag
+        exec(compile(source["text"], source["path"], "exec", postponed), scope)
+        scope[source["name"]](sys.modules[name])
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        if name not in self._sources or name in self._finding or name in sys.modules:
+            return None
+        self._finding.add(name)
+        try:
+            spec = find_spec(name)
+        finally:
+            self._finding.discard(name)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _ShimmedLoader(spec.loader, lambda: self.apply(name))  # type: ignore[assignment]
+        return spec
+
+
+class _ShimmedLoader:
+    def __init__(self, loader: Any, shim: Callable[[], None]) -> None:
+        self._loader, self._shim = loader, shim
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+        self._shim()
+
+
+def _run_hidden_sitecustomize(folder: str) -> None:
+    spec = PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if entry != folder])
+    if spec is not None and spec.loader is not None:
+        spec.loader.exec_module(module_from_spec(spec))
+
+
+def _start(folder: str) -> None:
+    try:
+        guard_sockets(os.path.join(folder, REFUSED))
+        with open(os.path.join(folder, PLAN)) as file:
+            plan = json.load(file)
+        for installed in plan["folders"]:
+            site.addsitedir(installed)  # For its .pth files; PYTHONPATH has put it in front.
+        _Shims(plan["shims"]).arm()
+    except BaseException:
+        # Python would print one line and carry on, unguarded.
+        traceback.print_exc()
+        os._exit(1)
+    _run_hidden_sitecustomize(folder)
+
+
+if __name__ == "sitecustomize":
+    _start(os.path.dirname(__file__))
