@@ -1,5 +1,7 @@
 """Declaring and reading the command-line options and their ini keys."""
 
+import os
+
 import pytest
 
 from pytest_ddp.compat import pytest as compat
@@ -12,8 +14,16 @@ _VALUES = {
     "timeout": ("SECONDS", "time limit per test (default: pytest-timeout's, else 300)"),
     "start-method": ("auto|fork|spawn", "auto forks ranks from a warm template where it is safe"),
     "max-world-size": ("N", "the largest world size to accept (default: 64)"),
+    "device": ("auto|cpu|cuda", "where ddp.device is; cuda with Gloo gives Gloo CUDA tensors"),
+    "gpu-wait": ("SECONDS", "how long to wait for GPUs that other runs hold (default: 1800)"),
+    "lease-dir": ("FOLDER", f"where runs on a host lease GPUs (default: {Options.lease_dir})"),
 }
-_FLAGS = {"fresh": "give every test processes of its own"}
+_FLAGS = {
+    "fresh": "give every test processes of its own",
+    "check-sync": "fail a test whose DDP replicas differ after an optimizer step",
+    "require-gpus": "fail a test that lacks GPUs, and do not skip it or move it to the CPU",
+    "share-gpu": "put several ranks on one GPU where there are too few",
+}
 
 
 def declare(parser: pytest.Parser) -> None:
@@ -36,17 +46,27 @@ def read(config: pytest.Config) -> Options:
 def _read(config: pytest.Config) -> Options:
     source, text = _value(config, "max-world-size", str(Options.max_world_size))
     limit = settings.world_size(source, settings.number(text, int))
-    source, text = _value(config, "timeout", "")
     return Options(
         world_sizes=settings.world_sizes(*_value(config, "world-size", "2"), limit),
         backends=settings.backends(*_value(config, "backend", "auto")),
-        timeout=settings.seconds(source, settings.number(text, float)) if text else None,
+        timeout=_seconds(config, "timeout"),
         start_method=settings.one_of(
             *_value(config, "start-method", "auto"), settings.START_METHODS
         ),
         fresh=_flag(config, "fresh"),
         max_world_size=limit,
+        check_sync=_flag(config, "check-sync"),
+        device=settings.one_of(*_value(config, "device", "auto"), settings.DEVICES),
+        require_gpus=_flag(config, "require-gpus"),
+        share_gpu=_flag(config, "share-gpu"),
+        gpu_wait=_seconds(config, "gpu-wait") or Options.gpu_wait,
+        lease_dir=os.path.abspath(_value(config, "lease-dir", Options.lease_dir)[1]),
     )
+
+
+def _seconds(config: pytest.Config, name: str) -> float | None:
+    source, text = _value(config, name, "")
+    return settings.seconds(source, settings.number(text, float)) if text else None
 
 
 def _key(name: str) -> str:

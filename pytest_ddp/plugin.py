@@ -22,8 +22,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "ddp(world_size=, backend=, timeout=, fresh=, init=, check_collectives=): "
-        "run the test on several torch.distributed ranks",
+        "ddp(world_size=, backend=, device=, timeout=, fresh=, init=, env=, check_sync=, "
+        "check_collectives=): run the test on several torch.distributed ranks",
     )
     config.stash[OPTIONS] = options.read(config)
     config.stash[EARLY_THREADS] = _EARLY_THREADS

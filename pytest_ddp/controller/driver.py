@@ -5,7 +5,7 @@ import pickle
 import sys
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -19,17 +19,20 @@ from pytest_ddp.controller.services import Services
 from pytest_ddp.controller.watchdog import Deadline
 from pytest_ddp.core.errors import RankError, RankFailure, RankTraceback
 from pytest_ddp.core.messages import Execute, Outcome, Teardown
+from pytest_ddp.core.seats import local_seats
 from pytest_ddp.core.settings import DEFAULT_TIMEOUT, SettingError, Settings, override, variants
 from pytest_ddp.core.text import name_ranks
 from pytest_ddp.core.verdict import Verdict
 from pytest_ddp.keys import CURRENT_ITEM, SETTINGS
 from pytest_ddp.launch import pickling
 
+_MAX_GROUPS = 4
+
 
 class Driver:
     def __init__(self, services: Services) -> None:
         self._services = services
-        #: The current test's groups.
+        #: The current test's groups; the most recently used is last.
         self._groups: dict[Settings, Group] = {}
 
     def settings(self, arguments: Mapping[str, Any]) -> Settings:
@@ -44,9 +47,8 @@ class Driver:
 
     def run(self, settings: Settings, call: tuple[Callable[..., Any], Any, Any]) -> list[Any]:
         __tracebackhide__ = True
-        request = Execute(
-            self._item.nodeid, os.environ.copy(), os.getcwd(), list(sys.path), _pickled(call)
-        )
+        surroundings = os.environ.copy(), os.getcwd(), list(sys.path)
+        request = Execute(self._item.nodeid, *surroundings, settings.check_sync, _pickled(call))
         result = self._step(settings, request)
         del request
         for warning in reports.distinct_warnings(result.outcomes):
@@ -65,9 +67,12 @@ class Driver:
     def run_script(self, settings: Settings, argv: list[str]) -> list[ScriptResult]:
         __tracebackhide__ = True
         services = self._services
-        services.backend_for(settings)
+        self._make_room(settings)
         seconds = services.time_limit(self._item, settings).seconds
-        return run_script(services.starter.sources.best().launcher, settings, argv, seconds)
+        lease = services.pool.lease(services.require(settings).gpus)
+        with closing(lease) if lease else nullcontext():
+            seats = local_seats(settings.world_size, settings.env, lease.gpus if lease else ())
+            return run_script(services.starter.sources.best().launcher, seats, argv, seconds)
 
     def follow_environment(self) -> None:
         """Pass changed variables on now, and not with the next call."""
@@ -77,10 +82,19 @@ class Driver:
 
     def end_test(self) -> None:
         while self._groups:
-            _, group = self._groups.popitem()
-            if not group.single_use and not group.spoiled:
-                group.tear_down(Teardown(0), DEFAULT_TIMEOUT)
-            self._services.pool.release(group)
+            self._give_back(self._groups.popitem()[1])
+
+    def _give_back(self, group: Group) -> None:
+        if not group.single_use and not group.spoiled:
+            group.tear_down(Teardown(0), DEFAULT_TIMEOUT)
+        self._services.pool.release(group)
+
+    def _make_room(self, settings: Settings) -> None:
+        """A test holds one group on GPUs, and few in all: a property may draw many settings."""
+        on_gpus = self._services.place(settings).gpus
+        for key, group in list(self._groups.items()):
+            if len(self._groups) >= _MAX_GROUPS or (on_gpus and group.kind.gpus):
+                self._give_back(self._groups.pop(key))
 
     @property
     def _item(self) -> pytest.Item:
@@ -88,8 +102,10 @@ class Driver:
 
     def _step(self, settings: Settings, request: Execute) -> StepResult:
         __tracebackhide__ = True
-        services, key = self._services, replace(settings, timeout=None)
+        services, key = self._services, replace(settings, timeout=None, check_sync=False)
         seconds = services.time_limit(self._item, settings).seconds
+        if key not in self._groups:
+            self._make_room(settings)
         try:
             group = self._groups.pop(key, None) or services.acquire(
                 self._item, settings, driven=True

@@ -11,8 +11,10 @@ from pytest_ddp.controller.doctor import Doctor
 from pytest_ddp.controller.process import RankProcess
 from pytest_ddp.controller.sources import Source
 from pytest_ddp.controller.watchdog import Answers, Deadline, Watchdog
+from pytest_ddp.core.launchers.environment import RankEnvironment
 from pytest_ddp.core.messages import Exit, Message, Outcome, Subtest, Teardown
 from pytest_ddp.core.verdict import Verdict, merge
+from pytest_ddp.launch.leases import Lease
 
 _EXIT_TIMEOUT = 10.0
 #: For teardown in a broken group, where a fixture may wait for a peer that is gone.
@@ -25,6 +27,9 @@ class GroupKind:
 
     world_size: int
     backend: str
+    #: How many GPUs the ranks use between them.
+    gpus: int
+    env: RankEnvironment | None
     init: bool
     check_collectives: bool
     #: For `ddp_group`, whose functions should not see the fixtures of other tests.
@@ -47,6 +52,7 @@ class Group:
         self.ranks: list[RankProcess] = []
         #: Closed with the group.
         self.resources = ExitStack()
+        self.lease: Lease | None = None
         #: The collection nodes, outermost first, whose fixtures the ranks hold.
         self.held: list[Any] = []
         #: The group runs no further test.
@@ -128,6 +134,8 @@ class Group:
         for process in self.ranks:
             process.close()
         self.resources.close()
+        if self.lease is not None:
+            self.lease.close()
 
     def remove_at_close(self, path: str) -> None:
         def remove() -> None:

@@ -11,9 +11,9 @@ from pytest_ddp.controller.driver import Driver
 from pytest_ddp.controller.remote import VERDICT, RemoteTest
 from pytest_ddp.controller.services import PYTEST_TIMEOUT, Services, TimeLimit
 from pytest_ddp.core.messages import Teardown
+from pytest_ddp.core.placement import Placement
 from pytest_ddp.core.verdict import Verdict
 from pytest_ddp.keys import ON_RANKS, SETTINGS
-from pytest_ddp.launch.devices import Placement, place
 
 
 class Controller:
@@ -28,18 +28,17 @@ class Controller:
         self, prepare_template: Callable[[], None], become_rank: Callable[[], object]
     ) -> None:
         config, sources = self._session.config, self._services.starter.sources
-        wanted = {
-            (item.stash[SETTINGS].world_size, item.stash[SETTINGS].backend)
-            for item in self._session.items
-            if SETTINGS in item.stash
-        }
-        sizes: dict[Placement, list[int]] = {}
-        for size, backend in sorted(wanted):
-            sizes.setdefault(place(backend, size), []).append(size)
-        cuda = any(p.backend == "nccl" and not p.obstacle for p in sizes)
-        sources.start_template(prepare_template, become_rank, cuda=cuda)
-        method = sources.description
-        self._header = [f"ddp: {_describe(*pair)}, ranks {method}" for pair in sizes.items()]
+        sizes: dict[str, set[int]] = {}
+        wanted = [item.stash[SETTINGS] for item in self._session.items if SETTINGS in item.stash]
+        for settings in dict.fromkeys(wanted):
+            where = _describe(self._services.place(settings))
+            sizes.setdefault(where, set()).add(settings.world_size)
+        sources.start_template(prepare_template, become_rank)
+        self._header = [
+            f"ddp: world size {', '.join(map(str, sorted(own)))}, {where}, "
+            f"ranks {sources.description}"
+            for where, own in sizes.items()
+        ]
         if config.getoption("usepdb", False) or config.getoption("trace", False):
             self._header.append("ddp: the debugger cannot enter ranks; it serves other tests only")
         getattr(config, "workeroutput", {})["ddp_header"] = self._header
@@ -123,7 +122,7 @@ class Controller:
         ]
 
 
-def _describe(placement: Placement, sizes: list[int]) -> str:
-    device = "GPU" if placement.backend == "nccl" else "CPU"
-    listed = ", ".join(map(str, sizes))
-    return f"world size {listed}, {placement.backend} on {device} ({placement.reason})"
+def _describe(placement: Placement) -> str:
+    if placement.obstacle:
+        return f"cannot run ({placement.obstacle})"
+    return f"{placement.backend} on {'GPU' if placement.gpus else 'CPU'} ({placement.reason})"

@@ -6,7 +6,8 @@ from typing import Any
 from pytest_ddp.controller.group import Group, GroupKind, StepResult
 from pytest_ddp.controller.starter import Starter
 from pytest_ddp.core.messages import Teardown
-from pytest_ddp.core.settings import DEFAULT_TIMEOUT
+from pytest_ddp.core.settings import DEFAULT_TIMEOUT, Options
+from pytest_ddp.launch.leases import Lease, LeaseError, LeaseOffice
 
 _MAX_IDLE_GROUPS = 4
 # After Ctrl-C every process should be gone within three seconds.
@@ -20,9 +21,10 @@ class StartFailed(Exception):
 
 
 class Pool:
-    def __init__(self, starter: Starter, max_ranks: int) -> None:
+    def __init__(self, starter: Starter, options: Options) -> None:
         self._starter = starter
-        self._max_ranks = max_ranks
+        self._options = options
+        self._office = LeaseOffice(options.lease_dir)
         #: The most recently used is last.
         self._idle: list[Group] = []
         self._lent: list[Group] = []
@@ -37,6 +39,7 @@ class Pool:
             self.await_exits()
             return group
         group = self._starter.new_group(kind, single_use=single_use)
+        group.lease = self.lease(kind.gpus)
         self._lent.append(group)
         result = self._starter.start(group, timeout)
         self.await_exits()
@@ -49,8 +52,27 @@ class Pool:
         if group.spoiled or group.single_use or group.busy:
             group.dismiss()
             self._exiting.append(group)
+            if group.lease is not None:
+                self.await_exits()  # Others may be waiting for the GPUs.
         else:
             self._idle.append(group)
+
+    def lease(self, count: int) -> Lease | None:
+        """Nobody waits while it holds GPUs, or two could wait for each other."""
+        if not count:
+            return None
+        gpus, wait = self._starter.sources.inventory.gpus, self._options.gpu_wait
+        if lease := self._office.take(gpus, count, 0):
+            return lease
+        for group in [group for group in self._idle if group.lease]:
+            self._idle.remove(group)
+            _wind_up(group, hurried=False)
+        if lease := self._office.take(gpus, count, wait):
+            return lease
+        raise LeaseError(
+            f"{count} of {len(gpus)} GPUs did not come free in {wait:g} s, since other pytest "
+            f"runs hold them (see {self._options.lease_dir}); raise --ddp-gpu-wait"
+        )
 
     def await_exits(self) -> None:
         """Call it before the user's code runs, which may want what those processes hold."""
@@ -62,7 +84,7 @@ class Pool:
         due = []
         for group in list(self._idle):
             keep = shared_depth(group.held, next_chain)
-            if self._is_crowded():
+            if self._is_crowded() or (group.lease is not None and group.lease.is_due):
                 group.single_use, keep = True, 0
             elif keep == len(group.held):
                 continue
@@ -95,7 +117,7 @@ class Pool:
 
     def _is_crowded(self) -> bool:
         ranks = sum(len(group.ranks) for group in self._idle)
-        return len(self._idle) > _MAX_IDLE_GROUPS or ranks > self._max_ranks
+        return len(self._idle) > _MAX_IDLE_GROUPS or ranks > self._options.max_world_size
 
 
 def shared_depth(chain: Sequence[Any], other: Sequence[Any]) -> int:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import pytest
 
 from pytest_ddp.core import stacks
-from pytest_ddp.core.environment import loopback_variables, rank_environ, torchrun_variables
+from pytest_ddp.core.environment import loopback_variables, rank_environ
 from pytest_ddp.core.errors import RankError, RankFailure
-from pytest_ddp.core.settings import Settings
+from pytest_ddp.core.seats import Seat
 from pytest_ddp.core.text import label_lines
 from pytest_ddp.launch.launcher import Child, Launcher
 from pytest_ddp.launch.rendezvous import hosted_store
@@ -34,17 +34,16 @@ class ScriptResult:
 
 
 def run_script(
-    launcher: Launcher, settings: Settings, argv: list[str], seconds: float
+    launcher: Launcher, seats: list[Seat], argv: list[str], seconds: float
 ) -> list[ScriptResult]:
     __tracebackhide__ = True
-    size = settings.world_size
     with ExitStack() as stack:
         rendezvous = loopback_variables(stack.enter_context(hosted_store()), store_is_hosted=True)
-        streams = [[stack.enter_context(closing(Stream())) for _ in "12"] for _ in range(size)]
+        streams = [[stack.enter_context(closing(Stream())) for _ in "12"] for _ in seats]
         children: list[Child] = []
         stack.callback(_end, launcher, children, signal.SIGKILL)
         for rank, (out, err) in enumerate(streams):
-            environ = rank_environ(os.environ, torchrun_variables(rank, size) | rendezvous, rank)
+            environ = rank_environ(os.environ, seats[rank].variables | rendezvous, rank)
             command = [sys.executable, "-u", "-X", "faulthandler", *argv]
             children.append(launcher.start(command, environ, os.getcwd(), [out.fd, err.fd]))
         late = _supervise(launcher, children, seconds)

@@ -11,9 +11,10 @@ from pytest_ddp.controller.group import Group, GroupKind
 from pytest_ddp.controller.output import Output
 from pytest_ddp.controller.pool import Pool
 from pytest_ddp.controller.starter import Starter
+from pytest_ddp.core.placement import Placement, place
 from pytest_ddp.core.settings import DEFAULT_TIMEOUT, Settings
 from pytest_ddp.keys import OPTIONS
-from pytest_ddp.launch.devices import place
+from pytest_ddp.launch.leases import LeaseError
 
 
 @dataclass(frozen=True)
@@ -36,31 +37,42 @@ class Services:
         self.config = session.config
         self.options = self.config.stash[OPTIONS]
         self.starter = Starter(session)
-        self.pool = Pool(self.starter, self.options.max_world_size)
+        self.pool = Pool(self.starter, self.options)
         self.output = Output(self.config, self.starter.basetemp)
         self._folder_numbers = itertools.count()
 
-    def backend_for(self, settings: Settings) -> str:
-        """Skips the test if this machine cannot run it."""
+    def place(self, settings: Settings) -> Placement:
+        return place(settings, self.options, self.starter.sources.inventory)
+
+    def require(self, settings: Settings) -> Placement:
+        """Ends the test if it cannot run here."""
         __tracebackhide__ = True
-        placement = place(settings.backend, settings.world_size)
+        placement = self.place(settings)
+        if placement.obstacle and self.options.require_gpus:
+            pytest.fail(f"--ddp-require-gpus: {placement.obstacle}", pytrace=False)
         if placement.obstacle:
             pytest.skip(placement.obstacle)
-        return placement.backend
+        return placement
 
     def acquire(self, item: pytest.Item, settings: Settings, *, driven: bool) -> Group:
         __tracebackhide__ = True
+        placement = self.require(settings)
         kind = GroupKind(
             settings.world_size,
-            self.backend_for(settings),
+            placement.backend,
+            placement.gpus,
+            settings.env,
             settings.init,
             settings.check_collectives,
             driven,
         )
         timeout = self.time_limit(item, settings).seconds
         # Without records, nobody knows what calls the test has left open.
-        single_use = settings.fresh or not settings.check_collectives
-        return self.pool.acquire(kind, single_use=single_use, timeout=timeout)
+        single_use = settings.fresh or not settings.check_collectives or settings.env is not None
+        try:
+            return self.pool.acquire(kind, single_use=single_use, timeout=timeout)
+        except LeaseError as error:
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
 
     def time_limit(self, item: pytest.Item, settings: Settings | None) -> TimeLimit:
         if settings is None:

@@ -9,14 +9,16 @@ import os
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import pytest
 
 from pytest_ddp.compat import coverage
 from pytest_ddp.controller.process import RankProcess
 from pytest_ddp.core.environment import rank_environ
+from pytest_ddp.core.placement import Inventory
 from pytest_ddp.keys import EARLY_THREADS, OPTIONS
-from pytest_ddp.launch import template
+from pytest_ddp.launch import devices, template
 from pytest_ddp.launch.launcher import Launcher, python_command
 
 _RANK_MODULE = "pytest_ddp.rank.main"
@@ -49,15 +51,19 @@ class Sources:
         #: For the header.
         self.description = "spawned" if self._method == "spawn" else "forked"
 
+    @cached_property
+    def inventory(self) -> Inventory:
+        return devices.take_inventory(self._environ)
+
     def start_template(
-        self, prepare: Callable[[], None], become_rank: Callable[[], object], *, cuda: bool
+        self, prepare: Callable[[], None], become_rank: Callable[[], object]
     ) -> None:
         if self._method == "spawn":
             return
         problem = ""
         if self._method == "auto":
             problem = template.lost_threads(self._config.stash[EARLY_THREADS])
-        problem = problem or self._fork_template(prepare, become_rank, cuda)
+        problem = problem or self._fork_template(prepare, become_rank)
         if problem and self._method == "fork":
             raise pytest.UsageError(
                 f"ranks cannot be forked, because {problem}; use --ddp-start-method=auto or spawn"
@@ -79,7 +85,8 @@ class Sources:
             # With one hash seed, parameters that come from a set pair up across the ranks.
             environ = {"PYTHONHASHSEED": self._hash_seed, **self._environ}
             launcher, forks = Launcher(), self._method != "spawn"
-            launcher.spawn_keeper(rank_environ(environ, {}, 0), _RANK_MODULE if forks else "")
+            module, cuda = _RANK_MODULE if forks else "", bool(self.inventory.gpus)
+            launcher.spawn_keeper(rank_environ(environ, {}, 0), module, cuda=cuda)
             command = None if forks and not launcher.fork_problem else self._spawn_command
             folder = str(self._config.invocation_params.dir)
             self._clean = Source(launcher, command, environ, folder, collects_again=True)
@@ -91,9 +98,9 @@ class Sources:
                 source.launcher.close()
         self._warm = self._clean = None
 
-    def _fork_template(
-        self, prepare: Callable[[], None], become_rank: Callable[[], object], cuda: bool
-    ) -> str:
+    def _fork_template(self, prepare: Callable[[], None], become_rank: Callable[[], object]) -> str:
+        cuda = bool(self.inventory.gpus)
+
         def warm_up() -> str:
             coverage.stop_inherited()
             return template.warm_up(prepare) or template.probe_fork(cuda=cuda)

@@ -1,7 +1,7 @@
 """The variables by which launchers tell a process who it is."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 _PREFIXES = (
     "TORCHELASTIC_", "PET_", "SLURM_", "SLURMD_", "OMPI_COMM_", "OMPI_UNIVERSE_", "PMI_", "PMIX_",
@@ -26,13 +26,16 @@ def without_launcher(environ: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def torchrun_variables(rank: int, world_size: int) -> dict[str, str]:
-    """What torchrun gives a worker on one node, less the rendezvous."""
+def torchrun_variables(rank: int, node_ranks: Sequence[int]) -> dict[str, str]:
+    """What torchrun gives a worker, less the rendezvous. `node_ranks` has each rank's node."""
+    node = node_ranks[rank]
     return {
-        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(world_size)),
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
+        **dict.fromkeys(("RANK", "ROLE_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), str(len(node_ranks))),
+        "LOCAL_RANK": str(node_ranks[:rank].count(node)),
+        "LOCAL_WORLD_SIZE": str(node_ranks.count(node)),
+        "GROUP_RANK": str(node),
+        "GROUP_WORLD_SIZE": str(len(set(node_ranks))),
         "ROLE_NAME": "default",
         "TORCHELASTIC_RUN_ID": "none",
         "TORCHELASTIC_RESTART_COUNT": "0",

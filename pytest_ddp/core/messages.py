@@ -75,8 +75,10 @@ class Recollect(Message):
 @dataclass(frozen=True)
 class Join(Message):
     rank: int
+    local_rank: int
     world_size: int
     backend: str
+    device: str
     init: bool
     check_collectives: bool
     launcher: dict[str, str]
@@ -114,6 +116,7 @@ class Execute(Message):
     environ: dict[str, str]
     cwd: str
     sys_path: list[str]
+    check_sync: bool
     payload: bytes = b""
 
 

@@ -6,7 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from pytest_ddp.core.launchers.environment import RankEnvironment
+
 BACKENDS = ("auto", "gloo", "nccl")
+DEVICES = ("auto", "cpu", "cuda")
+LAUNCHER_MODES = ("auto", "env", "none")
 START_METHODS = ("auto", "fork", "spawn")
 DEFAULT_TIMEOUT = 300.0
 
@@ -27,6 +31,9 @@ class Settings:
     fresh: bool = False
     init: bool = True
     check_collectives: bool = True
+    check_sync: bool = False
+    device: str = "auto"
+    env: RankEnvironment | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,13 @@ class Options:
     start_method: str = "auto"
     fresh: bool = False
     max_world_size: int = 64
+    check_sync: bool = False
+    device: str = "auto"
+    require_gpus: bool = False
+    share_gpu: bool = False
+    gpu_wait: float = 1800.0
+    #: Not below TMPDIR, which schedulers give each job its own of.
+    lease_dir: str = "/tmp/pytest-ddp-gpus"
 
 
 def variants(options: Options, arguments: Mapping[str, Any]) -> list[Settings]:
@@ -46,8 +60,12 @@ def variants(options: Options, arguments: Mapping[str, Any]) -> list[Settings]:
     chosen = parse_arguments(arguments, options.max_world_size)
     sizes = chosen.pop("world_size", options.world_sizes)
     backends = chosen.pop("backend", options.backends)
-    chosen = {"timeout": options.timeout, "fresh": options.fresh, **chosen}
-    return [Settings(size, backend, **chosen) for backend in backends for size in sizes]
+    shared = {name: getattr(options, name) for name in ("timeout", "fresh", "check_sync", "device")}
+    return [
+        _coherent(Settings(size, backend, **shared | chosen))
+        for backend in backends
+        for size in sizes
+    ]
 
 
 def override(settings: Settings, arguments: Mapping[str, Any], limit: int) -> Settings:
@@ -60,7 +78,18 @@ def override(settings: Settings, arguments: Mapping[str, Any], limit: int) -> Se
                 "to run at several, put the list in the test's ddp marker"
             )
         chosen[name] = chosen[name][0]
-    return replace(settings, **chosen)
+    return _coherent(replace(settings, **chosen))
+
+
+def _coherent(settings: Settings) -> Settings:
+    if settings.env is not None and settings.env.world_size != settings.world_size:
+        raise SettingError(
+            f"world_size is {settings.world_size}, but env={settings.env!r} has "
+            f"{settings.env.world_size} ranks; leave world_size out"
+        )
+    if (settings.backend, settings.device) == ("nccl", "cpu"):
+        raise SettingError("NCCL cannot run on device='cpu'; use backend='gloo', or device='auto'")
+    return settings
 
 
 def id_suffix(settings: Settings, among: list[Settings]) -> str:
@@ -81,13 +110,19 @@ def parse_arguments(arguments: Mapping[str, Any], limit: int) -> dict[str, Any]:
         "fresh": _flag,
         "init": _flag,
         "check_collectives": _flag,
+        "check_sync": _flag,
+        "device": lambda name, value: one_of(name, value, DEVICES),
+        "env": _environment,
     }
     for name in arguments.keys() - parsers.keys():
         raise SettingError(
             f"unknown argument {name!r}{_did_you_mean(name, parsers)}; "
             f"the arguments are {', '.join(parsers)}"
         )
-    return {name: parsers[name](name, value) for name, value in arguments.items()}
+    parsed = {name: parsers[name](name, value) for name, value in arguments.items()}
+    if env := parsed.get("env"):
+        parsed.setdefault("world_size", (world_size("the size of env", env.world_size, limit),))
+    return parsed
 
 
 def world_sizes(source: str, text: str, limit: int) -> tuple[int, ...]:
@@ -135,6 +170,15 @@ def number(text: str, kind: Callable[[str], float]) -> float | str:
 def _flag(source: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise SettingError(f"{source} must be True or False, got {value!r}")
+    return value
+
+
+def _environment(source: str, value: object) -> RankEnvironment | None:
+    if value is not None and not isinstance(value, RankEnvironment):
+        raise SettingError(
+            f"{source} must be a RankEnvironment, such as "
+            f"pytest_ddp.strategies.RankEnvironment('srun', [2, 2]), got {value!r}"
+        )
     return value
 
 

@@ -212,7 +212,7 @@ def _kill_tree(root: psutil.Process) -> None:
                 process.kill()
 
 
-def main(fd: str, controller_pid: str, scratch: str, rank_module: str = "") -> NoReturn:
+def main(fd: str, controller_pid: str, scratch: str, rank_module: str, cuda: str) -> NoReturn:
     """The entry point of a keeper that is a new interpreter.
 
     With `rank_module` it is a clean template: it has loaded torch and none of the user's code,
@@ -226,4 +226,4 @@ def main(fd: str, controller_pid: str, scratch: str, rank_module: str = "") -> N
         importlib.import_module(rank_module).preload()
 
     keeper = Keeper(channel, int(controller_pid), lambda: sys.modules[rank_module].main())
-    keeper.serve(scratch, lambda: template.warm_up(load) or template.probe_fork(cuda=False))
+    keeper.serve(scratch, lambda: template.warm_up(load) or template.probe_fork(cuda=bool(cuda)))

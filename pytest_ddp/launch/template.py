@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Collection
+from unittest.mock import patch
 
 from pytest_ddp.compat.stdlib import thread_origin
 from pytest_ddp.launch import linux
@@ -61,8 +62,10 @@ def warm_up(prepare: Callable[[], None]) -> str:
     try:
         from pytest_ddp.compat.torch import preload
 
-        preload()
-        prepare()
+        # A library that asks for GPUs as it loads would otherwise initialise the driver.
+        with patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
+            preload()
+            prepare()
     except Exception as error:
         return f"the template could not load: {error!r}"
     gc.freeze()
@@ -100,6 +103,8 @@ def _tensor_work(cuda: bool) -> None:
     import torch
 
     torch.set_num_threads(1)
+    if cuda:
+        torch.cuda.init()  # It makes no context, so it needs no lease.
     with torch.enable_grad():
-        weights = torch.ones(256, 256, device="cuda" if cuda else "cpu", requires_grad=True)
+        weights = torch.ones(256, 256, device="cpu", requires_grad=True)
         (weights @ weights).sum().backward()

@@ -17,6 +17,7 @@ from pytest_ddp.core.stacks import is_harness
 from pytest_ddp.launch import pickling
 from pytest_ddp.launch.keeper import OWNER_VARIABLE, replace_environ
 from pytest_ddp.rank import outcomes
+from pytest_ddp.rank.body import run_body
 from pytest_ddp.rank.link import Link
 from pytest_ddp.rank.membership import Membership
 from pytest_ddp.rank.state import Generators, Snapshot
@@ -53,7 +54,7 @@ class Executor:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("default")
             try:
-                payload = self._link.run(lambda: _call(request.payload))
+                payload = self._link.run(lambda: self._call(request))
                 outcome = Outcome(self._link.rank, "passed", payload=payload)
             except BaseException as error:
                 outcome = self._describe(error)
@@ -67,6 +68,10 @@ class Executor:
         self._baseline, self._environ, self._cwd = None, {}, ""
         health = self._membership.health(scope_ended=True)
         self._link.tell(Outcome(self._link.rank, "passed", health=health))
+
+    def _call(self, request: Execute) -> bytes:
+        device = self._membership.context.device
+        return run_body(lambda: _call(request.payload), device, check_sync=request.check_sync)
 
     def _follow_driver(self, request: Execute) -> None:
         """Take over what the driving test has changed since the last call."""

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from pytest_ddp.compat import torch as compat
 from pytest_ddp.core.messages import Join
 from pytest_ddp.launch import pickling
+from pytest_ddp.rank import gpu
 from pytest_ddp.rank.context import RankContext
 from pytest_ddp.rank.recording.recorder import Recorder
 from pytest_ddp.rank.sockets import PeerSockets
@@ -32,17 +33,16 @@ class Membership:
         self._rendezvous_count = 0
         self._groups_made = 0
         self._side_group: Any = None
-        device = torch.device("cuda", join.rank) if join.backend == "nccl" else torch.device("cpu")
+        device = torch.device(join.device)
         self.context = RankContext(
-            join.rank, join.rank, join.world_size, device, join.backend, self._gather
+            join.rank, join.local_rank, join.world_size, device, join.backend, self._gather
         )
         compat.around_group_creation(self._connecting)
         compat.serve_rendezvous(int(join.launcher["MASTER_PORT"]), self._next_store)
 
     def connect(self) -> None:
         join, device = self._join, self.context.device
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+        gpu.bind(device)
         if join.init:
             dist.init_process_group(
                 join.backend,
@@ -50,6 +50,7 @@ class Membership:
                 rank=join.rank,
                 world_size=join.world_size,
                 timeout=_TORCH_TIMEOUT,
+                device_id=device if join.backend == "nccl" else None,
             )
         self.adopt_default_group()
 
@@ -65,6 +66,8 @@ class Membership:
     def health(self, *, scope_ended: bool) -> str | None:
         """What must be equal on all ranks for the group to be reused; None forbids it."""
         if dist.group.WORLD is not self._default or torch.is_inference_mode_enabled():
+            return None
+        if not gpu.is_sound(self.context.device):
             return None
         # Frameworks remember that they set a group up, even after they have destroyed it.
         allowed = 0 if scope_ended else self._groups_made_then

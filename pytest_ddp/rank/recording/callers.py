@@ -62,6 +62,12 @@ def waits_for_its_last_call(frame: FrameType) -> bool:
     return frame.f_code.co_filename == _C10D
 
 
+def may_wait_for_the_gpu(frame: FrameType) -> bool:
+    """An NCCL call returns at once, and the wait for it comes where the host needs the GPU."""
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+    return any(call in line for call in ("synchronize(", ".item()", ".cpu()", ".tolist()"))
+
+
 def may_wait_for_a_call(frame: FrameType) -> bool:
     path = frame.f_code.co_filename
     if path.startswith((*_WAITING_PLACES, _DDP, _AUTOGRAD)):

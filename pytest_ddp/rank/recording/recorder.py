@@ -26,6 +26,8 @@ from pytest_ddp.rank.recording.operators import OPERATORS, Side, peer_in_group
 
 #: The share of one core below which a process counts as idle.
 _IDLE = 0.1
+#: A wait for the GPU spins, and may be for a long kernel, so only its length gives it away.
+_GPU_PATIENCE = 2.0
 
 
 class Recorder:
@@ -39,6 +41,7 @@ class Recorder:
         self._last_of_main = 0
         self._blocked_in: int | None = None
         self._sample: tuple[object, float, float] = (None, 0.0, 0.0)
+        self._standing_since = 0.0
         dispatcher.observe(OPERATORS, self._observe)
 
     @contextmanager
@@ -75,11 +78,16 @@ class Recorder:
             return
         where, now, cpu = (id(frame), frame.f_lasti, serial), monotonic(), process_time()
         (earlier, then, cpu_then), self._sample = self._sample, (where, now, cpu)
+        if where != earlier:
+            self._standing_since = now
+        stood_long = self._queued_groups and now - self._standing_since > _GPU_PATIENCE
         state = b"R\n"
         if self._blocked_in is not None:
             state = b"W%d\n" % self._blocked_in
         elif where == earlier and callers.waits_for_its_last_call(frame):
             state = b"W%d\n" % self._last_of_main
+        elif stood_long and callers.may_wait_for_the_gpu(frame):
+            state = b"W*\n"
         elif where == earlier and cpu - cpu_then < _IDLE * (now - then):
             state = b"W*\n" if callers.may_wait_for_a_call(frame) else state
         self._journal.set_state(state, as_of=serial)

@@ -1,0 +1,48 @@
+"""Who each rank of a group is: its variables and its device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from pytest_ddp.core.environment import torchrun_variables
+from pytest_ddp.core.launchers.environment import RankEnvironment
+
+
+@dataclass(frozen=True)
+class Seat:
+    rank: int
+    local_rank: int
+    node_rank: int
+    #: Without the rendezvous.
+    variables: dict[str, str]
+    device: str = "cpu"
+
+
+def torchrun_seats(node_ranks: Sequence[int]) -> list[Seat]:
+    """For ranks that are on these nodes."""
+    variables = [torchrun_variables(rank, node_ranks) for rank in range(len(node_ranks))]
+    return [
+        Seat(rank, int(own["LOCAL_RANK"]), node_ranks[rank], own)
+        for rank, own in enumerate(variables)
+    ]
+
+
+def local_seats(size: int, env: RankEnvironment | None, gpus: Sequence[str]) -> list[Seat]:
+    """For ranks on this machine, which have leased `gpus`."""
+    seats = torchrun_seats([0] * size)
+    if env is not None:
+        seats = [Seat(r.rank, r.local_rank, r.node_rank, r.env) for r in env.ranks]
+    return [_on_gpu(seat, seats, gpus) for seat in seats] if gpus else seats
+
+
+def sharing_variables(size: int, gpus: int) -> dict[str, str]:
+    return {"NCCL_MULTI_RANK_GPU_ENABLE": "1"} if gpus < size else {}
+
+
+def _on_gpu(seat: Seat, seats: list[Seat], gpus: Sequence[str]) -> Seat:
+    """A rank sees its node's GPUs in order, so that `cuda:LOCAL_RANK` is its own."""
+    own = gpus[seat.rank % len(gpus)]
+    on_node = [gpus[s.rank % len(gpus)] for s in seats if s.node_rank == seat.node_rank]
+    visible = [own] if own.startswith("MIG-") else list(dict.fromkeys(on_node))
+    variables = {"CUDA_VISIBLE_DEVICES": ",".join(visible)}
+    variables |= sharing_variables(len(seats), len(gpus))
+    return replace(seat, variables=seat.variables | variables, device=f"cuda:{visible.index(own)}")
