@@ -1,36 +1,54 @@
 """DataParallel's gather raises TypeError on plain numbers in a step's output.
 
-Report: https://github.com/Lightning-AI/pytorch-lightning/issues/1861
-
-gather treats whatever is not a tensor, a dict or None as a sequence to zip.
+gather treats whatever is not a tensor, a dict or None as a sequence to zip. The report's "zip
+argument #1 must support iteration" is how Python 3.7 worded the same error.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import pytest
 import torch
-from torch import nn
+from hypothesis import example, given, settings
 
-from pytest_ddp import virtual_devices
+from pytest_ddp import RegressionCase
+from pytest_ddp.checks import assert_gatherable
+from pytest_ddp.strategies import ReplicaOutputs, model_outputs
+
+pytestmark = pytest.mark.ddp_case(
+    report="https://github.com/Lightning-AI/pytorch-lightning/issues/1861",
+    package="torch",
+    affected="2.13",
+)
+
+LOGS = {"loss": "0-dim tensor", "accuracy": "float", "samples": "int"}
+REPORTED = ReplicaOutputs({"loss": "0-dim tensor", "log": LOGS, "progress_bar": LOGS})
+KINDS = ["tensor", "0-dim tensor", "int", "float", "bool", "dict", "list", "tuple"]
+affected = model_outputs(KINDS).filter(lambda outputs: outputs.expected.error is TypeError)
+seeded = settings(max_examples=25, derandomize=True, database=None, deadline=None)
 
 
-class Step(nn.Linear):
-    def __init__(self, number: Callable[[int], object]) -> None:
-        super().__init__(2, 1)
-        self.number = number
-
-    def forward(self, batch: torch.Tensor) -> Any:
-        logs = {"size": self.number(len(batch))}
-        return {"loss": super().forward(batch).sum(0), "log": logs, "progress_bar": logs}
+def as_tensors(output: Any, device: str) -> Any:
+    if isinstance(output, dict):
+        return {key: as_tensors(value, device) for key, value in output.items()}
+    if isinstance(output, list | tuple):
+        return type(output)(as_tensors(item, device) for item in output)
+    return torch.as_tensor(output, device=device)
 
 
-def test_a_number_in_the_output_raises() -> None:
-    with virtual_devices(2), pytest.raises(TypeError, match="'int' object is not iterable"):
-        nn.DataParallel(Step(int))(torch.ones(3, 2))
+@seeded
+@given(outputs=affected)
+@example(outputs=REPORTED)
+def test_a_number_in_the_output_raises(ddp_case: RegressionCase, outputs: ReplicaOutputs) -> None:
+    with ddp_case.reproduces(TypeError, match="'(int|float|bool)' object is not iterable"):
+        outputs.run(gpus=torch.cuda.device_count() >= 2)
+    with pytest.raises(AssertionError, match="not a tensor"):
+        assert_gatherable(outputs.build()[0])
 
 
-def test_remedy_is_to_return_tensors() -> None:
-    with virtual_devices(2):
-        output = nn.DataParallel(Step(lambda size: torch.tensor([size])))(torch.ones(3, 2))
-    assert output["log"]["size"].tolist() == [2, 1]
+@seeded
+@given(outputs=affected)
+@example(outputs=REPORTED)
+def test_remedy_is_to_return_tensors(outputs: ReplicaOutputs) -> None:
+    gpus = torch.cuda.device_count() >= 2
+    gathered = outputs.run(lambda output: as_tensors(output, "cuda" if gpus else "cpu"), gpus=gpus)
+    assert_gatherable(gathered)

@@ -1,63 +1,47 @@
 """DDP marks a variable ready twice, on a checkpointed backbone with several crops.
 
-Report: https://github.com/Lightning-AI/pytorch-lightning/issues/14533
-
 Each reentrant checkpoint runs a backward pass of its own, so a block that saw several crops
 tells DDP several times that its gradients are ready.
 """
 
-import copy
-from typing import Any
+from dataclasses import replace
 
 import pytest
-import torch
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
+from hypothesis import example, given, settings
 
-from pytest_ddp import RankContext
+from pytest_ddp import RankContext, RegressionCase
+from pytest_ddp.strategies import CheckpointLayout, checkpoint_layouts
 
-CROPS = 2 + 6
-
-
-class MultiCrop(nn.Module):
-    def __init__(self, *, reentrant: bool | None) -> None:
-        super().__init__()
-        self.stem, self.block, self.head = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 1)
-        self.reentrant = reentrant
-
-    def forward(self, crops: torch.Tensor) -> torch.Tensor:
-        loss: torch.Tensor = self.head(torch.cat([self.backbone(crop) for crop in crops])).mean()
-        return loss
-
-    def backbone(self, crop: torch.Tensor) -> Any:
-        if self.reentrant is None:
-            return self.block(self.stem(crop))
-        return checkpoint(self.block, self.stem(crop), use_reentrant=self.reentrant)
-
-
-def test_reentrant_checkpoint_marks_a_variable_ready_twice(ddp: RankContext) -> None:
-    model = DistributedDataParallel(MultiCrop(reentrant=True).to(ddp.device))
-    loss = model(torch.randn(CROPS, 2, 4, device=ddp.device))
-    with pytest.raises(RuntimeError, match="Expected to mark a variable ready only once"):
-        loss.backward()
-
-
-@pytest.mark.parametrize(
-    ("reentrant", "static_graph"),
-    [(None, False), (False, False), (True, True)],
-    ids=["no-checkpoint", "use_reentrant=False", "static_graph=True"],
+pytestmark = pytest.mark.ddp_case(
+    report="https://github.com/Lightning-AI/pytorch-lightning/issues/14533",
+    package="torch",
+    affected="2.13",
 )
-def test_remedy_gives_the_gradients_of_one_process(
-    ddp: RankContext, reentrant: bool | None, static_graph: bool
+
+ERROR = "Expected to mark a variable ready only once"
+#: SwAV: two large crops and six small ones pass through the backbone before one backward.
+REPORTED = CheckpointLayout(reentrant=True, crops=2 + 6)
+affected = checkpoint_layouts(reentrant=True).filter(lambda one: one.expected.message == ERROR)
+seeded = settings(max_examples=8, derandomize=True, database=None, deadline=None)
+
+
+@seeded
+@given(layout=affected)
+@example(layout=REPORTED)
+def test_a_variable_is_marked_ready_twice(
+    ddp: RankContext, ddp_case: RegressionCase, layout: CheckpointLayout
 ) -> None:
-    module = MultiCrop(reentrant=reentrant).to(ddp.device)
-    model = DistributedDataParallel(module, static_graph=static_graph)
-    reference = MultiCrop(reentrant=None).to(ddp.device)
-    reference.load_state_dict(copy.deepcopy(module.state_dict()))
-    for _ in range(3):
-        crops = torch.randn(CROPS, 2, 4)
-        model(crops.to(ddp.device)).backward()
-        reference(torch.cat(ddp.gather(crops), dim=1).to(ddp.device)).backward()
-        for ours, theirs in zip(module.parameters(), reference.parameters(), strict=True):
-            torch.testing.assert_close(ours.grad, theirs.grad)
+    with ddp_case.reproduces(RuntimeError, match=ERROR):
+        layout.train(ddp.device)
+
+
+@seeded
+@given(layout=affected)
+@example(layout=REPORTED)
+def test_remedies_give_the_gradients_of_one_process(
+    ddp: RankContext, layout: CheckpointLayout
+) -> None:
+    replace(layout, checkpointed=False).train(ddp.device)
+    replace(layout, reentrant=False).train(ddp.device)
+    # static_graph cannot start under no_sync.
+    replace(layout, static_graph=True, no_sync="later").train(ddp.device)
