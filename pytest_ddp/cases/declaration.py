@@ -24,11 +24,28 @@ Status = Literal["affected", "fixed", "older", "newer"]
 
 
 @dataclass(frozen=True)
+class Versions:
+    """Those in any of the ranges."""
+
+    ranges: tuple[SpecifierSet, ...]
+
+    def __str__(self) -> str:
+        return " or ".join(map(str, self.ranges))
+
+    def __contains__(self, version: Version) -> bool:
+        return any(each.contains(version, prereleases=True) for each in self.ranges)
+
+    def start_after(self, version: Version) -> bool:
+        bounds = (bound.version.removesuffix(".*") for each in self.ranges for bound in each)
+        return all(version < Version(bound) for bound in bounds)
+
+
+@dataclass(frozen=True)
 class Declaration:
     name: str
     report: str
     package: str
-    affected: SpecifierSet
+    affected: Versions
     fixed: Version | None
     releases: tuple[OldRelease, ...]
 
@@ -36,10 +53,9 @@ class Declaration:
         """Of "older" and "newer" releases the declaration claims nothing."""
         if self.fixed is not None and version >= self.fixed:
             return "fixed"
-        if self.affected.contains(version, prereleases=True):
+        if version in self.affected:
             return "affected"
-        older = all(version < Version(s.version.removesuffix(".*")) for s in self.affected)
-        return "older" if older else "newer"
+        return "older" if self.affected.start_after(version) else "newer"
 
 
 def declared(item: pytest.Item) -> Declaration | None:
@@ -71,7 +87,7 @@ def parse(arguments: Mapping[str, Any]) -> Declaration:
         fixed=None if fixed is None else one_version("fixed", fixed),
         releases=_releases(arguments.get("releases", ())),
     )
-    if case.fixed is not None and case.affected.contains(case.fixed, prereleases=True):
+    if case.fixed is not None and case.fixed in case.affected:
         raise SettingError(
             f"fixed={fixed!r} is among affected={arguments['affected']!r}; "
             f"end the affected range with '<{fixed}'"
@@ -79,7 +95,12 @@ def parse(arguments: Mapping[str, Any]) -> Declaration:
     return case
 
 
-def versions(source: str, value: object) -> SpecifierSet:
+def versions(source: str, value: object) -> Versions:
+    several = value if isinstance(value, list | tuple) and value else [value]
+    return Versions(tuple(_range(source, each) for each in several))
+
+
+def _range(source: str, value: object) -> SpecifierSet:
     """A pip-style range. A bare "2.13" stands for every 2.13.x."""
     if isinstance(value, str) and value.strip(", ") and "===" not in value:
         try:

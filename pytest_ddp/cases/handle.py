@@ -34,7 +34,7 @@ class RegressionCase:
         """Whether the release under test is in a range, written as for `affected`."""
         __tracebackhide__ = True
         _, _, version = self._current()
-        return versions("specifier", specifier).contains(version, prereleases=True)
+        return version in versions("specifier", specifier)
 
     def reproduces(
         self,
