@@ -1,5 +1,6 @@
 """The entry point: the hooks of every pytest run. It imports no torch, wandb or Hypothesis."""
 
+import sys
 import threading
 from collections.abc import Generator
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import pytest
 
 from pytest_ddp import options, roles, selection
-from pytest_ddp.keys import CURRENT_ITEM, EARLY_THREADS, IS_RANK, OPTIONS, SETTINGS
+from pytest_ddp.compat import pytest as compat
+from pytest_ddp.keys import CONTEXT, CURRENT_ITEM, EARLY_THREADS, IS_RANK, OPTIONS, SETTINGS
 
 pytest_plugins = ["pytest_ddp.fixtures", "pytest_ddp.cases.hooks"]
 
@@ -44,6 +46,8 @@ def pytest_collection_modifyitems(
     yield
     items[:] = selection.expand(items)
     problems = "\n".join(selection.settle(items))
+    if "hypothesis" in sys.modules:
+        selection.tune_properties(items)
     if not problems or IS_RANK in config.stash:
         return
     items.clear()
@@ -69,6 +73,21 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item: pytest.Item) -> None:
     item.config.stash[CURRENT_ITEM] = item
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """Hints for a test that ran in this process. A rank's come with its outcome."""
+    report = yield
+    libraries = "torch" in sys.modules or "wandb" in sys.modules or SETTINGS in item.stash
+    if report.failed and call.excinfo and libraries and CONTEXT not in item.config.stash:
+        from pytest_ddp.checks.hints import hint_for
+
+        if hint := hint_for(call.excinfo.value):
+            compat.add_to_failure(report, "pytest-ddp", hint)
+    return report
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -9,6 +9,7 @@ from pytest_ddp.compat import pytest as compat
 from pytest_ddp.core.settings import SettingError, Settings, id_suffix, variants
 from pytest_ddp.keys import FIXTURES_MODULE, ON_RANKS, OPTIONS, SETTINGS
 
+_PER_TEST = ("wandb_server", "ddp_tmp_path")
 _VARIANT = pytest.StashKey[tuple[int, str]]()
 
 
@@ -32,6 +33,15 @@ def settle(items: Iterable[pytest.Item]) -> list[str]:
         except SettingError as error:
             problems.setdefault(str(error), f"{item.nodeid}: ddp marker: {error}")
     return list(problems.values())
+
+
+def tune_properties(items: Iterable[pytest.Item]) -> None:
+    from pytest_ddp.lockstep.tuning import tune
+
+    for item in items:
+        fixtures = (compat.uses_fixture(item, name, FIXTURES_MODULE) for name in _PER_TEST)
+        if isinstance(item, pytest.Function) and (SETTINGS in item.stash or any(fixtures)):
+            tune(item)
 
 
 def _settle(item: pytest.Item) -> None:

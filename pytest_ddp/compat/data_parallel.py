@@ -2,7 +2,7 @@
 
 import builtins
 import importlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -25,6 +25,10 @@ class _Torch:
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)
 
+    @staticmethod
+    def is_autocast_enabled() -> bool:
+        return torch.is_autocast_enabled("cpu")
+
 
 class _OneDevice(_Torch):
     @staticmethod
@@ -39,8 +43,8 @@ def _all_but_device_guards(checks: Iterable[object]) -> bool:
 
 
 @contextmanager
-def on_cpu(count: int, comm: object, wrap_apply: Callable[[Any], Any]) -> Iterator[None]:
-    """Give DataParallel `count` devices, and `comm` in place of `torch.nn.parallel.comm`."""
+def on_cpu(count: int, comm: object, parallel_apply: object, gather: object) -> Iterator[None]:
+    """Give DataParallel `count` devices, and these in place of those in `torch.nn.parallel`."""
     top, apply, replicate, functions = (
         importlib.import_module(f"torch.nn.parallel.{name}")
         for name in ("data_parallel", "parallel_apply", "replicate", "_functions")
@@ -49,7 +53,8 @@ def on_cpu(count: int, comm: object, wrap_apply: Callable[[Any], Any]) -> Iterat
         (top, "_get_available_device_type", lambda: "cpu"),
         (top, "_get_all_device_indices", lambda: list(range(count))),
         (top, "torch", _OneDevice(has_accelerator=True)),
-        (top, "parallel_apply", wrap_apply(top.parallel_apply)),
+        (top, "parallel_apply", parallel_apply),
+        (top, "gather", gather),
         (apply, "torch", _Torch(has_accelerator=True)),
         (replicate, "comm", comm),
         (functions, "comm", comm),
@@ -62,6 +67,10 @@ def on_cpu(count: int, comm: object, wrap_apply: Callable[[Any], Any]) -> Iterat
         yield
 
 
-def replica_parameters(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """A replica's own copies of the parameters, which it holds as plain attributes."""
-    return dict(getattr(module, "_former_parameters", {}))
+def is_on_cpu() -> bool:
+    return isinstance(importlib.import_module("torch.nn.parallel.data_parallel").torch, _Torch)
+
+
+def backward_keeps_graph() -> bool:
+    """Whether the backward pass that this thread is running has `retain_graph=True`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()

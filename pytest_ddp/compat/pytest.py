@@ -57,6 +57,13 @@ def uses_fixture(item: pytest.Item, name: str, module: str) -> bool:
     return False
 
 
+def function_scoped_homes(item: pytest.Function) -> set[str]:
+    """The modules that define the test's function-scoped arguments, other than parameters."""
+    info = item._fixtureinfo
+    used = [info.name2fixturedefs[n][-1] for n in info.argnames if n in info.name2fixturedefs]
+    return {each.func.__module__ for each in used if each.scope == "function"} - {"_pytest.python"}
+
+
 def is_unittest(item: pytest.Item) -> bool:
     return isinstance(item, TestCaseFunction)
 
@@ -128,6 +135,12 @@ def _revive_longrepr(data: dict[str, Any]) -> Any:
     from _pytest.reports import _report_kwargs_from_json
 
     return _report_kwargs_from_json({"longrepr": deepcopy(data)})["longrepr"]
+
+
+def add_to_failure(report: pytest.TestReport, title: str, text: str) -> None:
+    """Within the failure's own text, which junit keeps and --show-capture does not hide."""
+    if hasattr(report.longrepr, "addsection"):
+        report.longrepr.addsection(title, text)  # type: ignore[union-attr]
 
 
 def record_warning(item: pytest.Item, warning: WarningMessage) -> None:
@@ -204,7 +217,13 @@ def replace_phases(item: pytest.Item, setup: Callable[[], None], call: Callable[
     if getattr(getattr(item, "obj", None), "is_hypothesis_test", False):
         # Hypothesis's plugin would set the test's fixtures up, in this process, to check them.
         _ = item.location
+        vars(item)["ddp_original"] = item.obj  # type: ignore[attr-defined]
         item._obj = call  # type: ignore[attr-defined]
+
+
+def original_function(item: pytest.Item) -> object:
+    """The `@given` function that `replace_phases` took away, if any."""
+    return vars(item).get("ddp_original")
 
 
 def ini_value(config: pytest.Config, name: str) -> object:

@@ -17,9 +17,13 @@ def preload() -> None:
     importlib.import_module("torch._dynamo")
 
 
-def subgroup_counts() -> tuple[int, int]:
-    """How many groups were ever named, which ranks must agree on, and how many are alive."""
-    return c10d._world.group_count, len(c10d._world.pg_map)
+def groups_named() -> int:
+    """Ranks must agree on it, since a new group's name is the next number."""
+    return c10d._world.group_count
+
+
+def live_groups() -> list[dist.ProcessGroup]:
+    return list(c10d._world.pg_map)
 
 
 @dataclass(frozen=True)

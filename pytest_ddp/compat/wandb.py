@@ -1,5 +1,6 @@
 """Private parts of the wandb client. Nothing here imports wandb if the process has not."""
 
+import atexit
 import contextlib
 import os
 import subprocess
@@ -16,6 +17,8 @@ _PATIENCE = 10.0
 
 def kill_service() -> bool:
     """Returns False if this process has started none."""
+    if manager := _own_manager():
+        return _kill(manager._service._internal_proc)
     return _kill(_service_process(_own_singleton()))
 
 
@@ -24,6 +27,8 @@ def reset_client() -> None:
     setup: Any = sys.modules.get("wandb.sdk.wandb_setup")
     if setup is None:
         return
+    if manager := _own_manager():
+        _drop_manager(setup, manager)
     wandb: Any = sys.modules["wandb"]
     singleton = _own_singleton()
     if singleton is None:
@@ -73,6 +78,22 @@ def _abandon(run: Any) -> None:
 def _own_singleton() -> Any:
     singleton = getattr(sys.modules.get("wandb.sdk.wandb_setup"), "_singleton", None)
     return singleton if singleton is not None and singleton._pid == os.getpid() else None
+
+
+def _own_manager() -> Any:
+    """What holds the service in release 0.15, which a regression case runs on."""
+    holder = getattr(sys.modules.get("wandb.sdk.wandb_setup"), "_WandbSetup", None)
+    instance = getattr(holder, "_instance", None)
+    return instance._manager if instance is not None and instance._pid == os.getpid() else None
+
+
+def _drop_manager(setup: Any, manager: Any) -> None:
+    """Without its teardown, which ends the process if the service has been killed."""
+    if manager._atexit_lambda:
+        atexit.unregister(manager._atexit_lambda)
+    _kill(manager._service._internal_proc)
+    os.environ.pop("WANDB_SERVICE", None)
+    setup._WandbSetup._instance = None
 
 
 def _service_process(singleton: Any) -> "subprocess.Popen[bytes] | None":

@@ -7,7 +7,16 @@ from pytest_ddp.controller.process import RankProcess
 from pytest_ddp.core.collectives import explanation
 from pytest_ddp.core.collectives.diagnosis import Abandoned, Cycle, Due, Fault, diagnose, stuck
 from pytest_ddp.core.collectives.ledger import Ledger, Mismatch
-from pytest_ddp.core.messages import Call, Execute, Message, Outcome, Setup, Teardown
+from pytest_ddp.core.messages import (
+    Call,
+    Example,
+    Execute,
+    Message,
+    Outcome,
+    Resume,
+    Setup,
+    Teardown,
+)
 from pytest_ddp.core.verdict import DIAGNOSIS
 
 #: A wait is sampled, so it must be seen to last.
@@ -18,6 +27,8 @@ _THREAD_PATIENCE = 5.0
 _PHASES: dict[type[Message], tuple[str, Due]] = {
     Setup: ("its fixtures' setup", "none"),
     Call: ("the test", "own"),
+    Resume: ("the test", "own"),
+    Example: ("the example", "own"),
     Execute: ("the function", "own"),
     Teardown: ("its fixtures' teardown", "all"),
 }
@@ -39,6 +50,11 @@ class Doctor:
 
     def begin_test(self) -> None:
         self._ledger.begin_test()
+
+    def start_afresh(self) -> None:
+        """For ranks that have connected anew."""
+        self._read({})
+        self._ledger.start_afresh()
 
     def begin_step(self, step: int, request: Message) -> None:
         self._phase, self._due = _PHASES.get(type(request), _PHASES[Setup])

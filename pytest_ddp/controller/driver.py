@@ -114,8 +114,7 @@ class Driver:
             self._finish_step(key, failure.group)
             return failure.result
         try:
-            deadline = Deadline.after(seconds)
-            return group.step(request, deadline, lambda: services.output.follow(group.ranks))
+            return group.step(request, Deadline.after(seconds), services.attending(group))
         except pytest.fail.Exception as timeout:
             # pytest-timeout ended the test while it waited for the ranks.
             stacks = reports.describe(group.cut_short(seconds).verdict, services.config.rootpath)
@@ -172,7 +171,7 @@ def _failure(outcome: Outcome) -> RankFailure:
     exception = None
     with suppress(Exception):
         exception = pickle.loads(outcome.payload)
-    return RankFailure(outcome.summary, str(outcome.details), exception)
+    return RankFailure(outcome.summary, str(outcome.details), exception, outcome.hint)
 
 
 def _message(verdict: Verdict) -> str:

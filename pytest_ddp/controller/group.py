@@ -2,23 +2,36 @@
 
 import os
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from pytest_ddp.controller.doctor import Doctor
 from pytest_ddp.controller.process import RankProcess
 from pytest_ddp.controller.sources import Source
-from pytest_ddp.controller.watchdog import Answers, Deadline, Watchdog
+from pytest_ddp.controller.watchdog import Answers, Attendance, Deadline, Watchdog
 from pytest_ddp.core.launchers.environment import RankEnvironment
-from pytest_ddp.core.messages import Exit, Message, Outcome, Subtest, Teardown
+from pytest_ddp.core.messages import (
+    Exit,
+    Leave,
+    Message,
+    Outcome,
+    Property,
+    Rejoin,
+    Resume,
+    Subtest,
+    Teardown,
+)
 from pytest_ddp.core.verdict import Verdict, merge
 from pytest_ddp.launch.leases import Lease
 
 _EXIT_TIMEOUT = 10.0
 #: For teardown in a broken group, where a fixture may wait for a peer that is gone.
 _SALVAGE_TIMEOUT = 10.0
+_UNATTENDED = Attendance()
+
+M = TypeVar("M", bound=Message)
 
 
 @dataclass(frozen=True)
@@ -42,6 +55,12 @@ class StepResult:
     outcomes: list[Outcome]
     subtests: list[Subtest]
     disturbed: bool
+    #: What else the ranks said, by rank.
+    asides: dict[int, list[Message]]
+
+    def said(self, kind: type[M]) -> list[M]:
+        everything = (message for rank in sorted(self.asides) for message in self.asides[rank])
+        return [message for message in everything if isinstance(message, kind)]
 
 
 class Group:
@@ -57,6 +76,8 @@ class Group:
         self.held: list[Any] = []
         #: The group runs no further test.
         self.spoiled = False
+        #: Some rank has reached a `@given` function, and waits for examples.
+        self.paused = False
         self._launcher = source.launcher
         self._disturbed = False
         self._step = -1
@@ -76,23 +97,24 @@ class Group:
         self,
         request: Message | Sequence[Message],
         deadline: Deadline,
-        on_tick: Callable[[], None] = lambda: None,
+        attendance: Attendance = _UNATTENDED,
     ) -> StepResult:
         """Send all ranks a request, or each its own, and merge their answers."""
         # A rank that was lost in an earlier step has had its failure reported.
         ranks = [p for p in self.ranks if p.alive or not self.spoiled]
         self._step += 1
+        self.paused &= not isinstance(request, Resume)
         doctor = None if self._disturbed else self._doctor
         if doctor is not None and isinstance(request, Message):
             doctor.begin_step(self._step, request)
         self._watchdog = Watchdog(
-            self._launcher, ranks, self._step, doctor, disturbed=self._disturbed
+            self._launcher, ranks, self._step, doctor, attendance, disturbed=self._disturbed
         )
         for process in ranks:
             process.requests.send(
                 request if isinstance(request, Message) else request[process.rank]
             )
-        result = self._conclude(self._watchdog.wait(deadline, on_tick))
+        result = self._conclude(self._watchdog.wait(deadline))
         if doctor is not None and self._step == 0:
             doctor.begin_test()
         return result
@@ -101,11 +123,13 @@ class Group:
         self,
         request: Teardown,
         seconds: float,
-        on_tick: Callable[[], None] = lambda: None,
+        attendance: Attendance = _UNATTENDED,
     ) -> StepResult:
+        if self.paused:
+            self.abandon()
         if self.spoiled and not self.intact:
             seconds = min(seconds, _SALVAGE_TIMEOUT)
-        result = self.step(request, Deadline.after(seconds), on_tick)
+        result = self.step(request, Deadline.after(seconds), attendance)
         del self.held[request.keep :]
         healths = {outcome.health for outcome in result.outcomes}
         self.spoiled |= len(healths) != 1 or None in healths
@@ -114,13 +138,39 @@ class Group:
             self._doctor.begin_test()
         return result
 
+    def abandon(self) -> StepResult:
+        """Unwind a paused test."""
+        self._disturbed = True
+        return self.step(Resume(abandon=True), Deadline.after(_SALVAGE_TIMEOUT))
+
+    def mend(self, last: StepResult) -> bool:
+        """Make a paused group fit for another example after the `last`, if that can be done."""
+        doctor, healths = self._doctor, {outcome.health for outcome in last.outcomes}
+        settled = doctor is not None and doctor.is_settled
+        if self.spoiled:
+            unharmed = settled and not last.disturbed and len(healths - {None}) == len(healths) == 1
+            if not (self.intact and (unharmed or self._reconnect())):
+                return False
+            self.spoiled = self._disturbed = False
+        if doctor is not None and doctor.is_settled:
+            doctor.begin_test()
+        return True
+
+    def _reconnect(self) -> bool:
+        for request in (Leave(), Rejoin()):
+            if self.step(request, Deadline.after(_SALVAGE_TIMEOUT)).verdict.status != "passed":
+                return False
+        if self._doctor is not None:
+            self._doctor.start_afresh()
+        return True
+
     def cut_short(self, seconds: float | None = None) -> StepResult:
         """End an interrupted step; as a timeout of `seconds`, with stacks, if they are given."""
         assert self._watchdog is not None
         if seconds is not None:
             self._watchdog.time_out(seconds)
         self._watchdog.release()
-        return self._conclude(self._watchdog.wait(Deadline.after(0), lambda: None))
+        return self._conclude(self._watchdog.wait(Deadline.after(0)))
 
     def dismiss(self, patience: float = _EXIT_TIMEOUT) -> None:
         for process in self.ranks:
@@ -159,4 +209,6 @@ class Group:
         verdict = merge(outcomes, disturbed=answers.disturbed, diagnosis=answers.diagnosis)
         if answers.activity:
             verdict.notes.append(f"\n{answers.activity}")
-        return StepResult(verdict, outcomes, answers.subtests, answers.disturbed)
+        result = StepResult(verdict, outcomes, answers.subtests, answers.disturbed, answers.asides)
+        self.paused |= bool(result.said(Property))
+        return result

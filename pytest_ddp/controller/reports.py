@@ -54,6 +54,10 @@ def describe(verdict: Verdict, root: os.PathLike[str]) -> list[str | dict[str, A
             details = outcome.details
             parts.append(details.rstrip("\n") + "\n" if isinstance(details, str) else details)
         shown.add(place)
+    hints = dict.fromkeys(cause.outcome.hint for cause in verdict.causes)
+    parts += [f"\n{hint}\n" for hint in hints if hint]
+    if verdict.example:
+        parts.append(f"\n{verdict.example}\n")
     if verdict.notes:
         parts.append("\n" + "\n".join(verdict.notes) + "\n")
     return parts

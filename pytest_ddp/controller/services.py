@@ -11,6 +11,7 @@ from pytest_ddp.controller.group import Group, GroupKind
 from pytest_ddp.controller.output import Output
 from pytest_ddp.controller.pool import Pool
 from pytest_ddp.controller.starter import Starter
+from pytest_ddp.controller.watchdog import Attendance
 from pytest_ddp.core.placement import Placement, place
 from pytest_ddp.core.settings import DEFAULT_TIMEOUT, Settings
 from pytest_ddp.keys import OPTIONS
@@ -73,6 +74,9 @@ class Services:
             return self.pool.acquire(kind, single_use=single_use, timeout=timeout)
         except LeaseError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
+
+    def attending(self, group: Group) -> Attendance:
+        return Attendance(lambda: self.output.follow(group.ranks))
 
     def time_limit(self, item: pytest.Item, settings: Settings | None) -> TimeLimit:
         if settings is None:

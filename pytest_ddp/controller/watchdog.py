@@ -8,6 +8,7 @@ on may yet fail, and that failure would win.
 
 import select
 import signal
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import monotonic, sleep, time
@@ -15,13 +16,14 @@ from time import monotonic, sleep, time
 from pytest_ddp.controller.doctor import Doctor
 from pytest_ddp.controller.process import RankProcess
 from pytest_ddp.core import stacks
-from pytest_ddp.core.messages import Failing, Outcome, Release, Subtest
+from pytest_ddp.core.messages import Choices, Draw, Failing, Message, Outcome, Release, Subtest
 from pytest_ddp.core.text import describe_exit
 from pytest_ddp.core.verdict import is_decisive
 from pytest_ddp.launch.launcher import Launcher
 from pytest_ddp.launch.streams import STACK_SIGNAL
 
 _TICK = 0.05
+_HURRIED_TICK = 0.002
 _FOLD_GRACE = 0.5
 _CUT_GRACE = 0.1
 _KILL_GRACE = 1.0
@@ -49,6 +51,18 @@ class Answers:
     diagnosis: Outcome | None = None
     #: After a timeout, the table of what the ranks were doing.
     activity: str = ""
+    #: What else the ranks said, by rank.
+    asides: defaultdict[int, list[Message]] = field(default_factory=lambda: defaultdict(list))
+
+
+@dataclass(frozen=True)
+class Attendance:
+    """What the controller does while it waits."""
+
+    on_tick: Callable[[], None] = lambda: None
+    deal: Callable[[Draw], Choices] = lambda draw: Choices([])
+    #: Free waiting ranks at once, without learning where they stood: the report is not shown.
+    hurried: bool = False
 
 
 class Watchdog:
@@ -60,6 +74,7 @@ class Watchdog:
         ranks: Sequence[RankProcess],
         step: int,
         doctor: Doctor | None,
+        attendance: Attendance,
         *,
         disturbed: bool,
     ) -> None:
@@ -67,6 +82,7 @@ class Watchdog:
         self._ranks = ranks
         self._step = step
         self._doctor = doctor
+        self._attendance = attendance
         self.answers = Answers(disturbed=disturbed)
         self._pending = {process.rank: process for process in ranks}
         self._reporting: set[int] = set()
@@ -79,13 +95,14 @@ class Watchdog:
         for fd in (*self._readers, launcher.channel.fileno()):
             self._poller.register(fd, select.POLLIN)
 
-    def wait(self, deadline: Deadline, on_tick: Callable[[], None]) -> Answers:
-        next_tick = monotonic() + _TICK
+    def wait(self, deadline: Deadline) -> Answers:
+        last_tick = monotonic()
         while self._pending:
-            self._read(_TICK)
-            if self._pending and (now := monotonic()) >= next_tick:
-                next_tick = now + _TICK
-                on_tick()
+            self._read(_HURRIED_TICK if self._in_a_hurry else _TICK)
+            now = monotonic()
+            if self._pending and (self._in_a_hurry or now >= last_tick + _TICK):
+                last_tick = now
+                self._attendance.on_tick()
                 self._examine()
                 self._act(now, deadline)
         self._examine()
@@ -114,6 +131,10 @@ class Watchdog:
             self.answers.outcomes[process.rank] = _fatal(process, summary, "Timeout")
         self.release()
 
+    @property
+    def _in_a_hurry(self) -> bool:
+        return self._attendance.hurried and bool(self._failed_at or self._left_at)
+
     def _read(self, timeout: float) -> None:
         for fd, _ in self._poller.poll(timeout * 1000):
             if fd in self._readers:
@@ -138,6 +159,10 @@ class Watchdog:
                 self.answers.subtests.append(message)
             elif isinstance(message, Failing):
                 self._reporting.add(process.rank)
+            elif isinstance(message, Draw):
+                channel.send(self._attendance.deal(message))
+            else:
+                self.answers.asides[process.rank].append(message)
 
     def _bury(self, process: RankProcess) -> None:
         fd = process.requests.fileno()
@@ -161,6 +186,8 @@ class Watchdog:
             self._left_at = self._left_at or monotonic()
 
     def _act(self, now: float, deadline: Deadline) -> None:
+        if self._in_a_hurry and self._is_missed():
+            self._cut_finished()
         if self._released_at is not None:
             self._kill_stragglers(now - self._released_at)
         elif self.answers.diagnosis or ((self._failed_at or self._left_at) and self._all_stuck()):

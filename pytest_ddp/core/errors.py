@@ -12,6 +12,8 @@ class RankFailure:
     traceback: str = ""
     #: None if the rank raised nothing, or what it raised cannot be pickled.
     exception: BaseException | None = None
+    #: The cause and the remedy, if the regression suite knows this error.
+    hint: str = ""
 
     def __str__(self) -> str:
         return self.message

@@ -97,7 +97,7 @@ class Setup(Message):
 
 @dataclass(frozen=True)
 class Call(Message):
-    pass
+    check_sync: bool = False
 
 
 @dataclass(frozen=True)
@@ -169,6 +169,7 @@ class Outcome(Message):
     #: Plain text, or pytest's serialized traceback.
     details: str | dict[str, Any] = ""
     exception_name: str = ""
+    hint: str = ""
     at: float = 0.0
     #: The failure is a broken connection to another rank.
     peer_lost: bool = False
@@ -190,6 +191,78 @@ class Outcome(Message):
 class Subtest(Message):
     context: dict[str, Any]
     outcome: Outcome
+
+
+# Hypothesis in lockstep. A rank that reaches a property pauses its test and runs examples.
+
+
+@dataclass(frozen=True)
+class Property(Message):
+    """Sent before the outcome of a step that ended at a `@given` function."""
+
+    name: str
+    #: For each `@example`, whether it is expected to fail.
+    explicit: list[bool]
+    settings: dict[str, Any]
+    seed: int | str | None
+
+
+@dataclass(frozen=True)
+class Example(Message):
+    """Run the `@example` of this number, or else one whose choices the controller makes."""
+
+    explicit: int | None = None
+
+
+@dataclass(frozen=True)
+class Draw(Message):
+    """A rank needs its choice number `position`."""
+
+    position: int
+    #: The spans since its last choice: a label opens one, and a bool (discard) closes one.
+    spans: list[int]
+    question: str
+
+
+@dataclass(frozen=True)
+class Choices(Message):
+    """From that position on, each question's checksum and answer. Empty if the example is over."""
+
+    made: list[list[Any]]
+
+
+@dataclass(frozen=True)
+class Remark(Message):
+    """A line of the example's description. It goes out at once, so that a crash loses none."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Drawn(Message):
+    """What is left to say at the end of an example."""
+
+    position: int
+    spans: list[int]
+    targets: dict[str, float]
+    events: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Leave(Message):
+    """Destroy the process groups, whose connections were cut. Fails if the test still holds one."""
+
+
+@dataclass(frozen=True)
+class Rejoin(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Resume(Message):
+    """Go on with the test after its property; with `abandon`, only unwind it."""
+
+    abandon: bool = False
 
 
 def _flatten(value: object) -> object:

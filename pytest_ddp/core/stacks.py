@@ -43,7 +43,7 @@ def parse_dump(dump: str) -> list[list[Frame]]:
         frames = [Frame(path, int(line), name) for path, line, name in _FRAME.findall(block)]
         # Below the rank's own loop lie the frames of the process that it was forked from.
         inner = next((i for i, f in enumerate(frames) if is_rank_loop(f.path)), len(frames))
-        threads.append([f for f in reversed(frames[:inner]) if not is_harness(f.path)])
+        threads.append([f for f in reversed(frames[:inner]) if not _is_noise(f)])
     return threads
 
 
@@ -66,6 +66,13 @@ def format_stacks(threads: list[list[Frame]]) -> str:
 
 def is_rank_loop(path: str) -> bool:
     return path == os.path.join(_PACKAGE, "rank", "worker.py")
+
+
+def _is_noise(frame: Frame) -> bool:
+    """Hypothesis's wrappers pose as the first line of the function that they wrap."""
+    source = linecache.getline(frame.path, frame.line).strip()
+    opening = source.startswith(("@", f"def {frame.function}(")) and frame.function != "<module>"
+    return is_harness(frame.path) or (opening and is_users(frame.path) and source[-1] in "):(")
 
 
 def _format(frames: list[Frame]) -> str:

@@ -9,6 +9,8 @@ from pytest_ddp.core.text import first_line, name_ranks
 
 #: The `exception_name` of the outcome that the controller writes for a diagnosed fault.
 DIAGNOSIS = "CollectiveFault"
+#: Those of a "skipped" example: `assume` turned it down, or it failed as its `xfail` expects.
+REJECTED, EXPECTED = "RejectedExample", "ExpectedFailure"
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 
 
@@ -41,6 +43,8 @@ class Verdict:
     notes: list[str] = field(default_factory=list)
     #: The marker that this result falls under, if any.
     xfail: XfailMark | None = None
+    #: Under `@given`, the example that it came to.
+    example: str = ""
 
 
 def merge(

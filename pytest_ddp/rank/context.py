@@ -23,6 +23,10 @@ class RankContext:
     def __repr__(self) -> str:
         return f"<ddp rank {self.rank} of {self.world_size}>"
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        # Hypothesis would otherwise print every field of a dataclass.
+        printer.text(repr(self))
+
     def gather(self, obj: T) -> list[T]:
         """Every rank's `obj`, in rank order, on every rank. All ranks must call it."""
         __tracebackhide__ = True

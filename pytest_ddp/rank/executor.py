@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import pytest
 
+from pytest_ddp.checks.hints import hint_for
 from pytest_ddp.compat.coverage import RankCoverage
 from pytest_ddp.core.environment import WANDB_ROOT, rank_environ
 from pytest_ddp.core.messages import Execute, Outcome
@@ -114,6 +115,7 @@ class Executor:
             line,
             details="".join(described.format()),
             exception_name=type(error).__name__,
+            hint=hint_for(error),
             at=self._link.ended_at,
             peer_lost=outcomes.is_peer_loss(error),
             payload=payload,

@@ -6,7 +6,7 @@ from contextlib import suppress
 from time import time
 from typing import TypeVar
 
-from pytest_ddp.core.messages import Exit, Failing, Message, Outcome
+from pytest_ddp.core.messages import Choices, Draw, Exit, Failing, Message, Outcome
 from pytest_ddp.launch.channel import Channel
 from pytest_ddp.rank import outcomes
 from pytest_ddp.rank.watcher import Watcher
@@ -18,20 +18,20 @@ class Link:
     def __init__(self, rank: int, channel: Channel, watcher: Watcher) -> None:
         self.rank = rank
         self._channel = channel
-        self._watcher = watcher
+        self.watcher = watcher
         #: When the current step's code returned or raised.
         self.ended_at = 0.0
 
     def next_request(self) -> Message:
         request = self._channel.receive()
-        self._watcher.begin_step()
+        self.watcher.begin_step()
         return request or Exit()
 
     def run(self, action: Callable[[], T]) -> T:
         """Run the user's code, which the controller may interrupt."""
         __tracebackhide__ = True
         try:
-            return self._watcher.interruptible(action)
+            return self.watcher.interruptible(action)
         except BaseException:
             # Writing the report can take long, and the rank must not be killed meanwhile.
             self.tell(Failing())
@@ -41,11 +41,18 @@ class Link:
 
     def interrupted(self) -> Outcome | None:
         """The outcome of this step if the controller cut it short."""
-        place = self._watcher.released_at
+        place = self.watcher.released_at
         return None if place is None else outcomes.stopped(self.rank, place)
 
     def tell(self, message: Message) -> None:
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
-        self._channel.send(message)
+        with self.watcher.shielded():
+            self._channel.send(message)
+
+    def ask(self, draw: Draw) -> Choices:
+        with self.watcher.shielded():
+            self._channel.send(draw)
+            answer = self._channel.receive()
+        return answer if isinstance(answer, Choices) else Choices([])

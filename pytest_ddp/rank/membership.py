@@ -1,6 +1,8 @@
 """This rank's place in its process group."""
 
+import gc
 import pickle
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -28,11 +30,14 @@ class Membership:
         self._recorder = recorder
         self._join = join
         self.sockets = PeerSockets()
-        self._store = dist.FileStore(join.store_path, -1)
-        self._store.set_timeout(_TORCH_TIMEOUT)
+        self._root_store: dist.Store = dist.FileStore(join.store_path, -1)
+        self._root_store.set_timeout(_TORCH_TIMEOUT)
+        self._store: dist.Store = self._root_store
+        self._lives = 0
         self._rendezvous_count = 0
         self._groups_made = 0
         self._side_group: Any = None
+        self._default: dist.ProcessGroup | None = None
         device = torch.device(join.device)
         self.context = RankContext(
             join.rank, join.local_rank, join.world_size, device, join.backend, self._gather
@@ -54,6 +59,31 @@ class Membership:
             )
         self.adopt_default_group()
 
+    @property
+    def can_rejoin(self) -> bool:
+        """NCCL's connections cannot be cut, and a fixture may know a subgroup by name alone."""
+        join = self._join
+        return join.init and join.backend == "gloo" and len(compat.live_groups()) == 1
+
+    def leave(self) -> bool:
+        """Destroy every group. Returns False if something still holds one, and so is broken."""
+        self.sockets.cut()
+        groups = [weakref.ref(group) for group in compat.live_groups()]
+        self._default = self._side_group = None
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        if any(group() for group in groups):
+            gc.collect()
+        return not any(group() for group in groups)
+
+    def rejoin(self) -> None:
+        self._lives += 1
+        self._store = dist.PrefixStore(f"life{self._lives}", self._root_store)
+        self._rendezvous_count = 0
+        if self._recorder is not None:
+            self._recorder.forget_groups()
+        self.connect()
+
     def adopt_default_group(self) -> None:
         """The default group as it is now, or its absence, is what tests should find."""
         self._default = dist.group.WORLD
@@ -73,8 +103,9 @@ class Membership:
         allowed = 0 if scope_ended else self._groups_made_then
         if not self._join.init and self._groups_made > allowed:
             return None
-        named, alive = compat.subgroup_counts()
-        return f"{named} {self._rendezvous_count}" if alive <= _MAX_GROUPS else None
+        if len(compat.live_groups()) > _MAX_GROUPS:
+            return None
+        return f"{compat.groups_named()} {self._rendezvous_count}"
 
     @contextmanager
     def _connecting(self, new: compat.NewGroup) -> Iterator[None]:

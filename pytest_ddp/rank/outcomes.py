@@ -8,6 +8,7 @@ from time import time
 
 import pytest
 
+from pytest_ddp.checks.hints import hint_for
 from pytest_ddp.compat import pytest as compat
 from pytest_ddp.core.messages import Outcome, RankWarning, XfailMark
 from pytest_ddp.core.stacks import is_users
@@ -60,6 +61,7 @@ def from_report(
             return Outcome(rank, "failed", "failed as expected", xfail=_UNITTEST_MARK)
         if _text(error).startswith("Unexpected success"):
             return Outcome(rank, "passed", xfail=_UNITTEST_MARK)
+        mark = _UNITTEST_MARK if report.failed else mark  # An example of a property.
     if report.passed or str(report.longrepr).startswith("[XPASS(strict)]"):
         return Outcome(rank, "passed", xfail=mark)
     if isinstance(error, pytest.xfail.Exception):
@@ -87,6 +89,7 @@ def _failure(rank: int, report: pytest.TestReport, error: BaseException | None) 
         line,
         details=compat.serialize_longrepr(report),
         exception_name=type(error).__name__,
+        hint=hint_for(error),
         at=time(),
         peer_lost=is_peer_loss(error),
     )

@@ -1,9 +1,12 @@
 """Running a test inside a rank, a phase at a time, with pytest's real hooks."""
 
 import re
+import sys
 import warnings
 from collections.abc import Callable, Generator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from time import time
 from typing import Any
@@ -12,9 +15,19 @@ import pytest
 
 from pytest_ddp.compat import pytest as compat
 from pytest_ddp.compat.coverage import RankCoverage
-from pytest_ddp.core.messages import Call, Outcome, Phase, RankWarning, Setup, Subtest, Teardown
+from pytest_ddp.core.messages import (
+    Call,
+    Outcome,
+    Phase,
+    RankWarning,
+    Resume,
+    Setup,
+    Subtest,
+    Teardown,
+)
 from pytest_ddp.keys import CURRENT_ITEM, SHARED_TMP, WANDB_URL
 from pytest_ddp.rank import outcomes
+from pytest_ddp.rank.body import run_body
 from pytest_ddp.rank.isolation import Isolation
 from pytest_ddp.rank.link import Link
 from pytest_ddp.rank.membership import Membership
@@ -24,6 +37,10 @@ _TORCH_ECHO = re.compile(r"^.*c10d_logger\.py.*\n?", re.MULTILINE)
 _NOT_COLLECTED = (
     "a spawned rank collected the tests again and did not find this one. Test ids must be the "
     "same in every process: give parameters that are random, or come from a set, fixed ids"
+)
+_UNKNOWN_HYPOTHESIS = (
+    "@given cannot run on ranks with this release of Hypothesis, which has no {}; "
+    "upgrade pytest-ddp, or drive the ranks through ddp_group"
 )
 
 
@@ -82,8 +99,10 @@ class Runner:
         request = self._link.next_request()
         if isinstance(request, Call):
             self.isolation.enter_function_scope(item)
-            outcome = self._phase(item, "call", lambda: hook.pytest_runtest_call(item=item))
-            self._link.tell(self._with_subtests(outcome))
+            self._link.tell(self._with_subtests(self._call(item, request)))
+            request = self._link.next_request()
+        if isinstance(request, Resume):  # Other ranks had reached a property.
+            self._link.tell(Outcome(self._link.rank, "passed"))
             request = self._link.next_request()
         teardown = request if isinstance(request, Teardown) else Teardown(0)
         following = self._items.get(teardown.next_test or "") or self._kept_node(item, teardown)
@@ -120,10 +139,42 @@ class Runner:
         if when == "runtest":
             self._warnings.append(outcomes.describe_warning(warning_message))
 
+    def _call(self, item: pytest.Item, request: Call) -> Outcome:
+        device = self._membership.context.device
+
+        def judge(action: Callable[[], object]) -> Outcome:
+            body = partial(run_body, action, device, check_sync=request.check_sync)
+            return self._phase(item, "call", body)
+
+        def call() -> None:
+            __tracebackhide__ = True
+            with self._in_lockstep(item, judge):
+                item.ihook.pytest_runtest_call(item=item)
+
+        return judge(call)
+
+    def _in_lockstep(
+        self, item: pytest.Item, judge: Callable[[Callable[[], object]], Outcome]
+    ) -> AbstractContextManager[object]:
+        __tracebackhide__ = True
+        if "hypothesis" not in sys.modules:
+            return nullcontext()
+        from pytest_ddp.compat import hypothesis
+        from pytest_ddp.rank.examples import Examples
+
+        if not (missing := hypothesis.missing_parts()):
+            link, membership = self._link, self._membership
+            return hypothesis.intercepting(lambda c: Examples(c, link, membership, judge).serve())
+        if getattr(getattr(item, "obj", None), "is_hypothesis_test", False):
+            pytest.fail(_UNKNOWN_HYPOTHESIS.format(", ".join(missing)), pytrace=False)
+        return nullcontext()
+
     def _phase(self, item: pytest.Item, when: Phase, action: Callable[[], object]) -> Outcome:
         if self._coverage is not None:
             self._coverage.enter(item.nodeid, when)
-        call: pytest.CallInfo[Any] = pytest.CallInfo.from_call(lambda: self._link.run(action), when)
+        call: pytest.CallInfo[Any] = pytest.CallInfo.from_call(
+            partial(self._link.run, action), when
+        )
         outcome = self._link.interrupted()
         if outcome is None:
             report = item.ihook.pytest_runtest_makereport(item=item, call=call)

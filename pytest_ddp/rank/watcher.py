@@ -4,8 +4,9 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn, TypeVar
 
 from pytest_ddp.compat.stdlib import thread_frame
 from pytest_ddp.core.messages import Release
@@ -33,6 +34,9 @@ class Watcher:
         self._pid = os.getpid()
         self._running = False
         self._released_step = -1
+        #: Releases of steps before this one were meant for connections that are gone.
+        self._first_step = 0
+        self._lock = threading.Lock()
         #: Counts the controller's requests.
         self.step = 0
         #: Where the current step was when it was released; None if it was not.
@@ -41,16 +45,38 @@ class Watcher:
         threading.Thread(target=self._watch, name="pytest-ddp watcher", daemon=True).start()
 
     def begin_step(self) -> None:
-        self.step += 1
-        self.released_at = None
+        with self._lock:
+            self.step += 1
+            self.released_at = None
+
+    def forget_releases(self) -> None:
+        with self._lock:
+            self._first_step = self.step
+
+    def unwind(self) -> NoReturn:
+        """End the user's code as a release would."""
+        __tracebackhide__ = True
+        self._running, self.released_at = False, self.released_at or ""
+        raise Released
+
+    @contextmanager
+    def shielded(self) -> Iterator[None]:
+        """A release waits until the block is over, so that no message is left half sent."""
+        if not self._running or threading.get_ident() != self._main:
+            yield
+            return
+        self._running = False
+        yield
+        self._running = True
+        if self._released_step == self.step:
+            self.unwind()
 
     def interruptible(self, action: Callable[[], T]) -> T:
         __tracebackhide__ = True
         try:
             self._running = True
             if self._released_step == self.step:
-                self.released_at = ""
-                raise Released
+                self.unwind()
             return action()
         finally:
             self._running = False
@@ -66,11 +92,14 @@ class Watcher:
         while not self._channel.at_eof:
             if self._channel.inbox or self._channel.is_readable(_SAMPLE_INTERVAL):
                 if isinstance(message := self._channel.receive(), Release):
-                    self._release(message.step)
+                    with self._lock:
+                        self._release(message.step)
             elif self._running and self._recorder is not None:
                 self._recorder.sample()
 
     def _release(self, step: int) -> None:
+        if step < self._first_step:
+            return
         self._released_step = step
         if self._running and step == self.step:
             path, line, _ = callers.locate(thread_frame(self._main))

@@ -10,6 +10,7 @@ from typing import NoReturn
 import pytest
 import torch
 
+from pytest_ddp.checks import alone
 from pytest_ddp.compat import pytest as compat
 from pytest_ddp.compat import stdlib
 from pytest_ddp.compat.coverage import RankCoverage
@@ -60,6 +61,7 @@ def _work(
         recorder = Recorder(Journal(fds.journal), join.rank, join.world_size)
     membership = Membership(join, recorder)
     config.stash[CONTEXT] = membership.context
+    alone.follow(membership.context)
     watcher = Watcher(Channel.from_fd(fds.interrupts), membership.sockets, recorder)
     link = Link(join.rank, channel, watcher)
     membership.connect()

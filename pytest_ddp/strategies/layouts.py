@@ -16,9 +16,10 @@ from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
 from pytest_ddp.core.descriptions import Description, require_choice, require_count
 from pytest_ddp.strategies import layout_rules
+from pytest_ddp.strategies.keywords import as_strategies
 from pytest_ddp.strategies.layout_model import MultiCropModel, Sharing, make_crops
 from pytest_ddp.strategies.outcome import Outcome
-from pytest_ddp.strategies.ranks import fail_together, require_group
+from pytest_ddp.strategies.ranks import fail_together, own_device, require_group
 
 NoSync = Literal["never", "later", "first"]
 Gradients = dict[str, Tensor]
@@ -79,7 +80,7 @@ class CheckpointLayout(Description):
 
     def train(
         self,
-        device: torch.device | str = "cpu",
+        device: torch.device | str | None = None,
         *,
         wrap: Callable[[nn.Module], nn.Module] | None = None,
         checkpoint: Callable[..., Any] | None = None,
@@ -90,6 +91,7 @@ class CheckpointLayout(Description):
         """
         __tracebackhide__ = True
         require_group("CheckpointLayout.train")
+        device = own_device(device)
         rank, everyone = dist.get_rank(), range(dist.get_world_size())
         model, plain = self.model(checkpoint), replace(self, checkpointed=False).model()
         with warnings.catch_warnings():
@@ -153,14 +155,11 @@ def checkpoint_layouts(**fixed: Any) -> st.SearchStrategy[CheckpointLayout]:
 
     A keyword fixes that field of `CheckpointLayout` to a value, or draws it from a strategy.
     """
-    for name in fixed:
-        require_choice("a field of CheckpointLayout", name, ["crops", *_CHOICES])
-    CheckpointLayout(**{k: v for k, v in fixed.items() if not isinstance(v, st.SearchStrategy)})
+    chosen = as_strategies(CheckpointLayout, fixed)
     drawn = {name: st.sampled_from(choices) for name, choices in _CHOICES.items()}
     drawn["crops"] = st.sampled_from([1, 1, 1, 2, 3, 8])
     # Each of these hides the faults of the rest, so it is drawn less often.
     for name in ("checkpointed", "frozen_block", "static_graph", "find_unused_parameters"):
         usual, unusual = _CHOICES[name]
         drawn[name] = st.sampled_from([usual, usual, usual, unusual])
-    drawn |= {k: v if isinstance(v, st.SearchStrategy) else st.just(v) for k, v in fixed.items()}
-    return st.builds(CheckpointLayout, **drawn)
+    return st.builds(CheckpointLayout, **drawn | chosen)

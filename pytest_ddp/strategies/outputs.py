@@ -101,7 +101,11 @@ def model_outputs(
     "ModelOutput" is among all kinds where transformers is installed.
     """
     require_count("max_devices", max_devices, least=2)
-    return _outputs(_select(kinds), max_devices)
+    selected = _select(kinds)
+    if "ModelOutput" in selected:
+        # The import takes seconds, which would count against the deadline of some example.
+        CONTAINERS["ModelOutput"]({"logits": None})
+    return _outputs(selected, max_devices)
 
 
 def _select(kinds: Iterable[str] | None) -> list[str]:

@@ -1,5 +1,6 @@
 """What the values that run on ranks have in common."""
 
+import torch
 import torch.distributed as dist
 
 
@@ -10,6 +11,14 @@ def require_group(caller: str) -> None:
             f"{caller} needs a process group; call it in a test that takes the `ddp` fixture, "
             "or through `ddp_group.run`"
         )
+
+
+def own_device(device: torch.device | str | None) -> torch.device:
+    """`device`, or else the one that the default process group works on."""
+    if device is not None:
+        return torch.device(device)
+    on_gpu = dist.get_backend() == "nccl"
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
 
 def fail_together(problem: str | None) -> None:

@@ -1,28 +1,33 @@
 """The `saved_checkpoints` strategy."""
 
+import hashlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import torch
 import torch.distributed as dist
+from hypothesis import assume
 from hypothesis import strategies as st
 from torch import nn
 from torch.optim import Optimizer
 
 from pytest_ddp.core.descriptions import Description, require_choice, require_count, require_flags
 from pytest_ddp.strategies import saved_rules, saved_state
+from pytest_ddp.strategies.keywords import as_strategies
 from pytest_ddp.strategies.outcome import Outcome
-from pytest_ddp.strategies.ranks import fail_together, require_group
+from pytest_ddp.strategies.ranks import fail_together, own_device, require_group
 from pytest_ddp.strategies.saved_state import WRAPPERS, Training
 
+StrPath = str | os.PathLike[str]
 Format = Literal["torch.save", "dcp"]
 Loader = Callable[[Path, nn.Module, Optimizer], object]
 
 _SAVED_SEED, _FRESH_SEED = 0, 10
 _WRAPPER_FIELDS = ("wrappers", "block_wrappers", "load_wrappers", "load_block_wrappers")
+_WRITTEN = ("format", "wrappers", "block_wrappers", "world_size", "helpers", "optimizer", "sharded")
 _FLAGS = ("helpers", "optimizer", "sharded", "strict")
 
 
@@ -39,7 +44,7 @@ class SavedCheckpoint(Description):
     world_size: int = 2
     #: torch's `get_state_dict` and `set_state_dict`, rather than the objects' own methods.
     helpers: bool = False
-    #: AdamW's state is saved too.
+    #: AdamW's moments and learning rate are saved too.
     optimizer: bool = False
     #: By FSDP2, both at save and at load.
     sharded: bool = False
@@ -57,7 +62,9 @@ class SavedCheckpoint(Description):
             given = getattr(self, name)
             names = tuple(given) if isinstance(given, list | tuple) else (given,)
             for wrapper in names:
-                require_choice(f"each of {name}", wrapper, _allowed(name, self.sharded))
+                require_choice(f"each of {name}", wrapper, WRAPPERS)
+            if self.sharded and "ddp" in names:
+                raise ValueError(f"sharded=True takes the place of 'ddp'; leave it out of {name}")
             if len(set(names)) < len(names):
                 raise ValueError(f"{name}={given!r} repeats a wrapper; name each at most once")
             vars(self)[name] = names
@@ -67,21 +74,23 @@ class SavedCheckpoint(Description):
         """What `load()` does with torch's usual calls."""
         return saved_rules.predict(self)
 
-    def save(self, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> None:
-        """On each of `world_size` ranks: train a step, and write a file or a folder at `path`.
+    def save(self, folder: StrPath, device: torch.device | str | None = None) -> Path:
+        """On each of `world_size` ranks: train a step, and write a checkpoint into `folder`.
 
-        It holds a dict with "model" and, if asked for, "optimizer".
+        Returns its path. It holds a dict with "model" and, if asked for, "optimizer".
         """
         __tracebackhide__ = True
         _require_ranks("save", self.world_size)
         shape = self.wrappers, self.block_wrappers, self.sharded
-        training = saved_state.build(_SAVED_SEED, device, *shape).step()
-        saved_state.write(self._state(training), Path(path), whole=self._is_one_file)
+        training = saved_state.build(_SAVED_SEED, own_device(device), *shape).step()
+        path = self._path(folder)
+        saved_state.write(self._state(training), path, whole=self._is_one_file)
+        return path
 
     def load(
         self,
-        path: str | os.PathLike[str],
-        device: torch.device | str = "cpu",
+        folder: StrPath,
+        device: torch.device | str | None = None,
         *,
         loader: Loader | None = None,
     ) -> None:
@@ -92,12 +101,22 @@ class SavedCheckpoint(Description):
         """
         __tracebackhide__ = True
         _require_ranks("load", self.load_world_size)
-        if not os.path.exists(path):
-            raise FileNotFoundError(f"there is no checkpoint at {os.fspath(path)!r}; save it first")
+        path = self._path(folder)
+        if not path.exists():
+            raise FileNotFoundError(
+                f"this checkpoint is not in {os.fspath(folder)!r}; "
+                "call save() first, with a folder that all ranks share"
+            )
         shape = self.load_wrappers, self.load_block_wrappers, self.sharded
-        training = saved_state.build(_FRESH_SEED, device, *shape)
-        (loader or self._load_as_usual)(Path(path), training.model, training.optimizer)
+        training = saved_state.build(_FRESH_SEED, own_device(device), *shape)
+        (loader or self._load_as_usual)(path, training.model, training.optimizer)
         fail_together(self._first_difference(training))
+
+    def _path(self, folder: StrPath) -> Path:
+        """Named after what is written, so that all examples of a test can share one folder."""
+        written = repr([getattr(self, name) for name in _WRITTEN])
+        name = f"checkpoint-{hashlib.sha256(written.encode()).hexdigest()[:12]}"
+        return Path(folder, f"{name}.pt" if self._is_one_file else name)
 
     @property
     def _is_one_file(self) -> bool:
@@ -126,13 +145,9 @@ class SavedCheckpoint(Description):
             assert wanted is not None
             if value is None:
                 return f"{name} is missing after the load"
-            if value.shape != wanted.shape or not torch.allclose(value, wanted):
+            if value.shape != wanted.shape or not torch.allclose(value.to(wanted.dtype), wanted):
                 return f"{name} is not the saved value after the load"
         return None
-
-
-def _allowed(field: str, sharded: object) -> list[str]:
-    return [name for name in WRAPPERS if name != "ddp" or not (sharded or "block" in field)]
 
 
 def _require_ranks(method: str, size: int) -> None:
@@ -150,17 +165,12 @@ def saved_checkpoints(**fixed: Any) -> st.SearchStrategy[SavedCheckpoint]:
 
     A keyword fixes that field of `SavedCheckpoint` to a value, or draws it from a strategy.
     """
-    for name in fixed:
-        require_choice(
-            "a field of SavedCheckpoint", name, [f.name for f in fields(SavedCheckpoint)]
-        )
-    SavedCheckpoint(**{k: v for k, v in fixed.items() if not isinstance(v, st.SearchStrategy)})
-    return _checkpoints(fixed)
+    return _checkpoints(as_strategies(SavedCheckpoint, fixed))
 
 
 @st.composite
-def _checkpoints(draw: st.DrawFn, fixed: dict[str, Any]) -> SavedCheckpoint:
-    values = {k: draw(v) if isinstance(v, st.SearchStrategy) else v for k, v in fixed.items()}
+def _checkpoints(draw: st.DrawFn, fixed: dict[str, st.SearchStrategy[Any]]) -> SavedCheckpoint:
+    values = {name: draw(strategy) for name, strategy in fixed.items()}
 
     def choose(name: str, strategy: st.SearchStrategy[Any]) -> None:
         if name not in values:
@@ -168,15 +178,17 @@ def _checkpoints(draw: st.DrawFn, fixed: dict[str, Any]) -> SavedCheckpoint:
 
     choose("format", st.sampled_from(get_args(Format)))
     has_ddp = any("ddp" in values.get(name, ()) for name in _WRAPPER_FIELDS)
+    assume(not (has_ddp and values.get("sharded")))
     choose("sharded", st.sampled_from([False] if has_ddp else [False, False, True]))
     for name in ("helpers", "optimizer"):
         choose(name, st.booleans())
     choose("strict", st.sampled_from([True, False]))
     for name in ("world_size", "load_world_size"):
         choose(name, st.sampled_from([2, 1, 3]))
+    allowed = [name for name in WRAPPERS if name != "ddp" or not values["sharded"]]
+    nestings = st.lists(st.sampled_from(allowed), unique=True)
     for name in ("wrappers", "block_wrappers"):
-        nestings = st.lists(st.sampled_from(_allowed(name, values["sharded"])), unique=True)
         choose(name, nestings)
-        # Two nestings drawn apart would nearly always differ.
-        choose(f"load_{name}", st.one_of(nestings, st.just(values[name]), st.just(values[name])))
+        # Two nestings drawn apart would nearly always differ, and hide every other fault.
+        choose(f"load_{name}", nestings if draw(st.booleans()) else st.just(values[name]))
     return SavedCheckpoint(**values)

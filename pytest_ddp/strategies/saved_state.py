@@ -1,8 +1,10 @@
 """The model and optimizer of a `SavedCheckpoint`, and the usual ways to write and read them."""
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,7 @@ WRAPPERS: dict[str, Callable[[Any], Any]] = {
 }
 #: Every world size up to 4 divides it.
 _WIDTH = 12
+_MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
@@ -50,11 +53,14 @@ class Training:
     def tensors(self, with_optimizer: bool) -> Iterator[tuple[str, Tensor | None]]:
         """Whole values, in an order and under names that no wrapper changes."""
         names = [f"{layer}.{part}" for layer in ("block", "head") for part in ("weight", "bias")]
-        for name, parameter in zip(names, self.model.parameters(), strict=True):
-            yield name, _whole(parameter)
-            for moment in ("step", "exp_avg", "exp_avg_sq") if with_optimizer else ():
+        parameters = dict(zip(names, self.model.parameters(), strict=True))
+        yield from ((name, _whole(parameter)) for name, parameter in parameters.items())
+        yield "head.scale", _whole(next(self.model.buffers()))
+        if with_optimizer:
+            for (name, parameter), moment in product(parameters.items(), _MOMENTS):
                 value = self.optimizer.state.get(parameter, {}).get(moment)
                 yield f"the optimizer's {moment} of {name}", _whole(value)
+            yield "the optimizer's lr", torch.tensor(float(self.optimizer.param_groups[0]["lr"]))
 
 
 def build(
@@ -64,14 +70,15 @@ def build(
     block_wrappers: tuple[str, ...] = (),
     sharded: bool = False,
 ) -> Training:
-    block = _wrap(linear(seed, _WIDTH, _WIDTH), block_wrappers)
-    model = nn.Sequential(OrderedDict(block=block, head=linear(seed + 1, _WIDTH, _WIDTH)))
-    model.to(device)
+    """Two seeds give models and optimizers that have no value in common."""
+    block, head = (linear(seed + offset, _WIDTH, _WIDTH).to(device) for offset in (0, 1))
+    head.register_buffer("scale", torch.tensor([seed + 1.0], device=device))
+    model = nn.Sequential(OrderedDict(block=_wrap(block, block_wrappers), head=head))
     if sharded:
         mesh = init_device_mesh(torch.device(device).type, (dist.get_world_size(),))
         fully_shard(model, mesh=mesh)
     wrapped = _wrap(model, wrappers)
-    return Training(wrapped, AdamW(wrapped.parameters(), lr=0.1))
+    return Training(wrapped, AdamW(wrapped.parameters(), lr=0.1 / (seed + 1)))
 
 
 def state_of(training: Training, *, helpers: bool, whole: bool) -> dict[str, Any]:
@@ -83,8 +90,11 @@ def state_of(training: Training, *, helpers: bool, whole: bool) -> dict[str, Any
 
 
 def write(state: dict[str, Any], path: Path, *, whole: bool) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
     if not whole:
-        dcp.save(state, checkpoint_id=path)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected an existing checkpoint")
+            dcp.save(state, checkpoint_id=path)
     elif dist.get_rank() == 0:
         torch.save(state, path)
     dist.barrier()

@@ -5,9 +5,11 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import gather, parallel_apply
 
 from pytest_ddp.compat import data_parallel
-from pytest_ddp.virtual.backward import with_backward_threads
+from pytest_ddp.core.descriptions import require_count
+from pytest_ddp.virtual.backward import with_backward_check, with_backward_threads
 
 
 @contextmanager
@@ -17,10 +19,21 @@ def virtual_devices(n: int) -> Iterator[None]:
     torch's own scatter, replicate, parallel_apply and gather run, and each replica's backward
     pass has a thread of its own, as on GPUs. Wrap, call and run backward inside the block.
     """
-    if isinstance(n, bool) or not isinstance(n, int) or n < 1:
-        raise ValueError(f"virtual_devices takes a whole number of at least 1, got {n!r}")
-    with data_parallel.on_cpu(n, _Copies, with_backward_threads):
+    require_count("the number of virtual devices", n)
+    apply, merge = (
+        with_backward_threads(parallel_apply),
+        with_backward_check(gather, _require_block),
+    )
+    with data_parallel.on_cpu(n, _Copies, apply, merge):
         yield
+
+
+def _require_block() -> None:
+    if not data_parallel.is_on_cpu():
+        raise RuntimeError(
+            "this output came from virtual devices that are gone; "
+            "call backward inside the `with virtual_devices(...)` block"
+        )
 
 
 class _Copies:

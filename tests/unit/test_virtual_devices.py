@@ -34,6 +34,50 @@ def test_gradients_equal_the_plain_models(count):
         torch.testing.assert_close(plain.get_parameter(name).grad, twin.get_parameter(name).grad)
 
 
+def assert_same_gradients(plain, loss):
+    twin = copy.deepcopy(plain)
+    loss(plain).backward()
+    with virtual_devices(3):
+        loss(nn.DataParallel(twin)).backward()
+    for ours, theirs in zip(twin.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad)
+
+
+def test_a_gradient_penalty_reaches_the_parameters():
+    def penalized(model):
+        batch = torch.linspace(-1, 1, 10).view(5, 2).requires_grad_()
+        score = model(batch).square().sum()
+        (slope,) = torch.autograd.grad(score, batch, create_graph=True)
+        return score + slope.square().sum()
+
+    assert_same_gradients(nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1)), penalized)
+
+
+def test_a_recurrent_layer_called_twice():
+    class Recurrent(nn.GRU):
+        def forward(self, batch):
+            return super().forward(batch)[0]
+
+    batch = torch.linspace(-1, 1, 24).view(4, 3, 2)
+    assert_same_gradients(Recurrent(2, 2, batch_first=True), lambda rnn: rnn(rnn(batch)).sum())
+
+
+def test_backward_frees_the_graph_unless_asked_to_keep_it():
+    with virtual_devices(2):
+        loss = nn.DataParallel(nn.Linear(2, 2))(torch.ones(2, 2)).sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        with pytest.raises(RuntimeError, match="backward through the graph a second time"):
+            loss.backward()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_replicas_follow_autocast(mode):
+    model = nn.Linear(2, 2)
+    with virtual_devices(2), mode(), torch.autocast("cpu"):
+        assert nn.DataParallel(model)(torch.ones(2, 2)).dtype == torch.bfloat16
+
+
 def test_replicas_run_backward_side_by_side():
     meeting = threading.Barrier(3)
     model = nn.Linear(2, 2)
@@ -61,6 +105,19 @@ def test_a_gradient_is_never_dropped_silently():
         nn.DataParallel(model)(torch.ones(2, 2))
         with pytest.raises(RuntimeError, match="left a replica"):
             stash[0].sum().backward()
+
+
+def test_backward_after_the_block_says_what_to_do():
+    with virtual_devices(2):
+        loss = nn.DataParallel(nn.Linear(2, 2))(torch.ones(2, 2)).sum()
+    with pytest.raises(RuntimeError, match="call backward inside"):
+        loss.backward()
+
+
+def test_blocks_nest():
+    with virtual_devices(2):
+        assert_same_gradients(nn.Linear(2, 2), lambda model: model(torch.ones(3, 2)).sum())
+        assert nn.DataParallel(nn.Identity()).device_ids == [0, 1]
 
 
 def test_torch_is_restored():

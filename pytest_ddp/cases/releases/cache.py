@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from pytest_ddp.cases.releases.process import ReleaseError, run
 
 INSTALL_TIMEOUT = 900.0
-_PIP = ("install", "--no-deps", "--no-compile", "--no-input", "--disable-pip-version-check")
+_PIP = ("install", "--no-deps", "--no-input", "--disable-pip-version-check")
 
 
 def install(cache: Path, requirements: Sequence[str], timeout: float = INSTALL_TIMEOUT) -> Path:

@@ -18,7 +18,7 @@ from pytest_ddp.core.environment import without_launcher
 #: Variables that lead to the user's own files and services, or describe the outer test run.
 _DROPPED = (
     "XDG_", "WANDB_", "NETRC", "SENTRY_", "KUBE", "HF_HOME", "TORCH_HOME", "PYTEST_XDIST_",
-    "PYTEST_CURRENT_TEST", "COV_CORE_", "COVERAGE_PROCESS_", warden.IN_NAMESPACE,
+    "PYTEST_CURRENT_TEST", "SPELL_", "COV_CORE_", "COVERAGE_PROCESS_", warden.IN_NAMESPACE,
 )  # fmt: skip
 
 

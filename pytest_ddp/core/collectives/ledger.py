@@ -105,6 +105,10 @@ class Ledger:
         for record in self.ranks:
             record.last = None
 
+    def start_afresh(self) -> None:
+        self.begin_test()
+        self.usable, self._mismatch = True, None
+
     def read(self, rank: int, lines: bytes) -> None:
         record = self.ranks[rank]
         for line in lines.splitlines():

@@ -63,6 +63,10 @@ class Recorder:
         with self._blocking("init_process_group" if new.is_default else "new_group", group):
             yield
 
+    def forget_groups(self) -> None:
+        self._groups.clear()
+        self._generations.clear()
+
     def gathering(self) -> AbstractContextManager[None]:
         return self._blocking("ddp.gather", GroupId(GATHER_GROUP, tuple(range(self._world_size))))
 

@@ -1,0 +1,160 @@
+"""`check_sync`: noticing in an unchanged test that replicas differ after an optimizer step.
+
+No rank ever waits for another here, and no collective is added to the test's own. Each rank keeps
+a log of digests, and leaves it in the process group's store when the test ends. The rank that ends
+last finds all the logs there, and judges them.
+"""
+
+import functools
+import inspect
+import os
+import pickle
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from pytest_ddp.checks import tensors
+from pytest_ddp.checks.forks import first_fork
+from pytest_ddp.checks.tracks import Track
+from pytest_ddp.compat import replicas, world
+from pytest_ddp.compat.torch import live_groups
+from pytest_ddp.core.stacks import is_users
+
+_models: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
+#: How many watches each group has seen begin. Its members agree on that without talking.
+_watch_counts: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
+_watches: list["_Watch"] = []
+
+
+@contextmanager
+def watching_replicas() -> Iterator[None]:
+    """Fail if DDP or FSDP2 replicas differ after an optimizer step. Every rank must enter it."""
+    __tracebackhide__ = True
+    _learn_of_models()
+    for group in live_groups():
+        _watch_counts[group] = _watch_counts.get(group, 0) + 1
+    watch = _Watch()
+    for model in list(_models):
+        watch.add(model)
+    with ExitStack() as stack:
+        _watches.append(watch)
+        stack.callback(_watches.remove, watch)
+        stack.enter_context(register_optimizer_step_pre_hook(watch.before_step))
+        stack.enter_context(register_optimizer_step_post_hook(watch.after_step))
+        yield
+    found = [error for circle in watch.circles.values() if (error := circle.hand_in())]
+    if found:
+        raise found[0]
+
+
+@functools.cache
+def _learn_of_models() -> None:
+    def note(model: DistributedDataParallel) -> None:
+        _models.add(model)
+        for watch in _watches:
+            watch.add(model)
+
+    _models.update(replicas.live(DistributedDataParallel))
+    replicas.after_each_construction(note)
+
+
+@dataclass
+class _Circle:
+    """The members of one process group. The store outlasts `destroy_process_group`."""
+
+    store: dist.Store
+    rank: int
+    ranks: list[int]
+    tracks: list[Track] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, group: dist.ProcessGroup) -> "_Circle":
+        ranks = dist.get_process_group_ranks(group)
+        prefix = f"pytest-ddp check_sync {ranks} {_watch_counts.get(group, 0)}"
+        return cls(dist.PrefixStore(prefix, world.store_of(group)), dist.get_rank(), ranks)
+
+    def hand_in(self) -> AssertionError | None:
+        logs = pickle.dumps([track.close() for track in self.tracks])
+        try:
+            self.store.set(str(self.rank), logs)  # type: ignore[arg-type]
+            if self.store.add("ended", 1) != len(self.ranks):
+                return None
+            found = {rank: pickle.loads(self.store.get(str(rank))) for rank in self.ranks}
+        except dist.DistError:  # A store of the test's own, whose host has closed it.
+            return None
+        return first_fork(found)
+
+
+class _Watch:
+    def __init__(self) -> None:
+        self.circles: dict[dist.ProcessGroup, _Circle] = {}
+        self._looked_up: set[int] = set()
+
+    def add(self, model: DistributedDataParallel) -> None:
+        reference = weakref.ref(model)
+
+        def is_replica() -> bool:
+            wrapper = reference()
+            return wrapper is not None and not replicas.in_local_sgd_phase(wrapper)
+
+        group = getattr(model, "process_group", None)
+        if group in live_groups() and group.size() > 1:
+            self._circle(group).tracks.append(Track(model.module, is_replica, sharded=False))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self._add_sharded(optimizer)
+        place = _users_place()
+        for track in self._tracks():
+            track.before_step(optimizer, place)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        for track in self._tracks():
+            track.after_step(optimizer)
+
+    def _tracks(self) -> list[Track]:
+        return [track for circle in self.circles.values() for track in circle.tracks]
+
+    def _circle(self, group: dist.ProcessGroup) -> _Circle:
+        if group not in self.circles:
+            self.circles[group] = _Circle.of(group)
+        return self.circles[group]
+
+    def _add_sharded(self, optimizer: Optimizer) -> None:
+        """FSDP2 has replicas only on a mesh of two dimensions."""
+        for parameter in (one for group in optimizer.param_groups for one in group["params"]):
+            group = tensors.replica_group(parameter)
+            if group is None or id(parameter) in self._looked_up:
+                continue
+            self._looked_up.add(id(parameter))
+            if (root := _outermost_sharded_owner(parameter)) is not None:
+                self._looked_up.update(map(id, root.parameters()))
+                self._circle(group).tracks.append(Track(root, lambda: True, sharded=True))
+
+
+def _outermost_sharded_owner(parameter: torch.Tensor) -> nn.Module | None:
+    from torch.distributed.fsdp import FSDPModule
+
+    modules: list[Any] = replicas.live(FSDPModule)
+    owners = [module for module in modules if any(p is parameter for p in module.parameters())]
+    return max(owners, key=lambda module: len(list(module.modules())), default=None)
+
+
+def _users_place() -> str:
+    frame = inspect.currentframe()
+    while frame is not None and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""

@@ -1,0 +1,86 @@
+"""Whether one rank alone writes to a place."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch.distributed as dist
+
+from pytest_ddp.checks.causes import Cause, failure, few
+from pytest_ddp.checks.peers import Peers
+from pytest_ddp.compat.file_writes import noting_writes
+from pytest_ddp.core.text import name_ranks
+
+_CHECK = "assert_single_writer"
+_GATE = "write on global rank 0 only (dist.get_rank() == 0), and let the others wait at a barrier"
+_NOBODY = Cause(
+    "no rank passed the condition for writing, or the files went elsewhere",
+    "check the path, and let global rank 0 write",
+)
+_UNSEEN = Cause(
+    "native code or another process wrote it. The check sees Python's own file calls, "
+    "torch.save and safetensors",
+    "write through an open() file",
+)
+
+
+@contextmanager
+def assert_single_writer(
+    path: str | os.PathLike[str], *, per_file: bool = False, group: dist.ProcessGroup | None = None
+) -> Iterator[None]:
+    """Fail unless exactly one rank wrote to this file, or into this folder, within the block.
+
+    Every rank must enter it. With `per_file`, each file may have another writer, as in a sharded
+    checkpoint. Making a folder is not writing; renaming or removing a file is.
+    """
+    __tracebackhide__ = True
+    root = Path(os.path.realpath(path))
+    before = _stamps(root)
+    with noting_writes() as written:
+        yield
+    own = {_name(Path(one), root) for one in written if Path(one).is_relative_to(root)}
+    changed = {name for name, _ in _stamps(root).items() - before.items()}
+    gathered = Peers.of(_CHECK, group).gather((own, changed, os.environ.get("LOCAL_RANK")))
+    writers: dict[str, list[int]] = {}
+    for rank, (names, _, _) in gathered.items():
+        for name in sorted(names):
+            writers.setdefault(name, []).append(rank)
+    shared = [name for name, ranks in writers.items() if len(ranks) > 1]
+    ranks = writers[shared[0]] if shared else sorted({r for rs in writers.values() for r in rs})
+    if shared or (len(ranks) > 1 and not per_file):
+        listed = few([f"{name} by {name_ranks(writers[name])}" for name in shared or writers])
+        cause = _cause(ranks, {rank: found[2] for rank, found in gathered.items()}, bool(shared))
+        raise failure(f"{name_ranks(ranks)} wrote to {root}: {listed}", cause)
+    unseen = sorted(
+        name
+        for name in set().union(*(found[1] for found in gathered.values()))
+        if not any(Path(name).is_relative_to(known) for known in writers)
+    )
+    if unseen:
+        raise failure(f"cannot tell which rank wrote {few(unseen)} in {root}", _UNSEEN)
+    if not writers:
+        raise failure(f"no rank wrote to {root}", _NOBODY)
+
+
+def _cause(ranks: list[int], local_ranks: dict[int, str | None], same_file: bool) -> Cause:
+    firsts = [rank for rank, local in local_ranks.items() if local == "0"]
+    if ranks == firsts:
+        return Cause("each is local rank 0 of its node, so every node writes", _GATE)
+    if same_file:
+        return Cause("several ranks write one file at once, which can corrupt it", _GATE)
+    return Cause("they write different files", f"{_GATE}; if that is meant, pass per_file=True")
+
+
+def _name(path: Path, root: Path) -> str:
+    return str(path.relative_to(root.parent))
+
+
+def _stamps(root: Path) -> dict[str, tuple[int, int, int]]:
+    found = {}
+    files = (Path(folder, name) for folder, _, names in os.walk(root) for name in names)
+    for path in [root] if root.is_file() else files:
+        with suppress(OSError):  # Another rank may be at work.
+            status = path.lstat()
+            found[_name(path, root)] = status.st_ino, status.st_size, status.st_mtime_ns
+    return found
