@@ -79,15 +79,7 @@ _KNOWN = (
         "DDP and torch.compile put `module.` and `_orig_mod.` before the keys, and the saved "
         "model was wrapped otherwise than this one",
         "save and load the unwrapped model; strict=False would load nothing",
-        f"{_LIGHTNING}/issues/17996",
-    ),
-    _Known(
-        r"(?s)^RuntimeError: one of the variables needed .* inplace .*BatchNormBackward",
-        "/torch/",
-        "if DDP ran two forwards before this backward, the second's broadcast of the buffers "
-        "overwrote BatchNorm's statistics",
-        "upgrade torch to 2.13 or later, or pass broadcast_buffers=False to DDP",
-        f"{_TORCH}/175024",
+        "https://github.com/huggingface/pytorch-image-models/pull/2003",
     ),
 )
 

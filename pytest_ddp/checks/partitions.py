@@ -40,6 +40,7 @@ _GAP = Cause(
     "the shares leave a gap; the sampler may assume more ranks than there are",
     "take the rank and the world size from torch.distributed",
 )
+_EMPTY = Cause("it is empty, used up, or smaller than one step", "give it more data")
 _STEPS = Cause(
     "the shards differ in size, so under DDP the rank with more batches waits for ever",
     "pad or drop to one count, or train inside join(); for evaluation, pass equal_steps=False",
@@ -98,8 +99,7 @@ class _Coverage:
         __tracebackhide__ = True
         epoch, seen = self.epoch, Counter(self.epoch.samples)
         if not seen:
-            cause = Cause("it is empty, used up, or smaller than one step", "give it more data")
-            raise failure(f"in epoch {self.number} the loader yields nothing", cause)
+            raise failure(f"in epoch {self.number} the loader yields nothing", _EMPTY)
         wanted = Counter(set(seen) if epoch.whole is None else epoch.whole)
         extra, lost = seen - wanted, wanted - seen
         cause = self._cause(extra, lost, wanted)

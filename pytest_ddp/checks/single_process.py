@@ -65,8 +65,8 @@ def assert_matches_single_process(
     plan = _Plan(peers, make_model, wrap, loss, reference or loss, batch, as_patterns(ignore), rtol)
     try:
         _Trial(plan).run(steps)
-    except _SmallGap:
-        pass
+    except _Suspicion as suspicion:
+        certain = suspicion.certain
     else:
         return
     # It may be rounding: autocast and hooks do not show in the parameters' dtypes, and an input
@@ -74,10 +74,16 @@ def assert_matches_single_process(
     # weights are nudged.
     own = dtypes_used(lambda: Trainee.build(make_model, wrap).backward(loss, plan.shard()))
     _Trial(replace(plan, dtypes=set().union(*peers.gather(own).values()))).run(steps)
+    if certain is not None:
+        raise certain
 
 
-class _SmallGap(Exception):
-    """The gradients differ, but by so little that a second trial must decide."""
+class _Suspicion(Exception):
+    """The gradients differ. A second trial, which knows the dtypes, tells why or clears them."""
+
+    def __init__(self, certain: AssertionError | None) -> None:
+        #: The failure, if the gap is too wide for rounding in any dtype.
+        self.certain = certain
 
 
 @dataclass(frozen=True)
@@ -150,10 +156,9 @@ class _Trial:
         shares = {name: max(own.get(name, 0) for own, _ in gathered.values()) for name in theirs}
         found = self._peers.gather(mismatch.mismatches(ours, theirs, shares, self._tolerance))
         if any(found.values()):
-            first_trial = plan.dtypes is None
-            if first_trial and all(one.small for own in found.values() for one in own):
-                raise _SmallGap
-            raise self._failure(step, found, peaks)
+            error = self._failure(step, found, peaks)
+            small = all(one.small for own in found.values() for one in own)
+            raise _Suspicion(None if small else error) if plan.dtypes is None else error
         self._ours.descend(_STRIDE / max(_STRIDE, *peaks[0].values()))
 
     def _failure(

@@ -85,14 +85,25 @@ class PropertyRun:
 
     def _search(self) -> Verdict | None:
         remarks: list[str] = []
+        halts: list[_Halt] = []
+
+        def run_example(chooser: Chooser) -> None:
+            try:
+                self._run_drawn(chooser)
+            except _Halt as halt:
+                halts.append(halt)
+                raise
+
         try:
             engine.search(
-                self._stage.item, self._wanted, self._identity, self._run_drawn, remarks.append
+                self._stage.item, self._wanted, self._identity, run_example, remarks.append
             )
         except _Falsified as error:
             notes = getattr(error, "__notes__", [])
             return self._best(*(note for note in notes if "@reproduce_failure" in note))
         except HypothesisException as error:
+            if halts:  # The engine took the example that was cut short for a flaky one.
+                return halts[0].verdict
             if self._smallest is not None:
                 return self._best("\nIt did not fail each time that it ran.")
             text = "\n".join([f"{type(error).__name__}: {error}", *remarks])

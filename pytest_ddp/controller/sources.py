@@ -7,6 +7,7 @@
 
 import os
 import random
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +23,9 @@ from pytest_ddp.launch import devices, template
 from pytest_ddp.launch.launcher import Launcher, python_command
 
 _RANK_MODULE = "pytest_ddp.rank.main"
+_CLEAN_MODULES = (_RANK_MODULE, "pytest_ddp.rank.worker")
+#: Slow imports that read no rank, so that a clean template may hold them.
+_RANK_BLIND = ("wandb",)
 
 
 @dataclass(frozen=True)
@@ -85,8 +89,9 @@ class Sources:
             # With one hash seed, parameters that come from a set pair up across the ranks.
             environ = {"PYTHONHASHSEED": self._hash_seed, **self._environ}
             launcher, forks = Launcher(), self._method != "spawn"
-            module, cuda = _RANK_MODULE if forks else "", bool(self.inventory.gpus)
-            launcher.spawn_keeper(rank_environ(environ, {}, 0), module, cuda=cuda)
+            modules = [*_CLEAN_MODULES, *(name for name in _RANK_BLIND if name in sys.modules)]
+            cuda = bool(self.inventory.gpus)
+            launcher.spawn_keeper(rank_environ(environ, {}, 0), modules * forks, cuda=cuda)
             command = None if forks and not launcher.fork_problem else self._spawn_command
             folder = str(self._config.invocation_params.dir)
             self._clean = Source(launcher, command, environ, folder, collects_again=True)

@@ -77,7 +77,7 @@ def _nccl_problem(inventory: Inventory, *, shared: bool) -> str:
     if not inventory.nccl:
         return "this torch has no NCCL"
     if any(gpu.startswith("MIG-") for gpu in inventory.gpus):
-        return "NCCL does not support MIG instances"
+        return "pytest-ddp does not run NCCL on MIG instances"
     if shared and inventory.nccl < _SHARING_NCCL:
         return f"NCCL {'.'.join(map(str, inventory.nccl))} cannot share a GPU, 2.30 can"
     return ""

@@ -212,18 +212,19 @@ def _kill_tree(root: psutil.Process) -> None:
                 process.kill()
 
 
-def main(fd: str, controller_pid: str, scratch: str, rank_module: str, cuda: str) -> NoReturn:
+def main(fd: str, controller_pid: str, scratch: str, cuda: str, *modules: str) -> NoReturn:
     """The entry point of a keeper that is a new interpreter.
 
-    With `rank_module` it is a clean template: it has loaded torch and none of the user's code,
-    and its forks call that module's `main`.
+    With `modules` it is a clean template: it has loaded them, torch and none of the user's code,
+    and its forks call the first one's `main`.
     """
     channel = Channel.from_fd(int(fd))
-    if not rank_module:
+    if not modules:
         Keeper(channel, int(controller_pid), None).serve(scratch)
 
     def load() -> None:
-        importlib.import_module(rank_module).preload()
+        for name in modules:
+            importlib.import_module(name)
 
-    keeper = Keeper(channel, int(controller_pid), lambda: sys.modules[rank_module].main())
+    keeper = Keeper(channel, int(controller_pid), lambda: sys.modules[modules[0]].main())
     keeper.serve(scratch, lambda: template.warm_up(load) or template.probe_fork(cuda=bool(cuda)))

@@ -58,10 +58,10 @@ class Launcher:
         self._keeper_ended: Callable[[], bool] = lambda: True
         self._pid = 0
 
-    def spawn_keeper(self, environ: Mapping[str, str], rank_module: str, *, cuda: bool) -> None:
-        """Make the keeper a new interpreter; with `rank_module`, one that forks clean ranks."""
+    def spawn_keeper(self, environ: Mapping[str, str], modules: list[str], *, cuda: bool) -> None:
+        """Make the keeper a new interpreter; with `modules`, one that forks clean ranks."""
         fd = self._theirs.fileno()
-        arguments = str(fd), str(os.getpid()), self.scratch, rank_module, "cuda" * cuda
+        arguments = str(fd), str(os.getpid()), self.scratch, "cuda" * cuda, *modules
         process = subprocess.Popen(
             python_command("pytest_ddp.launch.keeper", *arguments),
             env=environ,

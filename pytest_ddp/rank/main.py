@@ -124,11 +124,6 @@ class _Recollection:
         os._exit(1)
 
 
-def preload() -> None:
-    """Load what a clean template can share with its ranks."""
-    importlib.import_module("pytest_ddp.rank.worker")
-
-
 def main() -> NoReturn:
     """The entry point of a rank that collects again."""
     stdlib.forget_exit_handlers()

@@ -9,6 +9,7 @@ The launches have 2 or 3 ranks, whatever `--ddp-world-size` says.
 
 import os
 import sys
+from importlib import import_module
 from typing import Any, Literal
 
 import pytest
@@ -24,6 +25,7 @@ from pytest_ddp.strategies import RankEnvironment, rank_environments
 
 pytestmark = [
     pytest.mark.ddp(world_size=2),
+    pytest.mark.filterwarnings("ignore:::.*lightning"),
     pytest.mark.ddp_case(
         report="https://github.com/Lightning-AI/pytorch-lightning/pull/11406",
         package="pytorch-lightning",
@@ -33,7 +35,7 @@ pytestmark = [
     ),
 ]
 seeded = settings(
-    max_examples=2,
+    max_examples=1,  # Each starts ranks that import Lightning, which takes seconds.
     derandomize=True,
     database=None,
     deadline=None,
@@ -68,8 +70,10 @@ def small_model(lightning: Any) -> Any:
     return Model()
 
 
-def open_mpi(lightning: Any) -> Any:
-    class OpenMPI(lightning.plugins.environments.LightningEnvironment):  # type: ignore[misc]
+def open_mpi() -> Any:
+    environments: Any = import_module("pytorch_lightning.plugins.environments")
+
+    class OpenMPI(environments.LightningEnvironment):  # type: ignore[misc]
         creates_processes_externally = True
 
         def global_rank(self) -> int:
@@ -88,7 +92,7 @@ def new_trainer(lightning: Any, logger: Any, launch: RankEnvironment) -> Any:
         strategy="ddp",
         devices=launch.ranks_per_node[0],
         num_nodes=len(launch.ranks_per_node),
-        plugins=[open_mpi(lightning)] if launch.launcher == "openmpi" else None,
+        plugins=[open_mpi()] if launch.launcher == "openmpi" else None,
         max_steps=1,
         log_every_n_steps=1,
         enable_checkpointing=False,
@@ -155,7 +159,7 @@ def still_open(name: str) -> pytest.MarkDecorator:
 
 
 @seeded
-@given(launch=rank_environments("sbatch-lightning", max_world_size=3))
+@given(launch=rank_environments("sbatch-lightning", min_world_size=3))
 @example(launch=RankEnvironment("sbatch-lightning", 2, before_launch=True))
 def test_a_batch_script_is_task_0_in_every_process(job: Job, launch: RankEnvironment) -> None:
     job.replay_and_remedy(launch, [process.rank for process in launch.ranks])
@@ -163,7 +167,7 @@ def test_a_batch_script_is_task_0_in_every_process(job: Job, launch: RankEnviron
 
 @still_open("one_run_per_node")
 @seeded
-@given(launch=rank_environments("lightning", min_nodes=2, max_world_size=3))
+@given(launch=rank_environments("lightning", min_nodes=3, min_world_size=3))
 @example(launch=RankEnvironment("lightning", [1, 1], before_launch=True))
 def test_local_rank_passes_for_the_global_one(job: Job, launch: RankEnvironment) -> None:
     job.replay_and_remedy(launch, [p.rank for p in launch.ranks if p.local_rank == 0])
@@ -171,7 +175,7 @@ def test_local_rank_passes_for_the_global_one(job: Job, launch: RankEnvironment)
 
 @still_open("one_run_per_mpi_rank")
 @seeded
-@given(launch=rank_environments("openmpi", max_world_size=3, max_nodes=1))
+@given(launch=rank_environments("openmpi", min_world_size=3, max_nodes=1))
 @example(launch=RankEnvironment("openmpi", 2))
 def test_open_mpis_variables_are_not_read(job: Job, launch: RankEnvironment) -> None:
     job.replay_and_remedy(launch, [process.rank for process in launch.ranks])
@@ -179,7 +183,7 @@ def test_open_mpis_variables_are_not_read(job: Job, launch: RankEnvironment) -> 
 
 @still_open("one_run_per_late_rank")
 @seeded
-@given(launch=rank_environments("spawn", max_world_size=3))
+@given(launch=rank_environments("spawn", min_world_size=3))
 @example(launch=RankEnvironment("spawn", 2))
 def test_rank_is_set_after_the_import(job: Job, launch: RankEnvironment) -> None:
     job.replay_and_remedy(launch, [process.rank for process in launch.ranks])

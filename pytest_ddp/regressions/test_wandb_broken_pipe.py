@@ -21,6 +21,7 @@ from torch import nn
 
 from pytest_ddp import GroupHandle, RankError, RegressionCase, WandbServer
 from pytest_ddp.regressions.old_releases import wandb_0_15
+from pytest_ddp.regressions.training import own_device
 from pytest_ddp.strategies import RankEnvironment, rank_environments
 
 pytestmark = [
@@ -46,7 +47,7 @@ deaths = st.integers(1, EPOCHS - 1)
 
 
 def train(server: WandbServer, dies_in: int, log: Callable[[dict[str, Any]], object]) -> None:
-    device = "cuda" if dist.get_backend() == "nccl" else "cpu"
+    device = own_device()
     model = nn.parallel.DistributedDataParallel(nn.Linear(2, 1, device=device))
     if dist.get_rank() == 0:
         wandb.init()

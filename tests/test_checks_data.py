@@ -1,0 +1,165 @@
+"""`assert_partitions` and `assert_single_writer`."""
+
+import subprocess
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    get_worker_info,
+    random_split,
+)
+
+from pytest_ddp.checks import assert_partitions, assert_single_writer
+
+pytestmark = pytest.mark.ddp(backend="gloo")
+
+DATA = TensorDataset(torch.arange(12), torch.zeros(12, 2))
+
+
+def loader(data=DATA, batch_size=2, **options):
+    return DataLoader(data, batch_size, sampler=DistributedSampler(data, **options))
+
+
+def own(items):
+    return items[dist.get_rank() :: dist.get_world_size()]
+
+
+class Stream(IterableDataset):
+    def __init__(self, by_rank=True, by_worker=True):
+        self.by_rank, self.by_worker = by_rank, by_worker
+
+    def __iter__(self):
+        numbers = own(range(12)) if self.by_rank else range(12)
+        if (worker := get_worker_info()) and self.by_worker:
+            numbers = numbers[worker.id :: worker.num_workers]
+        return ({"number": number, "text": f"row {number}"} for number in numbers)
+
+
+class Unshuffled(DistributedSampler):
+    def set_epoch(self, epoch):
+        pass
+
+
+def with_epoch(epoch):
+    made = loader()
+    made.sampler.set_epoch(epoch)
+    return made
+
+
+SOUND = {
+    "shuffled": loader,
+    "in order": lambda: loader(shuffle=False),
+    "random and equal samples": lambda: loader([*torch.randn(6, 2), *torch.zeros(6, 2)]),
+    "a common subset": lambda: loader(Subset(DATA, range(6))),
+    "a subset for each": lambda: DataLoader(Subset(DATA, own(range(12))), 2, shuffle=True),
+    "a bare sampler": lambda: DistributedSampler(DATA),
+    "batches": lambda: DataLoader(DATA, batch_sampler=BatchSampler(loader().sampler, 4, False)),
+    "a stream": lambda: DataLoader(Stream(), 2, num_workers=2),
+    "a function": lambda: with_epoch,
+}
+BROKEN = {
+    "no sampler": (lambda: DataLoader(DATA, 2), "nothing shares the data out"),
+    "padding": (lambda: loader(range(7)), "read 8 samples, and the data set has 7.*pads"),
+    "dropping": (lambda: loader(range(7), drop_last=True), "Never read: index.*is dropped"),
+    "own seeds": (lambda: loader(seed=dist.get_rank()), "shuffle, split or list"),
+    "own splits": (lambda: loader(random_split(DATA, [8, 4])[0]), "data set has 12"),
+    "own orders": (lambda: loader(torch.randperm(40).tolist()), "shuffle, split or list"),
+    "too many ranks": (lambda: loader(num_replicas=4, batch_size=1), "more ranks than there"),
+    "steps": (lambda: DataLoader(range(5), sampler=own(range(5))), "3 on rank 0, 2 on rank 1"),
+    "epoch ignored": (lambda: DataLoader(DATA, sampler=Unshuffled(DATA)), "the same order"),
+    "epoch not set": (lambda: lambda epoch: loader(), "call sampler.set_epoch"),
+    "stream": (lambda: DataLoader(Stream(by_rank=False), 2), r"\(0; 'row 0'\).*nothing shares"),
+    "workers": (lambda: DataLoader(Stream(by_worker=False), num_workers=2), "get_worker_info"),
+    "empty": (lambda: DataLoader(DATA, 20, drop_last=True), "yields nothing"),
+}
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_partition(name):
+    assert_partitions(SOUND[name]())
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_no_partition(name):
+    make, message = BROKEN[name]
+    with pytest.raises(AssertionError, match=f"(?s){message}"):
+        assert_partitions(make())
+
+
+def test_allowances():
+    assert_partitions(loader(range(7)), exact=False)
+    assert_partitions(loader(range(7), drop_last=True), exact=False)
+    assert_partitions(DataLoader(range(5), sampler=own(range(5))), equal_steps=False)
+    with pytest.raises(AssertionError, match="nothing shares"):
+        assert_partitions(DataLoader(DATA, 12), exact=False)
+
+
+def test_a_shard_made_by_hand_needs_the_whole():
+    rows = torch.arange(24.0).view(12, 2)
+    assert_partitions(DataLoader(own(rows), 2), dataset=rows)
+    with pytest.raises(AssertionError, match=r"Never read: \(20 21\), \(22 23\)"):
+        assert_partitions(DataLoader(own(rows[:10]), 2), dataset=rows)
+    with pytest.warns(UserWarning, match="finds repeats but no gaps"):
+        assert_partitions(list(own(rows).split(2)))
+
+
+def test_the_loader_is_left_as_it_was():
+    checked = with_epoch(5)
+    before = [batch[0].tolist() for batch in checked]
+    assert_partitions(checked)
+    assert [batch[0].tolist() for batch in checked] == before
+
+
+def save_safetensors(path):
+    pytest.importorskip("safetensors.torch").save_file({"x": torch.ones(1)}, path)
+
+
+def save_atomically(path):
+    draft = path.parent.parent / f"draft-{dist.get_rank()}"
+    draft.write_text("weights")
+    draft.replace(path)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda path: torch.save(1, path),
+        lambda p: p.write_text(""),
+        save_atomically,
+        save_safetensors,
+    ],
+)
+@pytest.mark.parametrize("watched", ["out", "out/model.pt"])
+def test_writers(ddp, ddp_tmp_path, write, watched):
+    path = ddp_tmp_path / "out" / "model.pt"
+    with assert_single_writer(ddp_tmp_path / watched):
+        path.parent.mkdir(exist_ok=True)
+        if ddp.rank == 1:
+            write(path)
+        dist.barrier()
+        path.read_bytes()
+    both = pytest.raises(AssertionError, match=r"ranks 0-1 wrote to .*model\.pt by ranks 0-1")
+    with both, assert_single_writer(ddp_tmp_path / watched):
+        write(path)
+
+
+def test_a_file_for_each_rank(ddp_tmp_path):
+    with assert_single_writer(ddp_tmp_path, per_file=True):
+        dcp.save({"x": torch.ones(1)}, checkpoint_id=ddp_tmp_path / "first")
+    with pytest.raises(AssertionError, match="per_file=True"), assert_single_writer(ddp_tmp_path):
+        dcp.save({"x": torch.ones(1)}, checkpoint_id=ddp_tmp_path / "second")
+
+
+def test_no_writer_and_an_unknown_one(ddp_tmp_path):
+    with pytest.raises(AssertionError, match="no rank wrote"), assert_single_writer(ddp_tmp_path):
+        pass
+    with pytest.raises(AssertionError, match="cannot tell"), assert_single_writer(ddp_tmp_path):
+        subprocess.run(["touch", ddp_tmp_path / "log"], check=True, timeout=60)

@@ -1,0 +1,210 @@
+"""`assert_in_sync` and `check_sync`, each on a bug and on sound training."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from pytest_ddp import RankError
+from pytest_ddp.checks import assert_in_sync
+
+pytestmark = pytest.mark.ddp(backend="gloo")
+
+
+def mlp(dtype=torch.float32):
+    return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2)).to(dtype)
+
+
+def step(model, optimizer, dtype=torch.float32):
+    optimizer.zero_grad()
+    model(torch.randn(3, 4, dtype=dtype)).square().mean().backward()
+    optimizer.step()
+
+
+def train(model, through=None, steps=2, dtype=torch.float32):
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(steps):
+        step(through or model, optimizer, dtype)
+    return optimizer
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_replicas_in_any_dtype(dtype):
+    model = DDP(mlp(dtype))
+    assert_in_sync([model, train(model, dtype=dtype)])
+    model.module(torch.randn(3, 4, dtype=dtype)).sum().backward()
+    with pytest.raises(AssertionError, match=r"(?s)gradient of 0\.weight differs by.*never reduc"):
+        assert_in_sync(model)
+    assert_in_sync(model, gradients=False)
+
+
+@pytest.mark.ddp(world_size=3)
+def test_it_names_the_key_the_ranks_and_the_gap(ddp):
+    value = {"loss": [torch.zeros(2), torch.tensor([1.0, 1.5 if ddp.rank == 2 else 1.0])]}
+    expected = r"loss\[1\] differs by up to 0.5: 1 on ranks 0-1, 1.5 on rank 2 at \[1\]"
+    with pytest.raises(AssertionError, match=expected):
+        assert_in_sync(value)
+    assert_in_sync(value, atol=0.5)
+    assert_in_sync(value, ignore="loss[1]")
+
+
+def test_usual_causes(ddp):
+    with pytest.raises(AssertionError, match=r"a factor of the world size \(2\)"):
+        assert_in_sync(torch.tensor([1.0, 3.0]) * (ddp.rank + 1))
+    with pytest.raises(AssertionError, match="a NaN or an infinity"):
+        assert_in_sync(torch.tensor([0.0, 1.0]) / ddp.rank)
+    with pytest.raises(AssertionError, match=r"float32\[1\] on rank 0, float32\[2\] on rank 1"):
+        assert_in_sync(torch.ones(ddp.rank + 1))
+    model = DDP(mlp())
+    model(torch.ones(1, 4)).sum().backward()
+    if ddp.rank == 1:
+        model.module[2].bias.grad = None
+    with pytest.raises(AssertionError, match=r"(?s)2\.bias is .*missing on rank 1.*missing grad"):
+        assert_in_sync(model)
+
+
+def test_optimizers_and_buffers(ddp):
+    model = DDP(nn.Sequential(nn.BatchNorm1d(4), mlp()))
+    optimizer = train(model)
+    assert_in_sync((model, optimizer))
+    with pytest.raises(AssertionError, match=r"buffer 0\.running_mean differs"):
+        assert_in_sync(model, buffers=True)
+    optimizer.param_groups[0]["lr"] *= ddp.rank + 1
+    with pytest.raises(AssertionError, match=r"param_groups\[0\]\.lr differs"):
+        assert_in_sync(optimizer)
+
+
+def test_only_digests_travel_while_all_is_equal(monkeypatch):
+    sizes, original = [], dist.all_gather_object
+
+    def gather(gathered, obj, group):
+        sizes.append(len(pickle.dumps(obj)))
+        original(gathered, obj, group)
+
+    monkeypatch.setattr(dist, "all_gather_object", gather)
+    assert_in_sync(DDP(nn.Linear(1000, 1000)))
+    assert 0 < sum(sizes) < 2000
+
+
+@pytest.mark.ddp(world_size=4)
+def test_shards_are_compared_with_their_replicas(ddp):
+    torch.manual_seed(0)
+    model = fully_shard(mlp(), mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("r", "s")))
+    torch.manual_seed(ddp.rank)
+    assert_in_sync((model, train(model)))
+    model[0].weight.detach().to_local().add_(ddp.rank == 3)
+    with pytest.raises(AssertionError, match=r"0\.weight differs by.* on rank 1, .* on rank 3"):
+        assert_in_sync(model)
+
+
+def test_bad_input():
+    with pytest.raises(ValueError, match="found nothing to compare in this ReLU"):
+        assert_in_sync(nn.ReLU())
+    with pytest.raises(ValueError, match="rtol must be a number, 0 or more, got -1"):
+        assert_in_sync(1, rtol=-1)
+
+
+# check_sync.
+
+
+def accumulate():
+    model = DDP(mlp())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with model.no_sync():
+        model(torch.randn(3, 4)).sum().backward()
+    model(torch.randn(3, 4)).sum().backward()
+    optimizer.step()
+
+
+def zero():
+    model = DDP(mlp())
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.1)
+    for _ in range(2):
+        step(model, optimizer)
+
+
+def uneven():
+    model = DDP(mlp())
+    with model.join():
+        train(model, steps=2 + dist.get_rank())
+
+
+def with_a_private_model():
+    model = DDP(mlp())
+    train(model)
+    train(copy.deepcopy(model.module), steps=1 + dist.get_rank())
+
+
+def tied_and_compiled():
+    inner = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    inner[1].weight = inner[0].weight
+    train(torch.compile(DDP(inner), backend="eager"))
+
+
+@pytest.mark.ddp(check_sync=True)
+@pytest.mark.parametrize(
+    "training", [accumulate, zero, uneven, with_a_private_model, tied_and_compiled]
+)
+def test_sound_training_passes(training):
+    training()
+
+
+def through_the_module_later():
+    model = DDP(mlp(torch.bfloat16))
+    optimizer = train(model, dtype=torch.bfloat16)
+    optimizer.param_groups[0]["lr"] = 0.1
+    step(model.module, optimizer, torch.bfloat16)
+
+
+def step_under_no_sync():
+    model = DDP(mlp())
+    with model.no_sync():
+        train(model)
+
+
+def own_learning_rate():
+    model = DDP(mlp())
+    step(model, torch.optim.SGD(model.parameters(), lr=0.1 * (dist.get_rank() + 1)))
+
+
+def load_on_one_rank():
+    model = DDP(mlp())
+    if dist.get_rank() == 0:
+        model.module.load_state_dict(mlp().state_dict())
+    train(model)
+
+
+def step_on_one_rank():
+    model = DDP(mlp())
+    model(torch.randn(3, 4)).sum().backward()
+    if dist.get_rank() == 0:
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+
+def unseeded_hybrid_shards():
+    train(fully_shard(mlp(), mesh=init_device_mesh("cpu", (2, 1), mesh_dim_names=("r", "s"))))
+
+
+@pytest.mark.ddp(check_sync=True)
+@pytest.mark.parametrize(
+    ("training", "message"),
+    [
+        (through_the_module_later, r"after optimizer step 3 .*0\.weight differs by.*never reduced"),
+        (step_under_no_sync, r"after optimizer step 1 \(test_checks_sync.py:.*never reduced"),
+        (own_learning_rate, "lr is 0.1 on rank 0 and 0.2 on rank 1"),
+        (load_on_one_rank, "before optimizer step 1.*started apart"),
+        (step_on_one_rank, "rank 0 took 1 and rank 1 took 0"),
+        (unseeded_hybrid_shards, "before optimizer step 1.*broadcasts nothing"),
+    ],
+)
+def test_diverged_replicas_fail(ddp_group, training, message):
+    with pytest.raises(RankError, match=f"(?s){message}"):
+        ddp_group.run(training)
+    ddp_group.using(check_sync=False).run(training)
