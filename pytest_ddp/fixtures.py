@@ -50,7 +50,13 @@ def ddp_tmp_path(request: pytest.FixtureRequest) -> Path:
     if SHARED_TMP not in request.node.stash:
         factory: pytest.TempPathFactory = request.getfixturevalue("tmp_path_factory")
         return factory.mktemp("ddp-shared-")
-    path: Path = request.node.stash[SHARED_TMP]
+    path: Path | None = request.node.stash[SHARED_TMP]
+    if path is None:
+        pytest.fail(
+            "ddp_tmp_path needs a shared file system, and some nodes cannot see pytest's temporary "
+            "folder on the first; pass --basetemp with a folder that all nodes share",
+            pytrace=False,
+        )
     path.mkdir(mode=0o700, exist_ok=True)
     return path
 

@@ -6,7 +6,9 @@ import pytest
 
 from pytest_ddp.compat import pytest as compat
 from pytest_ddp.core import settings
+from pytest_ddp.core.launchers.detection import detect
 from pytest_ddp.core.settings import Options, SettingError
+from pytest_ddp.keys import IS_RANK, LAUNCH, OPTIONS
 
 _VALUES = {
     "world-size": ("N[,N...]", "ranks per test; several sizes run each test at each (default: 2)"),
@@ -17,6 +19,8 @@ _VALUES = {
     "device": ("auto|cpu|cuda", "where ddp.device is; cuda with Gloo gives Gloo CUDA tensors"),
     "gpu-wait": ("SECONDS", "how long to wait for GPUs that other runs hold (default: 1800)"),
     "lease-dir": ("FOLDER", f"where runs on a host lease GPUs (default: {Options.lease_dir})"),
+    "launcher": ("auto|env|none", "auto follows torchrun, srun and mpirun; env follows RANK"),
+    "node-wait": ("SECONDS", "how long a launcher's processes wait for each other (default: 120)"),
 }
 _FLAGS = {
     "fresh": "give every test processes of its own",
@@ -36,18 +40,24 @@ def declare(parser: pytest.Parser) -> None:
         parser.addini(_key(name), text, type="bool", default=False)
 
 
-def read(config: pytest.Config) -> Options:
+def read(config: pytest.Config) -> None:
+    """Put the options, and the launch if there is one, into the stash."""
     try:
-        return _read(config)
+        mode = settings.one_of(*_value(config, "launcher", "auto"), settings.LAUNCHER_MODES)
+        launch = None if IS_RANK in config.stash else detect(os.environ, mode)
+        if launch is not None:
+            config.stash[LAUNCH] = launch
+        config.stash[OPTIONS] = _read(config, launch.size if launch else 0)
     except SettingError as error:
         raise pytest.UsageError(str(error)) from None
 
 
-def _read(config: pytest.Config) -> Options:
+def _read(config: pytest.Config, launched: int) -> Options:
     source, text = _value(config, "max-world-size", str(Options.max_world_size))
-    limit = settings.world_size(source, settings.number(text, int))
+    limit = max(launched, settings.world_size(source, settings.number(text, int)))
+    sizes = settings.world_sizes(*_value(config, "world-size", "2"), limit)
     return Options(
-        world_sizes=settings.world_sizes(*_value(config, "world-size", "2"), limit),
+        world_sizes=(launched,) if launched and not config.getoption("ddp_world_size") else sizes,
         backends=settings.backends(*_value(config, "backend", "auto")),
         timeout=_seconds(config, "timeout"),
         start_method=settings.one_of(
@@ -60,6 +70,7 @@ def _read(config: pytest.Config) -> Options:
         require_gpus=_flag(config, "require-gpus"),
         share_gpu=_flag(config, "share-gpu"),
         gpu_wait=_seconds(config, "gpu-wait") or Options.gpu_wait,
+        node_wait=_seconds(config, "node-wait") or Options.node_wait,
         lease_dir=os.path.abspath(_value(config, "lease-dir", Options.lease_dir)[1]),
     )
 

@@ -9,11 +9,16 @@ import pytest
 
 from pytest_ddp import options, roles, selection
 from pytest_ddp.compat import pytest as compat
-from pytest_ddp.keys import CONTEXT, CURRENT_ITEM, EARLY_THREADS, IS_RANK, OPTIONS, SETTINGS
+from pytest_ddp.keys import CONTEXT, CURRENT_ITEM, EARLY_THREADS, IS_RANK, LAUNCH, SETTINGS
 
 pytest_plugins = ["pytest_ddp.fixtures", "pytest_ddp.cases.hooks"]
 
 _HEADERS = pytest.StashKey[list[str]]()
+_LAUNCHED = "ddp-launched"
+_XDIST_LAUNCHED = (
+    "{} has started this pytest several times, and xdist would start more in each; leave -n out, "
+    "or pass --ddp-launcher=none"
+)
 _EARLY_THREADS = threading.enumerate()
 
 
@@ -27,8 +32,13 @@ def pytest_configure(config: pytest.Config) -> None:
         "ddp(world_size=, backend=, device=, timeout=, fresh=, init=, env=, check_sync=, "
         "check_collectives=): run the test on several torch.distributed ranks",
     )
-    config.stash[OPTIONS] = options.read(config)
+    options.read(config)
     config.stash[EARLY_THREADS] = _EARLY_THREADS
+    under_xdist = hasattr(config, "workerinput") or config.getoption("dist", "no") != "no"
+    if LAUNCH in config.stash and not under_xdist:
+        from pytest_ddp.launched import Launched
+
+        config.pluginmanager.register(Launched(config, config.stash[LAUNCH]), _LAUNCHED)
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
@@ -46,6 +56,9 @@ def pytest_collection_modifyitems(
     yield
     items[:] = selection.expand(items)
     problems = "\n".join(selection.settle(items))
+    launched_worker = LAUNCH in config.stash and hasattr(config, "workerinput")
+    if launched_worker and any(SETTINGS in item.stash for item in items):
+        problems = _XDIST_LAUNCHED.format(config.stash[LAUNCH].launcher)
     if "hypothesis" in sys.modules:
         selection.tune_properties(items)
     if not problems or IS_RANK in config.stash:
@@ -61,6 +74,9 @@ def pytest_collection_modifyitems(
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_finish(session: pytest.Session) -> None:
     config = session.config
+    launched = config.pluginmanager.get_plugin(_LAUNCHED)
+    if launched is not None and launched.take_role(session):
+        return
     will_run = not config.option.collectonly and (
         not session.testsfailed or config.option.continue_on_collection_errors
     )

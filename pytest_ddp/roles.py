@@ -9,6 +9,7 @@ from pytest_ddp.keys import CONTROLLER_NAME
 
 if TYPE_CHECKING:
     from pytest_ddp.controller import hooks
+    from pytest_ddp.controller.sources import Sources
 
 
 def controller(session: pytest.Session) -> "hooks.Controller":
@@ -28,6 +29,11 @@ def controller(session: pytest.Session) -> "hooks.Controller":
 
 
 def start_controller(session: pytest.Session) -> None:
+    start_template(session, controller(session).sources)
+    controller(session).start(None)
+
+
+def start_template(session: pytest.Session, sources: "Sources") -> None:
     """After collection, and before any test has changed this process."""
 
     def prepare_template() -> None:
@@ -40,4 +46,4 @@ def start_controller(session: pytest.Session) -> None:
 
         run_forked(session)
 
-    controller(session).start(prepare_template, become_rank)
+    sources.start_template(prepare_template, become_rank)

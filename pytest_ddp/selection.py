@@ -35,6 +35,11 @@ def settle(items: Iterable[pytest.Item]) -> list[str]:
     return list(problems.values())
 
 
+def uses_ranks(item: pytest.Item) -> bool:
+    fixtures = (compat.uses_fixture(item, name, FIXTURES_MODULE) for name in ("ddp", "ddp_group"))
+    return item.get_closest_marker("ddp") is not None or any(fixtures)
+
+
 def tune_properties(items: Iterable[pytest.Item]) -> None:
     from pytest_ddp.lockstep.tuning import tune
 
@@ -76,13 +81,10 @@ def _runs_of(item: pytest.Function) -> list[pytest.Function]:
 
 def _variants(item: pytest.Item) -> list[Settings]:
     """Empty for an ordinary test."""
-    markers = list(item.iter_markers("ddp"))
-    if not markers and not any(
-        compat.uses_fixture(item, name, FIXTURES_MODULE) for name in ("ddp", "ddp_group")
-    ):
+    if not uses_ranks(item):
         return []
     arguments: dict[str, Any] = {}
-    for marker in reversed(markers):
+    for marker in reversed(list(item.iter_markers("ddp"))):
         if marker.args:
             raise SettingError(
                 f"it takes keyword arguments only, got {marker.args[0]!r}; "

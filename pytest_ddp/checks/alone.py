@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from pytest_ddp.compat import world
+from pytest_ddp.compat import notices, world
 
 #: LOCAL_RANK stays, because it names the device.
 _VARIABLES = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
@@ -20,7 +20,8 @@ def follow(context: object) -> None:
 def world_of_one() -> Iterator[None]:
     """Every rank must enter it, and each is then alone."""
     with ExitStack() as stack:
-        stack.enter_context(world.alone())
+        with notices.required("the comparison with a world of one rank"):
+            stack.enter_context(world.alone())
         for name in _VARIABLES.keys() & os.environ.keys():
             stack.callback(os.environ.__setitem__, name, os.environ[name])
             os.environ[name] = _VARIABLES[name]

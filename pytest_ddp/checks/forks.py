@@ -13,7 +13,7 @@ weights and exchange the results, as ZeRO does.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pytest_ddp.checks.causes import Cause, failure, few, never_reduced
 from pytest_ddp.core.text import name_ranks
@@ -54,6 +54,13 @@ class Log:
     final: str | None = None
     #: The parameters in the final state, and in as many of the first as there was room for.
     marks: dict[str, dict[str, Mark]] = field(default_factory=dict)
+
+    @classmethod
+    def revive(cls, data: dict[str, Any]) -> "Log":
+        """From JSON: the store may be on another machine, and open to others."""
+        steps = [Step(**step) for step in data["steps"]]
+        marks = {s: {n: Mark(*m) for n, m in own.items()} for s, own in data["marks"].items()}
+        return cls(data["signature"], data["sharded"], steps, data["final"], marks)
 
     def states(self) -> set[str | None]:
         return {self.final, *(state for step in self.steps for state in (step.before, step.after))}

@@ -93,7 +93,7 @@ def hint_for(error: BaseException | None) -> str:
             if known := _recognize(link):
                 cause = known.cause
                 if "{parameter}" in cause:
-                    cause = cause.format(parameter=_parameter(str(link)))
+                    cause = cause.format(parameter=_parameter(link))
                 return f"Known cause: {cause}.\nRemedy: {known.remedy}. See {known.report}"
     return ""
 
@@ -117,17 +117,20 @@ def _recognize(error: BaseException) -> _Known | None:
     return None
 
 
-def _parameter(message: str) -> str:
-    """DDP's message has the parameters' indices only."""
-    from pytest_ddp.checks.causes import few
-    from pytest_ddp.checks.leaves import leaves_of
-    from pytest_ddp.compat.replicas import models_that_raised
+def _parameter(error: BaseException) -> str:
+    """DDP's message has a name for some errors, and only indices for others."""
+    from torch.nn.parallel import DistributedDataParallel
 
-    listed = re.search(r"(?:Parameter at index|receive grad for rank \d+:) ([\d ]+)", message)
-    found = set()
-    with suppress(Exception):
-        for module, parameters in models_that_raised(message) if listed else ():
-            assert listed is not None
-            names = {id(leaf.value): leaf.name for leaf in leaves_of(module, ["parameter"])}
-            found.add(few([names[id(parameters[int(index)])] for index in listed[1].split()]))
-    return " or ".join(sorted(found)) or "a parameter"
+    from pytest_ddp.checks.causes import few
+    from pytest_ddp.compat.replicas import ignored_by_ddp
+
+    if named := re.search(r"with name (\S+) has been marked", str(error)):
+        return named[1].lstrip(".")
+    listed = re.search(r"receive grad for rank \d+: ([\d ]+)$", str(error), re.MULTILINE)
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    models = [one.module for one in owners if isinstance(one, DistributedDataParallel)]
+    if not (listed and models):
+        return "a parameter"
+    ignored, named_ones = ignored_by_ddp(models[-1]), models[-1].named_parameters()
+    names = [name for name, one in named_ones if one.requires_grad and id(one) not in ignored]
+    return few([names[int(index)] for index in listed[1].split()])

@@ -7,12 +7,12 @@ last finds all the logs there, and judges them.
 
 import functools
 import inspect
+import json
 import os
-import pickle
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -26,9 +26,9 @@ from torch.optim.optimizer import (
 )
 
 from pytest_ddp.checks import tensors
-from pytest_ddp.checks.forks import first_fork
+from pytest_ddp.checks.forks import Log, first_fork
 from pytest_ddp.checks.tracks import Track
-from pytest_ddp.compat import replicas, world
+from pytest_ddp.compat import notices, replicas, world
 from pytest_ddp.compat.torch import live_groups
 from pytest_ddp.core.stacks import is_users
 
@@ -42,8 +42,16 @@ _watches: list["_Watch"] = []
 def watching_replicas() -> Iterator[None]:
     """Fail if DDP or FSDP2 replicas differ after an optimizer step. Every rank must enter it."""
     __tracebackhide__ = True
-    _learn_of_models()
-    for group in live_groups():
+    try:
+        _learn_of_models()
+        groups = [group for group in live_groups() if world.store_of(group) is not None]
+    except notices.MOVED as error:
+        notices.turn_off("check_sync", error)
+        groups = None
+    if groups is None:
+        yield
+        return
+    for group in groups:
         _watch_counts[group] = _watch_counts.get(group, 0) + 1
     watch = _Watch()
     for model in list(_models):
@@ -86,15 +94,15 @@ class _Circle:
         return cls(dist.PrefixStore(prefix, world.store_of(group)), dist.get_rank(), ranks)
 
     def hand_in(self) -> AssertionError | None:
-        logs = pickle.dumps([track.close() for track in self.tracks])
+        logs = json.dumps([asdict(track.close()) for track in self.tracks])
         try:
-            self.store.set(str(self.rank), logs)  # type: ignore[arg-type]
+            self.store.set(str(self.rank), logs)
             if self.store.add("ended", 1) != len(self.ranks):
                 return None
-            found = {rank: pickle.loads(self.store.get(str(rank))) for rank in self.ranks}
+            found = {rank: json.loads(self.store.get(str(rank))) for rank in self.ranks}
         except dist.DistError:  # A store of the test's own, whose host has closed it.
             return None
-        return first_fork(found)
+        return first_fork({rank: list(map(Log.revive, own)) for rank, own in found.items()})
 
 
 class _Watch:

@@ -18,7 +18,7 @@ from pytest_ddp.checks.causes import Cause, failure, few
 from pytest_ddp.checks.leaves import Kind, Leaf, as_patterns, leaves_of, without
 from pytest_ddp.checks.peers import Peers, require_count, require_functions, require_tolerances
 from pytest_ddp.checks.randomness import RandomState
-from pytest_ddp.compat import replicas
+from pytest_ddp.compat import notices, replicas
 from pytest_ddp.core.text import first_line, name_ranks
 
 _CHECK = "assert_resumes"
@@ -98,8 +98,10 @@ def assert_resumes(
     require_count(_CHECK, "after", after)
     require_tolerances(_CHECK, rtol=rtol)
     runs = _Runs(peers, make, step, save, load, before, after, as_patterns(ignore), rtol)
-    with replicas.fixed_buckets(), _shared_folder(peers, folder) as path:
-        runs.judge(path, carry_rng=carry_rng)
+    with ExitStack() as stack:
+        with notices.optional("the fixing of DDP's buckets, without which sums round differently"):
+            stack.enter_context(replicas.fixed_buckets())
+        runs.judge(stack.enter_context(_shared_folder(peers, folder)), carry_rng=carry_rng)
 
 
 @dataclass(frozen=True)

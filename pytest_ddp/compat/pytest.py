@@ -93,6 +93,11 @@ def tear_down_to(session: pytest.Session, node: Any) -> None:
     session._setupstate.teardown_exact(node)
 
 
+def skip_of_the_test(reason: str) -> BaseException:
+    """A skip that is reported at the test's own line, like a marker's."""
+    return pytest.skip.Exception(reason, _use_item_location=True)
+
+
 # xfail.
 
 
@@ -193,10 +198,14 @@ def hand_over_capture(config: pytest.Config, out: TextIO, err: TextIO) -> None:
         sys.stdin = getattr(old.in_, "syscapture", old.in_).tmpfile
 
 
-def redirect_terminal(config: pytest.Config, file: TextIO) -> None:
+def redirect_terminal(config: pytest.Config, file: TextIO) -> TextIO | None:
+    """Returns where it wrote before."""
     reporter: Any = config.pluginmanager.getplugin("terminalreporter")
-    if reporter is not None:
-        reporter._tw._file = file
+    if reporter is None:
+        return None
+    before: TextIO = reporter._tw._file
+    reporter._tw._file = file
+    return before
 
 
 def basetemp(config: pytest.Config) -> Path | None:
@@ -204,11 +213,16 @@ def basetemp(config: pytest.Config) -> Path | None:
     return factory.getbasetemp() if factory else None
 
 
-def set_basetemp(config: pytest.Config, path: Path) -> None:
-    """Give this process a base of its own, made on first use."""
+def set_basetemp(config: pytest.Config, path: Path | None) -> None:
+    """Give this process a base of its own, made on first use. None is for pytest's default."""
     factory = getattr(config, "_tmp_path_factory", None)
     if factory is not None:
         factory._basetemp, factory._given_basetemp = None, path
+
+
+def release_basetemp(config: pytest.Config) -> None:
+    """Unlock it, as the end of a session does, so that a later run can remove it."""
+    config._tmp_path_factory._exit_stack.close()  # type: ignore[attr-defined]
 
 
 def replace_phases(item: pytest.Item, setup: Callable[[], None], call: Callable[[], None]) -> None:

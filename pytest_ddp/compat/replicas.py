@@ -76,14 +76,3 @@ def fixed_buckets() -> AbstractContextManager[object]:
         return False
 
     return mock.patch.object(dist.Reducer, "_rebuild_buckets", check_only)
-
-
-def models_that_raised(message: str) -> list[tuple[nn.Module, list[Tensor]]]:
-    """The module of each DDP model whose reducer raised this, and its parameters by index."""
-    models: list[Any] = live(DistributedDataParallel)
-    return [
-        (model.module, list(model._build_parameters_for_reducer()[0]))
-        for model in models
-        if getattr(model, "logger", None) is not None
-        if (error := model._get_ddp_logging_data().get("error")) and error in message
-    ]

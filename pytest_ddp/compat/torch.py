@@ -4,7 +4,7 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,8 @@ from torch.distributed import distributed_c10d as c10d
 
 def preload() -> None:
     """Import what the first DDP step and the first optimizer import, which takes seconds."""
-    importlib.import_module("torch._dynamo")
+    with suppress(ImportError):
+        importlib.import_module("torch._dynamo")
 
 
 def groups_named() -> int:
@@ -40,6 +41,9 @@ def around_group_creation(context: Callable[[NewGroup], AbstractContextManager[o
     """Enter `context` while any process group connects, however it was asked for."""
     original = c10d._new_process_group_helper
     parameters = list(inspect.signature(original).parameters)
+    for name in {"global_ranks_in_group", "group_size", "group_name", "group_rank", "backend"}:
+        if name not in parameters:
+            raise TypeError(f"{original.__name__} takes no {name}")
 
     @functools.wraps(original)
     def helper(*args: Any, **kwargs: Any) -> Any:

@@ -69,7 +69,7 @@ class Driver:
         services = self._services
         self._make_room(settings)
         seconds = services.time_limit(self._item, settings).seconds
-        lease = services.pool.lease(services.require(settings).gpus)
+        lease = services.pool.lease(services.require(settings, driven=True).gpus)
         with closing(lease) if lease else nullcontext():
             seats = local_seats(settings.world_size, settings.env, lease.gpus if lease else ())
             return run_script(services.starter.sources.best().launcher, seats, argv, seconds)
@@ -91,7 +91,7 @@ class Driver:
 
     def _make_room(self, settings: Settings) -> None:
         """A test holds one group on GPUs, and few in all: a property may draw many settings."""
-        on_gpus = self._services.place(settings).gpus
+        on_gpus = self._services.place(settings, driven=True).gpus
         for key, group in list(self._groups.items()):
             if len(self._groups) >= _MAX_GROUPS or (on_gpus and group.kind.gpus):
                 self._give_back(self._groups.pop(key))

@@ -5,11 +5,11 @@ import signal
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any, TypeVar
 
 from pytest_ddp.controller.doctor import Doctor
 from pytest_ddp.controller.process import RankProcess
-from pytest_ddp.controller.sources import Source
 from pytest_ddp.controller.watchdog import Answers, Attendance, Deadline, Watchdog
 from pytest_ddp.core.launchers.environment import RankEnvironment
 from pytest_ddp.core.messages import (
@@ -47,6 +47,8 @@ class GroupKind:
     check_collectives: bool
     #: For `ddp_group`, whose functions should not see the fixtures of other tests.
     driven: bool
+    #: One rank for each of a launcher's processes, rather than all on this machine.
+    spread: bool
 
 
 @dataclass(frozen=True)
@@ -64,9 +66,8 @@ class StepResult:
 
 
 class Group:
-    def __init__(self, kind: GroupKind, source: Source, *, single_use: bool) -> None:
+    def __init__(self, kind: GroupKind, *, single_use: bool) -> None:
         self.kind = kind
-        self.source = source
         self.single_use = single_use
         self.ranks: list[RankProcess] = []
         #: Closed with the group.
@@ -78,7 +79,6 @@ class Group:
         self.spoiled = False
         #: Some rank has reached a `@given` function, and waits for examples.
         self.paused = False
-        self._launcher = source.launcher
         self._disturbed = False
         self._step = -1
         self._doctor = Doctor(self.ranks, kind.world_size) if kind.check_collectives else None
@@ -91,7 +91,7 @@ class Group:
 
     @property
     def intact(self) -> bool:
-        return self._launcher.check() and all(process.alive for process in self.ranks)
+        return all(process.launcher.check() and process.alive for process in self.ranks)
 
     def step(
         self,
@@ -107,9 +107,7 @@ class Group:
         doctor = None if self._disturbed else self._doctor
         if doctor is not None and isinstance(request, Message):
             doctor.begin_step(self._step, request)
-        self._watchdog = Watchdog(
-            self._launcher, ranks, self._step, doctor, attendance, disturbed=self._disturbed
-        )
+        self._watchdog = Watchdog(ranks, self._step, doctor, attendance, disturbed=self._disturbed)
         for process in ranks:
             process.requests.send(
                 request if isinstance(request, Message) else request[process.rank]
@@ -175,13 +173,14 @@ class Group:
     def dismiss(self, patience: float = _EXIT_TIMEOUT) -> None:
         for process in self.ranks:
             process.requests.send(Exit())
-            self._launcher.signal(process.child, signal.SIGKILL, 0 if self.busy else patience)
+            process.signal(signal.SIGKILL, 0 if self.busy else patience)
 
     def close(self, patience: float = _EXIT_TIMEOUT) -> None:
         """End the ranks, and wait until they and whatever they started are gone."""
         self.dismiss(patience)
-        self._launcher.wait_for_exit([process.child for process in self.ranks], patience + 1)
+        deadline = monotonic() + patience + 1
         for process in self.ranks:
+            process.launcher.wait_for_exit([process.child], deadline - monotonic())
             process.close()
         self.resources.close()
         if self.lease is not None:

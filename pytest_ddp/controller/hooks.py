@@ -1,12 +1,13 @@
 """The controller's hooks. Pytest's own protocol runs every test, so other plugins see no change."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any
 
 import pytest
 
 from pytest_ddp.compat import pytest as compat
 from pytest_ddp.controller import remote, reports
+from pytest_ddp.controller.cluster import Cluster
 from pytest_ddp.controller.driver import Driver
 from pytest_ddp.controller.remote import VERDICT, RemoteTest
 from pytest_ddp.controller.services import PYTEST_TIMEOUT, Services, TimeLimit
@@ -21,22 +22,25 @@ class Controller:
         self._session = session
         self._services = Services(session)
         self.driver = Driver(self._services)
+        self.sources = self._services.starter.sources
         self._running: RemoteTest | None = None
         self._header: list[str] = []
 
-    def start(
-        self, prepare_template: Callable[[], None], become_rank: Callable[[], object]
-    ) -> None:
-        config, sources = self._session.config, self._services.starter.sources
+    def start(self, cluster: Cluster | None) -> None:
+        """Once the template runs."""
+        config, services = self._session.config, self._services
+        services.starter.cluster = cluster
         sizes: dict[str, set[int]] = {}
-        wanted = [item.stash[SETTINGS] for item in self._session.items if SETTINGS in item.stash]
-        for settings in dict.fromkeys(wanted):
-            where = _describe(self._services.place(settings))
+        tests = [item for item in self._session.items if SETTINGS in item.stash]
+        for settings, on_ranks in dict.fromkeys(
+            (t.stash[SETTINGS], t.stash[ON_RANKS]) for t in tests
+        ):
+            where = _describe(services.place(settings, driven=not on_ranks))
             sizes.setdefault(where, set()).add(settings.world_size)
-        sources.start_template(prepare_template, become_rank)
-        self._header = [
+        self._header = [f"ddp: {cluster.description}"] if cluster else []
+        self._header += [
             f"ddp: world size {', '.join(map(str, sorted(own)))}, {where}, "
-            f"ranks {sources.description}"
+            f"ranks {self.sources.description}"
             for where, own in sizes.items()
         ]
         if config.getoption("usepdb", False) or config.getoption("trace", False):
@@ -54,6 +58,8 @@ class Controller:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if SETTINGS in item.stash and item.get_closest_marker("skipif"):
+            self._services.require_any_gpu(item.stash[SETTINGS], driven=not item.stash[ON_RANKS])
         if item.stash.get(ON_RANKS, False):
             self._running = RemoteTest(item, self._services)
             compat.replace_phases(item, self._running.setup, self._running.call)
@@ -114,6 +120,8 @@ class Controller:
         running, self._running = self._running, None
         own = running.teardown(nextitem) if running else None
         self.driver.end_test()
+        if (cluster := self._services.starter.cluster) and (losses := cluster.losses()):
+            self._session.shouldfail = losses
         return ([own] if own else []) + [
             remote.tear_down(item, group, Teardown(keep), self._services)
             for group, keep in self._services.pool.to_unwind(

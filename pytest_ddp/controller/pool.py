@@ -38,8 +38,8 @@ class Pool:
             self._lent.append(group)
             self.await_exits()
             return group
-        group = self._starter.new_group(kind, single_use=single_use)
-        group.lease = self.lease(kind.gpus)
+        group = Group(kind, single_use=single_use)
+        group.lease = None if kind.spread else self.lease(kind.gpus)  # A scheduler's are ours.
         self._lent.append(group)
         result = self._starter.start(group, timeout)
         self.await_exits()

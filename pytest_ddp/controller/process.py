@@ -18,6 +18,7 @@ class RankProcess:
         cwd: str,
     ) -> None:
         self.rank = rank
+        self.launcher = launcher
         self.killed = False
         self.streams = tuple(Stream() for _ in range(5))
         self.stdout, self.stderr, self.terminal, self.stacks, self.journal = self.streams
@@ -37,6 +38,9 @@ class RankProcess:
     @property
     def alive(self) -> bool:
         return self.child.code is None and not self.killed and not self.requests.is_closed()
+
+    def signal(self, number: int, after: float = 0.0) -> None:
+        self.launcher.signal(self.child, number, after)
 
     def close(self) -> None:
         self.requests.close()

@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -121,7 +122,7 @@ class RemoteTest:
         if seconds is not None:
             self.deadline = Deadline.after(seconds)
         if self._setup is None:
-            folder = str(services.new_shared_folder(item))
+            folder = services.new_shared_folder(item, self._group.kind)
             self._setup = Setup(item_key(item), folder, self._host_wandb_server())
         return self._step("setup", self._setup).verdict
 
@@ -142,7 +143,10 @@ class RemoteTest:
             return ""
         from pytest_ddp.wandb_server.hosting import hosted
 
-        return self._resources.enter_context(hosted(self.item))
+        url = self._resources.enter_context(hosted(self.item))
+        if cluster := self._services.starter.cluster:
+            cluster.forward(urlsplit(url).port or 0)
+        return url
 
     def _step(self, when: Phase, request: Message) -> StepResult:
         group = self._group

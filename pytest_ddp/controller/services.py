@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from pytest_ddp.compat import pytest as compat
+from pytest_ddp.controller.cluster import Cluster
 from pytest_ddp.controller.group import Group, GroupKind
 from pytest_ddp.controller.output import Output
 from pytest_ddp.controller.pool import Pool
@@ -39,25 +41,41 @@ class Services:
         self.options = self.config.stash[OPTIONS]
         self.starter = Starter(session)
         self.pool = Pool(self.starter, self.options)
-        self.output = Output(self.config, self.starter.basetemp)
+        self.output = Output(self.config, self.starter.sources.basetemp)
         self._folder_numbers = itertools.count()
 
-    def place(self, settings: Settings) -> Placement:
-        return place(settings, self.options, self.starter.sources.inventory)
+    def cluster_for(self, settings: Settings, *, driven: bool) -> Cluster | None:
+        """Functions are pickled, and drawn environments imitate nodes, so both stay local."""
+        return None if driven or settings.env else self.starter.cluster
 
-    def require(self, settings: Settings) -> Placement:
+    def place(self, settings: Settings, *, driven: bool) -> Placement:
+        cluster, size = self.cluster_for(settings, driven=driven), settings.world_size
+        if cluster is None:
+            return place(settings, self.options, self.starter.sources.inventory)
+        if size > cluster.size:
+            obstacle = f"the test needs {size} ranks; there are {cluster.description}"
+            return Placement("gloo", 0, "", obstacle)
+        return place(settings, self.options, cluster.inventory(size))
+
+    def require(self, settings: Settings, *, driven: bool) -> Placement:
         """Ends the test if it cannot run here."""
         __tracebackhide__ = True
-        placement = self.place(settings)
-        if placement.obstacle and self.options.require_gpus:
+        placement = self.place(settings, driven=driven)
+        if placement.obstacle and placement.gpus and self.options.require_gpus:
             pytest.fail(f"--ddp-require-gpus: {placement.obstacle}", pytrace=False)
         if placement.obstacle:
-            pytest.skip(placement.obstacle)
+            raise compat.skip_of_the_test(placement.obstacle)
         return placement
+
+    def require_any_gpu(self, settings: Settings, *, driven: bool) -> None:
+        """Before a `skipif` on torch.cuda can make a runner with no GPU at all look green."""
+        __tracebackhide__ = True
+        if self.options.require_gpus and not self.starter.sources.inventory.gpus:
+            self.require(settings, driven=driven)
 
     def acquire(self, item: pytest.Item, settings: Settings, *, driven: bool) -> Group:
         __tracebackhide__ = True
-        placement = self.require(settings)
+        placement = self.require(settings, driven=driven)
         kind = GroupKind(
             settings.world_size,
             placement.backend,
@@ -66,6 +84,7 @@ class Services:
             settings.init,
             settings.check_collectives,
             driven,
+            spread=self.cluster_for(settings, driven=driven) is not None,
         )
         timeout = self.time_limit(item, settings).seconds
         # Without records, nobody knows what calls the test has left open.
@@ -85,8 +104,11 @@ class Services:
             return TimeLimit(settings.timeout)
         return item.stash.get(PYTEST_TIMEOUT, TimeLimit())
 
-    def new_shared_folder(self, item: pytest.Item) -> Path:
-        """A name only: the ranks make the folder if the test asks for it."""
+    def new_shared_folder(self, item: pytest.Item, kind: GroupKind) -> str:
+        """A name only: the ranks make the folder if the test asks for it. Empty if they cannot."""
+        cluster, sources = self.starter.cluster, self.starter.sources
+        if cluster and kind.spread and not cluster.apart.isdisjoint(range(kind.world_size)):
+            return ""
         name = re.sub(r"\W", "_", item.name)[:30]
-        base = self.starter.basetemp or Path(self.starter.sources.best().launcher.scratch)
-        return base / f"ddp-shared-{next(self._folder_numbers)}-{name}"
+        base = sources.basetemp or Path(sources.best().launcher.scratch)
+        return str(base / f"ddp-shared-{next(self._folder_numbers)}-{name}")

@@ -11,10 +11,12 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import pytest
 
 from pytest_ddp.compat import coverage
+from pytest_ddp.compat import pytest as compat
 from pytest_ddp.controller.process import RankProcess
 from pytest_ddp.core.environment import rank_environ
 from pytest_ddp.core.placement import Inventory
@@ -33,18 +35,23 @@ class Source:
     launcher: Launcher
     #: None for a fork.
     command: list[str] | None
-    environ: dict[str, str]
+    #: None on another machine, whose agent adds its own.
+    environ: dict[str, str] | None
     cwd: str
-    collects_again: bool
+    #: The arguments with which its ranks collect again; None if they need not.
+    args: list[str] | None
+    basetemp: Path | None
+    relay_port: int = 0
 
-    def start(self, rank: int, launcher_variables: dict[str, str]) -> RankProcess:
-        environ = rank_environ(self.environ, launcher_variables, rank)
+    def start(self, rank: int, variables: dict[str, str]) -> RankProcess:
+        environ = variables if self.environ is None else rank_environ(self.environ, variables, rank)
         return RankProcess(rank, self.launcher, self.command, environ, self.cwd)
 
 
 class Sources:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
+        self.basetemp = compat.basetemp(config)
         self._method = config.stash[OPTIONS].start_method
         # As they are after collection: an ordinary test's changes must not reach the ranks.
         self._environ, self._cwd = os.environ.copy(), os.getcwd()
@@ -94,7 +101,7 @@ class Sources:
             launcher.spawn_keeper(rank_environ(environ, {}, 0), modules * forks, cuda=cuda)
             command = None if forks and not launcher.fork_problem else self._spawn_command
             folder = str(self._config.invocation_params.dir)
-            self._clean = Source(launcher, command, environ, folder, collects_again=True)
+            self._clean = Source(launcher, command, environ, folder, self._args(), self.basetemp)
         return self._clean
 
     def close(self) -> None:
@@ -102,6 +109,13 @@ class Sources:
             if source is not None:
                 source.launcher.close()
         self._warm = self._clean = None
+
+    def _args(self) -> list[str]:
+        """With the world sizes, which a launcher may have given and which name the tests."""
+        sizes = ",".join(map(str, self._config.stash[OPTIONS].world_sizes))
+        limit = self._config.stash[OPTIONS].max_world_size
+        given = map(os.fspath, self._config.invocation_params.args)
+        return [f"--ddp-world-size={sizes}", f"--ddp-max-world-size={limit}", *given]
 
     def _fork_template(self, prepare: Callable[[], None], become_rank: Callable[[], object]) -> str:
         cuda = bool(self.inventory.gpus)
@@ -111,7 +125,7 @@ class Sources:
             return template.warm_up(prepare) or template.probe_fork(cuda=cuda)
 
         launcher = Launcher()
-        self._warm = Source(launcher, None, self._environ, self._cwd, collects_again=False)
+        self._warm = Source(launcher, None, self._environ, self._cwd, None, self.basetemp)
         launcher.fork_keeper(warm_up, become_rank)
         if launcher.fork_problem:
             self.close()

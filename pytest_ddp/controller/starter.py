@@ -2,20 +2,29 @@
 
 import itertools
 import os
+from dataclasses import dataclass
+from typing import Any
 
 import pytest
 
 from pytest_ddp.compat import coverage
-from pytest_ddp.compat import pytest as compat
-from pytest_ddp.controller.group import Group, GroupKind, StepResult
-from pytest_ddp.controller.sources import Sources
+from pytest_ddp.controller.cluster import Cluster
+from pytest_ddp.controller.group import Group, StepResult
+from pytest_ddp.controller.sources import Source, Sources
 from pytest_ddp.controller.watchdog import Deadline
 from pytest_ddp.core.environment import loopback_variables
 from pytest_ddp.core.messages import Join, Recollect
-from pytest_ddp.core.seats import local_seats
-from pytest_ddp.keys import CURRENT_ITEM, SETTINGS
+from pytest_ddp.core.seats import Seat, local_seats
+from pytest_ddp.keys import CURRENT_ITEM, SETTINGS, file_key
 from pytest_ddp.launch.launcher import START_TIMEOUT
-from pytest_ddp.launch.rendezvous import reserve_port
+from pytest_ddp.launch.rendezvous import hosted_store, reserve_port
+
+
+@dataclass(frozen=True)
+class _Plan:
+    seats: list[Seat]
+    sources: list[Source]
+    store: str | list[Any]
 
 
 class Starter:
@@ -23,28 +32,21 @@ class Starter:
         self._session = session
         config = session.config
         self.sources = Sources(config)
-        self.basetemp = compat.basetemp(config)
+        #: Set if a launcher has started pytest several times.
+        self.cluster: Cluster | None = None
         self._numbers = itertools.count()
         self._coverage = coverage.describe(contexts=config.getoption("cov_context", "") == "test")
 
-    def new_group(self, kind: GroupKind, *, single_use: bool) -> Group:
-        # A library may read its rank as it is imported, which the template has behind it.
-        source = self.sources.clean() if kind.env else self.sources.best()
-        return Group(kind, source, single_use=single_use)
-
     def start(self, group: Group, timeout: float) -> StepResult:
         """Start the ranks, and wait until they are connected."""
-        source, kind, number = group.source, group.kind, next(self._numbers)
+        kind, number = group.kind, next(self._numbers)
         port = group.resources.enter_context(reserve_port()).getsockname()[1]
-        store_path = os.path.join(source.launcher.scratch, f"store-{number}")
-        group.remove_at_close(store_path)
-        recollect = self._recollect(group.single_use) if source.collects_again else None
+        plan = self._spread(group) if kind.spread else self._local(group, number)
         joins = []
-        for seat in local_seats(kind.world_size, kind.env, group.lease.gpus if group.lease else ()):
-            rank = seat.rank
-            variables = seat.variables | loopback_variables(port, store_is_hosted=False)
+        for seat, source in zip(plan.seats, plan.sources, strict=True):
+            rank, base = seat.rank, source.basetemp
+            variables = seat.variables | self._rendezvous(group, rank, port)
             group.ranks.append(source.start(rank, variables))
-            basetemp = str(self.basetemp / f"ddp-{number}-rank{rank}") if self.basetemp else None
             joins.append(
                 Join(
                     rank=rank,
@@ -55,15 +57,41 @@ class Starter:
                     init=kind.init,
                     check_collectives=kind.check_collectives,
                     launcher=variables,
-                    store_path=store_path,
-                    basetemp=basetemp,
+                    store=plan.store,
+                    relay_port=source.relay_port,
+                    basetemp=str(base / f"ddp-{number}-rank{rank}") if base else None,
                     coverage=self._coverage,
-                    recollect=recollect,
+                    recollect=self._recollect(source, group.single_use),
                 )
             )
         return group.step(joins, Deadline.after(max(timeout, START_TIMEOUT)))
 
-    def _recollect(self, single_use: bool) -> Recollect:
+    def _local(self, group: Group, number: int) -> _Plan:
+        kind = group.kind
+        # A library may read its rank as it is imported, which the template has behind it.
+        source = self.sources.clean() if kind.env else self.sources.best()
+        store = os.path.join(source.launcher.scratch, f"store-{number}")
+        group.remove_at_close(store)
+        seats = local_seats(kind.world_size, kind.env, group.lease.gpus if group.lease else ())
+        return _Plan(seats, [source] * kind.world_size, store)
+
+    def _spread(self, group: Group) -> _Plan:
+        cluster, size = self.cluster, group.kind.world_size
+        assert cluster is not None
+        port = group.resources.enter_context(hosted_store(on_loopback=cluster.on_loopback))
+        sources = [self.sources.best(), *cluster.sources[: size - 1]]
+        return _Plan(
+            cluster.seats(size, on_gpus=group.kind.gpus > 0), sources, [cluster.host, port]
+        )
+
+    def _rendezvous(self, group: Group, rank: int, port: int) -> dict[str, str]:
+        if self.cluster is None or self.cluster.on_loopback or not group.kind.spread:
+            return loopback_variables(port, store_is_hosted=False)
+        return self.cluster.rendezvous(rank, port)
+
+    def _recollect(self, source: Source, single_use: bool) -> Recollect | None:
+        if source.args is None:
+            return None
         config, items = self._session.config, self._session.items
         wanted = [
             item
@@ -72,7 +100,7 @@ class Starter:
             or item is config.stash.get(CURRENT_ITEM, None)
         ]
         return Recollect(
-            args=[os.fspath(arg) for arg in config.invocation_params.args],
-            files=sorted({str(item.path) for item in wanted}),
+            args=source.args,
+            files=sorted({file_key(item) for item in wanted}),
             workerinput=getattr(config, "workerinput", None),
         )

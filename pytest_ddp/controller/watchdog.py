@@ -19,7 +19,6 @@ from pytest_ddp.core import stacks
 from pytest_ddp.core.messages import Choices, Draw, Failing, Message, Outcome, Release, Subtest
 from pytest_ddp.core.text import describe_exit
 from pytest_ddp.core.verdict import is_decisive
-from pytest_ddp.launch.launcher import Launcher
 from pytest_ddp.launch.streams import STACK_SIGNAL
 
 _TICK = 0.05
@@ -70,7 +69,6 @@ class Watchdog:
 
     def __init__(
         self,
-        launcher: Launcher,
         ranks: Sequence[RankProcess],
         step: int,
         doctor: Doctor | None,
@@ -78,7 +76,6 @@ class Watchdog:
         *,
         disturbed: bool,
     ) -> None:
-        self._launcher = launcher
         self._ranks = ranks
         self._step = step
         self._doctor = doctor
@@ -91,8 +88,9 @@ class Watchdog:
         self._left_at: float | None = None
         self._released_at: float | None = None
         self._readers = {process.requests.fileno(): process for process in ranks}
+        self._launchers = {process.launcher.channel.fileno(): process.launcher for process in ranks}
         self._poller = select.poll()
-        for fd in (*self._readers, launcher.channel.fileno()):
+        for fd in (*self._readers, *self._launchers):
             self._poller.register(fd, select.POLLIN)
 
     def wait(self, deadline: Deadline) -> Answers:
@@ -121,7 +119,7 @@ class Watchdog:
         if self._doctor is not None:
             self.answers.activity = self._doctor.activity(self.answers.outcomes.keys())
         for process in late:
-            self._launcher.signal(process.child, STACK_SIGNAL)
+            process.signal(STACK_SIGNAL)
         give_up = monotonic() + _STACK_TIMEOUT
         while monotonic() < give_up and not all(p.stacks.unread() for p in late):
             sleep(0.01)
@@ -140,8 +138,8 @@ class Watchdog:
             if fd in self._readers:
                 self._read_rank(self._readers[fd])
             else:
-                self._launcher.pump()
-                if not self._launcher.alive:
+                self._launchers[fd].pump()
+                if not self._launchers[fd].alive:
                     self._poller.unregister(fd)
         for process in [p for p in self._pending.values() if p.child.code is not None]:
             self._bury(process)
@@ -169,9 +167,8 @@ class Watchdog:
         if any(ready == fd for ready, _ in self._poller.poll(0)):
             return  # Its last words come first.
         assert process.child.code is not None
-        summary = describe_exit(process.child.code)
-        if not self._launcher.alive:
-            summary = "ended with its parent, pytest-ddp's keeper process, which was killed"
+        launcher = process.launcher
+        summary = describe_exit(process.child.code) if launcher.alive else launcher.loss
         if self._released_at is None:
             self._record(_fatal(process, summary, "Crash"))
         else:
@@ -224,7 +221,7 @@ class Watchdog:
     def _kill_stragglers(self, waited: float) -> None:
         for process in list(self._pending.values()):
             if waited > (_REPORT_GRACE if process.rank in self._reporting else _KILL_GRACE):
-                self._launcher.signal(process.child, signal.SIGKILL)
+                process.signal(signal.SIGKILL)
                 process.killed = True
                 self._record(Outcome(process.rank, "stopped", "killed, since it did not stop"))
 

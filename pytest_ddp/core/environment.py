@@ -1,5 +1,6 @@
 """The variables by which launchers tell a process who it is."""
 
+import re
 import sys
 from collections.abc import Mapping, Sequence
 
@@ -60,6 +61,11 @@ def with_wandb_rank(environ: Mapping[str, str], rank: int) -> dict[str, str]:
     if WANDB_ROOT in own and own.get("WANDB_BASE_URL") == own[WANDB_ROOT]:
         own["WANDB_BASE_URL"] += f"/rank/{rank}"
     return own
+
+
+def with_port(url: str, port: int) -> str:
+    """Unchanged for port 0."""
+    return re.sub(r":\d+", f":{port}", url, count=1) if port else url
 
 
 def rank_environ(base: Mapping[str, str], launcher: Mapping[str, str], rank: int) -> dict[str, str]:

@@ -59,6 +59,71 @@ class Exited(Message):
     code: int
 
 
+# Between the processes of a launcher. `Start`, `Signal` and `Exited` cross as well.
+
+
+@dataclass(frozen=True)
+class Hello(Message):
+    """An agent's first words, once it has collected."""
+
+    token: str
+    rank: int
+    node: str
+    #: A digest of each test file, and the tests in it.
+    tests: dict[str, list[str]]
+    errors: list[str]
+    gpus: list[str]
+    nccl: list[int]
+    #: Its ranks' arguments for pytest, if they have to collect again.
+    args: list[str] | None
+    basetemp: str | None
+    #: On its loopback; connections to it reach the current test's `wandb_server`.
+    relay_port: int
+    #: The one by which it reached the controller.
+    interface: str = ""
+
+
+@dataclass(frozen=True)
+class Welcome(Message):
+    #: A file that an agent sees only if the file system is shared.
+    probe: str
+
+
+@dataclass(frozen=True)
+class Ready(Message):
+    sees_probe: bool
+
+
+@dataclass(frozen=True)
+class Beat(Message):
+    """Says that the sender is alive."""
+
+
+@dataclass(frozen=True)
+class Carry(Message):
+    """Bytes for the socket or file of this name at the other end. With none, it has closed."""
+
+    name: str
+    payload: bytes = b""
+
+
+@dataclass(frozen=True)
+class Forward(Message):
+    """From now on, an agent's `Dial` leads to this port on the controller's loopback."""
+
+    port: int
+
+
+@dataclass(frozen=True)
+class Dial(Message):
+    name: str
+
+
+@dataclass(frozen=True)
+class Finish(Message):
+    code: int
+
+
 # Controller to rank.
 
 
@@ -67,7 +132,7 @@ class Recollect(Message):
     """What a new interpreter needs to collect the controller's tests."""
 
     args: list[str]
-    #: The test files worth importing.
+    #: The test files worth importing, as `file_key` names them.
     files: list[str]
     workerinput: dict[str, Any] | None
 
@@ -82,7 +147,10 @@ class Join(Message):
     init: bool
     check_collectives: bool
     launcher: dict[str, str]
-    store_path: str
+    #: A file's path, or a host and a port.
+    store: str | list[Any]
+    #: Where `wandb_server` is on this machine, if that is not the controller's.
+    relay_port: int
     basetemp: str | None
     coverage: dict[str, Any] | None
     recollect: Recollect | None
@@ -91,6 +159,7 @@ class Join(Message):
 @dataclass(frozen=True)
 class Setup(Message):
     test: str
+    #: Empty if the ranks share no file system.
     shared_tmp: str
     wandb_url: str = ""
 

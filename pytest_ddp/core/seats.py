@@ -1,5 +1,6 @@
 """Who each rank of a group is: its variables and its device."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -31,18 +32,40 @@ def local_seats(size: int, env: RankEnvironment | None, gpus: Sequence[str]) -> 
     seats = torchrun_seats([0] * size)
     if env is not None:
         seats = [Seat(r.rank, r.local_rank, r.node_rank, r.env) for r in env.ranks]
-    return [_on_gpu(seat, seats, gpus) for seat in seats] if gpus else seats
+    return [_on_gpu(seat, seats, gpus, gpus) for seat in seats] if gpus else seats
+
+
+def launched_gpus(visible: Sequence[Sequence[str]]) -> list[str]:
+    """A GPU for each of a launcher's processes, up to the first that sees none.
+
+    `visible` has what each sees: all of its node's, or those that a scheduler bound it to.
+    """
+    chosen: list[str] = []
+    for own in itertools.takewhile(bool, visible):
+        chosen.append(min(own, key=chosen.count))
+    return chosen
+
+
+def launched_seats(nodes: Sequence[str], visible: Sequence[Sequence[str]]) -> list[Seat]:
+    """For a launcher's processes on these nodes. `visible` is empty for the CPU."""
+    order = list(dict.fromkeys(nodes))
+    seats = torchrun_seats([order.index(node) for node in nodes])
+    if not (gpus := launched_gpus(visible)):
+        return seats
+    return [_on_gpu(seat, seats, gpus, own) for seat, own in zip(seats, visible, strict=True)]
 
 
 def sharing_variables(size: int, gpus: int) -> dict[str, str]:
     return {"NCCL_MULTI_RANK_GPU_ENABLE": "1"} if gpus < size else {}
 
 
-def _on_gpu(seat: Seat, seats: list[Seat], gpus: Sequence[str]) -> Seat:
+def _on_gpu(seat: Seat, seats: list[Seat], gpus: Sequence[str], allowed: Sequence[str]) -> Seat:
     """A rank sees its node's GPUs in order, so that `cuda:LOCAL_RANK` is its own."""
     own = gpus[seat.rank % len(gpus)]
     on_node = [gpus[s.rank % len(gpus)] for s in seats if s.node_rank == seat.node_rank]
-    visible = [own] if own.startswith("MIG-") else list(dict.fromkeys(on_node))
+    visible = (
+        [own] if own.startswith("MIG-") else [g for g in dict.fromkeys(on_node) if g in allowed]
+    )
     variables = {"CUDA_VISIBLE_DEVICES": ",".join(visible)}
-    variables |= sharing_variables(len(seats), len(gpus))
+    variables |= sharing_variables(len(seats), len(set(gpus)))
     return replace(seat, variables=seat.variables | variables, device=f"cuda:{visible.index(own)}")

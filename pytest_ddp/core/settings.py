@@ -51,6 +51,7 @@ class Options:
     require_gpus: bool = False
     share_gpu: bool = False
     gpu_wait: float = 1800.0
+    node_wait: float = 120.0
     #: Not below TMPDIR, which schedulers give each job its own of.
     lease_dir: str = "/tmp/pytest-ddp-gpus"
 

@@ -1,5 +1,6 @@
 """Messages, and file descriptors, over a stream socket."""
 
+import contextlib
 import os
 import select
 import socket
@@ -35,6 +36,10 @@ class Channel:
 
     def fileno(self) -> int:
         return self._socket.fileno()
+
+    @property
+    def own_address(self) -> str:
+        return str(self._socket.getsockname()[0])
 
     def send(self, message: Message, fds: Sequence[int] = ()) -> bool:
         """Returns False if the other end is gone, or has not read for `SEND_TIMEOUT`."""
@@ -76,6 +81,10 @@ class Channel:
 
     def is_closed(self) -> bool:
         return self.at_eof or any(events & select.POLLHUP for _, events in self._poller.poll(0))
+
+    def stop_sending(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         self._socket.close()

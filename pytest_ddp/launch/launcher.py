@@ -48,7 +48,9 @@ class Launcher:
 
     def __init__(self) -> None:
         #: A private folder on local disk, which the keeper removes.
-        self.scratch = tempfile.mkdtemp(prefix="pytest-ddp-")
+        self.scratch = ""
+        #: What is said of a child once the keeper is gone.
+        self.loss = "ended with its parent, pytest-ddp's keeper process, which was killed"
         self.fork_problem = "the template is not running"
         ours, self._theirs = socket.socketpair()
         self.channel = Channel(ours)
@@ -60,7 +62,7 @@ class Launcher:
 
     def spawn_keeper(self, environ: Mapping[str, str], modules: list[str], *, cuda: bool) -> None:
         """Make the keeper a new interpreter; with `modules`, one that forks clean ranks."""
-        fd = self._theirs.fileno()
+        self.scratch, fd = tempfile.mkdtemp(prefix="pytest-ddp-"), self._theirs.fileno()
         arguments = str(fd), str(os.getpid()), self.scratch, "cuda" * cuda, *modules
         process = subprocess.Popen(
             python_command("pytest_ddp.launch.keeper", *arguments),
@@ -78,7 +80,7 @@ class Launcher:
 
         `prepare` runs in it first, and returns what makes forked ranks unsafe, if anything.
         """
-        controller_pid = os.getpid()
+        self.scratch, controller_pid = tempfile.mkdtemp(prefix="pytest-ddp-"), os.getpid()
         template.stop_openmp_threads()
         sys.stdout.flush()
         sys.stderr.flush()
@@ -97,6 +99,11 @@ class Launcher:
         self._pid, self._keeper_ended = pid, lambda: _reaped(pid)
         self._theirs.close()
         self.wait_until(lambda: self._ready, START_TIMEOUT)
+
+    def hand_over(self, loss: str) -> socket.socket:
+        """The keeper's end, for a bridge to another machine."""
+        self.loss = loss
+        return self._theirs
 
     @property
     def alive(self) -> bool:

@@ -1,8 +1,10 @@
-"""Ports and stores on loopback, taken from the kernel so that no two runs share one."""
+"""Ports and stores, taken from the kernel so that no two runs share one."""
 
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from pytest_ddp.launch.meeting import listen
 
 
 def reserve_port() -> socket.socket:
@@ -14,11 +16,11 @@ def reserve_port() -> socket.socket:
 
 
 @contextmanager
-def hosted_store() -> Iterator[int]:
+def hosted_store(*, on_loopback: bool = True) -> Iterator[int]:
     """Serve a store, as torchrun's agent does, and give its port."""
     from torch.distributed import TCPStore
 
-    listener = socket.create_server(("127.0.0.1", 0))
+    listener = listen(0, on_loopback=on_loopback)
     port = listener.getsockname()[1]
     # Left to itself, TCPStore listens on every interface. It takes the descriptor over.
     store = TCPStore(

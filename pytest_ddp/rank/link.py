@@ -3,9 +3,11 @@
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from time import time
 from typing import TypeVar
 
+from pytest_ddp.compat import notices
 from pytest_ddp.core.messages import Choices, Draw, Exit, Failing, Message, Outcome
 from pytest_ddp.launch.channel import Channel
 from pytest_ddp.rank import outcomes
@@ -45,6 +47,8 @@ class Link:
         return None if place is None else outcomes.stopped(self.rank, place)
 
     def tell(self, message: Message) -> None:
+        if isinstance(message, Outcome) and self.watcher.step and (texts := notices.take()):
+            message = replace(message, warnings=[*message.warnings, *map(outcomes.notice, texts)])
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()

@@ -73,8 +73,8 @@ class _Recollection:
         assert arrival.join.recollect is not None
         self._arrival = arrival
         self._request = arrival.join.recollect
-        self._files = {Path(file) for file in self._request.files}
-        self._folders = {folder for file in self._files for folder in file.parents}
+        self._files: set[Path] = set()
+        self._folders: set[Path] = set()
         self._items: list[pytest.Item] = []
         self._errors: list[str] = []
 
@@ -92,6 +92,8 @@ class _Recollection:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
+        self._files = {session.config.rootpath / file for file in self._request.files}
+        self._folders = {folder for file in self._files for folder in file.parents}
         if self._request.workerinput is not None:
             vars(session.config).update(workerinput=self._request.workerinput, workeroutput={})
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from pytest_ddp.compat import notices
 from pytest_ddp.compat import torch as compat
 from pytest_ddp.core.messages import Join
 from pytest_ddp.launch import pickling
@@ -21,6 +22,7 @@ from pytest_ddp.rank.sockets import PeerSockets
 
 # The controller enforces the test's timeout; torch's must never come first.
 _TORCH_TIMEOUT = timedelta(days=1)
+_STORE_TIMEOUT = timedelta(seconds=60)
 # Subgroups stay alive, since libraries cache them. Each holds threads and sockets.
 _MAX_GROUPS = 32
 
@@ -30,7 +32,7 @@ class Membership:
         self._recorder = recorder
         self._join = join
         self.sockets = PeerSockets()
-        self._root_store: dist.Store = dist.FileStore(join.store_path, -1)
+        self._root_store = _open_store(join.store)
         self._root_store.set_timeout(_TORCH_TIMEOUT)
         self._store: dist.Store = self._root_store
         self._lives = 0
@@ -42,8 +44,15 @@ class Membership:
         self.context = RankContext(
             join.rank, join.local_rank, join.world_size, device, join.backend, self._gather
         )
-        compat.around_group_creation(self._connecting)
-        compat.serve_rendezvous(int(join.launcher["MASTER_PORT"]), self._next_store)
+        self._sees_groups = False
+        with notices.optional("the diagnosis of collectives and the reuse of ranks"):
+            compat.around_group_creation(self._connecting)
+            compat.groups_named(), compat.live_groups()
+            self._sees_groups = True
+        if recorder is not None and not self._sees_groups:
+            recorder.give_up()
+        with notices.optional("the rendezvous on loopback for init=False"):
+            compat.serve_rendezvous(int(join.launcher["MASTER_PORT"]), self._next_store)
 
     def connect(self) -> None:
         join, device = self._join, self.context.device
@@ -63,7 +72,8 @@ class Membership:
     def can_rejoin(self) -> bool:
         """NCCL's connections cannot be cut, and a fixture may know a subgroup by name alone."""
         join = self._join
-        return join.init and join.backend == "gloo" and len(compat.live_groups()) == 1
+        plain = self._sees_groups and join.init and join.backend == "gloo"
+        return plain and len(compat.live_groups()) == 1
 
     def leave(self) -> bool:
         """Destroy every group. Returns False if something still holds one, and so is broken."""
@@ -97,7 +107,7 @@ class Membership:
         """What must be equal on all ranks for the group to be reused; None forbids it."""
         if dist.group.WORLD is not self._default or torch.is_inference_mode_enabled():
             return None
-        if not gpu.is_sound(self.context.device):
+        if not (self._sees_groups and gpu.is_sound(self.context.device)):
             return None
         # Frameworks remember that they set a group up, even after they have destroyed it.
         allowed = 0 if scope_ended else self._groups_made_then
@@ -142,3 +152,10 @@ class Membership:
         parts = [torch.empty_like(tensor) for _ in range(join.world_size)]
         self._side_group.allgather([parts], [tensor]).wait()
         return parts
+
+
+def _open_store(address: str | list[Any]) -> dist.Store:
+    if isinstance(address, str):
+        return dist.FileStore(address, -1)
+    host, port = address
+    return dist.TCPStore(host, port, timeout=_STORE_TIMEOUT)

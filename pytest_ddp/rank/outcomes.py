@@ -100,6 +100,10 @@ def describe_warning(warning: warnings.WarningMessage) -> RankWarning:
     return RankWarning(str(warning.message), classes, warning.filename, warning.lineno)
 
 
+def notice(text: str) -> RankWarning:
+    return describe_warning(warnings.WarningMessage(text, pytest.PytestWarning, __file__, 1))
+
+
 def _expects_failure(item: pytest.Item) -> bool:
     owners = (getattr(item, "cls", None), getattr(item, "obj", None))
     return compat.is_unittest(item) and any(

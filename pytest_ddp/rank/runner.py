@@ -15,6 +15,7 @@ import pytest
 
 from pytest_ddp.compat import pytest as compat
 from pytest_ddp.compat.coverage import RankCoverage
+from pytest_ddp.core.environment import with_port
 from pytest_ddp.core.messages import (
     Call,
     Outcome,
@@ -53,11 +54,13 @@ class Runner:
         link: Link,
         membership: Membership,
         coverage: RankCoverage | None,
+        relay_port: int,
     ) -> None:
         self._items = items
         self._link = link
         self._membership = membership
         self._coverage = coverage
+        self._relay_port = relay_port
         self.isolation = Isolation(membership)
         self._item: pytest.Item | None = None
         self._last_outcome = Outcome(link.rank, "passed")
@@ -72,8 +75,8 @@ class Runner:
             self._link.tell(Outcome(self._link.rank, "failed", _NOT_COLLECTED, fatal=True))
             return
         self._item = item.config.stash[CURRENT_ITEM] = item
-        item.stash[SHARED_TMP] = Path(request.shared_tmp)
-        item.stash[WANDB_URL] = request.wandb_url
+        item.stash[SHARED_TMP] = Path(request.shared_tmp) if request.shared_tmp else None
+        item.stash[WANDB_URL] = with_port(request.wandb_url, self._relay_port)
         self._failed_subtests, self._properties_sent = [], 0
         compat.prepare_item(item)
         self.isolation.generators.seed(item.nodeid)

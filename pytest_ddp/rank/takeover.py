@@ -16,7 +16,7 @@ from pytest_ddp.launch.streams import STACK_SIGNAL, RankFds
 #: Plugins whose work the controller does for the whole test.
 _CONTROLLERS_PLUGINS = (
     CONTROLLER_NAME, "timeout", "rerunfailures", "faulthandler", "pdbtrace", "pdbinvoke",
-    "_cov", "_cov_contexts",
+    "ddp-launched", "_cov", "_cov_contexts",
 )  # fmt: skip
 #: Hooks by which plugins write reports, or talk to xdist.
 _REPORTING_HOOKS = (

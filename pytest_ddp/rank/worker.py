@@ -66,7 +66,7 @@ def _work(
     link = Link(join.rank, channel, watcher)
     membership.connect()
     coverage = RankCoverage(join.coverage) if join.coverage else None
-    runner = Runner(items, link, membership, coverage)
+    runner = Runner(items, link, membership, coverage, join.relay_port)
     executor = Executor(link, membership, join.launcher, coverage)
     config.pluginmanager.register(runner, "ddp-runner")
     config.pluginmanager.register(runner.isolation, "ddp-isolation")

@@ -1,13 +1,13 @@
 """The `virtual_devices` context manager, and copies between its devices."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
 from torch.nn.parallel import gather, parallel_apply
 
-from pytest_ddp.compat import data_parallel
+from pytest_ddp.compat import data_parallel, notices
 from pytest_ddp.core.descriptions import require_count
 from pytest_ddp.virtual.backward import with_backward_check, with_backward_threads
 
@@ -24,7 +24,9 @@ def virtual_devices(n: int) -> Iterator[None]:
         with_backward_threads(parallel_apply),
         with_backward_check(gather, _require_block),
     )
-    with data_parallel.on_cpu(n, _Copies, apply, merge):
+    with ExitStack() as stack:
+        with notices.required("virtual_devices"):
+            stack.enter_context(data_parallel.on_cpu(n, _Copies, apply, merge))
         yield
 
 

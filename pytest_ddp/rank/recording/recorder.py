@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from pytest_ddp.compat import dispatcher
+from pytest_ddp.compat import dispatcher, notices
 from pytest_ddp.compat.stdlib import thread_frame
 from pytest_ddp.compat.torch import NewGroup
 from pytest_ddp.core.collectives.explanation import DEFAULT_GROUP, GATHER_GROUP
@@ -42,7 +42,18 @@ class Recorder:
         self._blocked_in: int | None = None
         self._sample: tuple[object, float, float] = (None, 0.0, 0.0)
         self._standing_since = 0.0
-        dispatcher.observe(OPERATORS, self._observe)
+        self._has_given_up = False
+        try:
+            dispatcher.observe(OPERATORS, self._observe)
+        except (*notices.MOVED, RuntimeError) as error:
+            self.give_up(error)
+
+    def give_up(self, error: Exception | None = None) -> None:
+        """Tell the controller that the records prove nothing."""
+        self._journal.note(b"X\n")
+        self._has_given_up = True
+        if error is not None:
+            notices.turn_off("the diagnosis of collectives", error)
 
     @contextmanager
     def creating(self, new: NewGroup) -> Iterator[None]:
@@ -72,6 +83,8 @@ class Recorder:
 
     def end_step(self) -> None:
         self._journal.set_state(b"R\n", as_of=self._journal.serial)
+        if self._has_given_up:  # Again, since the controller may have started afresh.
+            self.give_up()
         if threading.active_count() > 2 and users_threads():
             self._journal.note(b"T\n")
 
@@ -98,19 +111,36 @@ class Recorder:
 
     def _observe(self, name: str, arguments: dict[str, Any], proceed: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
+        found = None
+        try:
+            found = None if self._has_given_up else self._understand(name, arguments)
+        except notices.MOVED as error:
+            self.give_up(error)
+        if found is None:
+            return proceed()
+        group, line, queued = found
+        if name == "monitored_barrier_":
+            with self._blocking("monitored_barrier", group):
+                return proceed()
+        if queued:  # NCCL connects within a group's first call, which so may never return.
+            self._confirm(line)
+            return proceed()
+        self._journal.announce(line)
+        result = proceed()  # If it refuses the arguments, the call was never made.
+        self._confirm(line)
+        return result
+
+    def _understand(
+        self, name: str, arguments: dict[str, Any]
+    ) -> tuple[GroupId, bytes, bool] | None:
+        """The call's group, its line for the journal, and whether the backend only queues it."""
         handle = dispatcher.unbox_group(arguments["process_group"])
         group_name = handle.group_name
         group = self._groups.get(group_name) or self._look_up(handle)
-        if group is None:
-            return proceed()
-        kind, traffic = OPERATORS[name]
-        if kind == "monitored_barrier":
-            with self._blocking(kind, group):
-                return proceed()
         boxed, peer = arguments.get("reduce_op"), peer_in_group(arguments)
-        if peer is not None and not 0 <= peer < len(group.members):
-            return proceed()  # torch refuses it.
-        queued = group_name in self._queued_groups
+        if group is None or (peer is not None and not 0 <= peer < len(group.members)):
+            return None  # torch refuses such a peer.
+        (kind, traffic), queued = OPERATORS[name], group_name in self._queued_groups
         line = self._define(
             kind,
             group,
@@ -119,13 +149,7 @@ class Recorder:
             None if peer is None else group.members[peer],
             0 if queued else arguments.get("tag", 0),  # NCCL ignores tags.
         )
-        if queued:  # NCCL connects within a group's first call, which so may never return.
-            self._confirm(line)
-            return proceed()
-        self._journal.announce(line)
-        result = proceed()  # If it refuses the arguments, the call was never made.
-        self._confirm(line)
-        return result
+        return group, line, queued
 
     @contextmanager
     def _blocking(self, kind: str, group: GroupId) -> Iterator[None]:

@@ -38,6 +38,8 @@ class Request:
     #: Below the service's root.
     path: str
     body: bytes
+    #: The service's root as the client knows it, which on another machine is a relay's.
+    url: str
     #: Tells the writers of a shared run apart.
     client_id: str = ""
 
@@ -63,8 +65,7 @@ class _Action:
 
 
 class App:
-    def __init__(self, url: str) -> None:
-        self._url = url
+    def __init__(self) -> None:
         self._lock = threading.RLock()
         self._reset()
 
@@ -95,7 +96,7 @@ class App:
         prefix = _RANK.match(request.path)
         path = request.path[prefix.end() :] if prefix else request.path
         rank = int(prefix[1]) if prefix else None
-        caller = Caller(self._store, rank, self._url + (prefix[0] if prefix else ""))
+        caller = Caller(self._store, rank, request.url + (prefix[0] if prefix else ""))
         if path.startswith("/control/"):
             return Reply(200, _json(self._control(request.method, path[9:], request.body)))
         if request.method == "GET" and path[7:] in self._store.blobs:

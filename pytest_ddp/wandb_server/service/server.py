@@ -1,6 +1,7 @@
 """HTTP on loopback."""
 
 import contextlib
+import re
 import secrets
 import select
 import socket
@@ -33,7 +34,7 @@ class Service(socketserver.ThreadingTCPServer):
         # A secret root keeps out other users, and a late client of an earlier test on this port.
         self.root = "/" + secrets.token_hex(6)
         self.url = f"http://127.0.0.1:{self.server_address[1]}{self.root}"
-        self.app = App(self.url)
+        self.app = App()
         self.stopping = threading.Event()
         self._connections: set[socket.socket] = set()
         self._thread = threading.Thread(target=self._serve, name="wandb_server", daemon=True)
@@ -100,7 +101,10 @@ class _Handler(BaseHTTPRequestHandler):
         except (ValueError, zlib.error) as error:
             raise Refusal(400, f"malformed body ({error})") from None
         client_id = self.headers.get("X-WANDB-ASYNC-CLIENT-ID", "")
-        return Request(self.command, path.removeprefix(self.server.root), body, client_id)
+        url, host = self.server.url, self.headers.get("Host", "")
+        if re.fullmatch(r"127\.0\.0\.1:\d+", host):
+            url = f"http://{host}{self.server.root}"
+        return Request(self.command, path.removeprefix(self.server.root), body, url, client_id)
 
     def _body(self) -> bytes:
         if self.headers.get("Transfer-Encoding", "").lower() == "chunked":

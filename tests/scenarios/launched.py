@@ -1,0 +1,65 @@
+import ctypes
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import wandb
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+
+def test_ordinary():
+    assert "RANK" not in os.environ
+    Path("ordinary").touch(exist_ok=False)
+
+
+def test_the_launcher_gives_the_size(ddp, ddp_tmp_path, record_property):
+    dist.all_reduce(total := torch.tensor(1))
+    (ddp_tmp_path / str(ddp.rank)).touch()
+    nodes = ddp.gather(int(os.environ["GROUP_RANK"]))
+    assert total == len(list(ddp_tmp_path.iterdir())) == 3
+    record_property("nodes", nodes)
+
+
+def test_crash(ddp):
+    print("last words")
+    if ddp.rank == 2:
+        ctypes.string_at(0)
+    dist.barrier()
+
+
+def test_deadlock(ddp):
+    if ddp.rank != 1:
+        dist.barrier()
+
+
+@pytest.mark.ddp(world_size=[2, 4])
+def test_sizes(ddp):
+    assert ddp.gather(ddp.rank) == [0, 1]
+
+
+@pytest.mark.ddp(init=False)
+def test_own_group(ddp):
+    dist.init_process_group("gloo")
+    dist.barrier()
+
+
+@settings(max_examples=5, database=None)
+@given(number=st.integers())
+def test_property(ddp, number):
+    assert ddp.gather(number) == [number] * 3
+
+
+def test_wandb(ddp, wandb_server):
+    with wandb.init() as run:
+        run.log_artifact(__file__, f"source-{ddp.rank}")
+    dist.barrier()
+    own = next(run for run in wandb_server.runs if run.rank == ddp.rank)
+    assert list(own.artifacts[0].files.values()) == [Path(__file__).read_bytes()]
+    assert len(wandb_server.runs) == 3
+
+
+def test_driven(ddp_group):
+    assert ddp_group.using(world_size=2).run(dist.get_rank) == [0, 1]

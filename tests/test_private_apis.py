@@ -1,0 +1,56 @@
+"""On a torch whose private APIs have moved, a feature turns off and the run goes on."""
+
+import pytest
+
+TESTS = """
+    import pytest, torch, torch.distributed as dist
+    from pytest_ddp import virtual_devices
+
+    @pytest.mark.ddp(check_sync=True)
+    def test_sound(ddp):
+        dist.all_reduce(tensor := torch.ones(1, device=ddp.device))
+        assert tensor == 2
+
+    def test_broken(ddp):
+        assert ddp.rank == 0
+        dist.barrier()
+
+    def test_next(ddp):
+        assert ddp.gather(ddp.rank) == [0, 1]
+
+    def test_virtual():
+        with virtual_devices(2):
+            pass
+"""
+MOVES = {
+    "at the start": """
+        import importlib, torch._dynamo, torch.distributed.distributed_c10d as c10d
+        from torch.nn.parallel import DistributedDataParallel
+
+        helper = c10d._new_process_group_helper
+        c10d._new_process_group_helper = lambda *args, **kwargs: helper(*args, **kwargs)
+        del torch._C._dispatch_keyset_full_after, DistributedDataParallel._ddp_init_helper
+        del importlib.import_module("torch.distributed.rendezvous")._create_c10d_store
+        del importlib.import_module("torch.nn.parallel.data_parallel")._get_all_device_indices
+    """,
+    "in a call": """
+        import torch.distributed as dist
+
+        del dist.ProcessGroup.unbox
+    """,
+}
+
+
+@pytest.mark.parametrize("when", MOVES)
+def test_the_verdicts_stand(project, when):
+    project.write("conftest.py", MOVES[when])
+    project.write("test_it.py", TESTS)
+    run = project.run("--ddp-timeout=60")
+    run.expect("test_sound", "passed")
+    run.expect("test_broken", "failed", "rank 1: assert 1 == 0")
+    run.expect("test_next", "passed")
+    assert "has turned off the diagnosis of collectives, since a private API" in run.output
+    if when == "at the start":
+        assert "has turned off check_sync" in run.output
+        assert "has turned off the rendezvous on loopback" in run.output
+        run.expect("test_virtual", "skipped", "has turned off virtual_devices")

@@ -1,0 +1,82 @@
+"""pytest under a real Slurm."""
+
+import shlex
+import sys
+
+import pytest
+import slurm
+
+pytestmark = pytest.mark.skipif(not slurm.IS_AVAILABLE, reason="needs root, Slurm and munge")
+PYTEST = [sys.executable, "-m", "pytest", "--ddp-backend=gloo"]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with slurm.running() as variables:
+        yield variables
+
+
+def test_srun_on_two_nodes(project, cluster):
+    project.write(
+        "test_it.py",
+        """
+        import os
+
+        def test_ordinary():
+            open("once", "x").close()
+
+        def test_exit(ddp):
+            if ddp.rank == 1:
+                os._exit(0)
+
+        def test_cyclic(ddp):
+            assert ddp.gather((os.environ["GROUP_RANK"], ddp.local_rank)) == [
+                ("0", 0), ("1", 0), ("0", 1)
+            ]
+        """,
+    )
+    run = project.command("srun", "-N2", "-n3", "-m", "cyclic", *PYTEST, env=cluster)
+    assert run.stdout.count("1 failed, 2 passed") == 1, run.stdout
+    assert "3 processes of srun on 2 nodes" in run.stdout
+    assert "rank 1: exited with code 0" in run.stdout
+    assert run.returncode == 1
+
+
+def test_a_lone_pytest_in_a_batch_script_and_the_duplicate_runs(project, cluster):
+    """The children of a batch script really inherit SLURM_PROCID=0, as in the report."""
+    project.write(
+        "train.py",
+        """
+        import os, subprocess, sys
+        from lightning_fabric.utilities.rank_zero import rank_zero_only
+        import wandb
+
+        first = "CHILD" not in os.environ
+        if first:  # As a launcher that gives its child's rank in an argument does.
+            extra = {"LOCAL_RANK": "1"} if sys.argv[1] == "remedy" else {}
+            child = subprocess.Popen([sys.executable, *sys.argv], env={**os.environ, **extra, "CHILD": ""})
+        rank_zero_only(lambda: wandb.init().finish())()
+        sys.exit(child.wait(300) if first else 0)
+        """,
+    )
+    project.write(
+        "test_it.py",
+        """
+        import os, subprocess, sys, pytest
+
+        def test_ranks(ddp):
+            assert ddp.gather(os.environ["RANK"]) == ["0", "1"]
+            assert "SLURM_PROCID" not in os.environ
+
+        @pytest.mark.parametrize(("mode", "runs"), [("bug", 2), ("remedy", 1)])
+        def test_runs(wandb_server, mode, runs):
+            assert (os.environ["SLURM_PROCID"], os.environ["SLURM_NTASKS"]) == ("0", "4")
+            subprocess.run([sys.executable, "train.py", mode], check=True, timeout=300)
+            assert len(wandb_server.runs) == runs
+        """,
+    )
+    sbatch = ["sbatch", "--wait", "-n4", "--output=job.log", f"--wrap={shlex.join(PYTEST)}"]
+    run = project.command(*sbatch, env=cluster)
+    output = (project.path / "job.log").read_text()
+    assert run.returncode == 0, output
+    assert "3 passed" in output

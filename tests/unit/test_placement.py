@@ -1,0 +1,71 @@
+"""Choosing backends and GPUs, for a stand-in list of devices."""
+
+from dataclasses import replace
+
+import pytest
+
+from pytest_ddp.core.launchers.environment import RankEnvironment
+from pytest_ddp.core.placement import Inventory, place
+from pytest_ddp.core.seats import launched_seats, local_seats
+from pytest_ddp.core.settings import Options, Settings
+
+TWO = Inventory(("GPU-a", "GPU-b"), (2, 30, 1))
+ONE = replace(TWO, gpus=("GPU-a",))
+SHARE, REQUIRE = Options(share_gpu=True), Options(require_gpus=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "inventory", "expected", "words"),
+    [
+        (Settings(2, "auto"), Options(), TWO, ("nccl", 2), "2 GPUs found"),
+        (Settings(3, "auto"), Options(), TWO, ("gloo", 0), "2 GPUs found"),
+        (Settings(2, "gloo"), REQUIRE, TWO, ("gloo", 0), "as asked"),
+        (Settings(2, "gloo", device="cuda"), Options(), TWO, ("gloo", 2), "2 GPUs"),
+        (Settings(2, "auto"), SHARE, ONE, ("nccl", 1), "shared"),
+        (Settings(2, "auto"), SHARE, replace(ONE, nccl=(2, 27)), ("gloo", 1), "2.27 cannot share"),
+        (Settings(2, "auto"), SHARE, Inventory(), ("gloo", 0), "no GPUs"),
+        (Settings(1, "auto"), Options(), replace(TWO, gpus=("MIG-a",)), ("gloo", 1), "MIG"),
+    ],
+)
+def test_placement(settings, options, inventory, expected, words):
+    placement = place(settings, options, inventory)
+    assert (placement.backend, placement.gpus, placement.obstacle) == (*expected, "")
+    assert words in placement.reason
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "inventory", "words"),
+    [
+        (Settings(4, "nccl"), Options(), TWO, "a GPU for each of 4 ranks; 2 GPUs found"),
+        (Settings(2, "auto"), REQUIRE, ONE, "1 GPU found (--ddp-share-gpu"),
+        (Settings(2, "nccl"), SHARE, replace(ONE, nccl=(2, 27)), "cannot share"),
+    ],
+)
+def test_obstacle(settings, options, inventory, words):
+    assert words in place(settings, options, inventory).obstacle
+
+
+def views(seats):
+    return [(seat.variables["CUDA_VISIBLE_DEVICES"], seat.device) for seat in seats]
+
+
+def test_the_local_rank_names_the_gpu():
+    assert views(local_seats(2, None, "ab")) == [("a,b", "cuda:0"), ("a,b", "cuda:1")]
+    nodes = RankEnvironment("torchrun", [1, 1])
+    assert views(local_seats(2, nodes, "ab")) == [("a", "cuda:0"), ("b", "cuda:0")]
+    assert views(local_seats(2, None, ["MIG-a", "MIG-b"]))[1] == ("MIG-b", "cuda:0")
+    shared = local_seats(2, None, "a")
+    assert views(shared) == [("a", "cuda:0")] * 2
+    assert shared[1].variables["NCCL_MULTI_RANK_GPU_ENABLE"] == "1"
+
+
+def test_a_launchers_processes_take_gpus_that_they_see():
+    cyclic = launched_seats("xyxy", ["ab", "cd", "ab", "cd"])
+    assert views(cyclic) == [
+        ("a,b", "cuda:0"),
+        ("c,d", "cuda:0"),
+        ("a,b", "cuda:1"),
+        ("c,d", "cuda:1"),
+    ]
+    assert [seat.local_rank for seat in cyclic] == [0, 0, 1, 1]
+    assert views(launched_seats("xx", ["a", "b"])) == [("a", "cuda:0"), ("b", "cuda:0")]
