@@ -193,7 +193,7 @@ TWO_HOSTS = """
 
 
 def can_make_hosts():
-    probe = ["unshare", "--net", "--mount", "ip", "link", "add", "a", "type", "veth"]
+    probe = ["unshare", "--net", "--mount", "ip", "link", "add", "first", "type", "veth"]
     tools = all(map(shutil.which, ("ip", "unshare", "nsenter"))) and os.geteuid() == 0
     return tools and not subprocess.run(probe, capture_output=True, timeout=60).returncode
 

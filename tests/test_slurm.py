@@ -44,19 +44,24 @@ def test_srun_on_two_nodes(project, cluster):
 
 def test_a_lone_pytest_in_a_batch_script_and_the_duplicate_runs(project, cluster):
     """The children of a batch script really inherit SLURM_PROCID=0, as in the report."""
+    pytest.importorskip("lightning")
     project.write(
         "train.py",
         """
         import os, subprocess, sys
-        from lightning_fabric.utilities.rank_zero import rank_zero_only
-        import wandb
 
-        first = "CHILD" not in os.environ
-        if first:  # As a launcher that gives its child's rank in an argument does.
-            extra = {"LOCAL_RANK": "1"} if sys.argv[1] == "remedy" else {}
-            child = subprocess.Popen([sys.executable, *sys.argv], env={**os.environ, **extra, "CHILD": ""})
-        rank_zero_only(lambda: wandb.init().finish())()
-        sys.exit(child.wait(300) if first else 0)
+        rank = int(sys.argv[2])
+        if rank == 0:
+            child = subprocess.Popen([sys.executable, __file__, sys.argv[1], "1"])
+        if sys.argv[1] == "remedy":
+            os.environ["RANK"] = str(rank)
+        import torch, wandb
+        from lightning.pytorch.loggers import WandbLogger
+
+        os.environ["RANK"] = str(rank)
+        WandbLogger().watch(torch.nn.Linear(1, 1))
+        wandb.finish()
+        sys.exit(child.wait(300) if rank == 0 else 0)
         """,
     )
     project.write(
@@ -71,7 +76,7 @@ def test_a_lone_pytest_in_a_batch_script_and_the_duplicate_runs(project, cluster
         @pytest.mark.parametrize(("mode", "runs"), [("bug", 2), ("remedy", 1)])
         def test_runs(wandb_server, mode, runs):
             assert (os.environ["SLURM_PROCID"], os.environ["SLURM_NTASKS"]) == ("0", "4")
-            subprocess.run([sys.executable, "train.py", mode], check=True, timeout=300)
+            subprocess.run([sys.executable, "train.py", mode, "0"], check=True, timeout=300)
             assert len(wandb_server.runs) == runs
         """,
     )

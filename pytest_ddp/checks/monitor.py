@@ -62,7 +62,7 @@ def watching_replicas() -> Iterator[None]:
         stack.enter_context(register_optimizer_step_pre_hook(watch.before_step))
         stack.enter_context(register_optimizer_step_post_hook(watch.after_step))
         yield
-    found = [error for circle in watch.circles.values() if (error := circle.hand_in())]
+    found = [fork for circle in watch.circles.values() if (fork := circle.hand_in())]
     if found:
         raise found[0]
 

@@ -32,7 +32,9 @@ def local_seats(size: int, env: RankEnvironment | None, gpus: Sequence[str]) -> 
     seats = torchrun_seats([0] * size)
     if env is not None:
         seats = [Seat(r.rank, r.local_rank, r.node_rank, r.env) for r in env.ranks]
-    return [_on_gpu(seat, seats, gpus, gpus) for seat in seats] if gpus else seats
+    if gpus:
+        return [_on_gpu(seat, seats, gpus, gpus) for seat in seats]
+    return seats if env else list(map(_on_cpu, seats))
 
 
 def launched_gpus(visible: Sequence[Sequence[str]]) -> list[str]:
@@ -51,12 +53,17 @@ def launched_seats(nodes: Sequence[str], visible: Sequence[Sequence[str]]) -> li
     order = list(dict.fromkeys(nodes))
     seats = torchrun_seats([order.index(node) for node in nodes])
     if not (gpus := launched_gpus(visible)):
-        return seats
+        return list(map(_on_cpu, seats))
     return [_on_gpu(seat, seats, gpus, own) for seat, own in zip(seats, visible, strict=True)]
 
 
 def sharing_variables(size: int, gpus: int) -> dict[str, str]:
     return {"NCCL_MULTI_RANK_GPU_ENABLE": "1"} if gpus < size else {}
+
+
+def _on_cpu(seat: Seat) -> Seat:
+    """Without it, accelerate and transformers call every rank process 0 of 1, and say nothing."""
+    return replace(seat, variables=seat.variables | {"ACCELERATE_USE_CPU": "true"})
 
 
 def _on_gpu(seat: Seat, seats: list[Seat], gpus: Sequence[str], allowed: Sequence[str]) -> Seat:

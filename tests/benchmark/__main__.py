@@ -7,6 +7,7 @@ from pathlib import Path
 import faults
 import harnesses
 import scale
+import wandb_service
 
 SECTIONS = {
     "harnesses": harnesses.compare,
@@ -15,6 +16,8 @@ SECTIONS = {
     "soak": scale.soak,
     "faults": faults.latency,
     "volume": faults.volume,
+    "wandb": wandb_service.against_offline,
+    "wandb-rows": wandb_service.volume,
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -43,14 +43,15 @@ def soak(folder, rounds):
         step()
         if number % 1000 == 0 and ddp.rank == 0:
             import psutil
-            controller, template = (p.pid for p in reversed(psutil.Process().parents()[:2]))
-            print("RESULT", time.perf_counter(), family_pss(controller), family_pss(template))
+            rank = psutil.Process()
+            sizes = (one.memory_info().rss / 1e6 for one in (rank.parents()[1], rank))
+            print("RESULT", time.perf_counter(), *sizes)
     """
     rows = marked(run(folder, [*OURS, "-s", write(folder, "soak", IMPORTS + body)])[1], "RESULT")
-    print("tests  ms per test  PSS of all processes  of template and ranks")
+    print("tests  ms per test  RSS of the controller  RSS of rank 0")
     for index, (now, total, ranks) in enumerate(rows[1:]):
         each = now - rows[index][0]
-        print(f"{(index + 1) * 1000:5}  {each:11.2f}  {total:17.0f} MB  {ranks:18.0f} MB")
+        print(f"{(index + 1) * 1000:5}  {each:11.2f}  {total:18.0f} MB  {ranks:10.0f} MB")
 
 
 def collectives(folder, rounds):

@@ -1,0 +1,41 @@
+name: CPU
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: cpu-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  tox:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { python: "3.11", env: lint }
+          - { python: "3.10", env: oldest }
+          - { python: "3.11", env: tests }
+          - { python: "3.13", env: torch214 }
+          - { python: "3.11", env: wandb022 }
+          - { python: "3.11", env: releases }
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v7
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v7
+        with:
+          python-version: ${{ matrix.python }}
+      - run: sudo .ci/install-launchers
+      - run: .ci/tox -e "$TOX_ENVIRONMENT"
+        env:
+          TOX_ENVIRONMENT: ${{ matrix.env }}

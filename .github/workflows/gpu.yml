@@ -1,0 +1,25 @@
+name: GPU
+
+# No pull request starts this: a fork's code must not run on a machine of yours. A fork can edit
+# this file in its pull request, so also restrict the runner; docs/gpus.md says how.
+on:
+  push:
+    branches: [main]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  nccl:
+    # Set this repository variable to "true" once a runner with two GPUs is registered.
+    if: vars.HAS_GPU_RUNNER == 'true'
+    runs-on: [self-hosted, linux, gpu]
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v7
+        with:
+          persist-credentials: false
+      - run: >-
+          .ci/tox -e tests -- --ddp-require-gpus --junitxml=junit.xml
+          tests/test_gpus.py pytest_ddp/regressions docs/examples

@@ -1,0 +1,73 @@
+"""The manual's examples run, its reports are real, and it names all that is public."""
+
+import re
+
+import pytest
+from harness import REPOSITORY
+
+import pytest_ddp
+from pytest_ddp import checks, strategies
+
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+MANUAL = "\n".join(page.read_text() for page in PAGES)
+BLOCK = re.compile(r"(<!-- fails -->\n)?```python\n(.*?)```(?(1).*?```text\n(.*?)```)", re.DOTALL)
+EXAMPLES = {
+    f"{page.stem.replace('-', '_')}_{number}": (found[2], found[3])
+    for page in PAGES
+    for number, found in enumerate(BLOCK.finditer(page.read_text()))
+}
+
+
+@pytest.fixture(scope="module")
+def run(new_project):
+    project = new_project()
+    project.write(
+        "conftest.py",
+        """
+        from hypothesis import settings
+
+        settings.register_profile("seeded", derandomize=True, database=None)
+        settings.load_profile("seeded")
+        """,
+    )
+    for name, (code, _) in EXAMPLES.items():
+        project.write(f"{name}/__init__.py", "")
+        project.write(f"{name}/test_train.py", code)
+    return project.run("--ddp-backend=gloo")
+
+
+def test_no_two_examples_share_a_name():
+    names = [name for code, _ in EXAMPLES.values() for name in re.findall(r"def (test_\w+)", code)]
+    assert len(names) == len(set(names)) > 20
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example(run, name):
+    code, report = EXAMPLES[name]
+    tests = re.findall(r"def (test_\w+)", code)
+    results = [run[key] for key in run.results if re.sub(r".*::|\[.*", "", key) in tests]
+    assert len(results) >= len(tests) > 0, run.output
+    for result in results:
+        assert result.outcome == ("failed" if report else "passed"), result.text
+        text = result.text.replace(f"{name}/", "")
+        for line in (report or "").splitlines():
+            assert re.search(".*".join(map(re.escape, line.split("..."))), text), text
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_everything_public_is_documented(project):
+    options = set(re.findall(r"--ddp-[a-z-]+", project.run("--help").output))
+    cases = (REPOSITORY / "pytest_ddp" / "regressions").glob("test_*.py")
+    names = [*pytest_ddp.__all__, *checks.__all__, *strategies.__all__, *options]
+    names += [path.stem.removeprefix("test_") for path in cases]
+    assert len(options) > 10
+    assert [name for name in names if name not in MANUAL] == []
