@@ -6,7 +6,7 @@ import pytest
 
 from pytest_ddp.compat import pytest as compat
 from pytest_ddp.core import settings
-from pytest_ddp.core.launchers.detection import detect
+from pytest_ddp.core.launchers.detection import Launch, detect
 from pytest_ddp.core.settings import Options, SettingError
 from pytest_ddp.keys import IS_RANK, LAUNCH, OPTIONS
 
@@ -44,20 +44,26 @@ def read(config: pytest.Config) -> None:
     """Put the options, and the launch if there is one, into the stash."""
     try:
         mode = settings.one_of(*_value(config, "launcher", "auto"), settings.LAUNCHER_MODES)
-        launch = None if IS_RANK in config.stash else detect(os.environ, mode)
+        launch = (
+            None if IS_RANK in config.stash else detect(os.environ, mode, at_terminal=os.isatty(1))
+        )
         if launch is not None:
             config.stash[LAUNCH] = launch
-        config.stash[OPTIONS] = _read(config, launch.size if launch else 0)
+        config.stash[OPTIONS] = _read(config, launch)
     except SettingError as error:
         raise pytest.UsageError(str(error)) from None
 
 
-def _read(config: pytest.Config, launched: int) -> Options:
+def _read(config: pytest.Config, launch: Launch | None) -> Options:
     source, text = _value(config, "max-world-size", str(Options.max_world_size))
-    limit = max(launched, settings.world_size(source, settings.number(text, int)))
+    limit = max(
+        launch.size if launch else 1, settings.world_size(source, settings.number(text, int))
+    )
     sizes = settings.world_sizes(*_value(config, "world-size", "2"), limit)
+    launched = (launch.size,) if launch and not config.getoption("ddp_world_size") else sizes
     return Options(
-        world_sizes=(launched,) if launched and not config.getoption("ddp_world_size") else sizes,
+        world_sizes=launched,
+        driven_sizes=launched if launch and launch.on_one_node else sizes,
         backends=settings.backends(*_value(config, "backend", "auto")),
         timeout=_seconds(config, "timeout"),
         start_method=settings.one_of(

@@ -91,4 +91,5 @@ def _variants(item: pytest.Item) -> list[Settings]:
                 "write, for example, ddp(world_size=2)"
             )
         arguments.update(marker.kwargs)
-    return variants(item.config.stash[OPTIONS], arguments)
+    driven = compat.uses_fixture(item, "ddp_group", FIXTURES_MODULE)
+    return variants(item.config.stash[OPTIONS], arguments, driven=driven)

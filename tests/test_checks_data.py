@@ -63,6 +63,8 @@ SOUND = {
     "a bare sampler": lambda: DistributedSampler(DATA),
     "batches": lambda: DataLoader(DATA, batch_sampler=BatchSampler(loader().sampler, 4, False)),
     "a stream": lambda: DataLoader(Stream(), 2, num_workers=2),
+    "padded": lambda: DataLoader(Stream(), 3, collate_fn=lambda rows: torch.zeros(len(rows))),
+    "a timeout": lambda: DataLoader(DATA, sampler=loader().sampler, num_workers=1, timeout=60),
     "a function": lambda: with_epoch,
 }
 BROKEN = {
@@ -72,6 +74,7 @@ BROKEN = {
     "own seeds": (lambda: loader(seed=dist.get_rank()), "shuffle, split or list"),
     "own splits": (lambda: loader(random_split(DATA, [8, 4])[0]), "data set has 12"),
     "own orders": (lambda: loader(torch.randperm(40).tolist()), "shuffle, split or list"),
+    "own samples": (lambda: loader(torch.randperm(50).tolist()[:40]), "data sets differ"),
     "too many ranks": (lambda: loader(num_replicas=4, batch_size=1), "more ranks than there"),
     "steps": (lambda: DataLoader(range(5), sampler=own(range(5))), "3 on rank 0, 2 on rank 1"),
     "epoch ignored": (lambda: DataLoader(DATA, sampler=Unshuffled(DATA)), "the same order"),
@@ -149,6 +152,12 @@ def test_writers(ddp, ddp_tmp_path, write, watched):
     both = pytest.raises(AssertionError, match=r"ranks 0-1 wrote to .*model\.pt by ranks 0-1")
     with both, assert_single_writer(ddp_tmp_path / watched):
         write(path)
+
+
+def test_a_log_that_was_open_before(ddp, ddp_tmp_path):
+    with (ddp_tmp_path / f"{ddp.rank}.log").open("w") as log, assert_single_writer(ddp_tmp_path):
+        log.write("step 1" * (ddp.rank == 0))
+        log.flush()
 
 
 def test_a_file_for_each_rank(ddp_tmp_path):

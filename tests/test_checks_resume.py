@@ -1,6 +1,7 @@
 """`assert_resumes`, on a complete checkpoint and on checkpoints that each lack one thing."""
 
 import itertools
+import time
 
 import pytest
 import torch
@@ -17,12 +18,19 @@ from pytest_ddp.checks import assert_resumes
 pytestmark = pytest.mark.ddp(world_size=[2, 3], backend="gloo")
 
 
+class Average:
+    def __init__(self, model):
+        self.shadow = {name: one.detach().clone() for name, one in model.named_parameters()}
+
+
 class Trainer:
     def __init__(self):
         self.model = DDP(nn.Sequential(nn.Linear(4, 9), nn.Dropout(), nn.Linear(9, 1)))
         self.optimizer = torch.optim.AdamW(self.model.parameters())
         self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 3)
-        self.position = 0
+        self.position = self.start = self.seconds = 0
+        self.average = Average(self.model)
+        self.batches = itertools.repeat(1.0)
 
     def step(self, number):
         self.position += 1
@@ -31,11 +39,15 @@ class Trainer:
         loss.backward()
         self.optimizer.step()
         self.scheduler.step()
+        for name, parameter in self.model.named_parameters():
+            self.average.shadow[name].lerp_(parameter.detach(), 0.1)
+        self.seconds = time.perf_counter() * next(self.batches)
         return loss
 
     def save(self, path):
         parts = {n: getattr(self, n).state_dict() for n in ("model", "optimizer", "scheduler")}
         extras = {"position": self.position, "generator": torch.get_rng_state()}
+        extras["average"] = self.average.shadow
         torch.save(parts | extras, path / f"{dist.get_rank()}.pt")
 
     def load(self, path, forget=None):
@@ -43,7 +55,9 @@ class Trainer:
         for name in {"model", "optimizer", "scheduler"} - {forget}:
             getattr(self, name).load_state_dict(saved[name])
         if forget != "position":
-            self.position = saved["position"]
+            self.position = self.start = saved["position"]
+        if forget != "average":
+            self.average.shadow = saved["average"]
         if forget != "generator":
             torch.set_rng_state(saved["generator"])
 
@@ -63,7 +77,8 @@ def test_a_complete_checkpoint():
         ("model", r"after the load, on ranks 0-\d parameter 0\.weight differs by up to"),
         ("optimizer", r"at step 3, after a resume from step 2.*step for 0\.weight is missing"),
         ("scheduler", "scheduler.last_epoch differs by 2: 0 resumed, 2 uninterrupted"),
-        ("position", "a position in the data"),
+        ("position", "attribute position differs by 2"),
+        ("average", r"attribute average\.shadow\.module\.0\.weight differs"),
         ("generator", "does not restore this rank's generators"),
     ],
 )

@@ -188,6 +188,23 @@ def step_on_one_rank():
         torch.optim.SGD(model.parameters(), lr=0.1).step()
 
 
+def master_copies(scale=1):
+    model = DDP(mlp(torch.bfloat16))
+    masters = [one.detach().float() for one in model.parameters()]
+    optimizer = torch.optim.SGD(masters, lr=0.1 * (1 + scale * dist.get_rank()))
+    model(torch.randn(3, 4).bfloat16()).sum().backward()
+    for master, parameter in zip(masters, model.parameters(), strict=True):
+        master.grad = parameter.grad.float()
+    optimizer.step()
+    for master, parameter in zip(masters, model.parameters(), strict=True):
+        parameter.detach().copy_(master)
+
+
+@pytest.mark.ddp(check_sync=True)
+def test_equal_master_copies_pass():
+    master_copies(scale=0)
+
+
 def unseeded_hybrid_shards():
     train(fully_shard(mlp(), mesh=init_device_mesh("cpu", (2, 1), mesh_dim_names=("r", "s"))))
 
@@ -201,6 +218,7 @@ def unseeded_hybrid_shards():
         (own_learning_rate, "lr is 0.1 on rank 0 and 0.2 on rank 1"),
         (load_on_one_rank, "before optimizer step 1.*started apart"),
         (step_on_one_rank, "rank 0 took 1 and rank 1 took 0"),
+        (master_copies, "replicas differ"),
         (unseeded_hybrid_shards, "before optimizer step 1.*broadcasts nothing"),
     ],
 )

@@ -17,6 +17,8 @@ def run(new_project):
         ("gather", "such as a plain number", "pytorch-lightning/issues/1861"),
         ("prefix", "`module.` and `_orig_mod.`", "pytorch-image-models/pull/2003"),
         ("pipe", "wandb service has died", "neuralangelo/issues/84"),
+        ("watch_twice", "leaves the mark", "wandb/issues/847"),
+        ("watch_and_save", "cannot be pickled", "wandb/issues/847"),
         ("runs", "took themselves for rank 0", "pytorch-lightning/pull/11406"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import shutil
 import sys
 
@@ -66,7 +67,7 @@ def test_core_is_pure_and_private_modules_stay_in_compat():
         for name in imports_of(path):
             if part == "core":
                 assert name.partition(".")[0] in {*sys.stdlib_module_names, "pytest_ddp"}, path
-            private = any(piece.startswith("_") or piece == "internal" for piece in name.split("."))
+            private = re.search(r"(^|\.)(_[^_]|internal\b)", name)
             assert part == "compat" or not private, f"{path} imports {name}"
 
 

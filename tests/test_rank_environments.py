@@ -1,10 +1,11 @@
 """`env=` starts real ranks under a launcher's variables."""
 
 import os
+from unittest.mock import patch
 
 import pytest
 import torch.distributed as dist
-from hypothesis import given, settings
+from hypothesis import find, given, settings
 
 from pytest_ddp.strategies import RankEnvironment, rank_environments, resolve_rank
 
@@ -41,3 +42,22 @@ def test_a_library_caches_its_rank_at_import(project):
         """,
     )
     project.run().expect_all_passed()
+
+
+def test_find_rediscovers_the_duplicate_runs():
+    """Only the symptom is given: several processes in which Lightning's import would see rank 0."""
+    gate = pytest.importorskip("lightning_fabric.utilities.rank_zero")
+
+    def runs(launch):
+        def rank_at_import(process):
+            with patch.dict(os.environ, process.env, clear=True):
+                return gate._get_rank() or 0
+
+        return [rank_at_import(process) for process in launch.ranks].count(0)
+
+    def smallest(launchers):
+        return find(rank_environments(launchers), lambda launch: runs(launch) > 1)
+
+    assert smallest(None) == RankEnvironment("openmpi", 2)
+    assert smallest("lightning") == RankEnvironment("lightning", [1, 1])
+    assert smallest("sbatch-spawn").ranks[1].env["SLURM_PROCID"] == "0"

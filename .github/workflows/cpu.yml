@@ -20,12 +20,10 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.11", env: lint }
           - { python: "3.10", env: oldest }
           - { python: "3.11", env: tests }
           - { python: "3.13", env: torch214 }
           - { python: "3.11", env: wandb022 }
-          - { python: "3.11", env: releases }
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
@@ -39,3 +37,10 @@ jobs:
       - run: .ci/tox -e "$TOX_ENVIRONMENT"
         env:
           TOX_ENVIRONMENT: ${{ matrix.env }}
+      - name: Lint, old releases, other world sizes, and the tests that need root
+        if: matrix.env == 'tests'
+        run: |
+          .ci/lint
+          .ci/tox -e tests -- --pyargs pytest_ddp.regressions --ddp-only-release='*'
+          .ci/tox -e tests -- --pyargs pytest_ddp.regressions --ddp-world-size=3,4
+          sudo .tox/tests/bin/pytest tests/test_slurm.py tests/test_launchers.py

@@ -59,6 +59,20 @@ _KNOWN = (
         "https://github.com/wandb/wandb/issues/847",
     ),
     _Known(
+        "^ValueError: .*only call `wandb.watch` once per model",
+        "/wandb/",
+        "watch(log_graph=True) marks the model, and unwatch leaves the mark",
+        "pass log_graph=False the second time",
+        "https://github.com/wandb/wandb/issues/847",
+    ),
+    _Known(
+        r"Can't .* local object .*(TorchHistory|TorchGraph)\.",
+        "/torch/serialization.py",
+        "wandb.watch has put hooks on the model that cannot be pickled",
+        "save the state dict, or call unwatch first",
+        "https://github.com/wandb/wandb/issues/847",
+    ),
+    _Known(
         "^(BrokenPipeError|ConnectionResetError)",
         "/wandb/sdk/",
         "this process's wandb service has died; the ranks and their connections are not at fault",

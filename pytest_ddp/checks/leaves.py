@@ -17,7 +17,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from pytest_ddp.checks import tensors
 from pytest_ddp.compat import replicas
 
-Kind = Literal["parameter", "gradient", "buffer", "optimizer state", "optimizer setting", "value"]
+#: An "attribute" is a number or a helper's tensor on an arbitrary object. It may be a timer.
+Kind = Literal[
+    "parameter", "gradient", "buffer", "optimizer state", "optimizer setting", "value", "attribute"
+]
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
@@ -50,9 +53,14 @@ class Leaf:
         return _ADDRESS.sub("", repr(value))
 
 
+@dataclass(frozen=True)
+class _Incidental:
+    value: object
+
+
 def leaves_of(obj: object, kinds: Collection[Kind], *, replicated: bool = False) -> list[Leaf]:
     """With `replicated`, what each rank is meant to keep for itself is left out."""
-    parts = list(_parts(obj, "", ()))
+    parts = list(_parts(list(obj) if isinstance(obj, Iterator) else obj, "", ()))
     modules = {id(part): (path, part) for path, part in parts[::-1] if isinstance(part, nn.Module)}
     found: list[Leaf] = []
     private: set[int] = set()
@@ -64,11 +72,14 @@ def leaves_of(obj: object, kinds: Collection[Kind], *, replicated: bool = False)
     for path, optimizer in optimizers:
         prefix = path if len(optimizers) > 1 else ""
         found += _of_optimizer(optimizer, prefix, names, replicated=replicated)
-    found += [
-        Leaf("parameter" if isinstance(part, nn.Parameter) else "value", path, part)
-        for path, part in parts
-        if not isinstance(part, nn.Module | Optimizer)
-    ]
+    for path, part in parts:
+        if isinstance(part, _Incidental):
+            found += [Leaf("attribute", *inner) for inner in _parts(part.value, path, ())]
+        elif replicated and isinstance(part, Iterator):
+            raise TypeError(f"{path} is an iterator, which reading would use up; pass a list")
+        elif not isinstance(part, nn.Module | Optimizer):
+            kind: Kind = "parameter" if isinstance(part, nn.Parameter) else "value"
+            found.append(Leaf(kind, path, part))
     found += [Leaf("gradient", f.name, f.value.grad) for f in found if f.kind == "parameter"]
     hidden = {leaf.name for leaf in found if id(leaf.value) in private}
     return _labelled_apart(f for f in found if f.kind in kinds and f.name not in hidden)
@@ -156,9 +167,11 @@ def _simplified(obj: object) -> object:
 
 
 def _children(obj: Any, path: str) -> Iterable[tuple[str, Any]] | None:
-    if isinstance(obj, nn.Module | Optimizer | Tensor | str | bytes | type | range):
+    if isinstance(obj, nn.Module | Optimizer | Tensor | str | bytes | type | range | _Incidental):
         return None
-    if isinstance(obj, Sequence | Iterator) or type(obj) is type({}.values()):
+    if isinstance(obj, Iterator) and not hasattr(obj, "state_dict"):
+        return None
+    if isinstance(obj, Sequence) or type(obj) is type({}.values()):
         return ((f"{path}[{index}]", item) for index, item in enumerate(obj))
     fields = _fields(obj)
     if fields is None:
@@ -182,7 +195,22 @@ def _fields(obj: Any) -> Mapping[Any, Any] | None:
     if hasattr(obj, "state_dict") and (isinstance(obj, LRScheduler) or not owns):
         state = obj.state_dict()
         return state if isinstance(state, Mapping) else {"state": state}
-    return {name: value for name, value in attributes.items() if _is_state(value)} or None
+    state = {name: value for name, value in attributes.items() if _is_state(value)}
+    others = {name: _incidental(value) for name, value in attributes.items() if name not in state}
+    return state | {name: one for name, one in others.items() if one} if state else None
+
+
+def _incidental(value: object) -> _Incidental | None:
+    if isinstance(value, int | float):
+        return _Incidental(value)
+    held = {name: one for name, one in getattr(value, "__dict__", {}).items() if _is_tensors(one)}
+    return _Incidental(held) if held else None
+
+
+def _is_tensors(value: object) -> bool:
+    if isinstance(value, dict | list) and value:
+        return all(map(_is_tensors, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Tensor)
 
 
 def _is_state(value: object) -> bool:

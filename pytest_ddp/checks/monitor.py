@@ -10,7 +10,7 @@ import inspect
 import json
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -39,8 +39,12 @@ _watches: list["_Watch"] = []
 
 
 @contextmanager
-def watching_replicas() -> Iterator[None]:
-    """Fail if DDP or FSDP2 replicas differ after an optimizer step. Every rank must enter it."""
+def watching_replicas() -> Iterator[Callable[[], None]]:
+    """Fail if DDP or FSDP2 replicas differ after an optimizer step. Every rank must enter it.
+
+    It gives a function with which one rank calls the judgement off. Of nested watches, as around
+    a property and its example, only the inner one looks.
+    """
     __tracebackhide__ = True
     try:
         _learn_of_models()
@@ -49,7 +53,7 @@ def watching_replicas() -> Iterator[None]:
         notices.turn_off("check_sync", error)
         groups = None
     if groups is None:
-        yield
+        yield lambda: None
         return
     for group in groups:
         _watch_counts[group] = _watch_counts.get(group, 0) + 1
@@ -61,7 +65,7 @@ def watching_replicas() -> Iterator[None]:
         stack.callback(_watches.remove, watch)
         stack.enter_context(register_optimizer_step_pre_hook(watch.before_step))
         stack.enter_context(register_optimizer_step_post_hook(watch.after_step))
-        yield
+        yield watch.circles.clear
     found = [fork for circle in watch.circles.values() if (fork := circle.hand_in())]
     if found:
         raise found[0]
@@ -71,7 +75,7 @@ def watching_replicas() -> Iterator[None]:
 def _learn_of_models() -> None:
     def note(model: DistributedDataParallel) -> None:
         _models.add(model)
-        for watch in _watches:
+        for watch in _watches[-1:]:
             watch.add(model)
 
     _models.update(replicas.live(DistributedDataParallel))
@@ -88,9 +92,9 @@ class _Circle:
     tracks: list[Track] = field(default_factory=list)
 
     @classmethod
-    def of(cls, group: dist.ProcessGroup) -> "_Circle":
+    def of(cls, group: dist.ProcessGroup, watch: str) -> "_Circle":
         ranks = dist.get_process_group_ranks(group)
-        prefix = f"pytest-ddp check_sync {ranks} {_watch_counts.get(group, 0)}"
+        prefix = f"pytest-ddp check_sync {ranks} {watch}"
         return cls(dist.PrefixStore(prefix, world.store_of(group)), dist.get_rank(), ranks)
 
     def hand_in(self) -> AssertionError | None:
@@ -109,6 +113,7 @@ class _Watch:
     def __init__(self) -> None:
         self.circles: dict[dist.ProcessGroup, _Circle] = {}
         self._looked_up: set[int] = set()
+        self._depth, self._counts = len(_watches), _watch_counts.copy()
 
     def add(self, model: DistributedDataParallel) -> None:
         reference = weakref.ref(model)
@@ -123,6 +128,8 @@ class _Watch:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if self is not _watches[-1]:
+            return
         self._add_sharded(optimizer)
         place = _users_place()
         for track in self._tracks():
@@ -134,11 +141,12 @@ class _Watch:
             track.after_step(optimizer)
 
     def _tracks(self) -> list[Track]:
-        return [track for circle in self.circles.values() for track in circle.tracks]
+        circles = self.circles.values() if self is _watches[-1] else ()
+        return [track for circle in circles for track in circle.tracks]
 
     def _circle(self, group: dist.ProcessGroup) -> _Circle:
         if group not in self.circles:
-            self.circles[group] = _Circle.of(group)
+            self.circles[group] = _Circle.of(group, f"{self._depth} {self._counts.get(group, 0)}")
         return self.circles[group]
 
     def _add_sharded(self, optimizer: Optimizer) -> None:

@@ -31,11 +31,6 @@ _DROPPED = Cause(
     "the remainder that does not fill a step on every rank is dropped",
     "for evaluation, turn drop_last off; for training, pass exact=False",
 )
-_OVERLAP = Cause(
-    "the ranks shuffle, split or list the data differently before each takes its share",
-    "sort the listing, and give samplers and random_split one seed on all ranks; an "
-    "IterableDataset must also skip by get_worker_info()",
-)
 _GAP = Cause(
     "the shares leave a gap; the sampler may assume more ranks than there are",
     "take the rank and the world size from torch.distributed",
@@ -121,7 +116,7 @@ class _Coverage:
             return _UNSHARDED
         if extra:
             padded = not lost and extra.total() < one_step and extra.keys() <= wanted.keys()
-            return _PADDED if padded else _OVERLAP
+            return _PADDED if padded else shards.REORDERED
         if lost:
             return _DROPPED if lost.total() < one_step else _GAP
         return None

@@ -4,7 +4,7 @@ import random
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +22,8 @@ from pytest_ddp.compat import notices, replicas
 from pytest_ddp.core.text import first_line, name_ranks
 
 _CHECK = "assert_resumes"
-_KINDS: list[Kind] = ["parameter", "buffer", "optimizer state", "optimizer setting", "value"]
+_KINDS: list[Kind] = ["parameter", "buffer", "optimizer state", "optimizer setting"]
+_KINDS += ["value", "attribute"]
 _OPTIMIZER = (
     "save and load the optimizer too; with torch.distributed.checkpoint, use get_state_dict and "
     "set_state_dict, since a new optimizer has no state to load into"
@@ -33,6 +34,7 @@ _REMEDIES: dict[Kind, str] = {
     "buffer": "make the buffer persistent, and load strictly",
     "optimizer state": _OPTIMIZER,
     "optimizer setting": "load the optimizer, and do so after making its scheduler",
+    "attribute": "put it into the checkpoint; if it need not be resumed, name it in ignore=",
     "value": "put it into the checkpoint, and load it on every rank",
 }
 _PER_RANK = (
@@ -115,19 +117,27 @@ class _Runs:
     after: int
     ignore: tuple[str, ...]
     rtol: float
+    #: Attributes that training leaves alone, such as a start step, or that no two runs share.
+    incidental: set[str] = field(default_factory=set)
 
     def judge(self, path: Path, *, carry_rng: bool) -> None:
         __tracebackhide__ = True
         start = RandomState.now()
-        wanted = self._uninterrupted(start)
+        first, *wanted = self._uninterrupted(start)
+        self.incidental.update(self._attributes(wanted[-1], first, equal=True))
         at_save = self._interrupt(start, path)
         got = self._resumed(path, at_save if carry_rng else None)
+        if not self._first_gap(got[1:], wanted[1:]):
+            return
+        again = self._uninterrupted(start)[1:]
+        for pair in zip(again, wanted, strict=True):
+            self.incidental.update(self._attributes(*pair, equal=False))
         if not (found := self._first_gap(got[1:], wanted[1:])):
             return
         number, gaps = found
         lead = f"at step {self.before + number + 1}, after a resume from step {self.before}"
         headline = f"{lead}, {_sentence(gaps)}"
-        if self._first_gap(self._uninterrupted(start), wanted):
+        if self._first_gap(again, wanted):
             unfair = "the comparison is not fair, so this shows no bug"
             raise failure(f"{unfair}: {_UNSTEADY.text}", _UNSTEADY, f"Seen {headline}.")
         if not carry_rng and not self._first_gap(self._resumed(path, at_save)[1:], wanted[1:]):
@@ -135,12 +145,21 @@ class _Runs:
         raise failure(headline, self._cause(got[0], wanted[0]))
 
     def _uninterrupted(self, start: RandomState) -> list[Snapshot]:
+        """The state at the start, at the time of the save, and after each further step."""
         __tracebackhide__ = True
-        return self._continue(self._begin(start))
+        first, state = self._begin(start)
+        return [first, *self._continue(state)]
+
+    def _attributes(self, one: Snapshot, other: Snapshot, *, equal: bool) -> list[str]:
+        return [
+            label
+            for label, seen in one.items()
+            if seen.kind == "attribute" and equal != bool(self._compare(seen, other.get(label)))
+        ]
 
     def _interrupt(self, start: RandomState, path: Path) -> RandomState:
         __tracebackhide__ = True
-        self.save(self._begin(start), path)
+        self.save(self._begin(start)[1], path)
         self.peers.gather(None)
         return RandomState.now()
 
@@ -156,19 +175,21 @@ class _Runs:
             generators.restore()
         return self._continue(state)
 
-    def _begin(self, start: RandomState) -> Any:
+    def _begin(self, start: RandomState) -> tuple[Snapshot, Any]:
+        """How the state began, and the state at the time of the save."""
         __tracebackhide__ = True
         start.restore()
         state = self.make()
         first = self._snapshot(state)
         for number in range(self.before):
             self.step(state, number)
-        if not any(self.peers.gather(bool(self._gaps(self._snapshot(state), first))).values()):
+        changed = any(gap.kind != "attribute" for gap in self._gaps(self._snapshot(state), first))
+        if not any(self.peers.gather(changed).values()):
             raise ValueError(
                 f"{_CHECK}: {self.before} steps changed nothing in this {type(state).__name__}, so "
                 "any load would pass; let `make` return the model and optimizer that `step` trains"
             )
-        return state
+        return first, state
 
     def _continue(self, state: Any) -> list[Snapshot]:
         """The state as it is, and after each further step."""
@@ -199,6 +220,7 @@ class _Runs:
         return [
             _Gap(label, seen.kind, text)
             for label, seen in (wanted | got).items()
+            if label not in self.incidental and (seen.kind != "attribute" or label in wanted)
             if (text := self._compare(got.get(label), wanted.get(label)))
         ]
 

@@ -6,6 +6,7 @@ samples too. Any other is known by its content.
 
 import hashlib
 import warnings
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -19,14 +20,23 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 
 from pytest_ddp.checks import batches, tensors
 from pytest_ddp.checks.alone import world_of_one
+from pytest_ddp.checks.causes import Cause, failure
 from pytest_ddp.checks.leaves import leaves_of
 from pytest_ddp.checks.peers import Peers
 from pytest_ddp.core.text import first_line
 
 _DATA_ATTRIBUTES = ("dataset", "data_source")
 _MAX_STEPS = 1_000_000
-#: The largest data set whose order is compared between the ranks, which means loading it.
+_IN_PROCESS = {"num_workers": 0, "timeout": 0, "pin_memory": False}
+#: How many samples are loaded to compare the data set's order between the ranks.
 _MAX_COMPARED = 2000
+#: Small random numbers may be equal by chance.
+_COINCIDENCES = 10
+REORDERED = Cause(
+    "the ranks shuffle, split or list the data differently before each takes its share",
+    "sort the listing, and give samplers and splits one seed on all ranks; an IterableDataset "
+    "must also skip by get_worker_info()",
+)
 
 
 @dataclass(frozen=True)
@@ -115,8 +125,8 @@ def _indices(loader: Any) -> list[list[int]] | None:
     base = getattr(loader, "base_dataloader", loader)
     if not isinstance(base, DataLoader) or isinstance(base.dataset, IterableDataset):
         return None
-    stand_ins = {"dataset": _Keys(base.dataset), "collate_fn": torch.as_tensor, "num_workers": 0}
-    with suppress(TypeError, ValueError), patch.dict(vars(base), stand_ins, pin_memory=False):
+    stand_ins = {"dataset": _Keys(base.dataset), "collate_fn": torch.as_tensor}
+    with suppress(TypeError, ValueError), patch.dict(vars(base), stand_ins, **_IN_PROCESS):
         len(base.dataset)  # type: ignore[arg-type]
         steps = list(_bounded(loader))
         if all(isinstance(step, Tensor) for step in steps):
@@ -129,35 +139,40 @@ def _by_index(peers: Peers, dataset: Any, steps: list[list[int]]) -> Epoch:
     while isinstance(dataset, Subset) and not _is_common(peers, list(map(int, dataset.indices))):
         steps = [[int(dataset.indices[index]) for index in step] for step in steps]
         dataset = dataset.dataset
-    size = max(peers.gather(len(dataset)).values())
-    contents = [_identify(item)[0] for item in _bounded(dataset)] if size <= _MAX_COMPARED else []
-    first, *others = peers.gather(contents).values()
+    _require_one_order(peers, dataset)
     own: list[list[Any]] = steps
-    if any(other != first for other in others) and all(sorted(o) == sorted(first) for o in others):
-        # The same samples in another order: give each the index that it has on the first rank.
-        ranked = [sorted(range(size), key=c.__getitem__) for c in (contents, first)]
-        as_first = dict(zip(*ranked, strict=True))
-        own = [[as_first[index] for index in step] for step in steps]
-    return Epoch(peers.gather(own), list(range(size)))
+    return Epoch(peers.gather(own), list(range(max(peers.gather(len(dataset)).values()))))
+
+
+def _require_one_order(peers: Peers, dataset: Any) -> None:
+    """Random data may differ from rank to rank, but one sample must not have two indices."""
+    __tracebackhide__ = True
+    keys = [_identify(dataset[index])[0] for index in range(min(len(dataset), _MAX_COMPARED))]
+    counts = Counter(keys)
+    gathered = peers.gather({key: index for index, key in enumerate(keys) if counts[key] == 1})
+    first = gathered[peers.ranks[0]]
+    for rank, other in gathered.items():
+        moved = [key for key in first if other.get(key, first[key]) != first[key]]
+        if len(moved) >= max(2, min(_COINCIDENCES, len(first) // 3)):
+            where = f"{first[moved[0]]} on rank {peers.ranks[0]}"
+            where += f" and {other[moved[0]]} on rank {rank}"
+            raise failure(f"the ranks' data sets differ: one sample has index {where}", REORDERED)
 
 
 def _by_content(peers: Peers, loader: Any, dataset: Iterable[Any] | None) -> Epoch:
     __tracebackhide__ = True
     names: dict[Hashable, str] = {}
 
-    def identify(batch: Any) -> list[Hashable]:
-        found = [_identify(sample) for sample in _samples(loader, batch)]
+    def identify(samples: Iterable[Any]) -> list[Hashable]:
+        found = [_identify(sample) for sample in samples]
         names.update(found)
         return [key for key, _ in found]
 
-    def everything(items: Iterable[Any]) -> list[Hashable]:
-        return [key for item in _bounded(items) for key in identify(_as_batch(loader, item))]
-
-    steps = peers.gather([identify(batch) for batch in _bounded(loader)])
-    whole = None if dataset is None else peers.share(everything(dataset))
+    steps = peers.gather([identify(samples) for samples in _steps(loader)])
+    whole = None if dataset is None else peers.share(identify(_bounded(dataset)))
     if whole is None and isinstance(getattr(loader, "dataset", None), IterableDataset):
         with world_of_one():
-            alone = everything(loader.dataset)
+            alone = identify(_bounded(loader.dataset))
         whole = alone if _is_common(peers, sorted(map(str, alone))) and alone else None
     if whole is None:
         warnings.warn(
@@ -170,20 +185,22 @@ def _by_content(peers: Peers, loader: Any, dataset: Iterable[Any] | None) -> Epo
     return Epoch(steps, whole, names)
 
 
-def _is_batched(loader: Any) -> bool:
-    return getattr(loader, "batch_sampler", True) is not None
+def _steps(loader: Any) -> list[list[Any]]:
+    """The samples of each step; if possible uncollated, since padding would change them."""
+    if getattr(type(loader), "__iter__", None) is DataLoader.__iter__:
+        collate = list if loader.batch_sampler is not None else _alone
+        with patch.dict(vars(loader), collate_fn=collate, persistent_workers=False):
+            return list(_bounded(loader))
+    return [_rows(batch) for batch in _bounded(loader)]
 
 
-def _as_batch(loader: Any, item: Any) -> Any:
-    collate = getattr(loader, "collate_fn", torch.utils.data.default_collate)
-    return collate([item] if _is_batched(loader) else item)
+def _alone(sample: Any) -> list[Any]:
+    return [sample]
 
 
-def _samples(loader: Any, batch: Any) -> list[Any]:
+def _rows(batch: Any) -> list[Any]:
     sizes = batches.lengths(batch)
-    if not _is_batched(loader) or len(sizes) != 1:
-        return [batch]
-    return [batches.rows(batch, row, row + 1) for row in range(sizes[0])]
+    return [batches.rows(batch, n, n + 1) for n in range(sizes[0])] if len(sizes) == 1 else [batch]
 
 
 def _identify(sample: Any) -> tuple[str, str]:

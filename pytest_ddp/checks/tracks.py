@@ -29,7 +29,7 @@ class Track:
         self._trainable: set[str] = set()
         shapes = (f"{name} {list(one.shape)}" for name, one in self._parameters().items())
         self.log = Log(_digest(shapes), sharded)
-        self._ended = False
+        self._ended = self._has_masters = False
         self._marks: dict[str, Mark] = {}
         self._stepped: set[str] = set()
 
@@ -64,6 +64,8 @@ class Track:
             self._marks = {}
             self.log.final = self._read_state(self._parameters())
             self.log.marks[self.log.final] = self._marks
+            if self._has_masters and self.log.steps:
+                self.log.steps[-1] = replace(self.log.steps[-1], after=self.log.final)
         return self.log
 
     def _parameters(self) -> dict[str, Tensor]:
@@ -78,9 +80,14 @@ class Track:
         }
 
     def _names_in(self, optimizer: Optimizer) -> dict[str, Tensor]:
-        own = {id(one) for group in optimizer.param_groups for one in group["params"]}
-        if own.isdisjoint(map(id, self.module.parameters())):
-            return {}
+        own = {id(one): one for group in optimizer.param_groups for one in group["params"]}
+        if own.keys().isdisjoint(map(id, self.module.parameters())):
+            # It may hold master copies, which are copied back before the next step or the end.
+            trainable = (one for one in self.module.parameters() if one.requires_grad)
+            if _size(own.values()) != _size(trainable):
+                return {}
+            self._has_masters = True
+            return self._parameters()
         return {name: one for name, one in self._parameters().items() if id(one) in own}
 
     def _read_state(self, changed: Mapping[str, Tensor]) -> str:
@@ -108,6 +115,10 @@ def _settings(optimizer: Optimizer) -> dict[str, str]:
         for name, value in group.items()
         if isinstance(value, int | float | tuple) or name == "lr"
     }
+
+
+def _size(parameters: Iterable[Tensor]) -> int:
+    return sum(one.numel() for one in parameters if not nn.parameter.is_lazy(one))
 
 
 def _digest(texts: Iterable[str]) -> str:

@@ -1,10 +1,11 @@
 """Whether one rank alone writes to a place."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import torch.distributed as dist
 
 from pytest_ddp.checks.causes import Cause, failure, few
@@ -32,15 +33,15 @@ def assert_single_writer(
     """Fail unless exactly one rank wrote to this file, or into this folder, within the block.
 
     Every rank must enter it. With `per_file`, each file may have another writer, as in a sharded
-    checkpoint. Making a folder is not writing; renaming or removing a file is.
+    checkpoint. Renaming counts as writing; making a folder, removing a file and locking do not.
     """
     __tracebackhide__ = True
     root = Path(os.path.realpath(path))
-    before = _stamps(root)
+    before, already_open = _common_stamps(root, group), _open_for_writing()
     with noting_writes() as written:
         yield
-    own = {_name(Path(one), root) for one in written if Path(one).is_relative_to(root)}
-    changed = {name for name, _ in _stamps(root).items() - before.items()}
+    changed = {name for name, _ in _common_stamps(root, group).items() - before.items()}
+    own = _names(written, root) | (_names(already_open, root) & changed)
     gathered = Peers.of(_CHECK, group).gather((own, changed, os.environ.get("LOCAL_RANK")))
     writers: dict[str, list[int]] = {}
     for rank, (names, _, _) in gathered.items():
@@ -72,15 +73,27 @@ def _cause(ranks: list[int], local_ranks: dict[int, str | None], same_file: bool
     return Cause("they write different files", f"{_GATE}; if that is meant, pass per_file=True")
 
 
-def _name(path: Path, root: Path) -> str:
-    return str(path.relative_to(root.parent))
+def _names(paths: Iterable[str], root: Path) -> set[str]:
+    inside = (Path(path) for path in paths if not path.endswith(".lock"))
+    return {str(path.relative_to(root.parent)) for path in inside if path.is_relative_to(root)}
 
 
-def _stamps(root: Path) -> dict[str, tuple[int, int, int]]:
+def _open_for_writing() -> list[str]:
+    return [
+        file.path for file in psutil.Process().open_files() if getattr(file, "mode", "r") != "r"
+    ]
+
+
+def _common_stamps(root: Path, group: dist.ProcessGroup | None) -> dict[str, tuple[int, int, int]]:
+    """Taken while no rank writes. The code in the block may be what makes the process group."""
+    __tracebackhide__ = True
+    meet = Peers.of(_CHECK, group).gather if dist.is_initialized() else bool
+    meet(None)
     found = {}
-    files = (Path(folder, name) for folder, _, names in os.walk(root) for name in names)
-    for path in [root] if root.is_file() else files:
-        with suppress(OSError):  # Another rank may be at work.
-            status = path.lstat()
-            found[_name(path, root)] = status.st_ino, status.st_size, status.st_mtime_ns
+    files = [os.path.join(folder, name) for folder, _, names in os.walk(root) for name in names]
+    for name in _names([str(root)] if root.is_file() else files, root):
+        with suppress(OSError):
+            status = (root.parent / name).lstat()
+            found[name] = status.st_ino, status.st_size, status.st_mtime_ns
+    meet(None)
     return found

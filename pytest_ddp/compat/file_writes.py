@@ -11,12 +11,9 @@ from typing import Any
 #: Of each audit event, the arguments that name what is changed.
 _EVENTS = {
     "os.rename": (0, 1),
-    "os.remove": (0,),
     "os.truncate": (0,),
     "os.link": (1,),
     "os.symlink": (1,),
-    "shutil.rmtree": (0,),
-    "sqlite3.connect": (0,),
 }
 #: Writers that raise no audit event: module, attribute, and the position of the path.
 _NATIVE = (

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, Protocol
 from unittest.mock import patch
@@ -13,6 +14,7 @@ import pytest
 from hypothesis import core, settings
 from hypothesis.errors import StopTest, UnsatisfiedAssumption
 from hypothesis.internal.conjecture.data import ConjectureData
+from hypothesis.internal.entropy import deterministic_PRNG
 from hypothesis.internal.intervalsets import IntervalSet as IntervalSet
 from hypothesis.reporting import with_reporter
 from hypothesis.statistics import collector, describe_statistics
@@ -24,6 +26,7 @@ def missing_parts() -> list[str]:
     """What this module needs and the installed Hypothesis lacks."""
     state = getattr(core, "StateForActualGivenExecution", None)
     needed = [(core, "execute_explicit_examples"), (ConjectureData, "_draw")]
+    needed.append((core, "deterministic_PRNG"))
     return [
         name
         for owner, name in (*needed, (state, "execute_once"), (state, "run_engine"))
@@ -99,6 +102,8 @@ class Invocation:
         self._explicit = list(reversed(getattr(test, "hypothesis_explicit_examples", ())))
         #: For each `@example`, the exceptions that its `xfail` expects.
         self.expected_errors: list[Any] = [example.raises for example in self._explicit]
+        #: For Python's and NumPy's generators, which Hypothesis would seed alike on all ranks.
+        self.global_seed = 0
         self.targets: dict[str, float] = {}
         self.events: dict[str, Any] = {}
 
@@ -127,7 +132,8 @@ class Invocation:
     def _execute(self, remark: Callable[[str], None], data: Any, **options: Any) -> bool:
         __tracebackhide__ = True
         try:
-            with with_reporter(remark):  # type: ignore[arg-type]
+            seeding = partial(deterministic_PRNG, self.global_seed)
+            with with_reporter(remark), patch.object(core, "deterministic_PRNG", seeding):  # type: ignore[arg-type]
                 result = self._state.execute_once(data, **options)
         except (UnsatisfiedAssumption, StopTest):
             return False

@@ -39,7 +39,7 @@ class Driver:
         """The current test's settings, with these marker arguments applied."""
         __tracebackhide__ = True
         options = self._services.options
-        own = self._item.stash.get(SETTINGS, None) or variants(options, {})[0]
+        own = self._item.stash.get(SETTINGS, None) or variants(options, {}, driven=True)[0]
         try:
             return override(own, arguments, options.max_world_size)
         except SettingError as error:

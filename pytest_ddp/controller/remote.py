@@ -88,7 +88,10 @@ class RemoteTest:
             return None
         group, self._group = self._group, None
         absorb(self.item, "call", group, group.abandon(), self._services)
-        tear_down(self.item, group, Teardown(0), self._services)
+        verdict = tear_down(self.item, group, Teardown(0), self._services)
+        outcomes = (cause.outcome for cause in verdict.causes)
+        if any(o.status == "failed" and not (o.peer_lost or o.fatal) for o in outcomes):
+            return verdict
         verdict = self._set_up(None)
         for request in self._path:
             if verdict.status == "passed":

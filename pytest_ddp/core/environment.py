@@ -13,6 +13,8 @@ _NAMES = frozenset({
     "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE",
     "CROSS_RANK", "CROSS_SIZE", "MASTER_ADDR", "MASTER_PORT",
 })  # fmt: skip
+#: They describe the job's resources, and no library takes them for a launch.
+_KEPT = ("SLURM_CONF", "SLURM_TMPDIR", "SLURM_SUBMIT_", "SLURM_MEM_", "SLURM_CPUS_PER_TASK")
 #: Set while `wandb_server` is active, to its URL.
 WANDB_ROOT = "PYTEST_DDP_WANDB_URL"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -23,7 +25,7 @@ def without_launcher(environ: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in environ.items()
-        if name == "SLURM_CONF" or not (name in _NAMES or name.startswith(_PREFIXES))
+        if name.startswith(_KEPT) or not (name in _NAMES or name.startswith(_PREFIXES))
     }
 
 

@@ -41,6 +41,8 @@ class Options:
     """The command line and the ini file."""
 
     world_sizes: tuple[int, ...] = (2,)
+    #: For `ddp_group`, whose ranks are all on one node however many a launcher has.
+    driven_sizes: tuple[int, ...] = (2,)
     backends: tuple[str, ...] = ("auto",)
     timeout: float | None = None
     start_method: str = "auto"
@@ -56,10 +58,12 @@ class Options:
     lease_dir: str = "/tmp/pytest-ddp-gpus"
 
 
-def variants(options: Options, arguments: Mapping[str, Any]) -> list[Settings]:
+def variants(
+    options: Options, arguments: Mapping[str, Any], *, driven: bool = False
+) -> list[Settings]:
     """The settings of each run of a test with these marker arguments."""
     chosen = parse_arguments(arguments, options.max_world_size)
-    sizes = chosen.pop("world_size", options.world_sizes)
+    sizes = chosen.pop("world_size", options.driven_sizes if driven else options.world_sizes)
     backends = chosen.pop("backend", options.backends)
     shared = {name: getattr(options, name) for name in ("timeout", "fresh", "check_sync", "device")}
     return [

@@ -24,7 +24,7 @@ from pytest_ddp.launch.channel import Channel
 #: Below the range from which Linux picks the ports of outgoing connections.
 _PORTS = range(20000, 32000)
 _PORT_TRIES = 8
-_RETRY_INTERVAL = 0.1
+_RETRY_INTERVAL = 0.05
 _ANSWER_TIMEOUT = 10.0
 SECRET_VARIABLE = "PYTEST_DDP_SECRET"
 
@@ -81,14 +81,18 @@ class Meeting:
 
     def call(self, hello: Hello) -> tuple[Welcome, Channel]:
         """As an agent."""
-        ports = [self._published_port()] if self.launch.has_store else self._ports()
-        for port in itertools.cycle(ports):
+        ports = self._published_ports() if self.launch.has_store else itertools.cycle(self._ports())
+        for port in ports:
+            if port and (found := self._try(port, hello)):
+                return found
             if not self.time_left:
                 break
-            if found := self._try(port, hello):
-                return found
-            time.sleep(_RETRY_INTERVAL / len(ports))
-        raise MeetingError(self._unreachable(f"{self.host}:{ports[0]}"))
+            time.sleep(_RETRY_INTERVAL)
+        raise MeetingError(
+            f"process {self.launch.rank} did not find process 0 on {self.host} within "
+            f"{self.patience:g} s. All processes must run the same pytest command; if they are "
+            "only slow, raise --ddp-node-wait"
+        )
 
     def _try(self, port: int, hello: Hello) -> tuple[Welcome, Channel] | None:
         host = "127.0.0.1" if self.on_loopback else self.host
@@ -120,28 +124,17 @@ class Meeting:
         derived = [_PORTS[(first + step) % len(_PORTS)] for step in range(_PORT_TRIES)]
         return [self.launch.port] if self.launch.port else derived
 
-    def _published_port(self) -> int:
-        try:
+    def _published_ports(self) -> Iterator[int]:
+        """Read anew each time, since an earlier pytest of this launch may have left its own."""
+        with contextlib.suppress(RuntimeError):  # The store has gone.
             store, key = self._store(), f"pytest-ddp/{self.token}"
-            while not store.check([key]) and self.time_left:
-                time.sleep(_RETRY_INTERVAL)
-            if store.check([key]):
-                return int(store.get(key))
-        except RuntimeError:
-            pass
-        raise MeetingError(self._unreachable(f"torchrun's store, {self.host}:{self.launch.port}"))
+            while True:
+                yield int(store.get(key)) if store.check([key]) else 0
 
     def _store(self) -> Any:
         from torch.distributed import TCPStore
 
         return TCPStore(self.host, self.launch.port, timeout=timedelta(seconds=self.time_left + 1))
-
-    def _unreachable(self, where: str) -> str:
-        return (
-            f"process {self.launch.rank} did not find process 0 at {where} within "
-            f"{self.patience:g} s. All processes must run the same pytest command; if they are "
-            "only slow, raise --ddp-node-wait"
-        )
 
 
 def listen(port: int, *, on_loopback: bool) -> socket.socket:

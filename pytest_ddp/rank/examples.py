@@ -11,16 +11,18 @@ from pytest_ddp.core.messages import Drawn, Example, Leave, Outcome, Rejoin, Rem
 from pytest_ddp.core.verdict import EXPECTED, REJECTED
 from pytest_ddp.lockstep import engine
 from pytest_ddp.lockstep.tape import Follower
+from pytest_ddp.rank.body import SET_ASIDE
 from pytest_ddp.rank.link import Link
 from pytest_ddp.rank.membership import Membership
 
 #: Runs the user's code as the test's call phase.
-Judge = Callable[[Callable[[], None]], Outcome]
+Judge = Callable[[Callable[[], object]], Outcome]
 
 
 class Examples:
     def __init__(self, call: Invocation, link: Link, membership: Membership, judge: Judge) -> None:
         self._call = call
+        call.global_seed = link.rank
         self._link = link
         self._membership = membership
         self._judge = judge
@@ -52,7 +54,7 @@ class Examples:
     def _run(self, explicit: int | None) -> Outcome:
         self._restore_generators()  # Or an example could not be replayed.
         self._excuse = ""
-        outcome = self._judge(self._drawn if explicit is None else partial(self._given, explicit))
+        outcome = self._judge(partial(self._play, explicit))
         if self._excuse and outcome.status == "passed":
             outcome = replace(
                 outcome,
@@ -61,6 +63,14 @@ class Examples:
                 exception_name=self._excuse,
             )
         return replace(outcome, health=self._membership.health(scope_ended=False))
+
+    def _play(self, explicit: int | None) -> object:
+        __tracebackhide__ = True
+        if explicit is None:
+            self._drawn()
+        else:
+            self._given(explicit)
+        return SET_ASIDE if self._excuse else None
 
     def _drawn(self) -> None:
         __tracebackhide__ = True
@@ -85,7 +95,7 @@ class Examples:
 
 
 def _snapshot_generators(device: torch.device) -> Callable[[], None]:
-    """Hypothesis itself resets those of Python and NumPy."""
+    """Hypothesis itself seeds those of Python and NumPy."""
     on_cpu = torch.get_rng_state()
     on_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
 

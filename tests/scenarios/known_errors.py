@@ -41,6 +41,17 @@ def test_pipe(wandb_server):
     run.finish()
 
 
+def test_watch_twice(wandb_server):
+    model, run = nn.Linear(1, 1), wandb.init()
+    for _ in range(2):
+        run.watch(model, log_graph=True)
+
+
+def test_watch_and_save(wandb_server, tmp_path):
+    wandb.init().watch(model := nn.Linear(1, 1), log="all")
+    torch.save(model, tmp_path / "model.pt")
+
+
 def test_runs(ddp, wandb_server):
     wandb.init().finish()
     ddp.gather(None)

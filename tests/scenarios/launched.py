@@ -62,4 +62,4 @@ def test_wandb(ddp, wandb_server):
 
 
 def test_driven(ddp_group):
-    assert ddp_group.using(world_size=2).run(dist.get_rank) == [0, 1]
+    assert ddp_group.run(dist.get_rank) == [0, 1]

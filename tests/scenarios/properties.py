@@ -1,10 +1,12 @@
 import ctypes
 import math
 import os
+import random
 import struct
 import time
 import unittest
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -27,8 +29,8 @@ def same_everywhere(ddp, value):
 
 @settings(derandomize=False)
 @given(st.lists(st.integers()), st.text(st.characters()), st.binary(), st.floats(), st.randoms())
-def test_same_example(ddp, numbers, text, data, number, random):
-    same_everywhere(ddp, [numbers, text, data, struct.pack("d", number), random.random()])
+def test_same_example(ddp, numbers, text, data, number, generator):
+    same_everywhere(ddp, [numbers, text, data, struct.pack("d", number), generator.random()])
 
 
 @given(st.functions(returns=st.integers()), st.sets(st.integers(), min_size=3), st.data())
@@ -38,6 +40,14 @@ def test_draws_between_collectives(ddp, function, unique, data):
     same_everywhere(ddp, [function(), sorted(unique), data.draw(st.integers(0, size))])
     event("drawn")
     target(size)
+
+
+@settings(max_examples=2)
+@given(st.booleans())
+@example(True)
+def test_ranks_keep_their_own_randomness(ddp, flag):
+    for draw in (random.random, numpy.random.rand, lambda: torch.rand(1).item()):
+        assert len(set(ddp.gather(draw()))) == ddp.world_size
 
 
 @given(st.integers(0, 20))
@@ -84,6 +94,21 @@ def test_expected_example(ddp, number):
     if ddp.rank == 1:
         math.sqrt(min(number, 1))
     dist.barrier()
+
+
+@pytest.mark.ddp(check_sync=True)
+@settings(max_examples=5)
+@given(st.integers(0, 3))
+def test_replicas_are_watched(ddp, steps):
+    train(steps, lambda model: model)
+
+
+def train(steps, through):
+    model = DistributedDataParallel(torch.nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(steps):
+        through(model)(torch.randn(2)).backward()
+        optimizer.step()
 
 
 def test_properties_inside_a_test(ddp):
@@ -150,6 +175,12 @@ def test_mismatch(ddp, size):
     )
 
 
+@pytest.mark.ddp(check_sync=True)
+@given(st.integers(0, 3))
+def test_replicas_diverge(ddp, steps):
+    train(steps, lambda model: model.module)
+
+
 @given(st.integers(0, 3))
 def test_crash(ddp, number):
     if ddp.rank == 1 and number >= 2:
@@ -196,6 +227,22 @@ def test_fails_once(ddp, ddp_tmp_path, flag):
     first = not mark.exists()
     mark.touch()
     assert not first
+
+
+@pytest.fixture
+def complaints(model):
+    yield (found := [])
+    assert not found
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.just(1))
+@example(0)
+def test_a_teardown_between_examples_counts(ddp, complaints, number):
+    if number == 0:
+        complaints.append("early")
+        assume(ddp.rank == 0)
+    dist.barrier()
 
 
 @given(st.booleans())

@@ -46,7 +46,12 @@ def test_recordings(name):
     ],
 )
 def test_a_lone_pytest(environ):
-    assert detect(environ, "auto") is None
+    assert detect(environ, "auto", at_terminal=True) is None
+
+
+def test_srun_from_an_interactive_shell():
+    environ = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PTY_PORT": "1"}
+    assert detect(environ, "auto").size == 4
 
 
 def test_plain_variables_on_request():

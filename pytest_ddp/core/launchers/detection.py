@@ -32,12 +32,14 @@ class Launch:
     has_store: bool = False
 
 
-def detect(environ: Mapping[str, str], mode: str) -> Launch | None:
+def detect(environ: Mapping[str, str], mode: str, *, at_terminal: bool = False) -> Launch | None:
     """None for a lone pytest. The innermost launcher decides, even if it started just one."""
     if mode == "none":
         return None
     found = _from_variables(environ) if mode == "env" else _innermost(environ)
-    if found is None or found.size == 1:
+    # `srun --pty` gives task 0 a shell. The variable alone may be inherited from such a shell.
+    in_shell = at_terminal and "SLURM_PTY_PORT" in environ
+    if found is None or found.size == 1 or (in_shell and found.launcher == "srun"):
         return None
     if not 0 <= found.rank < found.size:
         raise SettingError(
@@ -78,9 +80,7 @@ def _innermost(environ: Mapping[str, str]) -> Launch | None:
 
 def _srun(environ: Mapping[str, str]) -> Launch | None:
     """A batch script and a shell have SLURM_PROCID too, but no step of several tasks."""
-    if "SLURM_STEP_NUM_TASKS" not in environ or "SLURM_PTY_PORT" in environ:
-        return None
-    if _number(environ, "SLURM_STEP_ID") >= _SPECIAL_STEPS:
+    if "SLURM_STEP_NUM_TASKS" not in environ or _number(environ, "SLURM_STEP_ID") >= _SPECIAL_STEPS:
         return None
     job = f"{environ.get('SLURM_JOB_ID')}.{environ.get('SLURM_STEP_ID')}"
     launch = _read(environ, "srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "", job)
