@@ -56,7 +56,7 @@ def test_sound_properties_pass(run):
         ("shrinks_while_peers_wait", "rank 1: assert 100 < 100", ["=[100]", "seen by rank 1"]),
         ("shrinks_draws", "rank 1: assert", ["Draw 1 (first): 3", "Draw 2 (second): 5"]),
         ("mismatch", "ranks disagree on the reduce op", ["size=5"]),
-        ("replicas_diverge", "rank", ["replicas differ after optimizer step 1", "steps=1"]),
+        ("replicas_diverge", "replicas differ after optimizer step 1", ["steps=1"]),
         ("crash", "rank 1: died of SIGSEGV", ["number=2", "ctypes.string_at(0)"]),
         ("exit_in_an_explicit_example", "rank 1: exited with code 0", ["number=9"]),
         ("expected_example_passes", "ranks 0-1: @example(...).xfail() expects", ["number=5"]),

@@ -30,6 +30,7 @@ from pytest_ddp.checks.forks import Log, first_fork
 from pytest_ddp.checks.tracks import Track
 from pytest_ddp.compat import notices, replicas, world
 from pytest_ddp.compat.torch import live_groups
+from pytest_ddp.core.errors import ReplicasDiffer
 from pytest_ddp.core.stacks import is_users
 
 _models: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
@@ -68,7 +69,7 @@ def watching_replicas() -> Iterator[Callable[[], None]]:
         yield watch.circles.clear
     found = [fork for circle in watch.circles.values() if (fork := circle.hand_in())]
     if found:
-        raise found[0]
+        raise ReplicasDiffer(*found[0].args)
 
 
 @functools.cache

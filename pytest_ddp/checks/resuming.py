@@ -90,8 +90,8 @@ def assert_resumes(
     Every rank must call it. `make()` returns new state: modules, optimizers, schedulers and
     values, in any container or object. `step(state, number)` trains; what it returns is compared
     too. After `before` steps comes `save(state, path)`, then `load(make(), path)`, which loads in
-    place, then `after` more steps. `path` is an empty folder that all ranks share, made in
-    `folder`. With `carry_rng`, the check restores the random generators itself.
+    place or returns the state, then `after` more steps. `path` is an empty folder that all ranks
+    share, made in `folder`. With `carry_rng`, the check restores the random generators.
     """
     __tracebackhide__ = True
     peers = Peers.of(_CHECK)
@@ -170,7 +170,8 @@ class _Runs:
         for reseed in (random.seed, numpy.random.seed, torch.manual_seed):
             reseed(seed)
         state = self.make()
-        self.load(state, path)
+        if type(loaded := self.load(state, path)) is type(state):
+            state = loaded
         if generators is not None:
             generators.restore()
         return self._continue(state)

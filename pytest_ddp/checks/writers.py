@@ -50,7 +50,7 @@ def assert_single_writer(
     shared = [name for name, ranks in writers.items() if len(ranks) > 1]
     ranks = writers[shared[0]] if shared else sorted({r for rs in writers.values() for r in rs})
     if shared or (len(ranks) > 1 and not per_file):
-        listed = few([f"{name} by {name_ranks(writers[name])}" for name in shared or writers])
+        listed = few([f"{_shown(n, root)} by {name_ranks(writers[n])}" for n in shared or writers])
         cause = _cause(ranks, {rank: found[2] for rank, found in gathered.items()}, bool(shared))
         raise failure(f"{name_ranks(ranks)} wrote to {root}: {listed}", cause)
     unseen = sorted(
@@ -71,6 +71,10 @@ def _cause(ranks: list[int], local_ranks: dict[int, str | None], same_file: bool
     if same_file:
         return Cause("several ranks write one file at once, which can corrupt it", _GATE)
     return Cause("they write different files", f"{_GATE}; if that is meant, pass per_file=True")
+
+
+def _shown(name: str, root: Path) -> str:
+    return name.removeprefix(os.path.join(root.name, ""))
 
 
 def _names(paths: Iterable[str], root: Path) -> set[str]:

@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import pytest
 from hypothesis import core, settings
+from hypothesis.control import current_build_context
 from hypothesis.errors import StopTest, UnsatisfiedAssumption
 from hypothesis.internal.conjecture.data import ConjectureData
 from hypothesis.internal.entropy import deterministic_PRNG
@@ -199,7 +200,7 @@ class Chooser:
 
 
 def is_final_example() -> bool:
-    return bool(core.current_build_context().is_final)  # type: ignore[attr-defined]
+    return bool(current_build_context().is_final)
 
 
 def set_identity(function: Any, key: str) -> None:

@@ -37,3 +37,7 @@ class RankError(Exception):
 
 class RankTraceback(Exception):
     """Carries a rank's traceback as text, in the chain of an exception."""
+
+
+class ReplicasDiffer(AssertionError):
+    """What `check_sync` raises, on the rank that ends last. Its text names ranks and a line."""

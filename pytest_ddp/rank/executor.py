@@ -58,7 +58,7 @@ class Executor:
                 payload = self._link.run(lambda: self._call(request))
                 outcome = Outcome(self._link.rank, "passed", payload=payload)
             except BaseException as error:
-                outcome = self._describe(error)
+                outcome = outcomes.finding(self._link.rank, error) or self._describe(error)
         found = [outcomes.describe_warning(warning) for warning in caught]
         self._link.tell(replace(self._link.interrupted() or outcome, warnings=found))
 

@@ -10,8 +10,10 @@ import pytest
 
 from pytest_ddp.checks.hints import hint_for
 from pytest_ddp.compat import pytest as compat
+from pytest_ddp.core.errors import ReplicasDiffer
 from pytest_ddp.core.messages import Outcome, RankWarning, XfailMark
 from pytest_ddp.core.stacks import is_users
+from pytest_ddp.core.verdict import DIAGNOSIS
 
 _LOST_PEER = re.compile(
     r"gloo.*(closed by peer|reset by peer|Broken pipe|Socket (unexpectedly )?closed|pair closure)"
@@ -69,7 +71,16 @@ def from_report(
     if isinstance(report.longrepr, tuple):
         path, line, reason = report.longrepr
         return Outcome(rank, "skipped", reason.removeprefix("Skipped: "), path, line)
-    return replace(_failure(rank, report, error), at=at, xfail=mark, expected=report.skipped)
+    failure = finding(rank, error) or _failure(rank, report, error)
+    return replace(failure, at=at, xfail=mark, expected=report.skipped)
+
+
+def finding(rank: int, error: BaseException | None) -> Outcome | None:
+    """A fault of the ranks together is reported like a diagnosis, with no traceback."""
+    if not isinstance(error, ReplicasDiffer):
+        return None
+    summary, _, details = str(error).partition("\n")
+    return Outcome(rank, "failed", summary, details=details, exception_name=DIAGNOSIS, fatal=True)
 
 
 def _failure(rank: int, report: pytest.TestReport, error: BaseException | None) -> Outcome:
