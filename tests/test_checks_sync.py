@@ -156,6 +156,16 @@ def test_sound_training_passes(training):
     training()
 
 
+@pytest.mark.ddp(check_sync=True)
+def test_a_leftover_model_is_not_taken_for_the_one_in_training(ddp_group):
+    def leave_one_behind():
+        pair = DDP(mlp()), DDP(mlp())
+        torch.leftover = pair[dist.get_rank() % 2]
+
+    ddp_group.using(fresh=True).run(leave_one_behind)
+    ddp_group.using(fresh=True).run(with_a_private_model)
+
+
 def through_the_module_later():
     model = DDP(mlp(torch.bfloat16))
     optimizer = train(model, dtype=torch.bfloat16)

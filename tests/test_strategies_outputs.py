@@ -98,9 +98,8 @@ def test_find_rediscovers_the_report():
         return "'int' object is not iterable" in str(observe(outputs))
 
     assert find(model_outputs(), reported, settings=PATIENT) == ReplicaOutputs("int")
-    nested = find(
-        model_outputs(), lambda o: isinstance(o.build()[0], dict) and reported(o), settings=PATIENT
-    )
+    plain = model_outputs(["tensor", "float", "int", "str", "dict", "list"])
+    nested = find(plain, lambda o: isinstance(o.build()[0], dict) and reported(o), settings=PATIENT)
     assert nested == ReplicaOutputs({"loss": "int"})
 
 

@@ -31,6 +31,7 @@ def load(saved, folder):
 @example(saved=SavedCheckpoint(sharded=True))
 @example(saved=SavedCheckpoint(sharded=True, load_world_size=3))
 @example(saved=SavedCheckpoint(**DCP))
+@example(saved=SavedCheckpoint(**DCP, helpers=True, strict=False, wrappers=("ddp", "activation")))
 @example(saved=SavedCheckpoint(**DCP, helpers=True, sharded=True, load_world_size=3))
 def test_predictions_hold(ddp_group, ddp_tmp_path, saved):
     ddp_group.using(world_size=saved.world_size).run(saved.save, ddp_tmp_path)

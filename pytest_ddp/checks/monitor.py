@@ -27,7 +27,7 @@ from torch.optim.optimizer import (
 
 from pytest_ddp.checks import tensors
 from pytest_ddp.checks.forks import Log, first_fork
-from pytest_ddp.checks.tracks import Track
+from pytest_ddp.checks.tracks import Track, stepped_by
 from pytest_ddp.compat import notices, replicas, world
 from pytest_ddp.compat.torch import live_groups
 from pytest_ddp.core.errors import ReplicasDiffer
@@ -61,6 +61,7 @@ def watching_replicas() -> Iterator[Callable[[], None]]:
     watch = _Watch()
     for model in list(_models):
         watch.add(model)
+    watch.older = [track for circle in watch.circles.values() for track in circle.tracks]
     with ExitStack() as stack:
         _watches.append(watch)
         stack.callback(_watches.remove, watch)
@@ -113,6 +114,8 @@ class _Circle:
 class _Watch:
     def __init__(self) -> None:
         self.circles: dict[dist.ProcessGroup, _Circle] = {}
+        #: Those of models that were built before the watch began.
+        self.older: list[Track] = []
         self._looked_up: set[int] = set()
         self._depth, self._counts = len(_watches), _watch_counts.copy()
 
@@ -133,6 +136,10 @@ class _Watch:
             return
         self._add_sharded(optimizer)
         place = _users_place()
+        if not any(track.is_stepped_by(optimizer) for track in self._tracks()):
+            # An older model may be garbage, which one rank has collected and another has not.
+            for track in (track for track in self._tracks() if track not in self.older):
+                track.adopt_if_alike(optimizer)
         for track in self._tracks():
             track.before_step(optimizer, place)
 
@@ -152,7 +159,7 @@ class _Watch:
 
     def _add_sharded(self, optimizer: Optimizer) -> None:
         """FSDP2 has replicas only on a mesh of two dimensions."""
-        for parameter in (one for group in optimizer.param_groups for one in group["params"]):
+        for parameter in stepped_by(optimizer):
             group = tensors.replica_group(parameter)
             if group is None or id(parameter) in self._looked_up:
                 continue

@@ -29,9 +29,21 @@ class Track:
         self._trainable: set[str] = set()
         shapes = (f"{name} {list(one.shape)}" for name, one in self._parameters().items())
         self.log = Log(_digest(shapes), sharded)
-        self._ended = self._has_masters = False
+        self._ended = False
+        self._masters: set[Optimizer] = set()
         self._marks: dict[str, Mark] = {}
         self._stepped: set[str] = set()
+
+    def is_stepped_by(self, optimizer: Optimizer) -> bool:
+        own = set(map(id, stepped_by(optimizer)))
+        return not own.isdisjoint(map(id, self.module.parameters()))
+
+    def adopt_if_alike(self, optimizer: Optimizer) -> None:
+        """It may hold master copies, which are copied back before the next step or the end."""
+        if _size(stepped_by(optimizer)) == _size(
+            one for one in self.module.parameters() if one.requires_grad
+        ):
+            self._masters.add(optimizer)
 
     def before_step(self, optimizer: Optimizer, place: str) -> None:
         names = self._names_in(optimizer)
@@ -64,7 +76,7 @@ class Track:
             self._marks = {}
             self.log.final = self._read_state(self._parameters())
             self.log.marks[self.log.final] = self._marks
-            if self._has_masters and self.log.steps:
+            if self._masters and self.log.steps:
                 self.log.steps[-1] = replace(self.log.steps[-1], after=self.log.final)
         return self.log
 
@@ -80,14 +92,9 @@ class Track:
         }
 
     def _names_in(self, optimizer: Optimizer) -> dict[str, Tensor]:
-        own = {id(one): one for group in optimizer.param_groups for one in group["params"]}
-        if own.keys().isdisjoint(map(id, self.module.parameters())):
-            # It may hold master copies, which are copied back before the next step or the end.
-            trainable = (one for one in self.module.parameters() if one.requires_grad)
-            if _size(own.values()) != _size(trainable):
-                return {}
-            self._has_masters = True
-            return self._parameters()
+        if not self.is_stepped_by(optimizer):
+            return self._parameters() if optimizer in self._masters else {}
+        own = set(map(id, stepped_by(optimizer)))
         return {name: one for name, one in self._parameters().items() if id(one) in own}
 
     def _read_state(self, changed: Mapping[str, Tensor]) -> str:
@@ -96,6 +103,10 @@ class Track:
         if len(self.log.marks) < max(2, _ROOM // max(1, len(self._marks))):
             self.log.marks[state] = self._marks
         return state
+
+
+def stepped_by(optimizer: Optimizer) -> list[Tensor]:
+    return [one for group in optimizer.param_groups for one in group["params"]]
 
 
 def _mark(tensor: Tensor | None) -> Mark:

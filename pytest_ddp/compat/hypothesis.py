@@ -113,7 +113,9 @@ class Invocation:
         __tracebackhide__ = True
         data = _RelayedData(source)
         self.targets, self.events = data.target_observations, data.events
-        return self._execute(remark, data, is_final=True, print_test_case=True)
+        known = inspect.signature(self._state.execute_once).parameters
+        printing = "print_example" if "print_example" in known else "print_test_case"
+        return self._execute(remark, data, is_final=True, **{printing: True})
 
     def run_explicit(self, number: int, remark: Callable[[str], None]) -> bool:
         """Likewise an `@example`, whose `xfail` is left to the caller."""

@@ -60,7 +60,8 @@ class Training:
             for (name, parameter), moment in product(parameters.items(), _MOMENTS):
                 value = self.optimizer.state.get(parameter, {}).get(moment)
                 yield f"the optimizer's {moment} of {name}", _whole(value)
-            yield "the optimizer's lr", torch.tensor(float(self.optimizer.param_groups[0]["lr"]))
+            rate = self.optimizer.param_groups[0].get("lr")  # A lenient load can drop it.
+            yield "the optimizer's lr", None if rate is None else torch.tensor(float(rate))
 
 
 def build(
