@@ -8,7 +8,6 @@ import hashlib
 import io
 import os
 import socket
-import sys
 from collections.abc import Generator
 from contextlib import suppress
 from pathlib import Path
@@ -84,11 +83,8 @@ class Launched:
 
     @pytest.hookimpl(trylast=True)
     def pytest_unconfigure(self) -> None:
-        """Last of all, since a launcher kills the others once one process has failed."""
         os.close(self._stderr)
         if self._cluster is not None:
-            for stream in (sys.stdout, sys.stderr):
-                stream.flush()
             self._cluster.finish(self._code)
 
     def _is_wanted(self) -> bool:

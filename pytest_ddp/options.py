@@ -1,4 +1,4 @@
-"""Declaring and reading the command-line options and their ini keys."""
+"""Declaring and reading the command-line options and their ini keys, and refusing bad ones."""
 
 import os
 
@@ -52,6 +52,14 @@ def read(config: pytest.Config) -> None:
         config.stash[OPTIONS] = _read(config, launch)
     except SettingError as error:
         raise pytest.UsageError(str(error)) from None
+
+
+def refuse(config: pytest.Config, marker: str, problems: str) -> None:
+    """End the run with a usage error. xdist would call a worker's an internal one."""
+    if not hasattr(config, "workerinput"):
+        raise pytest.UsageError(problems)
+    report = pytest.CollectReport(f"{marker} marker", "failed", problems, [])
+    config.hook.pytest_collectreport(report=report)
 
 
 def _read(config: pytest.Config, launch: Launch | None) -> Options:

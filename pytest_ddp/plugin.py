@@ -61,14 +61,9 @@ def pytest_collection_modifyitems(
         problems = _XDIST_LAUNCHED.format(config.stash[LAUNCH].launcher)
     if "hypothesis" in sys.modules:
         selection.tune_properties(items)
-    if not problems or IS_RANK in config.stash:
-        return
-    items.clear()
-    if not hasattr(config, "workerinput"):
-        raise pytest.UsageError(problems)
-    # xdist turns a worker's usage error into an internal one, but passes this on.
-    report = pytest.CollectReport("ddp marker", "failed", problems, [])
-    config.hook.pytest_collectreport(report=report)
+    if problems and IS_RANK not in config.stash:
+        items.clear()
+        options.refuse(config, "ddp", problems)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -215,6 +215,17 @@ def test_equal_master_copies_pass():
     master_copies(scale=0)
 
 
+def with_a_stray(start):
+    model, scale = DDP(mlp()), nn.Parameter(start)
+    optimizer = torch.optim.SGD([*model.parameters(), scale], lr=0.1)
+    step(lambda batch: model(batch) * scale, optimizer)
+
+
+@pytest.mark.ddp(check_sync=True)
+def test_a_ranks_own_shard_may_share_the_optimizer():
+    with_a_stray(torch.randn(2))
+
+
 def unseeded_hybrid_shards():
     train(fully_shard(mlp(), mesh=init_device_mesh("cpu", (2, 1), mesh_dim_names=("r", "s"))))
 
@@ -228,6 +239,7 @@ def unseeded_hybrid_shards():
         (own_learning_rate, "lr is 0.1 on rank 0 and 0.2 on rank 1"),
         (load_on_one_rank, "before optimizer step 1.*started apart"),
         (step_on_one_rank, "rank 0 took 1 and rank 1 took 0"),
+        (lambda: with_a_stray(torch.ones(2)), "the optimizer's number 4, outside DDP> differs"),
         (master_copies, "replicas differ"),
         (unseeded_hybrid_shards, "before optimizer step 1.*broadcasts nothing"),
     ],

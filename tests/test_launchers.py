@@ -68,6 +68,14 @@ def by_hand(start, port, project):
 
 def test_two_torchrun_agents(project, start, port):
     project.add("launched")
+    project.write(
+        "conftest.py",
+        """
+        import atexit, pathlib, time
+
+        atexit.register(lambda: time.sleep(1) or pathlib.Path("exit-handler").touch())
+        """,
+    )
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     command = [*PYTEST[1:], "--junitxml=junit.xml", "-rs"]
@@ -88,6 +96,8 @@ def test_two_torchrun_agents(project, start, port):
         "the test needs 4 ranks; there are 3 processes",
     ):
         assert phrase in first
+    assert (project.path / "exit-handler").exists()
+    assert "SIGTERM" not in first
     junit = ET.parse(project.path / "junit.xml")
     assert len(junit.findall(".//testcase")) == 10
     assert junit.find(".//property[@name='nodes']").get("value") == "[0, 1, 1]"
@@ -98,7 +108,8 @@ def mpirun():
     found = shutil.which("mpirun.openmpi") or shutil.which("orterun") or shutil.which("prterun")
     if not found:
         pytest.skip("needs Open MPI")
-    return [found, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]
+    anywhere = "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"
+    return [found, *anywhere, "--mca", "oob_tcp_if_include", "lo", "-n", "2"]
 
 
 def test_open_mpi_with_spawned_ranks(project, mpirun):

@@ -23,7 +23,7 @@ ALLOWED = {
     "lockstep": SHARED,
     "strategies": {"core", "compat", "virtual"},
     "checks": SHARED | {"strategies", "virtual"},
-    "cases": SHARED,
+    "cases": SHARED | {"options"},
     "controller": SHARED | {"launch", "lockstep", "wandb_server"},
     "rank": SHARED | {"launch", "lockstep", "wandb_server", "checks"},
     "regressions": {"", "checks", "strategies"},

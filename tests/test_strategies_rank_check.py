@@ -59,6 +59,11 @@ def test_mistakes(fn, launchers, message):
         assert_resolves_rank(fn, launchers=launchers)
 
 
+def test_the_local_rank_is_recognised():
+    with pytest.raises(AssertionError, match="It returns the local rank"):
+        assert_resolves_rank(lambda: int(os.environ["LOCAL_RANK"]))
+
+
 def test_narrowing():
     assert_resolves_rank(first_of("RANK"), ["torchrun", "deepspeed", "kubeflow"])
     assert_resolves_rank(first_of("LOCAL_RANK"), "lightning", max_nodes=1)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_ddp.keys import IS_RANK
+from pytest_ddp.options import refuse
 
 if TYPE_CHECKING:
     from pytest_ddp.cases.handle import RegressionCase
@@ -51,7 +52,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     _session(config)
     if problems := "\n".join(settle(config, items)):
         items.clear()
-        _refuse(config, problems)
+        refuse(config, "ddp_case", problems)
 
 
 @pytest.fixture(scope="session")
@@ -80,11 +81,3 @@ def _session(config: pytest.Config) -> "CaseSession":
     if session is None:
         config.pluginmanager.register(session := CaseSession(), _SESSION)
     return session
-
-
-def _refuse(config: pytest.Config, problems: str) -> None:
-    if hasattr(config, "workerinput"):  # Where xdist would call a usage error an internal one.
-        failure = pytest.CollectReport("ddp_case marker", "failed", problems, [])
-        config.hook.pytest_collectreport(report=failure)
-    else:
-        raise pytest.UsageError(problems)

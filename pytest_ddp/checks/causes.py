@@ -37,5 +37,6 @@ def never_reduced(unused: Sequence[str], *, sharded: bool = False) -> Cause:
     return Cause(
         "the gradient was never reduced, so each rank has its own; or a rank changed it afterwards",
         "call the DDP wrapper and not .module, run the last forward and backward before a step "
-        "outside no_sync(), and neither add, replace nor unfreeze parameters after wrapping",
+        "outside no_sync(), and have every trained parameter in the model, unfrozen, as it is "
+        "wrapped",
     )

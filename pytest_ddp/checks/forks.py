@@ -194,7 +194,8 @@ def _cause(fork: _Fork, early: bool) -> Cause:
     if early:
         return Cause(
             "the replicas started apart, or were changed outside the optimizer on some ranks only",
-            "load and initialise on every rank alike; fully_shard, unlike DDP, broadcasts nothing",
+            "load and initialise on every rank alike, and add no layer after wrapping"
+            + "; fully_shard, unlike DDP, broadcasts nothing" * fork.logs[0].sharded,
         )
     same_gradients = len(steps) == 2 and steps[0].gradients == steps[1].gradients
     if len(steps) < 2 or (counts[0] != counts[1] and not same_gradients):

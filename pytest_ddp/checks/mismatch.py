@@ -94,7 +94,8 @@ def scaling(found: list[Mismatch], sized: int, world_size: int, slack: float) ->
         if _near(factor, world_size**power, slack):
             return Cause(
                 f"it is {world_size**power} times too large, a factor of {said}: the gradients "
-                "are summed over the ranks rather than averaged, or the loss is scaled up",
+                "are summed over the ranks rather than averaged, or the loss is scaled up, "
+                "as by accumulating that many micro-batches without dividing",
                 "divide a summed gradient by the world size; do not scale a mean loss, since DDP "
                 "and FSDP average already",
             )

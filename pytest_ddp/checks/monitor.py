@@ -117,6 +117,7 @@ class _Watch:
         #: Those of models that were built before the watch began.
         self.older: list[Track] = []
         self._looked_up: set[int] = set()
+        self._optimizers: set[Optimizer] = set()
         self._depth, self._counts = len(_watches), _watch_counts.copy()
 
     def add(self, model: DistributedDataParallel) -> None:
@@ -140,6 +141,7 @@ class _Watch:
             # An older model may be garbage, which one rank has collected and another has not.
             for track in (track for track in self._tracks() if track not in self.older):
                 track.adopt_if_alike(optimizer)
+        self._add_strays(optimizer)
         for track in self._tracks():
             track.before_step(optimizer, place)
 
@@ -156,6 +158,25 @@ class _Watch:
         if group not in self.circles:
             self.circles[group] = _Circle.of(group, f"{self._depth} {self._counts.get(group, 0)}")
         return self.circles[group]
+
+    def _add_strays(self, optimizer: Optimizer) -> None:
+        """Parameters outside DDP that share its optimizer, such as a loss's temperature.
+
+        They count as replicas only if they begin equal: a rank's own shard of a head does not.
+        """
+        circles = self.circles.values()
+        home = next((c for c in circles if any(t.is_stepped_by(optimizer) for t in c.tracks)), None)
+        if home is None or optimizer in self._optimizers:
+            return
+        self._optimizers.add(optimizer)
+        known = {id(one) for track in self._tracks() for one in track.module.parameters()}
+        strays = nn.Module()
+        for number, one in enumerate(stepped_by(optimizer)):
+            if id(one) not in known and type(one) is nn.Parameter:
+                strays.register_parameter(f"<the optimizer's number {number}, outside DDP>", one)
+        if starts := [tensors.digest(tensors.plain(one)) for one in strays.parameters()]:
+            home.tracks.append(track := Track(strays, lambda: True, sharded=False))
+            track.log.signature += "".join(starts)
 
     def _add_sharded(self, optimizer: Optimizer) -> None:
         """FSDP2 has replicas only on a mesh of two dimensions."""

@@ -31,6 +31,11 @@ _DROPPED = Cause(
     "the remainder that does not fill a step on every rank is dropped",
     "for evaluation, turn drop_last off; for training, pass exact=False",
 )
+_WORKERS = Cause(
+    "the shards are apart, but a rank reads its own several times, as each DataLoader worker does "
+    "with an IterableDataset",
+    "let the data set skip by get_worker_info() too",
+)
 _GAP = Cause(
     "the shares leave a gap; the sampler may assume more ranks than there are",
     "take the rank and the world size from torch.distributed",
@@ -116,7 +121,8 @@ class _Coverage:
             return _UNSHARDED
         if extra:
             padded = not lost and extra.total() < one_step and extra.keys() <= wanted.keys()
-            return _PADDED if padded else shards.REORDERED
+            apart = sum(len(set(self.epoch.shard(rank))) for rank in steps) == len(wanted)
+            return _PADDED if padded else _WORKERS if apart and not lost else shards.REORDERED
         if lost:
             return _DROPPED if lost.total() < one_step else _GAP
         return None

@@ -136,6 +136,8 @@ def _remedy(misses: list[_Miss]) -> str:
         )
     if first.answers == [str(rank) for rank in range(len(first.answers))]:
         return "It returns text, which never equals 0; convert it with int()."
+    if first.answers == [rank.local_rank for rank in first.launch.ranks]:
+        return "It returns the local rank, which is 0 once on every node. Read RANK first."
     if all(m.answers == [first.answers[0]] * len(m.answers) for m in misses) and any(
         miss.launch.launcher == "torchrun" for miss in misses
     ):

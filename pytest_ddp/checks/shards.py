@@ -34,8 +34,7 @@ _MAX_COMPARED = 2000
 _COINCIDENCES = 10
 REORDERED = Cause(
     "the ranks shuffle, split or list the data differently before each takes its share",
-    "sort the listing, and give samplers and splits one seed on all ranks; an IterableDataset "
-    "must also skip by get_worker_info()",
+    "sort the listing, and give samplers and splits one seed on all ranks",
 )
 
 

@@ -3,7 +3,9 @@
 import itertools
 import os
 import socket
+import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from pytest_ddp.controller.sources import Source
@@ -17,6 +19,7 @@ from pytest_ddp.launch.tunnel import Tunnel, TunnelLost
 
 _TICK = 0.02
 _IDLE_TICK = 0.5
+_LINGER = 30.0
 #: Among a rank's descriptors, which stdout and stderr lead.
 _SOCKETS = [2 + RankFds._fields.index(name) for name in ("requests", "interrupts")]
 
@@ -44,10 +47,19 @@ class Agent:
             while True:
                 for message in self._turn():
                     if isinstance(message, Finish):
+                        self._outlast(message)
                         return message.code
                     self._obey(message)
         finally:
             tunnel.close()
+
+    def _outlast(self, finish: Finish) -> None:
+        """Wait a while for process 0 to exit first."""
+        self._tunnel.send(finish)
+        deadline = time.monotonic() + _LINGER
+        with suppress(TunnelLost):
+            while time.monotonic() < deadline:
+                list(self._tunnel.receive(self._tunnel.wait([], _IDLE_TICK)))
 
     def _turn(self) -> Iterable[Message]:
         tunnel, launcher = self._tunnel, self._source.launcher

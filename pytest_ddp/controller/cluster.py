@@ -3,7 +3,8 @@
 import os
 import subprocess
 import tempfile
-from contextlib import ExitStack, suppress
+import time
+from contextlib import ExitStack
 from pathlib import Path
 
 from pytest_ddp.controller.sources import Source, Sources
@@ -99,15 +100,17 @@ class Cluster:
         return f"ddp: lost {names}, so the run cannot go on" if lost else ""
 
     def finish(self, code: int) -> None:
+        """The bridge ends with this process, and only then do the agents exit.
+
+        A launcher kills the others once one has failed, and this one may have exit handlers.
+        """
         for source in self.sources:
             source.launcher.channel.send(Finish(code))
-        if self._bridge is not None:
-            with suppress(subprocess.TimeoutExpired):
-                self._bridge.wait(_FINISH_TIMEOUT)
-            self._bridge.kill()
-            self._bridge.wait(_FINISH_TIMEOUT)
+        deadline = time.monotonic() + _FINISH_TIMEOUT
         while self.sources:
-            self.sources.pop().launcher.close()
+            launcher = self.sources.pop().launcher
+            launcher.wait_until(lambda: False, deadline - time.monotonic())
+            launcher.close()
 
     @property
     def _nodes(self) -> list[str]:

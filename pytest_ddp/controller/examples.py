@@ -21,6 +21,10 @@ from pytest_ddp.lockstep.tape import Dealer
 _SHRINK_TIME = 60.0
 #: While shrinking, an example is given up after this long, plus ten times the first failure's time.
 _PATIENCE = 10.0
+_DREW_APART = (
+    "Some ranks drew more than others, so their later draws got different values; "
+    "draw on every rank."
+)
 _HEADING = re.compile(r"^(Falsifying example|Failing test case)")
 
 
@@ -117,6 +121,8 @@ class PropertyRun:
         verdict = _illustrated(result.verdict, result, "Failing example")
         timed_out = any(cause.outcome.exception_name == "Timeout" for cause in verdict.causes)
         failed = verdict.status in ("failed", "stopped") and not timed_out
+        if failed and _drew_apart(result):
+            verdict = replace(verdict, example=f"{verdict.example}\n{_DREW_APART}")
         if failed:
             self._note_failure(verdict, len(dealer), final=final)
         elif verdict.status != "passed" and not (self._smallest or _is_rejection(verdict)):
@@ -160,6 +166,12 @@ class PropertyRun:
         assert self._smallest is not None
         verdict = self._smallest.verdict
         return replace(verdict, example="\n".join([verdict.example, *lines]))
+
+
+def _drew_apart(result: StepResult) -> bool:
+    """Whether ranks that ended at one place had made different numbers of choices."""
+    places = {(outcome.status, outcome.path, outcome.line) for outcome in result.outcomes}
+    return len(places) == 1 and len({drawn.position for drawn in result.said(Drawn)}) > 1
 
 
 def _is_rejection(verdict: Verdict) -> bool:

@@ -32,7 +32,7 @@ class Bridge:
 
     def serve(self) -> None:
         try:
-            while not (self._finished or self._controller.at_eof):
+            while not self._controller.at_eof or self._finished:
                 self._turn()
         except TunnelLost:
             self._controller.close()  # At once: closing the tunnel may take a while.
@@ -42,7 +42,7 @@ class Bridge:
 
     def _turn(self) -> None:
         controller, tunnel = self._controller, self._tunnel
-        ready = tunnel.wait([controller.fileno()], _TICK)
+        ready = tunnel.wait([] if self._finished else [controller.fileno()], _TICK)
         for name in tunnel.readable(ready):
             tunnel.forward(name)
         if controller.fileno() in ready:
@@ -59,7 +59,6 @@ class Bridge:
         if isinstance(message, Start):
             self._take_descriptors(message)
             message = replace(message, argv=None)
-        self._finished = isinstance(message, Finish)
         self._tunnel.send(message)
 
     def _take_descriptors(self, request: Start) -> None:
@@ -76,6 +75,9 @@ class Bridge:
     def _from_agent(self, message: Message) -> None:
         if isinstance(message, Carry) and message.name in self._files:
             os.write(self._files[message.name], message.payload)
+        elif isinstance(message, Finish):  # The agent has the exit code.
+            self._finished = True
+            self._controller.stop_sending()
         elif isinstance(message, Dial):
             self._dial(message.name)
         elif isinstance(message, Exited):

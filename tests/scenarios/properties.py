@@ -201,7 +201,7 @@ def test_expected_example_passes(ddp, number):
     pass
 
 
-@pytest.mark.ddp(timeout=2)
+@pytest.mark.ddp(timeout=5)
 @given(st.just(41))
 def test_hang(ddp, number):
     time.sleep(600 * ddp.rank)
@@ -253,6 +253,13 @@ def test_never_satisfied(ddp, flag):
 @given(st.data())
 def test_ranks_draw_differently(ddp, data):
     data.draw(st.integers(0, ddp.rank + 1))
+
+
+@given(st.data())
+def test_one_rank_draws_more(ddp, data):
+    if ddp.rank == 0:
+        data.draw(st.booleans())
+    same_everywhere(ddp, data.draw(st.booleans()))
 
 
 def test_one_rank_calls_a_property(ddp):

@@ -1,6 +1,7 @@
 """The outer pytest's side: one test stands for a file's cases on one old release."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -59,6 +60,8 @@ class ReleaseItem(pytest.Item):
         rows = self.stash[table.FOUND] = table.merged([*blank, *findings.rows])
         if ended.code != 0 or findings.failures or not findings.rows:
             cause = findings.failures[0] if findings.failures else f"pytest {ended.how}"
+            if lacking := re.search(r"No module named '[\w.]+'", ended.output):
+                cause += f"\n{lacking[0]}: name what the release needs, in OldRelease(needs=[...])"
             pytest.fail(f"{cause}\n\n{ended.output}", pytrace=False)
         self.add_report_section("call", "stdout", ended.output)
         if not any(row.seen for row in rows):
