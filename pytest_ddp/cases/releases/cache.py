@@ -1,6 +1,7 @@
 """Installed releases, a folder each. A folder that has its final name is complete."""
 
 import hashlib
+import os
 import re
 import shutil
 import sys
@@ -15,6 +16,8 @@ from pytest_ddp.cases.releases.process import ReleaseError, run
 
 INSTALL_TIMEOUT = 900.0
 _PIP = ("install", "--no-deps", "--no-input", "--disable-pip-version-check")
+#: The last that accepts metadata such as `torch>=1.7.*`, which many old releases have.
+_OLD_PIP = "pip==24.0"
 
 
 def install(cache: Path, requirements: Sequence[str], timeout: float = INSTALL_TIMEOUT) -> Path:
@@ -48,6 +51,9 @@ def _install(folder: Path, requirements: Sequence[str], timeout: float) -> None:
         target = Path(staging, "site")
         pip = [sys.executable, "-m", "pip", *_PIP, "--target", str(target), *requirements]
         ended = run(pip, timeout)
+        if ended.code != 0 and "invalid metadata" in ended.output and _OLD_PIP not in requirements:
+            old_pip = str(install(folder.parent, [_OLD_PIP], timeout))
+            ended = run(pip, timeout, environ={**os.environ, "PYTHONPATH": old_pip})
         if ended.code != 0:
             raise ReleaseError(
                 f"could not install {', '.join(requirements)}: pip {ended.how}\n\n{ended.output}"
