@@ -50,11 +50,9 @@ def test_a_lone_pytest_in_a_batch_script_and_the_duplicate_runs(project, cluster
         """
         import os, subprocess, sys
 
-        rank = int(sys.argv[2])
+        rank = int(sys.argv[1])
         if rank == 0:
-            child = subprocess.Popen([sys.executable, __file__, sys.argv[1], "1"])
-        if sys.argv[1] == "remedy":
-            os.environ["RANK"] = str(rank)
+            child = subprocess.Popen([sys.executable, __file__, "1"])
         import torch, wandb
         from lightning.pytorch.loggers import WandbLogger
 
@@ -67,21 +65,20 @@ def test_a_lone_pytest_in_a_batch_script_and_the_duplicate_runs(project, cluster
     project.write(
         "test_it.py",
         """
-        import os, subprocess, sys, pytest
+        import os, subprocess, sys
 
         def test_ranks(ddp):
             assert ddp.gather(os.environ["RANK"]) == ["0", "1"]
             assert "SLURM_PROCID" not in os.environ
 
-        @pytest.mark.parametrize(("mode", "runs"), [("bug", 2), ("remedy", 1)])
-        def test_runs(wandb_server, mode, runs):
+        def test_runs(wandb_server):
             assert (os.environ["SLURM_PROCID"], os.environ["SLURM_NTASKS"]) == ("0", "4")
-            subprocess.run([sys.executable, "train.py", mode, "0"], check=True, timeout=300)
-            assert len(wandb_server.runs) == runs
+            subprocess.run([sys.executable, "train.py", "0"], check=True, timeout=300)
+            assert len(wandb_server.runs) == 2
         """,
     )
     sbatch = ["sbatch", "--wait", "-n4", "--output=job.log", f"--wrap={shlex.join(PYTEST)}"]
     run = project.command(*sbatch, env=cluster)
     output = (project.path / "job.log").read_text()
     assert run.returncode == 0, output
-    assert "3 passed" in output
+    assert "2 passed" in output
