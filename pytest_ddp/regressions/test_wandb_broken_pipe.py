@@ -56,9 +56,16 @@ def train(server: WandbServer, dies_in: int, log: Callable[[dict[str, Any]], obj
         loss.backward()
         if dist.get_rank() == 0:
             if epoch == dies_in:
-                server.kill_client_service()
+                kill_the_service(server)
             log({"epoch": epoch, "loss": loss.item()})
     dist.barrier()
+
+
+def kill_the_service(server: WandbServer) -> None:
+    """Once it has read all that was sent, or its socket would be reset rather than closed."""
+    assert wandb.run is not None
+    wandb.run.status()
+    server.kill_client_service()
 
 
 def log_plainly(row: dict[str, Any]) -> None:
@@ -102,11 +109,14 @@ def test_finish_fails_too(
 ) -> None:
     def finish_without_the_service() -> None:
         run = wandb.init()
-        wandb_server.kill_client_service()
+        kill_the_service(wandb_server)
         run.finish()
 
-    error = "exited with code 255" if ddp_case.version_is("0.15") else "ConnectionResetError"
-    with ddp_case.reproduces(RankError, match=f"^rank 0: .*{error}"):
+    # The first write to the dead service succeeds. If it is finish's, release 0.15.8 exits without
+    # a word; if one of the client's polling threads came first, finish raises.
+    old = "exited with code 255|BrokenPipeError"
+    error = old if ddp_case.version_is("0.15") else "ConnectionResetError"
+    with ddp_case.reproduces(RankError, match=f"^rank 0: .*({error})"):
         ddp_group.using(world_size=1).run(finish_without_the_service)
 
 
