@@ -4,17 +4,19 @@ import re
 
 import pytest
 from harness import REPOSITORY
+from released.interface import EXAMPLE, manual_pages
 
 import pytest_ddp
 from pytest_ddp import checks, strategies
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = manual_pages(REPOSITORY)
+#: Released examples that the manual no longer shows.
+KEPT = sorted(REPOSITORY.glob("tests/released/kept/*.md"))
 MANUAL = "\n".join(page.read_text() for page in PAGES)
-BLOCK = re.compile(r"(<!-- fails -->\n)?```python\n(.*?)```(?(1).*?```text\n(.*?)```)", re.DOTALL)
 EXAMPLES = {
     f"{page.stem.replace('-', '_')}_{number}": (found[2], found[3])
-    for page in PAGES
-    for number, found in enumerate(BLOCK.finditer(page.read_text()))
+    for page in PAGES + KEPT
+    for number, found in enumerate(EXAMPLE.finditer(page.read_text()))
 }
 
 
