@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_ddp import roles
-from pytest_ddp.keys import CONTEXT, CONTROLLER_NAME, SHARED_TMP, WANDB_URL
+from pytest_ddp import _roles
+from pytest_ddp._config.keys import CONTEXT, CONTROLLER_NAME, SHARED_TMP, WANDB_URL
 
 if TYPE_CHECKING:
     from pytest_ddp import GroupHandle, RankContext
-    from pytest_ddp.wandb_server.handle import WandbServer
+    from pytest_ddp._wandb.handle import WandbServer
 
 
 @pytest.fixture(scope="session")
@@ -39,9 +39,9 @@ def ddp_group(request: pytest.FixtureRequest) -> "GroupHandle":
             "test, so that the test runs outside the ranks",
             pytrace=False,
         )
-    from pytest_ddp.controller.handle import GroupHandle
+    from pytest_ddp._controller.handle import GroupHandle
 
-    return GroupHandle(roles.controller(request.session).driver)
+    return GroupHandle(_roles.controller(request.session).driver)
 
 
 @pytest.fixture
@@ -66,8 +66,8 @@ def wandb_server(
     request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
 ) -> Iterator["WandbServer"]:
     """A mock W&B service for this test, which the real wandb client uses from every rank."""
-    from pytest_ddp.wandb_server import client
-    from pytest_ddp.wandb_server.handle import WandbServer
+    from pytest_ddp._wandb import client
+    from pytest_ddp._wandb.handle import WandbServer
 
     context = request.config.stash.get(CONTEXT, None)
     with ExitStack() as stack:
@@ -78,11 +78,11 @@ def wandb_server(
 
 
 def _host(request: pytest.FixtureRequest, stack: ExitStack) -> str:
-    from pytest_ddp.wandb_server.hosting import hosted
+    from pytest_ddp._wandb.hosting import hosted
 
     def let_driven_ranks_finish_their_runs() -> None:
         if request.config.pluginmanager.has_plugin(CONTROLLER_NAME):
-            roles.controller(request.session).driver.follow_environment()
+            _roles.controller(request.session).driver.follow_environment()
 
     url = stack.enter_context(hosted(request.node))
     stack.callback(let_driven_ranks_finish_their_runs)

@@ -7,11 +7,12 @@ from typing import Any
 
 import pytest
 
-from pytest_ddp import options, roles, selection
-from pytest_ddp.compat import pytest as compat
-from pytest_ddp.keys import CONTEXT, CURRENT_ITEM, EARLY_THREADS, IS_RANK, LAUNCH, SETTINGS
+from pytest_ddp import _roles
+from pytest_ddp._compat import pytest as compat
+from pytest_ddp._config import markers, options
+from pytest_ddp._config.keys import CONTEXT, CURRENT_ITEM, EARLY_THREADS, IS_RANK, LAUNCH, SETTINGS
 
-pytest_plugins = ["pytest_ddp.fixtures", "pytest_ddp.cases.hooks"]
+pytest_plugins = ["pytest_ddp.fixtures", "pytest_ddp._cases.hooks"]
 
 _HEADERS = pytest.StashKey[list[str]]()
 _LAUNCHED = "ddp-launched"
@@ -36,16 +37,16 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[EARLY_THREADS] = _EARLY_THREADS
     under_xdist = hasattr(config, "workerinput") or config.getoption("dist", "no") != "no"
     if LAUNCH in config.stash and not under_xdist:
-        from pytest_ddp.launched import Launched
+        from pytest_ddp._multinode.plugin import LaunchedSession
 
-        config.pluginmanager.register(Launched(config, config.stash[LAUNCH]), _LAUNCHED)
+        config.pluginmanager.register(LaunchedSession(config, config.stash[LAUNCH]), _LAUNCHED)
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
     report = yield
     if report.passed:
-        report.result[:] = selection.expand(report.result)
+        report.result[:] = markers.expand(report.result)
     return report
 
 
@@ -54,13 +55,15 @@ def pytest_collection_modifyitems(
     config: pytest.Config, items: list[pytest.Item]
 ) -> Generator[None]:
     yield
-    items[:] = selection.expand(items)
-    problems = "\n".join(selection.settle(items))
+    items[:] = markers.expand(items)
+    problems = "\n".join(markers.settle(items))
     launched_worker = LAUNCH in config.stash and hasattr(config, "workerinput")
     if launched_worker and any(SETTINGS in item.stash for item in items):
         problems = _XDIST_LAUNCHED.format(config.stash[LAUNCH].launcher)
     if "hypothesis" in sys.modules:
-        selection.tune_properties(items)
+        from pytest_ddp._hypothesis.tuning import tune_properties
+
+        tune_properties(items)
     if problems and IS_RANK not in config.stash:
         items.clear()
         options.refuse(config, "ddp", problems)
@@ -78,7 +81,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     listing = config.option.showfixtures or config.option.show_fixtures_per_test
     wanted = any(SETTINGS in item.stash for item in session.items)
     if wanted and will_run and not listing and IS_RANK not in config.stash:
-        roles.start_controller(session)
+        _roles.start_controller(session)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -94,7 +97,7 @@ def pytest_runtest_makereport(
     report = yield
     libraries = "torch" in sys.modules or "wandb" in sys.modules or SETTINGS in item.stash
     if report.failed and call.excinfo and libraries and CONTEXT not in item.config.stash:
-        from pytest_ddp.checks.hints import hint_for
+        from pytest_ddp._analyze.hints import hint_for
 
         if hint := hint_for(call.excinfo.value):
             compat.add_to_failure(report, "pytest-ddp", hint)

@@ -11,21 +11,28 @@ from harness import REPOSITORY
 
 import pytest_ddp
 
-#: What each part may import, besides itself. Top-level modules are the plugin's own.
-SHARED = {"core", "compat", "keys"}
+#: What each package may import, besides itself. The top-level modules tie them together.
+BASE = {"_common", "_compat"}
+SHARED = BASE | {"_config", "_protocol"}
+SIDES = SHARED | {"_process", "_hypothesis", "_wandb", "_analyze", "_observe"}
 ALLOWED = {
-    "core": set(),
-    "compat": {"core"},
-    "keys": {"core"},
-    "launch": {"core", "compat"},
-    "virtual": {"core", "compat"},
-    "wandb_server": SHARED,
-    "lockstep": SHARED,
-    "strategies": {"core", "compat", "virtual"},
-    "checks": SHARED | {"strategies", "virtual"},
-    "cases": SHARED | {"options"},
-    "controller": SHARED | {"launch", "lockstep", "wandb_server"},
-    "rank": SHARED | {"launch", "lockstep", "wandb_server", "checks"},
+    "_common": set(),
+    "_protocol": {"_common"},
+    "_compat": {"_common", "_protocol"},
+    "_observe": BASE | {"_analyze", "_process", "_rank"},
+    "_analyze": BASE | {"_observe", "checks"},
+    "_virtual_devices": BASE,
+    "strategies": BASE | {"_virtual_devices"},
+    "checks": BASE | {"strategies", "_virtual_devices"},
+    "_config": BASE | {"strategies"},
+    "_gpu": SHARED,
+    "_process": SHARED | {"_gpu", "strategies"},
+    "_multinode": SHARED | {"_gpu", "_process", ""},
+    "_wandb": SHARED,
+    "_hypothesis": SHARED,
+    "_cases": SHARED,
+    "_controller": SIDES | {"_gpu", "_multinode", "strategies"},
+    "_rank": SIDES | {"checks"},
     "regressions": {"", "checks", "strategies"},
 }
 
@@ -65,10 +72,12 @@ def test_imports_point_one_way():
 def test_core_is_pure_and_private_modules_stay_in_compat():
     for part, path in modules():
         for name in imports_of(path):
-            if part == "core":
+            if part == "_protocol":
                 assert name.partition(".")[0] in {*sys.stdlib_module_names, "pytest_ddp"}, path
             private = re.search(r"(^|\.)(_[^_]|internal\b)", name)
-            assert part == "compat" or not private, f"{path} imports {name}"
+            assert part == "_compat" or name.startswith("pytest_ddp") or not private, (
+                f"{path} imports {name}"
+            )
 
 
 def test_exports():

@@ -22,4 +22,4 @@ jobs:
           persist-credentials: false
       - run: >-
           .ci/tox -e tests -- --ddp-require-gpus --junitxml=junit.xml
-          tests/test_gpus.py pytest_ddp/regressions docs/examples
+          tests/gpu/test_gpus.py pytest_ddp/regressions docs/examples

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from pytest_ddp.core.exports import lazily
+from pytest_ddp._common.exports import lazily
 
 if TYPE_CHECKING:
     from pytest_ddp.checks.gathering import assert_gatherable as assert_gatherable

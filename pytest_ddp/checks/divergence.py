@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pytest_ddp._common.text import first_line, name_ranks
 from pytest_ddp.checks import tensors
 from pytest_ddp.checks.causes import Cause, few, never_reduced
 from pytest_ddp.checks.leaves import Kind, Leaf
 from pytest_ddp.checks.peers import Peers
-from pytest_ddp.core.text import first_line, name_ranks
 
 _ABSENT, _NONE = "absent", "None"
 

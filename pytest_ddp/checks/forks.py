@@ -15,8 +15,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from pytest_ddp._common.text import name_ranks
 from pytest_ddp.checks.causes import Cause, failure, few, never_reduced
-from pytest_ddp.core.text import name_ranks
 
 
 class Mark(NamedTuple):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pytest_ddp.core.descriptions import require_count
+from pytest_ddp._common.arguments import require_count
 from pytest_ddp.strategies.gather_rules import find_faults
 
 _MOST_SHOWN = 10

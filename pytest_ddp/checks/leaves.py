@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from pytest_ddp._compat.torch import replicas
 from pytest_ddp.checks import tensors
-from pytest_ddp.compat import replicas
 
 #: An "attribute" is a number or a helper's tensor on an arbitrary object. It may be a timer.
 Kind = Literal[

@@ -25,13 +25,14 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from pytest_ddp._common.errors import ReplicasDiffer
+from pytest_ddp._common.stacks import is_users
+from pytest_ddp._compat import notices
+from pytest_ddp._compat.torch import replicas, world
+from pytest_ddp._compat.torch.groups import live_groups
 from pytest_ddp.checks import tensors
 from pytest_ddp.checks.forks import Log, first_fork
 from pytest_ddp.checks.tracks import Track, stepped_by
-from pytest_ddp.compat import notices, replicas, world
-from pytest_ddp.compat.torch import live_groups
-from pytest_ddp.core.errors import ReplicasDiffer
-from pytest_ddp.core.stacks import is_users
 
 _models: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
 #: How many watches each group has seen begin. Its members agree on that without talking.

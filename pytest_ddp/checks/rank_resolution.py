@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Integral
 
-from pytest_ddp.core.descriptions import require_count
-from pytest_ddp.core.environment import without_launcher
-from pytest_ddp.core.launchers.catalog import LAUNCHERS, select
-from pytest_ddp.core.launchers.environment import RankEnvironment, layouts, variants
-from pytest_ddp.core.text import first_line, table
+from pytest_ddp._common.arguments import require_count
+from pytest_ddp._common.environment import without_launcher
+from pytest_ddp._common.text import first_line, table
+from pytest_ddp.strategies.launchers.catalog import LAUNCHERS, select
+from pytest_ddp.strategies.launchers.environment import RankEnvironment, layouts, variants
 
 #: Enough for uneven and cyclic layouts to tell a rank from every other number.
 _MAX_WORLD_SIZE = 5

@@ -13,13 +13,14 @@ import numpy
 import torch
 from torch import Tensor
 
+from pytest_ddp._common.random_state import RandomState
+from pytest_ddp._common.text import first_line, name_ranks
+from pytest_ddp._compat import notices
+from pytest_ddp._compat.torch import replicas
 from pytest_ddp.checks import tensors
 from pytest_ddp.checks.causes import Cause, failure, few
 from pytest_ddp.checks.leaves import Kind, Leaf, as_patterns, leaves_of, without
 from pytest_ddp.checks.peers import Peers, require_count, require_functions, require_tolerances
-from pytest_ddp.checks.randomness import RandomState
-from pytest_ddp.compat import notices, replicas
-from pytest_ddp.core.text import first_line, name_ranks
 
 _CHECK = "assert_resumes"
 _KINDS: list[Kind] = ["parameter", "buffer", "optimizer state", "optimizer setting"]

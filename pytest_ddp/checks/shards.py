@@ -18,12 +18,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, Sampler, Subset
 
+from pytest_ddp._common.text import first_line
 from pytest_ddp.checks import batches, tensors
-from pytest_ddp.checks.alone import world_of_one
 from pytest_ddp.checks.causes import Cause, failure
 from pytest_ddp.checks.leaves import leaves_of
 from pytest_ddp.checks.peers import Peers
-from pytest_ddp.core.text import first_line
+from pytest_ddp.checks.single_rank_world import world_of_one
 
 _DATA_ATTRIBUTES = ("dataset", "data_source")
 _MAX_STEPS = 1_000_000

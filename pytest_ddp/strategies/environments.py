@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from hypothesis import strategies as st
 
-from pytest_ddp.core.descriptions import require_count
-from pytest_ddp.core.launchers.catalog import ANY, LAUNCHERS, select
-from pytest_ddp.core.launchers.environment import RankEnvironment, variants
-from pytest_ddp.core.launchers.resolver import resolve_rank
+from pytest_ddp._common.arguments import require_count
+from pytest_ddp.strategies.launchers.catalog import ANY, LAUNCHERS, select
+from pytest_ddp.strategies.launchers.environment import RankEnvironment, variants
+from pytest_ddp.strategies.launchers.resolver import resolve_rank
 
 __all__ = ["RankEnvironment", "rank_environments", "resolve_rank"]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from pytest_ddp.core.descriptions import require_choice
+from pytest_ddp._common.arguments import require_choice
 
 
 def as_strategies(kind: type, fixed: dict[str, Any]) -> dict[str, st.SearchStrategy[Any]]:

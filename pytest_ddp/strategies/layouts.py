@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
-from pytest_ddp.core.descriptions import Description, require_choice, require_count
+from pytest_ddp._common.arguments import require_choice, require_count
 from pytest_ddp.strategies import layout_rules
+from pytest_ddp.strategies.descriptions import Description
 from pytest_ddp.strategies.keywords import as_strategies
 from pytest_ddp.strategies.layout_model import MultiCropModel, Sharing, make_crops
 from pytest_ddp.strategies.outcome import Outcome

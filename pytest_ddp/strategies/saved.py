@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.optim import Optimizer
 
-from pytest_ddp.core.descriptions import Description, require_choice, require_count, require_flags
+from pytest_ddp._common.arguments import require_choice, require_count, require_flags
 from pytest_ddp.strategies import saved_rules, saved_state
+from pytest_ddp.strategies.descriptions import Description
 from pytest_ddp.strategies.keywords import as_strategies
 from pytest_ddp.strategies.outcome import Outcome
 from pytest_ddp.strategies.ranks import fail_together, own_device, require_group

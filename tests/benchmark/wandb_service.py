@@ -24,7 +24,7 @@ def against_offline(folder, rounds):
     @pytest.fixture
     def offline(monkeypatch, tmp_path):
         # The settings with which the server's client runs, so that only the mode differs.
-        from pytest_ddp.wandb_server.client import client_variables
+        from pytest_ddp._wandb.client import client_variables
 
         for name, value in client_variables("http://127.0.0.1:1", tmp_path).items():
             monkeypatch.setenv(name, str(tmp_path) if name.endswith("_DIR") else value)

@@ -5,10 +5,10 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_ddp.core.collectives.diagnosis import Abandoned, Cycle, diagnose
-from pytest_ddp.core.collectives.explanation import explain
-from pytest_ddp.core.collectives.ledger import Ledger, Mismatch
-from pytest_ddp.core.collectives.records import Call, GroupId, Shape
+from pytest_ddp._analyze.deadlocks import Abandoned, Cycle, diagnose
+from pytest_ddp._analyze.explanation import explain
+from pytest_ddp._analyze.ledger import Ledger, Mismatch
+from pytest_ddp._observe.events import Call, GroupId, Shape
 
 SHAPES = st.builds(Shape, st.sampled_from(["float32", "int64"]), st.sampled_from([(2,), (3, 4)]))
 

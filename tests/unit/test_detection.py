@@ -7,10 +7,10 @@ import time
 import pytest
 from harness import REPOSITORY
 
-from pytest_ddp.core.launchers.detection import detect, first_host
-from pytest_ddp.core.settings import SettingError
-from pytest_ddp.launch.channel import Channel
-from pytest_ddp.launch.tunnel import Tunnel, TunnelLost
+from pytest_ddp._config.launch import detect, first_host
+from pytest_ddp._config.settings import SettingError
+from pytest_ddp._multinode.tunnel import Tunnel, TunnelLost
+from pytest_ddp._protocol.channel import Channel
 
 LAUNCHES = json.loads((REPOSITORY / "tests/data/launcher-environments.json").read_text())[
     "launches"

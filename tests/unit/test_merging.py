@@ -3,9 +3,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_ddp.core.messages import Outcome, Subtest, XfailMark, decode, encode
-from pytest_ddp.core.text import name_ranks
-from pytest_ddp.core.verdict import merge
+from pytest_ddp._common.text import name_ranks
+from pytest_ddp._protocol.messages import Outcome, Subtest, XfailMark, decode, encode
+from pytest_ddp._protocol.verdict import merge
 
 STATUSES = st.sampled_from(["passed", "failed", "skipped", "xfailed", "stopped"])
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_ddp.core.launchers.environment import RankEnvironment
-from pytest_ddp.core.placement import Inventory, place
-from pytest_ddp.core.seats import launched_seats, local_seats
-from pytest_ddp.core.settings import Options, Settings
+from pytest_ddp._config.settings import Options, Settings
+from pytest_ddp._gpu.placement import Inventory, place
+from pytest_ddp._process.assignments import launched_assignments, local_assignments
+from pytest_ddp.strategies.launchers.environment import RankEnvironment
 
 TWO = Inventory(("GPU-a", "GPU-b"), (2, 30, 1))
 ONE = replace(TWO, gpus=("GPU-a",))
@@ -50,17 +50,17 @@ def views(seats):
 
 
 def test_the_local_rank_names_the_gpu():
-    assert views(local_seats(2, None, "ab")) == [("a,b", "cuda:0"), ("a,b", "cuda:1")]
+    assert views(local_assignments(2, None, "ab")) == [("a,b", "cuda:0"), ("a,b", "cuda:1")]
     nodes = RankEnvironment("torchrun", [1, 1])
-    assert views(local_seats(2, nodes, "ab")) == [("a", "cuda:0"), ("b", "cuda:0")]
-    assert views(local_seats(2, None, ["MIG-a", "MIG-b"]))[1] == ("MIG-b", "cuda:0")
-    shared = local_seats(2, None, "a")
+    assert views(local_assignments(2, nodes, "ab")) == [("a", "cuda:0"), ("b", "cuda:0")]
+    assert views(local_assignments(2, None, ["MIG-a", "MIG-b"]))[1] == ("MIG-b", "cuda:0")
+    shared = local_assignments(2, None, "a")
     assert views(shared) == [("a", "cuda:0")] * 2
     assert shared[1].variables["NCCL_MULTI_RANK_GPU_ENABLE"] == "1"
 
 
 def test_a_launchers_processes_take_gpus_that_they_see():
-    cyclic = launched_seats("xyxy", ["ab", "cd", "ab", "cd"])
+    cyclic = launched_assignments("xyxy", ["ab", "cd", "ab", "cd"])
     assert views(cyclic) == [
         ("a,b", "cuda:0"),
         ("c,d", "cuda:0"),
@@ -68,4 +68,4 @@ def test_a_launchers_processes_take_gpus_that_they_see():
         ("c,d", "cuda:1"),
     ]
     assert [seat.local_rank for seat in cyclic] == [0, 0, 1, 1]
-    assert views(launched_seats("xx", ["a", "b"])) == [("a", "cuda:0"), ("b", "cuda:0")]
+    assert views(launched_assignments("xx", ["a", "b"])) == [("a", "cuda:0"), ("b", "cuda:0")]

@@ -1,0 +1,150 @@
+"""Two lines for the report of a test that failed with an error that the regression suite knows.
+
+Every failure of every pytest run passes through here, so nothing heavy is imported before a match.
+"""
+
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from pytest_ddp._common.errors import RankError
+
+_TORCH = "https://github.com/pytorch/pytorch/issues"
+_LIGHTNING = "https://github.com/Lightning-AI/pytorch-lightning"
+_READY_TWICE = "Expected to mark a variable ready only once"
+
+
+@dataclass(frozen=True)
+class _Known:
+    #: Searched for in "Type: message".
+    pattern: str
+    #: Part of the path of some frame of the traceback.
+    frame: str
+    cause: str
+    remedy: str
+    report: str
+
+
+_KNOWN = (
+    _Known(
+        f"^RuntimeError: {_READY_TWICE}",
+        "/torch/",
+        "DDP heard twice in one backward that the gradient of {parameter} was ready: a reentrant "
+        "checkpoint ran it more than once, or find_unused_parameters took it for unused",
+        "pass use_reentrant=False to the checkpoint, or static_graph=True to DDP",
+        f"{_LIGHTNING}/issues/14533",
+    ),
+    _Known(
+        "^RuntimeError: Expected to have finished reduction in the prior iteration",
+        "/torch/",
+        "the last step gave {parameter} no gradient, so DDP reduced none of its bucket",
+        "pass find_unused_parameters=True to DDP, or freeze what the loss does not use",
+        f"{_TORCH}/112152",
+    ),
+    _Known(
+        "^TypeError: (.* object is not iterable|zip argument #1 must support iteration)",
+        "/torch/nn/parallel/scatter_gather.py",
+        "DataParallel's gather takes all but tensors, dicts and None for sequences, and the "
+        "forward returned something else, such as a plain number",
+        "return tensors; assert_gatherable names the place",
+        f"{_LIGHTNING}/issues/1861",
+    ),
+    _Known(
+        "Value is already bound to a Run",
+        "/wandb/",
+        "wandb.watch logs the graph from each GPU's backward thread, and two of them raced",
+        "upgrade wandb to 0.8.26 or later",
+        "https://github.com/wandb/wandb/issues/847",
+    ),
+    _Known(
+        "^ValueError: .*only call `wandb.watch` once per model",
+        "/wandb/",
+        "watch(log_graph=True) marks the model, and unwatch leaves the mark",
+        "pass log_graph=False the second time",
+        "https://github.com/wandb/wandb/issues/847",
+    ),
+    _Known(
+        r"Can't .* local object .*(TorchHistory|TorchGraph)\.",
+        "/torch/serialization.py",
+        "wandb.watch has put hooks on the model that cannot be pickled",
+        "save the state dict, or call unwatch first",
+        "https://github.com/wandb/wandb/issues/847",
+    ),
+    _Known(
+        "^(BrokenPipeError|ConnectionResetError)",
+        "/wandb/sdk/",
+        "this process's wandb service has died; the ranks and their connections are not at fault",
+        "catch ConnectionError, call wandb.teardown(), then wandb.init(id=..., resume='must')",
+        "https://github.com/NVlabs/neuralangelo/issues/84",
+    ),
+    _Known(
+        r"^AssertionError: expected one W&B run, found (?!0)",
+        "/pytest_ddp/_wandb/",
+        "several processes took themselves for rank 0, or started a run before they knew their "
+        "rank; Lightning reads its rank as it is imported",
+        "use the logger only after Trainer(), or export RANK before the import",
+        f"{_LIGHTNING}/pull/11406",
+    ),
+    _Known(
+        r"(?s)^RuntimeError: Error.s. in loading state_dict.* key.*[\".](module|_orig_mod)\.",
+        "/torch/",
+        "DDP and torch.compile put `module.` and `_orig_mod.` before the keys, and the saved "
+        "model was wrapped otherwise than this one",
+        "save and load the unwrapped model; strict=False would load nothing",
+        "https://github.com/huggingface/pytorch-image-models/pull/2003",
+    ),
+)
+
+
+def hint_for(error: BaseException | None) -> str:
+    """Empty unless the error, or one that it was raised from, is known."""
+    for link in _chain(error):
+        if isinstance(link, RankError):
+            return link.failures[link.rank].hint if link.rank in link.failures else ""
+        with suppress(Exception):  # Its __str__ is the user's.
+            if known := _recognize(link):
+                cause = known.cause
+                if "{parameter}" in cause:
+                    cause = cause.format(parameter=_parameter(link))
+                return f"Known cause: {cause}.\nRemedy: {known.remedy}. See {known.report}"
+    return ""
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    pending, seen = [error], set()
+    while pending:
+        if (link := pending.pop(0)) is not None and id(link) not in seen:
+            seen.add(id(link))
+            yield link
+            members = getattr(link, "exceptions", ())
+            pending += [link.__cause__, *(members if isinstance(members, tuple) else ())]
+
+
+def _recognize(error: BaseException) -> _Known | None:
+    text = f"{type(error).__name__}: {error}"
+    paths = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for known in _KNOWN:
+        if any(known.frame in path for path in paths) and re.search(known.pattern, text):
+            return known
+    return None
+
+
+def _parameter(error: BaseException) -> str:
+    """DDP's message has a name for some errors, and only indices for others."""
+    from torch.nn.parallel import DistributedDataParallel
+
+    from pytest_ddp._compat.torch.replicas import ignored_by_ddp
+    from pytest_ddp.checks.causes import few
+
+    if named := re.search(r"with name (\S+) has been marked", str(error)):
+        return named[1].lstrip(".")
+    listed = re.search(r"receive grad for rank \d+: ([\d ]+)$", str(error), re.MULTILINE)
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    models = [one.module for one in owners if isinstance(one, DistributedDataParallel)]
+    if not (listed and models):
+        return "a parameter"
+    ignored, named_ones = ignored_by_ddp(models[-1]), models[-1].named_parameters()
+    names = [name for name, one in named_ones if one.requires_grad and id(one) not in ignored]
+    return few([names[int(index)] for index in listed[1].split()])

@@ -1,0 +1,83 @@
+"""The variables by which launchers tell a process who it is."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+
+_PREFIXES = (
+    "TORCHELASTIC_", "PET_", "SLURM_", "SLURMD_", "OMPI_COMM_", "OMPI_UNIVERSE_", "PMI_", "PMIX_",
+    "MPI_LOCAL", "MV2_COMM_", "JSM_NAMESPACE_", "LSB_",
+)  # fmt: skip
+_NAMES = frozenset({
+    "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LOCAL_SIZE", "NODE_RANK",
+    "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE",
+    "CROSS_RANK", "CROSS_SIZE", "MASTER_ADDR", "MASTER_PORT",
+})  # fmt: skip
+#: They describe the job's resources, and no library takes them for a launch.
+_KEPT = ("SLURM_CONF", "SLURM_TMPDIR", "SLURM_SUBMIT_", "SLURM_MEM_", "SLURM_CPUS_PER_TASK")
+#: Set while `wandb_server` is active, to its URL.
+WANDB_ROOT = "PYTEST_DDP_WANDB_URL"
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def without_launcher(environ: Mapping[str, str]) -> dict[str, str]:
+    """`environ` less what an outer launcher, such as a batch script, left in it."""
+    return {
+        name: value
+        for name, value in environ.items()
+        if name.startswith(_KEPT) or not (name in _NAMES or name.startswith(_PREFIXES))
+    }
+
+
+def torchrun_variables(rank: int, node_ranks: Sequence[int]) -> dict[str, str]:
+    """What torchrun gives a worker, less the rendezvous. `node_ranks` has each rank's node."""
+    node = node_ranks[rank]
+    return {
+        **dict.fromkeys(("RANK", "ROLE_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), str(len(node_ranks))),
+        "LOCAL_RANK": str(node_ranks[:rank].count(node)),
+        "LOCAL_WORLD_SIZE": str(node_ranks.count(node)),
+        "GROUP_RANK": str(node),
+        "GROUP_WORLD_SIZE": str(len(set(node_ranks))),
+        "ROLE_NAME": "default",
+        "TORCHELASTIC_RUN_ID": "none",
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+    }
+
+
+def loopback_variables(port: int, *, store_is_hosted: bool) -> dict[str, str]:
+    """A rendezvous and transports that stay on this machine."""
+    return {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": str(store_is_hosted),
+        "GLOO_SOCKET_IFNAME": _LOOPBACK,
+        "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    }
+
+
+def with_wandb_rank(environ: Mapping[str, str], rank: int) -> dict[str, str]:
+    """`wandb_server` tells ranks apart by their base URLs. Each has a wandb service of its own."""
+    own = {name: value for name, value in environ.items() if name != "WANDB_SERVICE"}
+    if WANDB_ROOT in own and own.get("WANDB_BASE_URL") == own[WANDB_ROOT]:
+        own["WANDB_BASE_URL"] += f"/rank/{rank}"
+    return own
+
+
+def with_port(url: str, port: int) -> str:
+    """Unchanged for port 0."""
+    return re.sub(r":\d+", f":{port}", url, count=1) if port else url
+
+
+def rank_environ(base: Mapping[str, str], launcher: Mapping[str, str], rank: int) -> dict[str, str]:
+    return with_wandb_rank({"OMP_NUM_THREADS": "1", **without_launcher(base), **launcher}, rank)
+
+
+def replace_environ(environ: Mapping[str, str]) -> None:
+    """Make `os.environ` equal to `environ`, and touch only the variables that differ."""
+    current = dict(os.environ)
+    for name in current.keys() - environ.keys():
+        del os.environ[name]
+    os.environ.update({name: text for name, text in environ.items() if current.get(name) != text})

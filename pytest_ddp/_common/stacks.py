@@ -1,0 +1,84 @@
+"""Turning faulthandler's dumps into the stacks that a user wants to read."""
+
+import linecache
+import os
+import re
+import sysconfig
+from dataclasses import dataclass
+
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*\n", re.MULTILINE)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_CASES = os.path.join(_PACKAGE, "regressions", "")
+_RUNNERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("_pytest", "pluggy", "hypothesis"))
+_INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+
+
+@dataclass(frozen=True)
+class Frame:
+    path: str
+    line: int
+    function: str
+
+
+def is_harness(path: str) -> bool:
+    if path.startswith(_PACKAGE):
+        return not path.startswith(_CASES)
+    return any(runner in path for runner in _RUNNERS)
+
+
+def is_users(path: str) -> bool:
+    """Whether this file is the project's own, rather than a library's or generated."""
+    if path.startswith(_PACKAGE):
+        return path.startswith(_CASES)
+    library = path.startswith((_STDLIB, "<")) or any(folder in path for folder in _INSTALLED)
+    return not library and "torchinductor_" not in path
+
+
+def parse_dump(dump: str) -> list[list[Frame]]:
+    """Each thread's frames without the harness's, outermost first; the main thread leads."""
+    threads = []
+    for block in reversed(_THREAD.split(dump)[1:]):
+        frames = [Frame(path, int(line), name) for path, line, name in _FRAME.findall(block)]
+        # Below the rank's own loop lie the frames of the process that it was forked from.
+        inner = next((i for i, f in enumerate(frames) if is_rank_loop(f.path)), len(frames))
+        threads.append([f for f in reversed(frames[:inner]) if not _is_noise(f)])
+    return threads
+
+
+def innermost_users(threads: list[list[Frame]]) -> Frame | None:
+    frames = threads[0] if threads else []
+    candidates = [f for f in frames if is_users(f.path)] or frames
+    return candidates[-1] if candidates else None
+
+
+def format_stacks(threads: list[list[Frame]]) -> str:
+    """The main thread's stack, and that of any other thread that is in the user's code."""
+    parts = []
+    for index, frames in enumerate(threads):
+        if index == 0 and frames:
+            parts.append("Stack (most recent call last):\n" + _format(frames))
+        elif any(is_users(frame.path) for frame in frames):
+            parts.append("Another thread:\n" + _format(frames))
+    return "\n".join(parts)
+
+
+def is_rank_loop(path: str) -> bool:
+    return path == os.path.join(_PACKAGE, "_rank", "worker.py")
+
+
+def _is_noise(frame: Frame) -> bool:
+    """Hypothesis's wrappers pose as the first line of the function that they wrap."""
+    source = linecache.getline(frame.path, frame.line).strip()
+    opening = source.startswith(("@", f"def {frame.function}(")) and frame.function != "<module>"
+    return is_harness(frame.path) or (opening and is_users(frame.path) and source[-1] in "):(")
+
+
+def _format(frames: list[Frame]) -> str:
+    lines = []
+    for frame in frames:
+        lines.append(f'  File "{frame.path}", line {frame.line}, in {frame.function}')
+        if source := linecache.getline(frame.path, frame.line).strip():
+            lines.append(f"    {source}")
+    return "\n".join(lines)

@@ -1,0 +1,248 @@
+"""Private parts of pytest and pluggy."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+from warnings import WarningMessage
+
+import pytest
+from _pytest._code.code import ExceptionChainRepr, ReprFileLocation, ReprTracebackNative
+from _pytest.capture import MultiCapture
+from _pytest.skipping import Xfail, xfailed_key
+from _pytest.subtests import SubtestContext
+from _pytest.unittest import TestCaseFunction
+
+from pytest_ddp._protocol.messages import XfailMark
+
+# Items.
+
+
+class _SuffixedTestCase(TestCaseFunction):
+    def _getinstance(self) -> Any:
+        return self.parent.obj(self.originalname)  # type: ignore[union-attr]
+
+
+def with_id_suffix(item: pytest.Function, suffix: str) -> pytest.Function:
+    """A second item for the same test. Unlike parametrize, it works for unittest classes."""
+    name = f"{item.name[:-1]}-{suffix}]" if item.name.endswith("]") else f"{item.name}[{suffix}]"
+    kind = _SuffixedTestCase if type(item) is TestCaseFunction else type(item)
+    twin = kind.from_parent(
+        item.parent,
+        name=name,
+        originalname=item.originalname,
+        callspec=getattr(item, "callspec", None),
+        fixtureinfo=item._fixtureinfo,
+        keywords=dict(item.keywords),
+    )
+    twin.own_markers[:] = item.own_markers
+    nodeid = item.nodeid.removesuffix(item.name) + name
+    if hasattr(item, "_id"):
+        from _pytest.nodeid import coerce_node_id
+
+        twin._id = coerce_node_id(nodeid)
+    return twin
+
+
+def uses_fixture(item: pytest.Item, name: str, module: str) -> bool:
+    """Whether `item` gets `module`'s fixture, and not a parameter or fixture of the same name."""
+    if name not in getattr(item, "fixturenames", ()) or not hasattr(item, "_fixtureinfo"):
+        return False
+    for definition in reversed(item._fixtureinfo.name2fixturedefs.get(name, ())):
+        if definition.func.__module__ == module:
+            return True
+        if name not in definition.argnames:
+            break
+    return False
+
+
+def function_scoped_homes(item: pytest.Function) -> set[str]:
+    """The modules that define the test's function-scoped arguments, other than parameters."""
+    info = item._fixtureinfo
+    used = [info.name2fixturedefs[n][-1] for n in info.argnames if n in info.name2fixturedefs]
+    return {each.func.__module__ for each in used if each.scope == "function"} - {"_pytest.python"}
+
+
+def is_unittest(item: pytest.Item) -> bool:
+    return isinstance(item, TestCaseFunction)
+
+
+def prepare_item(item: pytest.Item) -> None:
+    if getattr(item, "_request", None) is False:
+        item._initrequest()  # type: ignore[attr-defined]
+    item._report_sections.clear()
+    item.user_properties.clear()
+
+
+def release_item(item: pytest.Item) -> None:
+    """Let go of the test's fixture values, as pytest's own protocol does."""
+    if hasattr(item, "_request"):
+        item._request = False
+        item.funcargs = None  # type: ignore[attr-defined]
+
+
+def take_sections(item: pytest.Item) -> list[list[str]]:
+    sections = [[key, text] for _, key, text in item._report_sections]
+    item._report_sections.clear()
+    return sections
+
+
+def tear_down_to(session: pytest.Session, node: Any) -> None:
+    """Finalize every node that is not `node` or an ancestor of it."""
+    session._setupstate.teardown_exact(node)
+
+
+def skip_of_the_test(reason: str) -> BaseException:
+    """A skip that is reported at the test's own line, like a marker's."""
+    return pytest.skip.Exception(reason, _use_item_location=True)
+
+
+# xfail.
+
+
+def xfail_mark(item: pytest.Item) -> XfailMark | None:
+    found = item.stash.get(xfailed_key, None)
+    return XfailMark(found.reason, found.strict, found.raises is not None) if found else None
+
+
+def set_xfail_mark(item: pytest.Item, mark: XfailMark | None) -> None:
+    """Decide what pytest's own xfail logic will make of the next report."""
+    item.stash[xfailed_key] = Xfail(mark.reason, True, mark.strict, None) if mark else None
+
+
+# Reports.
+
+
+def serialize_longrepr(report: pytest.TestReport) -> str | dict[str, Any]:
+    longrepr = pytest.TestReport._to_json(report)["longrepr"]
+    return longrepr if isinstance(longrepr, dict) else str(longrepr or "")
+
+
+def join_longreprs(
+    parts: Sequence[str | dict[str, Any]], path: str, line: int, message: str
+) -> Any:
+    """Texts and serialized tracebacks as one, of a kind that xdist and junit understand."""
+    chain: list[Any] = []
+    for part in parts:
+        if isinstance(part, str):
+            chain.append((ReprTracebackNative([part]), None, None))
+        else:
+            longrepr = _revive_longrepr(part)
+            chain.extend(getattr(longrepr, "chain", [(longrepr.reprtraceback, None, None)]))
+    chain[-1] = (chain[-1][0], ReprFileLocation(path, line, message), None)
+    return ExceptionChainRepr(chain)
+
+
+def _revive_longrepr(data: dict[str, Any]) -> Any:
+    from copy import deepcopy
+
+    from _pytest.reports import _report_kwargs_from_json
+
+    return _report_kwargs_from_json({"longrepr": deepcopy(data)})["longrepr"]
+
+
+def add_to_failure(report: pytest.TestReport, title: str, text: str) -> None:
+    """Within the failure's own text, which junit keeps and --show-capture does not hide."""
+    if hasattr(report.longrepr, "addsection"):
+        report.longrepr.addsection(title, text)  # type: ignore[union-attr]
+
+
+def record_warning(item: pytest.Item, warning: WarningMessage) -> None:
+    """Add it to the summary, past the filters that could make it an error inside a hook."""
+    where = {"when": "runtest", "nodeid": item.nodeid, "location": None}
+    item.ihook.pytest_warning_recorded.call_historic(kwargs={"warning_message": warning, **where})
+
+
+def subtest_context(report: pytest.TestReport) -> dict[str, Any] | None:
+    if isinstance(report, pytest.SubtestReport):
+        return {"msg": report.context.msg, "kwargs": dict(report.context.kwargs)}
+    return None
+
+
+def as_subtest(report: pytest.TestReport, context: dict[str, Any]) -> pytest.TestReport:
+    revived = SubtestContext(msg=context["msg"], kwargs={})
+    # The values are reprs already, and the constructor would quote them again.
+    object.__setattr__(revived, "kwargs", context["kwargs"])
+    return pytest.SubtestReport._new(report, revived, None, None)
+
+
+# A rank's copy of pytest.
+
+
+def silence_hooks(config: pytest.Config, names: Iterable[str]) -> None:
+    """Remove every implementation of these hooks, and leave their plugins otherwise working."""
+    for name in names:
+        hook = getattr(config.hook, name)
+        for plugin in {id(impl.plugin): impl.plugin for impl in hook.get_hookimpls()}.values():
+            hook._remove_plugin(plugin)
+
+
+def hand_over_capture(config: pytest.Config, out: TextIO, err: TextIO) -> None:
+    """Stop capturing, and send whoever still holds a capture file to `out` and `err`.
+
+    Log handlers made at import hold those files, so closing them would break logging.
+    """
+    manager: Any = config.pluginmanager.getplugin("capturemanager")
+    if manager is None or manager._global_capturing is None:
+        return
+    old = manager._global_capturing
+    for capture, target in ((old.out, out), (old.err, err)):
+        if capture is not None and hasattr(capture, "targetfd"):
+            os.dup2(target.fileno(), capture.tmpfile.fileno(), inheritable=False)
+        elif capture is not None:
+            capture.tmpfile.write = target.write
+    manager._abandoned = old
+    manager._global_capturing = MultiCapture(None, None, None)
+    if old.in_ is not None:
+        sys.stdin = getattr(old.in_, "syscapture", old.in_).tmpfile
+
+
+def redirect_terminal(config: pytest.Config, file: TextIO) -> TextIO | None:
+    """Returns where it wrote before."""
+    reporter: Any = config.pluginmanager.getplugin("terminalreporter")
+    if reporter is None:
+        return None
+    before: TextIO = reporter._tw._file
+    reporter._tw._file = file
+    return before
+
+
+def basetemp(config: pytest.Config) -> Path | None:
+    factory: pytest.TempPathFactory | None = getattr(config, "_tmp_path_factory", None)
+    return factory.getbasetemp() if factory else None
+
+
+def set_basetemp(config: pytest.Config, path: Path | None) -> None:
+    """Give this process a base of its own, made on first use. None is for pytest's default."""
+    factory = getattr(config, "_tmp_path_factory", None)
+    if factory is not None:
+        factory._basetemp, factory._given_basetemp = None, path
+
+
+def release_basetemp(config: pytest.Config) -> None:
+    """Unlock it, as the end of a session does, so that a later run can remove it."""
+    config._tmp_path_factory._exit_stack.close()  # type: ignore[attr-defined]
+
+
+def replace_phases(item: pytest.Item, setup: Callable[[], None], call: Callable[[], None]) -> None:
+    """Make `item` run these in place of its fixtures and its body."""
+    vars(item).update(setup=setup, runtest=call, teardown=lambda: None)
+    if getattr(getattr(item, "obj", None), "is_hypothesis_test", False):
+        # Hypothesis's plugin would set the test's fixtures up, in this process, to check them.
+        _ = item.location
+        vars(item)["ddp_original"] = item.obj  # type: ignore[attr-defined]
+        item._obj = call  # type: ignore[attr-defined]
+
+
+def original_function(item: pytest.Item) -> object:
+    """The `@given` function that `replace_phases` took away, if any."""
+    return vars(item).get("ddp_original")
+
+
+def ini_value(config: pytest.Config, name: str) -> object:
+    """A text key's value; in a TOML table it may be a number or a list, which pytest refuses."""
+    try:
+        return config.getini(name)
+    except (TypeError, pytest.UsageError):
+        return config._inicfg[name].value

@@ -1,0 +1,1 @@
+"""Private parts of torch, one module for each subject."""

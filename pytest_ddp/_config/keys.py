@@ -1,0 +1,50 @@
+"""What the plugin keeps on pytest's config and items, for every role to read."""
+
+import os
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_ddp._config.launch import Launch
+from pytest_ddp._config.settings import Options, Settings
+
+if TYPE_CHECKING:
+    from pytest_ddp._rank.context import RankContext
+
+FIXTURES_MODULE = "pytest_ddp.fixtures"
+CONTROLLER_NAME = "ddp-controller"
+
+OPTIONS = pytest.StashKey[Options]()
+#: On the config of a rank only.
+CONTEXT: "pytest.StashKey[RankContext]" = pytest.StashKey()
+#: Set in a spawned rank, whose pytest must not become a controller.
+IS_RANK = pytest.StashKey[bool]()
+#: The threads that ran before any conftest was imported.
+EARLY_THREADS = pytest.StashKey[list[threading.Thread]]()
+#: Set if a launcher has started this pytest as one of several.
+LAUNCH = pytest.StashKey[Launch]()
+#: The test that is running.
+CURRENT_ITEM = pytest.StashKey[pytest.Item]()
+
+#: On a test that runs on ranks or drives them.
+SETTINGS = pytest.StashKey[Settings]()
+ON_RANKS = pytest.StashKey[bool]()
+#: None if the ranks share no file system.
+SHARED_TMP = pytest.StashKey[Path | None]()
+WANDB_URL = pytest.StashKey[str]()
+
+
+def item_key(item: pytest.Item) -> str:
+    """Names a test in every process. A node id can depend on the arguments and on xdist."""
+    names = [node.name for node in item.listchain() if not isinstance(node, _OUTER_NODES)]
+    return "::".join([file_key(item), *names])
+
+
+def file_key(item: pytest.Item) -> str:
+    """From the root folder, which may be elsewhere on another machine."""
+    return str(item.path).removeprefix(os.path.join(item.config.rootpath, ""))
+
+
+_OUTER_NODES = (pytest.Session, pytest.Directory, pytest.File)

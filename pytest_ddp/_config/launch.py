@@ -1,0 +1,125 @@
+"""Recognising that a launcher started this very pytest as one of several."""
+
+import os
+import re
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from pytest_ddp._config.settings import SettingError
+
+#: Slurm numbers its batch, extern and interactive steps from here up.
+_SPECIAL_STEPS = 0xFFFFFFF0
+
+
+@dataclass(frozen=True)
+class Launch:
+    launcher: str
+    rank: int
+    size: int
+    #: Names this process's node.
+    node: str = ""
+    #: Where process 0 is; empty if the launcher does not say.
+    host: str = ""
+    #: 0 if the launcher gives none.
+    port: int = 0
+    #: Equal in all processes of the launch, and unlike any other's.
+    job: str = ""
+    #: `host` is Slurm's name for the node.
+    is_slurm_name: bool = False
+    on_one_node: bool = False
+    #: torchrun's own store holds `port`.
+    has_store: bool = False
+
+
+def detect(environ: Mapping[str, str], mode: str, *, at_terminal: bool = False) -> Launch | None:
+    """None for a lone pytest. The innermost launcher decides, even if it started just one."""
+    if mode == "none":
+        return None
+    found = _from_variables(environ) if mode == "env" else _innermost(environ)
+    # `srun --pty` gives task 0 a shell. The variable alone may be inherited from such a shell.
+    in_shell = at_terminal and "SLURM_PTY_PORT" in environ
+    if found is None or found.size == 1 or (in_shell and found.launcher == "srun"):
+        return None
+    if not 0 <= found.rank < found.size:
+        raise SettingError(
+            f"{found.launcher} gives this process rank {found.rank} of {found.size}; correct its "
+            "variables, or pass --ddp-launcher=none"
+        )
+    if found.on_one_node and not found.has_store:
+        return replace(found, host="127.0.0.1", is_slurm_name=False)
+    return found
+
+
+def first_host(nodes: str) -> str:
+    """Of a Slurm node list such as `rack[1-2]n[01-04],login`."""
+    first = re.match(r"(?:[^,\[]|\[[^\]]*\])*", nodes)
+    return re.sub(r"\[([^,\]-]*)[^\]]*\]", r"\1", first[0] if first else "")
+
+
+def _innermost(environ: Mapping[str, str]) -> Launch | None:
+    # torchrun's other variables are also in our own ranks, and in scripts that imitate it.
+    if "TORCHELASTIC_ERROR_FILE" in environ and "TORCHELASTIC_RUN_ID" in environ:
+        job = " ".join(environ.get(f"TORCHELASTIC_{n}", "") for n in ("RUN_ID", "RESTART_COUNT"))
+        launch = _read(environ, "torchrun", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", job)
+        return replace(
+            launch,
+            node=f"node {environ.get('GROUP_RANK')} ({launch.node})",
+            has_store=environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+        )
+    if "OMPI_COMM_WORLD_RANK" in environ:
+        rank, size, local = (f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_SIZE"))
+        key = environ.get("OMPI_MCA_orte_precondition_transports", "")
+        return _read(environ, "mpirun", rank, size, local, environ.get("PMIX_NAMESPACE", "") + key)
+    if "MPI_LOCALNRANKS" in environ and "PMI_RANK" in environ:
+        launch = _read(environ, "mpiexec", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "")
+        # Hydra names no job, but on one node its processes have one parent.
+        return replace(launch, job=str(os.getppid())) if launch.on_one_node else launch
+    return _srun(environ)
+
+
+def _srun(environ: Mapping[str, str]) -> Launch | None:
+    """A batch script and a shell have SLURM_PROCID too, but no step of several tasks."""
+    if "SLURM_STEP_NUM_TASKS" not in environ or _number(environ, "SLURM_STEP_ID") >= _SPECIAL_STEPS:
+        return None
+    job = f"{environ.get('SLURM_JOB_ID')}.{environ.get('SLURM_STEP_ID')}"
+    launch = _read(environ, "srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "", job)
+    return replace(
+        launch,
+        node=environ.get("SLURMD_NODENAME", launch.node),
+        host=environ.get("MASTER_ADDR") or first_host(environ.get("SLURM_STEP_NODELIST", "")),
+        on_one_node=environ.get("SLURM_STEP_NUM_NODES") == "1",
+    )
+
+
+def _from_variables(environ: Mapping[str, str]) -> Launch:
+    if missing := [n for n in ("RANK", "WORLD_SIZE", "MASTER_ADDR") if not environ.get(n)]:
+        raise SettingError(
+            f"--ddp-launcher=env needs {' and '.join(missing)}; export that, or use auto"
+        )
+    return _read(environ, "the environment", "RANK", "WORLD_SIZE", "", "")
+
+
+def _read(
+    environ: Mapping[str, str], launcher: str, rank: str, size: str, local_size: str, job: str
+) -> Launch:
+    return Launch(
+        launcher,
+        _number(environ, rank),
+        _number(environ, size) or 1,
+        socket.gethostname(),
+        environ.get("MASTER_ADDR") or first_host(environ.get("SLURM_JOB_NODELIST", "")),
+        _number(environ, "MASTER_PORT"),
+        job,
+        is_slurm_name=not environ.get("MASTER_ADDR"),
+        on_one_node=_number(environ, local_size) == _number(environ, size),
+    )
+
+
+def _number(environ: Mapping[str, str], name: str) -> int:
+    value = environ.get(name) or "0"
+    if not value.isdecimal():
+        raise SettingError(
+            f"{name} must be a whole number, got {value!r}; correct it, or pass --ddp-launcher=none"
+        )
+    return int(value)

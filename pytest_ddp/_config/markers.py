@@ -1,0 +1,85 @@
+"""Which tests use ranks, and with what settings. The controller and spawned ranks both run it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pytest
+
+from pytest_ddp._compat import pytest as compat
+from pytest_ddp._config.keys import FIXTURES_MODULE, ON_RANKS, OPTIONS, SETTINGS
+from pytest_ddp._config.settings import SettingError, Settings, id_suffix, variants
+
+_VARIANT = pytest.StashKey[tuple[int, str]]()
+
+
+def expand(nodes: Iterable[Any]) -> list[Any]:
+    """`nodes`, with a test that runs at several world sizes or backends there once for each."""
+    expanded: list[Any] = []
+    for node in nodes:
+        try:
+            expanded.extend(_runs_of(node) if isinstance(node, pytest.Function) else [node])
+        except SettingError:
+            expanded.append(node)  # `settle` reports it, if the test is selected.
+    return expanded
+
+
+def settle(items: Iterable[pytest.Item]) -> list[str]:
+    """Record each test's settings, now that no hook adds markers. Returns the problems."""
+    problems: dict[str, str] = {}
+    for item in items:
+        try:
+            _settle(item)
+        except SettingError as error:
+            problems.setdefault(str(error), f"{item.nodeid}: ddp marker: {error}")
+    return list(problems.values())
+
+
+def uses_ranks(item: pytest.Item) -> bool:
+    fixtures = (compat.uses_fixture(item, name, FIXTURES_MODULE) for name in ("ddp", "ddp_group"))
+    return item.get_closest_marker("ddp") is not None or any(fixtures)
+
+
+def _settle(item: pytest.Item) -> None:
+    runs = _variants(item)
+    if not runs:
+        return
+    drives = compat.uses_fixture(item, "ddp_group", FIXTURES_MODULE)
+    if drives and compat.uses_fixture(item, "ddp", FIXTURES_MODULE):
+        raise SettingError(
+            "the test asks for both `ddp`, which runs it inside ranks, and `ddp_group`, which "
+            "drives ranks from outside; drop one of them"
+        )
+    if _VARIANT in item.stash:
+        runs = [run for run in runs if (run.world_size, run.backend) == item.stash[_VARIANT]]
+    if len(runs) != 1:
+        raise SettingError(
+            "world_size and backend can differ between runs of a test only if the marker is on "
+            "a test function, class or module before pytest_collection_modifyitems"
+        )
+    item.stash[SETTINGS], item.stash[ON_RANKS] = runs[0], not drives
+
+
+def _runs_of(item: pytest.Function) -> list[pytest.Function]:
+    runs = [] if _VARIANT in item.stash else _variants(item)
+    if len(runs) < 2:
+        return [item]
+    twins = [compat.with_id_suffix(item, id_suffix(run, runs)) for run in runs]
+    for twin, run in zip(twins, runs, strict=True):
+        twin.stash[_VARIANT] = run.world_size, run.backend
+    return twins
+
+
+def _variants(item: pytest.Item) -> list[Settings]:
+    """Empty for an ordinary test."""
+    if not uses_ranks(item):
+        return []
+    arguments: dict[str, Any] = {}
+    for marker in reversed(list(item.iter_markers("ddp"))):
+        if marker.args:
+            raise SettingError(
+                f"it takes keyword arguments only, got {marker.args[0]!r}; "
+                "write, for example, ddp(world_size=2)"
+            )
+        arguments.update(marker.kwargs)
+    driven = compat.uses_fixture(item, "ddp_group", FIXTURES_MODULE)
+    return variants(item.config.stash[OPTIONS], arguments, driven=driven)

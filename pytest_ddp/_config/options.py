@@ -1,0 +1,115 @@
+"""Declaring and reading the command-line options and their ini keys, and refusing bad ones."""
+
+import os
+
+import pytest
+
+from pytest_ddp._compat import pytest as compat
+from pytest_ddp._config import settings
+from pytest_ddp._config.keys import IS_RANK, LAUNCH, OPTIONS
+from pytest_ddp._config.launch import Launch, detect
+from pytest_ddp._config.settings import Options, SettingError
+
+_VALUES = {
+    "world-size": ("N[,N...]", "ranks per test; several sizes run each test at each (default: 2)"),
+    "backend": ("auto|gloo|nccl", "auto is NCCL if every rank can have a GPU, else Gloo"),
+    "timeout": ("SECONDS", "time limit per test (default: pytest-timeout's, else 300)"),
+    "start-method": ("auto|fork|spawn", "auto forks ranks from a warm template where it is safe"),
+    "max-world-size": ("N", "the largest world size to accept (default: 64)"),
+    "device": ("auto|cpu|cuda", "where ddp.device is; cuda with Gloo gives Gloo CUDA tensors"),
+    "gpu-wait": ("SECONDS", "how long to wait for GPUs that other runs hold (default: 1800)"),
+    "lease-dir": ("FOLDER", f"where runs on a host lease GPUs (default: {Options.lease_dir})"),
+    "launcher": ("auto|env|none", "auto follows torchrun, srun and mpirun; env follows RANK"),
+    "node-wait": ("SECONDS", "how long a launcher's processes wait for each other (default: 120)"),
+}
+_FLAGS = {
+    "fresh": "give every test processes of its own",
+    "check-sync": "fail a test whose DDP replicas differ after an optimizer step",
+    "require-gpus": "fail a test that lacks GPUs, and do not skip it or move it to the CPU",
+    "share-gpu": "put several ranks on one GPU where there are too few",
+}
+
+
+def declare(parser: pytest.Parser) -> None:
+    group = parser.getgroup("ddp", "tests on several torch.distributed ranks")
+    for name, (metavar, text) in _VALUES.items():
+        group.addoption(f"--ddp-{name}", metavar=metavar, help=text)
+        parser.addini(_key(name), text, default=None)
+    for name, text in _FLAGS.items():
+        group.addoption(f"--ddp-{name}", action="store_true", help=text)
+        parser.addini(_key(name), text, type="bool", default=False)
+
+
+def read(config: pytest.Config) -> None:
+    """Put the options, and the launch if there is one, into the stash."""
+    try:
+        mode = settings.one_of(*_value(config, "launcher", "auto"), settings.LAUNCHER_MODES)
+        launch = (
+            None if IS_RANK in config.stash else detect(os.environ, mode, at_terminal=os.isatty(1))
+        )
+        if launch is not None:
+            config.stash[LAUNCH] = launch
+        config.stash[OPTIONS] = _read(config, launch)
+    except SettingError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def refuse(config: pytest.Config, marker: str, problems: str) -> None:
+    """End the run with a usage error. xdist would call a worker's an internal one."""
+    if not hasattr(config, "workerinput"):
+        raise pytest.UsageError(problems)
+    report = pytest.CollectReport(f"{marker} marker", "failed", problems, [])
+    config.hook.pytest_collectreport(report=report)
+
+
+def _read(config: pytest.Config, launch: Launch | None) -> Options:
+    source, text = _value(config, "max-world-size", str(Options.max_world_size))
+    limit = max(
+        launch.size if launch else 1, settings.world_size(source, settings.number(text, int))
+    )
+    sizes = settings.world_sizes(*_value(config, "world-size", "2"), limit)
+    launched = (launch.size,) if launch and not config.getoption("ddp_world_size") else sizes
+    return Options(
+        world_sizes=launched,
+        driven_sizes=launched if launch and launch.on_one_node else sizes,
+        backends=settings.backends(*_value(config, "backend", "auto")),
+        timeout=_seconds(config, "timeout"),
+        start_method=settings.one_of(
+            *_value(config, "start-method", "auto"), settings.START_METHODS
+        ),
+        fresh=_flag(config, "fresh"),
+        max_world_size=limit,
+        check_sync=_flag(config, "check-sync"),
+        device=settings.one_of(*_value(config, "device", "auto"), settings.DEVICES),
+        require_gpus=_flag(config, "require-gpus"),
+        share_gpu=_flag(config, "share-gpu"),
+        gpu_wait=_seconds(config, "gpu-wait") or Options.gpu_wait,
+        node_wait=_seconds(config, "node-wait") or Options.node_wait,
+        lease_dir=os.path.abspath(_value(config, "lease-dir", Options.lease_dir)[1]),
+    )
+
+
+def _seconds(config: pytest.Config, name: str) -> float | None:
+    source, text = _value(config, name, "")
+    return settings.seconds(source, settings.number(text, float)) if text else None
+
+
+def _key(name: str) -> str:
+    return "ddp_" + name.replace("-", "_")
+
+
+def _value(config: pytest.Config, name: str, default: str) -> tuple[str, str]:
+    """Where the value came from, and its text."""
+    if (given := config.getoption(_key(name))) is not None:
+        return f"--ddp-{name}", given
+    value = compat.ini_value(config, _key(name))
+    if isinstance(value, list):
+        value = ",".join(map(str, value))
+    return _key(name), default if value is None else str(value).strip()
+
+
+def _flag(config: pytest.Config, name: str) -> bool:
+    try:
+        return bool(config.getoption(_key(name)) or config.getini(_key(name)))
+    except (TypeError, ValueError, pytest.UsageError) as error:
+        raise SettingError(f"{_key(name)} must be true or false: {error}") from None

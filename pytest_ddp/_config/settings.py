@@ -1,0 +1,203 @@
+"""Options and marker arguments: what they may be, and which one wins."""
+
+import difflib
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from pytest_ddp.strategies.launchers.environment import RankEnvironment
+
+BACKENDS = ("auto", "gloo", "nccl")
+DEVICES = ("auto", "cpu", "cuda")
+LAUNCHER_MODES = ("auto", "env", "none")
+START_METHODS = ("auto", "fork", "spawn")
+DEFAULT_TIMEOUT = 300.0
+
+T = TypeVar("T")
+
+
+class SettingError(ValueError):
+    """A setting that cannot be used. The message has the problem, the value and a remedy."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How one test runs."""
+
+    world_size: int
+    backend: str
+    timeout: float | None = None
+    fresh: bool = False
+    init: bool = True
+    check_collectives: bool = True
+    check_sync: bool = False
+    device: str = "auto"
+    env: RankEnvironment | None = None
+
+
+@dataclass(frozen=True)
+class Options:
+    """The command line and the ini file."""
+
+    world_sizes: tuple[int, ...] = (2,)
+    #: For `ddp_group`, whose ranks are all on one node however many a launcher has.
+    driven_sizes: tuple[int, ...] = (2,)
+    backends: tuple[str, ...] = ("auto",)
+    timeout: float | None = None
+    start_method: str = "auto"
+    fresh: bool = False
+    max_world_size: int = 64
+    check_sync: bool = False
+    device: str = "auto"
+    require_gpus: bool = False
+    share_gpu: bool = False
+    gpu_wait: float = 1800.0
+    node_wait: float = 120.0
+    #: Not below TMPDIR, which schedulers give each job its own of.
+    lease_dir: str = "/tmp/pytest-ddp-gpus"
+
+
+def variants(
+    options: Options, arguments: Mapping[str, Any], *, driven: bool = False
+) -> list[Settings]:
+    """The settings of each run of a test with these marker arguments."""
+    chosen = parse_arguments(arguments, options.max_world_size)
+    sizes = chosen.pop("world_size", options.driven_sizes if driven else options.world_sizes)
+    backends = chosen.pop("backend", options.backends)
+    shared = {name: getattr(options, name) for name in ("timeout", "fresh", "check_sync", "device")}
+    return [
+        _coherent(Settings(size, backend, **shared | chosen))
+        for backend in backends
+        for size in sizes
+    ]
+
+
+def override(settings: Settings, arguments: Mapping[str, Any], limit: int) -> Settings:
+    """`settings` with marker arguments applied, where a list has nothing to parametrize."""
+    chosen = parse_arguments(arguments, limit)
+    for name in {"world_size", "backend"} & chosen.keys():
+        if len(chosen[name]) > 1:
+            raise SettingError(
+                f"{name} takes one value here, got {arguments[name]!r}; "
+                "to run at several, put the list in the test's ddp marker"
+            )
+        chosen[name] = chosen[name][0]
+    return _coherent(replace(settings, **chosen))
+
+
+def _coherent(settings: Settings) -> Settings:
+    if settings.env is not None and settings.env.world_size != settings.world_size:
+        raise SettingError(
+            f"world_size is {settings.world_size}, but env={settings.env!r} has "
+            f"{settings.env.world_size} ranks; leave world_size out"
+        )
+    if (settings.backend, settings.device) == ("nccl", "cpu"):
+        raise SettingError("NCCL cannot run on device='cpu'; use backend='gloo', or device='auto'")
+    return settings
+
+
+def id_suffix(settings: Settings, among: list[Settings]) -> str:
+    """What tells this run of a test from its other runs."""
+    parts = []
+    if len({other.backend for other in among}) > 1:
+        parts.append(settings.backend)
+    if len({other.world_size for other in among}) > 1:
+        parts.append(f"ws{settings.world_size}")
+    return "-".join(parts)
+
+
+def parse_arguments(arguments: Mapping[str, Any], limit: int) -> dict[str, Any]:
+    parsers: dict[str, Callable[[str, Any], Any]] = {
+        "world_size": lambda name, value: _each(name, value, lambda v: world_size(name, v, limit)),
+        "backend": lambda name, value: _each(name, value, lambda v: one_of(name, v, BACKENDS)),
+        "timeout": seconds,
+        "fresh": _flag,
+        "init": _flag,
+        "check_collectives": _flag,
+        "check_sync": _flag,
+        "device": lambda name, value: one_of(name, value, DEVICES),
+        "env": _environment,
+    }
+    for name in arguments.keys() - parsers.keys():
+        raise SettingError(
+            f"unknown argument {name!r}{_did_you_mean(name, parsers)}; "
+            f"the arguments are {', '.join(parsers)}"
+        )
+    parsed = {name: parsers[name](name, value) for name, value in arguments.items()}
+    if env := parsed.get("env"):
+        parsed.setdefault("world_size", (world_size("the size of env", env.world_size, limit),))
+    return parsed
+
+
+def world_sizes(source: str, text: str, limit: int) -> tuple[int, ...]:
+    return _each(source, _split(text), lambda v: world_size(source, number(v, int), limit))
+
+
+def backends(source: str, text: str) -> tuple[str, ...]:
+    return _each(source, _split(text), lambda value: one_of(source, value, BACKENDS))
+
+
+def world_size(source: str, value: object, limit: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise SettingError(f"{source} must be a whole number of at least 1, got {value!r}")
+    if value > limit:
+        raise SettingError(
+            f"{source} is {value}, past the limit of {limit} ranks; if this machine can take "
+            f"that many processes, pass --ddp-max-world-size={value}"
+        )
+    return value
+
+
+def seconds(source: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise SettingError(f"{source} must be a number of seconds above 0, got {value!r}")
+    return float(value)
+
+
+def one_of(source: str, value: object, allowed: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        raise SettingError(
+            f"{source} must be one of {', '.join(allowed)}, "
+            f"got {value!r}{_did_you_mean(str(value).lower(), allowed)}"
+        )
+    return value
+
+
+def number(text: str, kind: Callable[[str], float]) -> float | str:
+    """The number in `text`, or the text itself for the next check to quote."""
+    try:
+        return kind(text)
+    except ValueError:
+        return text
+
+
+def _flag(source: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise SettingError(f"{source} must be True or False, got {value!r}")
+    return value
+
+
+def _environment(source: str, value: object) -> RankEnvironment | None:
+    if value is not None and not isinstance(value, RankEnvironment):
+        raise SettingError(
+            f"{source} must be a RankEnvironment, such as "
+            f"pytest_ddp.strategies.RankEnvironment('srun', [2, 2]), got {value!r}"
+        )
+    return value
+
+
+def _each(source: str, value: object, parse: Callable[[Any], T]) -> tuple[T, ...]:
+    values = value if isinstance(value, list | tuple | range) else [value]
+    if not values:
+        raise SettingError(f"{source} needs at least one value, got {value!r}")
+    return tuple(dict.fromkeys(map(parse, values)))
+
+
+def _split(text: str) -> list[str]:
+    return text.replace(",", " ").split() or [text]
+
+
+def _did_you_mean(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" (did you mean {close[0]!r}?)" if close else ""

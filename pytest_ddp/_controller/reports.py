@@ -1,0 +1,138 @@
+"""Writing a verdict as a pytest report."""
+
+import os
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pytest
+
+from pytest_ddp._common.text import first_line, label_lines
+from pytest_ddp._compat import pytest as compat
+from pytest_ddp._controller.group import StepResult
+from pytest_ddp._protocol.messages import Outcome, Subtest
+from pytest_ddp._protocol.verdict import Cause, Verdict, merge
+
+_PDB_NOTE = "--pdb cannot enter a rank, which is another process; -l shows the local variables"
+
+
+def raise_for(verdict: Verdict) -> None:
+    """End the controller's phase as the ranks' did, for plugins that look at the exception."""
+    __tracebackhide__ = True
+    if verdict.status == "passed":
+        return
+    first = verdict.causes[0].outcome
+    if verdict.status == "skipped":
+        pytest.skip(first.summary)
+    if verdict.status == "xfailed":
+        raise pytest.xfail.Exception(first.summary, pytrace=False)
+    # rerunfailures matches --only-rerun against this text.
+    pytest.fail(f"{verdict.causes[0].headline}\n{first.exception_name}", pytrace=False)
+
+
+def make_report(
+    item: pytest.Item, call: pytest.CallInfo[None], verdict: Verdict
+) -> pytest.TestReport:
+    report = pytest.TestReport.from_item_and_call(item, call)
+    _fill(report, item, verdict)
+    compat.set_xfail_mark(item, verdict.xfail)
+    return report
+
+
+def describe(verdict: Verdict, root: os.PathLike[str]) -> list[str | dict[str, Any]]:
+    """The parts of a failure report: the first cause, then the others, then the bystanders."""
+    parts: list[str | dict[str, Any]] = []
+    shown = set()
+    for cause in verdict.causes:
+        outcome = cause.outcome
+        parts.append(("\n" if parts else "") + heading(cause, root) + "\n")
+        # Ranks that fail on one line with different values need one traceback between them.
+        place = outcome.path, outcome.line
+        if outcome.details and (outcome.fatal or place not in shown or not outcome.path):
+            details = outcome.details
+            parts.append(details.rstrip("\n") + "\n" if isinstance(details, str) else details)
+        shown.add(place)
+    hints = dict.fromkeys(cause.outcome.hint for cause in verdict.causes)
+    parts += [f"\n{hint}\n" for hint in hints if hint]
+    if verdict.example:
+        parts.append(f"\n{verdict.example}\n")
+    if verdict.notes:
+        parts.append("\n" + "\n".join(verdict.notes) + "\n")
+    return parts
+
+
+def heading(cause: Cause, root: os.PathLike[str]) -> str:
+    outcome = cause.outcome
+    path = outcome.path.removeprefix(os.path.join(root, ""))
+    place = f" ({path}:{outcome.line})" if path else ""
+    return cause.label(first_line(outcome.summary) + place)
+
+
+def _fill(report: pytest.TestReport, item: pytest.Item, verdict: Verdict) -> None:
+    if verdict.status == "passed":
+        return
+    first = verdict.causes[0].outcome
+    path, line = first.path or str(item.path), first.line or (item.location[1] or 0) + 1
+    if verdict.status == "skipped":
+        report.outcome, report.longrepr = "skipped", (path, line, f"Skipped: {first.summary}")
+    elif verdict.status != "xfailed":
+        parts = describe(verdict, item.config.rootpath)
+        if item.config.getoption("usepdb", False):
+            parts.append(f"\n{_PDB_NOTE}\n")
+        report.outcome = "failed"
+        report.longrepr = compat.join_longreprs(parts, path, line, verdict.causes[0].headline)
+
+
+def subtest_reports(item: pytest.Item, result: StepResult) -> Iterator[pytest.TestReport]:
+    """One report for each subtest, merged over the ranks that reached it."""
+    for same in _pair_subtests(result.subtests):
+        outcomes = sorted((subtest.outcome for subtest in same), key=lambda o: o.rank)
+        verdict = merge(outcomes, disturbed=result.disturbed)
+        unfinished = verdict.status == "passed" and result.verdict.status != "passed"
+        if verdict.status == "stopped" or (unfinished and len(same) < len(result.outcomes)):
+            continue
+        keywords: Any = dict.fromkeys(item.keywords, 1)
+        report = pytest.TestReport(item.nodeid, item.location, keywords, "passed", None, "call")
+        _fill(report, item, verdict)
+        if verdict.status == "xfailed" or (report.failed and verdict.xfail):
+            reason = verdict.xfail.reason if verdict.xfail else verdict.causes[0].outcome.summary
+            report.outcome, report.wasxfail = "skipped", reason
+        report.sections.extend(labelled_sections(outcomes).items())
+        yield compat.as_subtest(report, same[0].context)
+
+
+def _pair_subtests(subtests: Iterable[Subtest]) -> Iterable[list[Subtest]]:
+    paired: dict[tuple[str, int], list[Subtest]] = {}
+    seen: Counter[tuple[str, int]] = Counter()
+    for subtest in subtests:
+        label = repr(subtest.context)
+        seen[label, subtest.outcome.rank] += 1
+        paired.setdefault((label, seen[label, subtest.outcome.rank]), []).append(subtest)
+    return paired.values()
+
+
+def labelled_sections(outcomes: Iterable[Outcome]) -> dict[str, str]:
+    sections: dict[str, str] = {}
+    for outcome in outcomes:
+        for key, text in outcome.sections:
+            sections[key] = sections.get(key, "") + label_lines(outcome.rank, text)
+    return sections
+
+
+def distinct_warnings(outcomes: Iterable[Outcome]) -> list[warnings.WarningMessage]:
+    found = {(w.text, w.path, w.line): w for outcome in outcomes for w in outcome.warnings}
+    return [
+        warnings.WarningMessage(w.text, _warning_class(w.classes), w.path, w.line)
+        for w in found.values()
+    ]
+
+
+def _warning_class(classes: list[list[str]]) -> type[Warning]:
+    """The nearest class that this process has loaded."""
+    for module, name in classes:
+        kind = getattr(sys.modules.get(module), name, None)
+        if isinstance(kind, type) and issubclass(kind, Warning):
+            return kind
+    return Warning

@@ -1,0 +1,86 @@
+"""One example's choices. The first rank to ask makes a choice, and the others are given it."""
+
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import pytest
+
+from pytest_ddp._compat.hypothesis import Chooser
+from pytest_ddp._hypothesis import codec
+from pytest_ddp._protocol.messages import Choices, Draw, Drawn
+
+_OUT_OF_STEP = (
+    "this draw differs from the one that another rank made at the same point. All ranks share "
+    "one example, so each must draw the same strategies in the same order; for a value per rank, "
+    "draw a list on every rank and index it by ddp.rank"
+)
+
+
+class Dealer:
+    """The controller's end."""
+
+    def __init__(self, chooser: Chooser) -> None:
+        self._chooser = chooser
+        self._made: list[list[Any]] = []
+        #: How the engine ended the example. It is raised once the ranks have finished.
+        self._stop: BaseException | None = None
+
+    def __len__(self) -> int:
+        return len(self._made)
+
+    def deal(self, draw: Draw) -> Choices:
+        if draw.position == len(self._made) and self._stop is None:
+            try:
+                self._follow(draw.spans)
+                value = self._chooser.choose(codec.loads(draw.question))
+                self._made.append([_checksum(draw.question), codec.dumps(value)])
+            except KeyboardInterrupt:
+                raise
+            except BaseException as stop:
+                self._stop = stop
+        return Choices(self._made[draw.position :])
+
+    def finish(self, reports: Iterable[Drawn]) -> None:
+        if self._stop is not None:
+            raise self._stop
+        spans: list[int] = []
+        for report in reports:
+            self._chooser.observe(report.targets, report.events)
+            spans = report.spans if report.position == len(self._made) else spans
+        self._follow(spans)
+
+    def _follow(self, spans: list[int]) -> None:
+        for event in spans:
+            self._chooser.span(event)
+
+
+class Follower:
+    """A rank's end."""
+
+    def __init__(self, ask: Callable[[Draw], Choices]) -> None:
+        self._ask = ask
+        self._ahead: deque[list[Any]] = deque()
+        self.position = 0
+        self.spans: list[int] = []
+
+    def span(self, event: int) -> None:
+        self.spans.append(event)
+
+    def choose(self, question: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        text = codec.dumps(question)
+        if not self._ahead:
+            self._ahead.extend(self._ask(Draw(self.position, self.spans, text)).made)
+        if not self._ahead:
+            return None
+        checksum, answer = self._ahead.popleft()
+        if checksum != _checksum(text):
+            pytest.fail(_OUT_OF_STEP)
+        self.position, self.spans = self.position + 1, []
+        return codec.loads(answer)
+
+
+def _checksum(question: str) -> int:
+    return zlib.crc32(question.encode())

@@ -1,0 +1,77 @@
+"""Running Hypothesis's engine in the controller, with the settings of a property on the ranks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
+from hypothesis import strategies as st
+from hypothesis.database import DirectoryBasedExampleDatabase
+
+from pytest_ddp._compat import hypothesis as compat
+from pytest_ddp._compat.pytest import original_function
+from pytest_ddp._protocol.messages import Property
+
+_PLAIN_SETTINGS = ("max_examples", "derandomize", "print_blob", "backend")
+
+
+def describe(call: compat.Invocation) -> Property:
+    """In a rank."""
+    own = call.settings
+    folder = getattr(own.database, "path", "")
+    fields = {
+        **{name: getattr(own, name) for name in _PLAIN_SETTINGS},
+        "phases": [phase.name for phase in own.phases],
+        "suppress_health_check": [check.name for check in own.suppress_health_check],
+        "verbosity": own.verbosity.name,
+        "database": None if own.database is None else str(folder),
+    }
+    explicit = [errors is not None for errors in call.expected_errors]
+    return Property(
+        call.name,
+        explicit if Phase.explicit in own.phases else [],
+        fields,
+        call.seed if call.seed is None or isinstance(call.seed, int) else repr(call.seed),
+    )
+
+
+def is_verbose(wanted: Property) -> bool:
+    return wanted.settings["verbosity"] in ("verbose", "debug")
+
+
+def search(
+    item: pytest.Item,
+    wanted: Property,
+    identity: str,
+    run_example: Callable[[compat.Chooser], None],
+    remark: Callable[[str], None],
+) -> None:
+    """Raises as a `@given` function does."""
+    chosen = _settings(wanted.settings, compat.own_settings(original_function(item)))
+    if not {Phase.reuse, Phase.generate} & set(chosen.phases):
+        return
+
+    def stand_in(data: Any) -> None:
+        run_example(compat.Chooser(data))
+
+    stand_in.__name__ = stand_in.__qualname__ = wanted.name
+    compat.set_identity(stand_in, identity)
+    test = chosen(given(st.data())(stand_in))
+    with compat.reporting_to(item, remark):
+        (test if wanted.seed is None else seed(wanted.seed)(test))()
+
+
+def _settings(fields: dict[str, Any], parent: settings | None) -> settings:
+    changes = {name: fields[name] for name in _PLAIN_SETTINGS}
+    if (folder := fields["database"]) != "":  # Other kinds of database come from `parent`.
+        changes["database"] = folder and DirectoryBasedExampleDatabase(folder)
+    suppressed = {HealthCheck[name] for name in fields["suppress_health_check"]}
+    return settings(
+        parent,
+        phases=[Phase[name] for name in fields["phases"] if name != "explain"],
+        suppress_health_check=[*suppressed | {HealthCheck.too_slow}],
+        verbosity=Verbosity.normal,
+        deadline=None,
+        report_multiple_bugs=False,
+        **changes,
+    )

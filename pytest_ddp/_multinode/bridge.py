@@ -1,0 +1,104 @@
+"""The process that makes each agent look like a keeper on the controller's machine.
+
+It is not a thread of the controller, where an ordinary test may hold the GIL for any time.
+"""
+
+import contextlib
+import os
+import socket
+import stat
+import threading
+from dataclasses import replace
+
+from pytest_ddp._common import linux
+from pytest_ddp._multinode.tunnel import Tunnel, TunnelLost
+from pytest_ddp._protocol.channel import Channel
+from pytest_ddp._protocol.messages import Carry, Dial, Exited, Finish, Forward, Message, Start
+
+_TICK = 0.5
+_DIAL_TIMEOUT = 10.0
+
+
+class Bridge:
+    """A child's descriptor number n goes by the name "token n" in the tunnel."""
+
+    def __init__(self, controller: Channel, tunnel: Tunnel) -> None:
+        self._controller = controller
+        self._tunnel = tunnel
+        self._files: dict[str, int] = {}
+        self._names: dict[str, list[str]] = {}
+        self._port = 0
+        self._finished = False
+
+    def serve(self) -> None:
+        try:
+            while not self._controller.at_eof or self._finished:
+                self._turn()
+        except TunnelLost:
+            self._controller.close()  # At once: closing the tunnel may take a while.
+        finally:
+            self._tunnel.close()
+            self._controller.close()
+
+    def _turn(self) -> None:
+        controller, tunnel = self._controller, self._tunnel
+        ready = tunnel.wait([] if self._finished else [controller.fileno()], _TICK)
+        for name in tunnel.readable(ready):
+            tunnel.forward(name)
+        if controller.fileno() in ready:
+            controller.pump()
+        while controller.inbox:
+            self._from_controller(controller.inbox.popleft())
+        for message in tunnel.receive(ready):
+            self._from_agent(message)
+
+    def _from_controller(self, message: Message) -> None:
+        if isinstance(message, Forward):
+            self._port = message.port
+            return
+        if isinstance(message, Start):
+            self._take_descriptors(message)
+            message = replace(message, argv=None)
+        self._tunnel.send(message)
+
+    def _take_descriptors(self, request: Start) -> None:
+        names = self._names[request.token] = [
+            f"{request.token} {n}" for n in range(request.fd_count)
+        ]
+        for name in names:
+            fd = self._controller.fds.popleft()
+            if stat.S_ISSOCK(os.fstat(fd).st_mode):
+                self._tunnel.attach(name, socket.socket(fileno=fd))
+            else:
+                self._files[name] = fd
+
+    def _from_agent(self, message: Message) -> None:
+        if isinstance(message, Carry) and message.name in self._files:
+            os.write(self._files[message.name], message.payload)
+        elif isinstance(message, Finish):  # The agent has the exit code.
+            self._finished = True
+            self._controller.stop_sending()
+        elif isinstance(message, Dial):
+            self._dial(message.name)
+        elif isinstance(message, Exited):
+            for name in self._names.pop(message.token):
+                self._tunnel.detach(name)
+                if name in self._files:
+                    os.close(self._files.pop(name))
+            self._controller.send(message)
+
+    def _dial(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            connection = socket.create_connection(("127.0.0.1", self._port), _DIAL_TIMEOUT)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._tunnel.attach(name, connection)
+            return
+        self._tunnel.send(Carry(name))
+
+
+def main(*fds: str) -> None:
+    """The descriptors come in pairs: towards the controller, and towards an agent."""
+    linux.die_with_parent()
+    channels = [Channel.from_fd(int(fd)) for fd in fds]
+    for controller, agent in zip(channels[::2], channels[1::2], strict=True):
+        threading.Thread(target=Bridge(controller, Tunnel(agent)).serve).start()

@@ -1,0 +1,156 @@
+"""The other processes of a launch, as process 0 sees them. Process n supervises rank n."""
+
+import os
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from pytest_ddp._common.text import first_line
+from pytest_ddp._gpu.placement import Inventory
+from pytest_ddp._multinode.collected import Collected, differences
+from pytest_ddp._multinode.handshake import Handshake, HandshakeError, await_message, interface_of
+from pytest_ddp._process.assignments import RankAssignment, launched_assignments, launched_gpus
+from pytest_ddp._process.client import ForkServerClient, python_command
+from pytest_ddp._process.sources import Source, Sources
+from pytest_ddp._protocol.channel import Channel
+from pytest_ddp._protocol.messages import Finish, Forward, Hello, Ready, Welcome
+
+_READY_TIMEOUT = 30.0
+_FINISH_TIMEOUT = 10.0
+
+
+class Cluster:
+    def __init__(self, meeting: Handshake, own: Sources) -> None:
+        self._meeting = meeting
+        self._own = own
+        self.size = meeting.launch.size
+        self.on_loopback = meeting.on_loopback
+        self.host = "127.0.0.1" if self.on_loopback else meeting.host
+        self._hellos: dict[int, Hello] = {}
+        self._interface = ""
+        self._bridge: subprocess.Popen[bytes] | None = None
+        #: For the ranks from 1 up.
+        self.sources: list[Source] = []
+        #: The processes that cannot see this one's temporary folder.
+        self.apart: set[int] = set()
+
+    @property
+    def description(self) -> str:
+        count = len(set(self._nodes))
+        nodes = f"{count} node{'s' * (count > 1)}"
+        return f"{self.size} processes of {self._meeting.launch.launcher} on {nodes}"
+
+    def assemble(self) -> None:
+        """Wait for every agent. Those that came are told how the run ends, even if some did not."""
+        channels: dict[int, Channel] = {}
+        try:
+            with tempfile.NamedTemporaryFile(prefix="ddp-probe-", dir=self._own.basetemp) as probe:
+                self._gather(Welcome(probe.name), channels)
+        finally:
+            self._start_bridge(dict(sorted(channels.items())))
+            self._meeting.hang_up()
+        if missing := [rank for rank in range(1, self.size) if rank not in channels]:
+            raise HandshakeError(
+                f"process {', '.join(map(str, missing))} of {self._meeting.launch.launcher}'s "
+                f"{self.size} did not join within {self._meeting.patience:g} s. All must run the "
+                "same pytest command and collect the same tests; if they are only slow, raise "
+                "--ddp-node-wait; if each should run on its own, pass --ddp-launcher=none"
+            )
+
+    def compare(self, collected: Collected, *, narrowed: bool) -> None:
+        for rank, hello in sorted(self._hellos.items()):
+            if lines := differences(collected, hello.tests, narrowed=narrowed):
+                lines += [f"failed to collect {first_line(error)}" for error in hello.errors[:3]]
+                raise HandshakeError(
+                    f"the processes collected different tests. Compared with process 0, "
+                    f"{self._name(rank)}\n  " + "\n  ".join(lines) + "\n"
+                    "Give every node the same files and packages, and test ids that depend on "
+                    "neither the rank nor chance."
+                )
+
+    def inventory(self, size: int) -> Inventory:
+        """The GPUs that the first `size` processes have between them."""
+        own, gpus = self._own.inventory, launched_gpus(self._visible[:size])
+        if len(gpus) < size:
+            return Inventory(remark=f"{self._name(len(gpus))} has none" if gpus else own.remark)
+        versions = [own.nccl, *(tuple(self._hellos[rank].nccl) for rank in range(1, size))]
+        return Inventory(tuple(dict.fromkeys(gpus)), min(versions))
+
+    def seats(self, size: int, *, on_gpus: bool) -> list[RankAssignment]:
+        return launched_assignments(self._nodes[:size], self._visible[:size] if on_gpus else [])
+
+    def rendezvous(self, rank: int, port: int) -> dict[str, str]:
+        """Gloo would take the address of the host's name, which is often one of loopback."""
+        variables = {"MASTER_ADDR": self.host, "MASTER_PORT": str(port)}
+        interface = (self._hellos[rank].interface if rank else "") or self._interface
+        if interface and "GLOO_SOCKET_IFNAME" not in os.environ:
+            variables["GLOO_SOCKET_IFNAME"] = interface
+        return variables | {"TORCHELASTIC_USE_AGENT_STORE": "False"}
+
+    def forward(self, port: int) -> None:
+        for source in self.sources:
+            source.launcher.channel.send(Forward(port))
+
+    def losses(self) -> str:
+        """Empty while every agent is there."""
+        lost = [n for n, source in enumerate(self.sources, 1) if not source.launcher.check()]
+        names = " and ".join(map(self._name, lost))
+        return f"ddp: lost {names}, so the run cannot go on" if lost else ""
+
+    def finish(self, code: int) -> None:
+        """The bridge ends with this process, and only then do the agents exit.
+
+        A launcher kills the others once one has failed, and this one may have exit handlers.
+        """
+        for source in self.sources:
+            source.launcher.channel.send(Finish(code))
+        deadline = time.monotonic() + _FINISH_TIMEOUT
+        while self.sources:
+            launcher = self.sources.pop().launcher
+            launcher.wait_until(lambda: False, deadline - time.monotonic())
+            launcher.close()
+
+    @property
+    def _nodes(self) -> list[str]:
+        return [
+            self._meeting.launch.node,
+            *(self._hellos[rank].node for rank in sorted(self._hellos)),
+        ]
+
+    @property
+    def _visible(self) -> list[list[str]]:
+        return [[*self._own.inventory.gpus], *(self._hellos[r].gpus for r in sorted(self._hellos))]
+
+    def _name(self, rank: int) -> str:
+        return f"process {rank} on {self._hellos[rank].node}"
+
+    def _gather(self, welcome: Welcome, channels: dict[int, Channel]) -> None:
+        for hello, channel in self._meeting.greet(welcome):
+            ready = await_message(channel, _READY_TIMEOUT)
+            if isinstance(ready, Ready) and 0 < hello.rank < self.size:
+                self._hellos[hello.rank], channels[hello.rank] = hello, channel
+                self._interface = self._interface or interface_of(channel.own_address)
+                self.apart |= set() if ready.sees_probe else {hello.rank}
+            if len(channels) == self.size - 1:
+                return
+
+    def _start_bridge(self, channels: dict[int, Channel]) -> None:
+        with ExitStack() as stack:
+            fds = []
+            for rank, channel in channels.items():
+                launcher, hello = ForkServerClient(), self._hellos[rank]
+                theirs = launcher.hand_over(f"was lost with {self._name(rank)}")
+                fds += [stack.enter_context(theirs).fileno(), channel.fileno()]
+                base = Path(hello.basetemp) if hello.basetemp else None
+                self.sources.append(
+                    Source(launcher, None, None, "", hello.args, base, hello.relay_port)
+                )
+            self._bridge = subprocess.Popen(
+                python_command("pytest_ddp._multinode.bridge", *map(str, fds)),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=fds,
+                start_new_session=True,
+            )

@@ -1,0 +1,132 @@
+"""Many sockets and files over one connection between two machines."""
+
+import contextlib
+import queue
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from pytest_ddp._protocol.channel import SEND_TIMEOUT, Channel
+from pytest_ddp._protocol.messages import Beat, Carry, Message
+
+#: How long the other end may be silent before it counts as lost.
+SILENCE = 30.0
+_BEATS_PER_SILENCE = 10
+_CHUNK = 1 << 16
+_BACKLOG = 64
+_DRAIN_TIMEOUT = 5.0
+
+
+class TunnelLost(Exception):
+    pass
+
+
+class Tunnel:
+    """One thread calls its methods. Another writes, so that both ends always keep reading."""
+
+    def __init__(self, channel: Channel, silence: float = SILENCE) -> None:
+        self._channel = channel
+        self._silence = silence
+        self._heard = time.monotonic()
+        self._sockets: dict[str, socket.socket] = {}
+        self._outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._writer = threading.Thread(target=self._write, name="pytest-ddp tunnel", daemon=True)
+        self.send(Beat())
+        self._writer.start()
+
+    @property
+    def congested(self) -> bool:
+        return self._outbox.qsize() > _BACKLOG
+
+    def send(self, message: Message) -> None:
+        self._outbox.put(message)
+
+    def attach(self, name: str, connection: socket.socket) -> None:
+        """Join it to the socket that the other end has attached under this name."""
+        connection.settimeout(SEND_TIMEOUT)
+        self._sockets[name] = connection
+
+    def detach(self, name: str) -> None:
+        if connection := self._sockets.pop(name, None):
+            connection.close()
+
+    def wait(self, others: Iterable[int], timeout: float) -> set[int]:
+        """The readable descriptors, of the tunnel's own and of `others`."""
+        poller = select.poll()
+        own = () if self.congested else self._sockets.values()
+        for fd in (self._channel.fileno(), *others, *own):
+            poller.register(fd, select.POLLIN)
+        waiting = self._channel.inbox or self.congested
+        return {fd for fd, _ in poller.poll(min(timeout, 0.01 if waiting else timeout) * 1000)}
+
+    def readable(self, ready: set[int]) -> list[str]:
+        return [name for name, one in self._sockets.items() if one.fileno() in ready]
+
+    def forward(self, name: str, first: Callable[[], object] = bool) -> None:
+        """Pass on what a readable socket holds. `first` may send what has to precede it."""
+        data = b""
+        with contextlib.suppress(OSError):
+            data = self._sockets[name].recv(_CHUNK)
+        first()
+        self.send(Carry(name, data))
+        if not data:
+            self.detach(name)
+
+    def drain(self, name: str) -> None:
+        """Pass on the last words of a process that has ended."""
+        while name in self._sockets and _is_readable(self._sockets[name]):
+            self.forward(name)
+        self.detach(name)
+
+    def receive(self, ready: set[int]) -> Iterable[Message]:
+        """What has come in, less the bytes for attached sockets, which go there."""
+        channel = self._channel
+        if channel.fileno() in ready:
+            channel.pump()
+            self._heard = time.monotonic()
+        while channel.inbox:
+            message = channel.inbox.popleft()
+            if isinstance(message, Carry) and message.name in self._sockets:
+                self._deliver(message)
+            elif not isinstance(message, Beat):
+                yield message
+        if channel.at_eof:
+            raise TunnelLost("it closed the connection")
+        if time.monotonic() - self._heard > self._silence and not channel.is_readable(0):
+            raise TunnelLost(f"it has been silent for {self._silence:g} s")
+
+    def close(self) -> None:
+        """Waits for the other end to close too, since a reset could drop the last message."""
+        self._outbox.put(None)
+        deadline = time.monotonic() + _DRAIN_TIMEOUT
+        while not self._channel.at_eof and (left := deadline - time.monotonic()) > 0:
+            if self._channel.is_readable(left):
+                self._channel.pump()
+        for name in list(self._sockets):
+            self.detach(name)
+        self._channel.close()
+
+    def _deliver(self, message: Carry) -> None:
+        if not message.payload:
+            self.detach(message.name)
+            return
+        with contextlib.suppress(OSError):  # Its end of file is read in its turn.
+            self._sockets[message.name].sendall(message.payload)
+
+    def _write(self) -> None:
+        while True:
+            try:
+                message = self._outbox.get(timeout=self._silence / _BEATS_PER_SILENCE)
+            except queue.Empty:
+                message = Beat()
+            if message is None or not self._channel.send(message):
+                self._channel.stop_sending()
+                return
+
+
+def _is_readable(connection: socket.socket) -> bool:
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    return bool(poller.poll(0))

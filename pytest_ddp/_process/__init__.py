@@ -1,0 +1,1 @@
+"""Starting, connecting and ending the processes of ranks."""

@@ -1,0 +1,84 @@
+"""Who each rank of a group is: its variables and its device."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from pytest_ddp._common.environment import torchrun_variables
+from pytest_ddp.strategies.launchers.environment import RankEnvironment
+
+
+@dataclass(frozen=True)
+class RankAssignment:
+    rank: int
+    local_rank: int
+    node_rank: int
+    #: Without the rendezvous.
+    variables: dict[str, str]
+    device: str = "cpu"
+
+
+def torchrun_assignments(node_ranks: Sequence[int]) -> list[RankAssignment]:
+    """For ranks that are on these nodes."""
+    variables = [torchrun_variables(rank, node_ranks) for rank in range(len(node_ranks))]
+    return [
+        RankAssignment(rank, int(own["LOCAL_RANK"]), node_ranks[rank], own)
+        for rank, own in enumerate(variables)
+    ]
+
+
+def local_assignments(
+    size: int, env: RankEnvironment | None, gpus: Sequence[str]
+) -> list[RankAssignment]:
+    """For ranks on this machine, which have leased `gpus`."""
+    seats = torchrun_assignments([0] * size)
+    if env is not None:
+        seats = [RankAssignment(r.rank, r.local_rank, r.node_rank, r.env) for r in env.ranks]
+    if gpus:
+        return [_on_gpu(seat, seats, gpus, gpus) for seat in seats]
+    return seats if env else list(map(_on_cpu, seats))
+
+
+def launched_gpus(visible: Sequence[Sequence[str]]) -> list[str]:
+    """A GPU for each of a launcher's processes, up to the first that sees none.
+
+    `visible` has what each sees: all of its node's, or those that a scheduler bound it to.
+    """
+    chosen: list[str] = []
+    for own in itertools.takewhile(bool, visible):
+        chosen.append(min(own, key=chosen.count))
+    return chosen
+
+
+def launched_assignments(
+    nodes: Sequence[str], visible: Sequence[Sequence[str]]
+) -> list[RankAssignment]:
+    """For a launcher's processes on these nodes. `visible` is empty for the CPU."""
+    order = list(dict.fromkeys(nodes))
+    seats = torchrun_assignments([order.index(node) for node in nodes])
+    if not (gpus := launched_gpus(visible)):
+        return list(map(_on_cpu, seats))
+    return [_on_gpu(seat, seats, gpus, own) for seat, own in zip(seats, visible, strict=True)]
+
+
+def sharing_variables(size: int, gpus: int) -> dict[str, str]:
+    return {"NCCL_MULTI_RANK_GPU_ENABLE": "1"} if gpus < size else {}
+
+
+def _on_cpu(seat: RankAssignment) -> RankAssignment:
+    """Without it, accelerate and transformers call every rank process 0 of 1, and say nothing."""
+    return replace(seat, variables=seat.variables | {"ACCELERATE_USE_CPU": "true"})
+
+
+def _on_gpu(
+    seat: RankAssignment, seats: list[RankAssignment], gpus: Sequence[str], allowed: Sequence[str]
+) -> RankAssignment:
+    """A rank sees its node's GPUs in order, so that `cuda:LOCAL_RANK` is its own."""
+    own = gpus[seat.rank % len(gpus)]
+    on_node = [gpus[s.rank % len(gpus)] for s in seats if s.node_rank == seat.node_rank]
+    visible = (
+        [own] if own.startswith("MIG-") else [g for g in dict.fromkeys(on_node) if g in allowed]
+    )
+    variables = {"CUDA_VISIBLE_DEVICES": ",".join(visible)}
+    variables |= sharing_variables(len(seats), len(set(gpus)))
+    return replace(seat, variables=seat.variables | variables, device=f"cuda:{visible.index(own)}")

@@ -1,0 +1,189 @@
+"""The controller's end of the keeper."""
+
+import itertools
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from pytest_ddp._common.process_trees import kill_process_group
+from pytest_ddp._process import template
+from pytest_ddp._process.fork_server import ForkServer
+from pytest_ddp._protocol.channel import Channel
+from pytest_ddp._protocol.messages import Exited, ForkServerReady, Signal, Start, Started
+
+START_TIMEOUT = 180.0
+_EXIT_TIMEOUT = 3.0
+
+
+@dataclass(eq=False)
+class Child:
+    """A process of the keeper's."""
+
+    token: str
+    pid: int | None = None
+    #: Negative for a signal; None while it runs.
+    code: int | None = None
+
+
+def python_command(module: str, *args: str) -> list[str]:
+    """A new interpreter with this one's path, which calls `module.main(*args)`."""
+    code = (
+        "import sys; n = int(sys.argv[1]) + 2; sys.path[:] = sys.argv[2:n]; "
+        f"args = sys.argv[n:]; del sys.argv[1:]; from {module} import main; main(*args)"
+    )
+    path = [os.fspath(entry) for entry in sys.path]
+    return [sys.executable, "-c", code, str(len(path)), *path, *args]
+
+
+class ForkServerClient:
+    """Starts a keeper, and through it starts and signals children."""
+
+    def __init__(self) -> None:
+        #: A private folder on local disk, which the keeper removes.
+        self.scratch = ""
+        #: What is said of a child once the keeper is gone.
+        self.loss = "ended with its parent, pytest-ddp's keeper process, which was killed"
+        self.fork_problem = "the template is not running"
+        ours, self._theirs = socket.socketpair()
+        self.channel = Channel(ours)
+        self._children: dict[str, Child] = {}
+        self._numbers = itertools.count()
+        self._ready = False
+        self._keeper_ended: Callable[[], bool] = lambda: True
+        self._pid = 0
+
+    def spawn_keeper(self, environ: Mapping[str, str], modules: list[str], *, cuda: bool) -> None:
+        """Make the keeper a new interpreter; with `modules`, one that forks clean ranks."""
+        self.scratch, fd = tempfile.mkdtemp(prefix="pytest-ddp-"), self._theirs.fileno()
+        arguments = str(fd), str(os.getpid()), self.scratch, "cuda" * cuda, *modules
+        process = subprocess.Popen(
+            python_command("pytest_ddp._process.fork_server", *arguments),
+            env=environ,
+            stdin=subprocess.DEVNULL,
+            pass_fds=[fd],
+            start_new_session=True,
+        )
+        self._pid, self._keeper_ended = process.pid, lambda: process.poll() is not None
+        self._theirs.close()
+        self.wait_until(lambda: self._ready, START_TIMEOUT)
+
+    def fork_keeper(self, prepare: Callable[[], str], become_rank: Callable[[], object]) -> None:
+        """Make the keeper a fork of this process, so that it is a template for ranks.
+
+        `prepare` runs in it first, and returns what makes forked ranks unsafe, if anything.
+        """
+        self.scratch, controller_pid = tempfile.mkdtemp(prefix="pytest-ddp-"), os.getpid()
+        template.stop_openmp_threads()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        with warnings.catch_warnings():
+            # Python warns of any fork with threads; `prepare` tests whether this one works.
+            warnings.simplefilter("ignore")
+            pid = os.fork()
+        if pid == 0:
+            try:
+                os.setsid()
+                self.channel.close()
+                keeper = ForkServer(Channel(self._theirs), controller_pid, become_rank)
+                keeper.serve(self.scratch, prepare)
+            finally:
+                os._exit(1)
+        self._pid, self._keeper_ended = pid, lambda: _reaped(pid)
+        self._theirs.close()
+        self.wait_until(lambda: self._ready, START_TIMEOUT)
+
+    def hand_over(self, loss: str) -> socket.socket:
+        """The keeper's end, for a bridge to another machine."""
+        self.loss = loss
+        return self._theirs
+
+    @property
+    def alive(self) -> bool:
+        return not self.channel.at_eof
+
+    def check(self) -> bool:
+        """Hear which children have ended, and say whether the keeper still runs."""
+        self.wait_until(lambda: True, 0)
+        return self.alive
+
+    def start(
+        self, argv: list[str] | None, environ: Mapping[str, str], cwd: str, fds: Sequence[int]
+    ) -> Child:
+        """`fds` are the child's stdout, its stderr and any others that it should have."""
+        child = Child(f"{self._pid}-{next(self._numbers)}")
+        self._children[child.token] = child
+        if not self.channel.send(Start(child.token, argv, dict(environ), cwd, len(fds)), fds):
+            self._lose_keeper()
+        return child
+
+    def signal(self, child: Child, number: int, after: float = 0.0) -> None:
+        if child.code is None:
+            self.channel.send(Signal(child.token, number, after))
+
+    def pump(self) -> None:
+        """Take in the keeper's news. Call it when `channel` is readable."""
+        self.channel.pump()
+        while self.channel.inbox:
+            message = self.channel.inbox.popleft()
+            if isinstance(message, ForkServerReady):
+                self._ready, self.fork_problem = True, message.fork_problem
+            elif isinstance(message, Started):
+                self._children[message.token].pid = message.pid
+            elif isinstance(message, Exited):
+                self._children.pop(message.token).code = message.code
+        if self.channel.at_eof:
+            self._lose_keeper()
+
+    def wait_until(self, condition: Callable[[], bool], timeout: float) -> bool:
+        """Take in news until `condition` holds, the time is up or the keeper is gone."""
+        deadline = time.monotonic() + timeout
+        while self.alive and self.channel.is_readable(0 if condition() else _until(deadline)):
+            self.pump()
+        return condition()
+
+    def wait_for_exit(self, children: Sequence[Child], timeout: float) -> bool:
+        return self.wait_until(lambda: all(c.code is not None for c in children), timeout)
+
+    def close(self) -> None:
+        """End the keeper, which ends whatever is left."""
+        if not self._keeper_ended():
+            os.kill(self._pid, signal.SIGTERM)
+            if not self._await_keeper():
+                os.kill(self._pid, signal.SIGKILL)
+                self._await_keeper()
+        self.channel.at_eof = True
+        self.channel.close()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def _await_keeper(self) -> bool:
+        deadline = time.monotonic() + _EXIT_TIMEOUT
+        while not (ended := self._keeper_ended()) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return ended
+
+    def _lose_keeper(self) -> None:
+        self.channel.at_eof = True
+        while self._children:
+            _, child = self._children.popitem()
+            child.code = -signal.SIGKILL
+            if child.pid is not None:
+                kill_process_group(child.pid)
+
+
+def _until(deadline: float) -> float:
+    return min(max(0.0, deadline - time.monotonic()), 3600)
+
+
+def _reaped(pid: int) -> bool:
+    try:
+        return os.waitpid(pid, os.WNOHANG)[0] != 0
+    except ChildProcessError:
+        return True

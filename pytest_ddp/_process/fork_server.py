@@ -1,0 +1,207 @@
+"""The keeper: the parent and owner of every rank, and of whatever a rank starts.
+
+It has a session of its own, so that Ctrl-C or a kill of pytest's process group does not reach
+it and it is there to clean up. It starts no thread, because it forks.
+"""
+
+import contextlib
+import importlib
+import os
+import selectors
+import shutil
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+import psutil
+
+from pytest_ddp._common import linux
+from pytest_ddp._common.environment import replace_environ
+from pytest_ddp._common.process_trees import kill_descendants, kill_process_group, kill_tree
+from pytest_ddp._process import template
+from pytest_ddp._protocol.channel import Channel
+from pytest_ddp._protocol.messages import Exited, ForkServerReady, Signal, Start, Started
+
+#: Marks a rank's descendants, so that an adopted one can be traced to its rank.
+OWNER_VARIABLE = "PYTEST_DDP_OWNER"
+#: The descriptors of a `Start` are stdout, stderr, then these, listed for the child here.
+FDS_VARIABLE = "PYTEST_DDP_FDS"
+_TICK = 0.2
+_CLEANUP_TIMEOUT = 2.5
+_HANDLED = (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+
+
+class ForkServer:
+    def __init__(
+        self, channel: Channel, controller_pid: int, become_rank: Callable[[], object] | None
+    ) -> None:
+        self._channel = channel
+        self._controller_pid = controller_pid
+        self._become_rank = become_rank
+        self._tokens: dict[int, str] = {}
+        self._dead_tokens: set[str] = set()
+        self._due: list[tuple[float, Signal]] = []
+        self._told_to_stop = False
+        self._wakeup = os.pipe()
+        self._selector = selectors.PollSelector()
+        self._handlers = {number: signal.getsignal(number) for number in _HANDLED}
+
+    def serve(self, scratch: str, prepare: Callable[[], str] = str) -> NoReturn:
+        """Work until the controller is gone, then end every descendant and remove `scratch`."""
+        try:
+            # `prepare` takes seconds, during which nothing would notice the controller's end.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            linux.die_with_parent()
+            fork_problem = prepare()
+            linux.outlive_parent()
+            for number in _HANDLED:
+                signal.signal(number, self._on_signal)
+            linux.adopt_orphans()
+            os.set_blocking(self._wakeup[1], False)
+            signal.set_wakeup_fd(self._wakeup[1], warn_on_full_buffer=False)
+            self._selector.register(self._wakeup[0], selectors.EVENT_READ)
+            self._selector.register(self._channel, selectors.EVENT_READ)
+            self._channel.send(ForkServerReady(fork_problem))
+            while not self._should_stop():
+                self._step()
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            kill_descendants(_CLEANUP_TIMEOUT, self._reap)
+            shutil.rmtree(scratch, ignore_errors=True)
+            os._exit(0)
+
+    def _should_stop(self) -> bool:
+        # End of file is not enough: a fork of the controller may hold the socket open.
+        return self._told_to_stop or self._channel.at_eof or os.getppid() != self._controller_pid
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        self._told_to_stop |= number != signal.SIGCHLD
+
+    def _step(self) -> None:
+        for key, _ in self._selector.select(_TICK):
+            if key.fileobj is self._channel:
+                self._channel.pump()
+            else:
+                os.read(self._wakeup[0], 4096)
+        while self._channel.inbox:
+            message = self._channel.inbox.popleft()
+            if isinstance(message, Start):
+                self._start(message)
+            elif isinstance(message, Signal):
+                self._due.append((time.monotonic() + message.after, message))
+        self._send_due_signals()
+        self._report_exits()
+
+    def _start(self, request: Start) -> None:
+        fds = [self._channel.fds.popleft() for _ in range(request.fd_count)]
+        try:
+            pid = os.fork()
+        except OSError as error:
+            os.write(fds[1], f"could not start a process: {error}\n".encode())
+            self._channel.send(Exited(request.token, 1))
+        else:
+            if pid == 0:
+                self._run_child(request, fds)
+            self._tokens[pid] = request.token
+            self._channel.send(Started(request.token, pid))
+        for fd in fds:
+            os.close(fd)
+
+    def _run_child(self, request: Start, fds: list[int]) -> NoReturn:
+        try:
+            self._leave_keeper()
+            os.dup2(fds[0], 1)
+            os.dup2(fds[1], 2)
+            os.chdir(request.cwd)
+            environ = {**request.environ, OWNER_VARIABLE: request.token}
+            if fds[2:]:
+                environ[FDS_VARIABLE] = " ".join(map(str, fds[2:]))
+            if request.argv is not None:
+                for fd in fds[2:]:
+                    os.set_inheritable(fd, True)
+                os.execve(request.argv[0], request.argv, environ)
+            assert self._become_rank is not None
+            replace_environ(environ)
+            self._become_rank()
+        except BaseException:
+            os.write(2, traceback.format_exc().encode(errors="replace"))
+        finally:
+            os._exit(1)
+
+    def _leave_keeper(self) -> None:
+        signal.set_wakeup_fd(-1)
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        os.setsid()
+        linux.die_with_parent()
+        self._channel.close()
+        # Descriptors that came early for the next child would keep its sockets open.
+        for fd in (*self._wakeup, *self._channel.fds):
+            os.close(fd)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def _send_due_signals(self) -> None:
+        now, pids = time.monotonic(), {token: pid for pid, token in self._tokens.items()}
+        pending, self._due = [(at, s) for at, s in self._due if s.token in pids], []
+        for at, request in pending:
+            if at <= now:
+                os.kill(pids[request.token], request.number)
+            else:
+                self._due.append((at, request))
+
+    def _report_exits(self) -> None:
+        exits = self._reap()
+        if exits:
+            self._dead_tokens.update(exit.token for exit in exits)
+            self._kill_orphans()
+        for exit in exits:
+            self._channel.send(exit)
+
+    def _reap(self) -> list[Exited]:
+        exits = []
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = ended
+                if pid in self._tokens:
+                    kill_process_group(pid)
+                    exits.append(Exited(self._tokens.pop(pid), os.waitstatus_to_exitcode(status)))
+        return exits
+
+    def _kill_orphans(self) -> None:
+        """End what dead ranks left. An orphan of unknown origin may be a live rank's daemon."""
+        for child in psutil.Process().children():
+            if child.pid not in self._tokens and (
+                not self._tokens or _owner(child) in self._dead_tokens
+            ):
+                kill_tree(child.pid)
+        if not self._tokens:
+            self._dead_tokens.clear()
+
+
+def _owner(process: psutil.Process) -> str | None:
+    try:
+        return process.environ().get(OWNER_VARIABLE)
+    except psutil.Error:
+        return None
+
+
+def main(fd: str, controller_pid: str, scratch: str, cuda: str, *modules: str) -> NoReturn:
+    """The entry point of a keeper that is a new interpreter.
+
+    With `modules` it is a clean template: it has loaded them, torch and none of the user's code,
+    and its forks call the first one's `main`.
+    """
+    channel = Channel.from_fd(int(fd))
+    if not modules:
+        ForkServer(channel, int(controller_pid), None).serve(scratch)
+
+    def load() -> None:
+        for name in modules:
+            importlib.import_module(name)
+
+    keeper = ForkServer(channel, int(controller_pid), lambda: sys.modules[modules[0]].main())
+    keeper.serve(scratch, lambda: template.warm_up(load) or template.probe_fork(cuda=bool(cuda)))

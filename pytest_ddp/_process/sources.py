@@ -1,0 +1,133 @@
+"""Where ranks come from. In order of preference:
+
+- the template, a fork of the controller after collection;
+- the clean template, a new interpreter with torch loaded, whose forks collect again;
+- new interpreters, which import torch and collect again.
+"""
+
+import os
+import random
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import pytest
+
+from pytest_ddp._common.environment import rank_environ
+from pytest_ddp._compat import coverage
+from pytest_ddp._compat import pytest as compat
+from pytest_ddp._config.keys import EARLY_THREADS, OPTIONS
+from pytest_ddp._gpu import devices
+from pytest_ddp._gpu.placement import Inventory
+from pytest_ddp._process import template
+from pytest_ddp._process.client import ForkServerClient, python_command
+from pytest_ddp._process.rank_process import RankProcess
+
+_RANK_MODULE = "pytest_ddp._rank.main"
+_CLEAN_MODULES = (_RANK_MODULE, "pytest_ddp._rank.worker")
+#: Slow imports that read no rank, so that a clean template may hold them.
+_RANK_BLIND = ("wandb",)
+
+
+@dataclass(frozen=True)
+class Source:
+    launcher: ForkServerClient
+    #: None for a fork.
+    command: list[str] | None
+    #: None on another machine, whose agent adds its own.
+    environ: dict[str, str] | None
+    cwd: str
+    #: The arguments with which its ranks collect again; None if they need not.
+    args: list[str] | None
+    basetemp: Path | None
+    relay_port: int = 0
+
+    def start(self, rank: int, variables: dict[str, str]) -> RankProcess:
+        environ = variables if self.environ is None else rank_environ(self.environ, variables, rank)
+        return RankProcess(rank, self.launcher, self.command, environ, self.cwd)
+
+
+class Sources:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self.basetemp = compat.basetemp(config)
+        self._method = config.stash[OPTIONS].start_method
+        # As they are after collection: an ordinary test's changes must not reach the ranks.
+        self._environ, self._cwd = os.environ.copy(), os.getcwd()
+        self._spawn_command = python_command(_RANK_MODULE)
+        self._hash_seed = str(random.SystemRandom().getrandbits(31))
+        self._warm: Source | None = None
+        self._clean: Source | None = None
+        #: For the header.
+        self.description = "spawned" if self._method == "spawn" else "forked"
+
+    @cached_property
+    def inventory(self) -> Inventory:
+        return devices.take_inventory(self._environ)
+
+    def start_template(
+        self, prepare: Callable[[], None], become_rank: Callable[[], object]
+    ) -> None:
+        if self._method == "spawn":
+            return
+        problem = ""
+        if self._method == "auto":
+            problem = template.lost_threads(self._config.stash[EARLY_THREADS])
+        problem = problem or self._fork_template(prepare, become_rank)
+        if problem and self._method == "fork":
+            raise pytest.UsageError(
+                f"ranks cannot be forked, because {problem}; use --ddp-start-method=auto or spawn"
+            )
+        if problem:
+            self.description = f"collect again ({problem})"
+
+    def best(self) -> Source:
+        if self._warm is not None and self._warm.launcher.check():
+            return self._warm
+        return self.clean()
+
+    def clean(self) -> Source:
+        """A source of ranks that have imported none of the user's code."""
+        if self._clean is not None and not self._clean.launcher.check():
+            self._clean.launcher.close()
+            self._clean = None
+        if self._clean is None:
+            # With one hash seed, parameters that come from a set pair up across the ranks.
+            environ = {"PYTHONHASHSEED": self._hash_seed, **self._environ}
+            launcher, forks = ForkServerClient(), self._method != "spawn"
+            modules = [*_CLEAN_MODULES, *(name for name in _RANK_BLIND if name in sys.modules)]
+            cuda = bool(self.inventory.gpus)
+            launcher.spawn_keeper(rank_environ(environ, {}, 0), modules * forks, cuda=cuda)
+            command = None if forks and not launcher.fork_problem else self._spawn_command
+            folder = str(self._config.invocation_params.dir)
+            self._clean = Source(launcher, command, environ, folder, self._args(), self.basetemp)
+        return self._clean
+
+    def close(self) -> None:
+        for source in (self._warm, self._clean):
+            if source is not None:
+                source.launcher.close()
+        self._warm = self._clean = None
+
+    def _args(self) -> list[str]:
+        """With the world sizes, which a launcher may have given and which name the tests."""
+        sizes = ",".join(map(str, self._config.stash[OPTIONS].world_sizes))
+        limit = self._config.stash[OPTIONS].max_world_size
+        given = map(os.fspath, self._config.invocation_params.args)
+        return [f"--ddp-world-size={sizes}", f"--ddp-max-world-size={limit}", *given]
+
+    def _fork_template(self, prepare: Callable[[], None], become_rank: Callable[[], object]) -> str:
+        cuda = bool(self.inventory.gpus)
+
+        def warm_up() -> str:
+            coverage.stop_inherited()
+            return template.warm_up(prepare) or template.probe_fork(cuda=cuda)
+
+        launcher = ForkServerClient()
+        self._warm = Source(launcher, None, self._environ, self._cwd, None, self.basetemp)
+        launcher.fork_keeper(warm_up, become_rank)
+        if launcher.fork_problem:
+            self.close()
+        return launcher.fork_problem

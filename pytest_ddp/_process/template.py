@@ -1,0 +1,110 @@
+"""Making a fork of the controller into a template: warm, and known to be safe to fork."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import select
+import signal
+import sys
+import threading
+from collections.abc import Callable, Collection
+from unittest.mock import patch
+
+from pytest_ddp._common import linux
+from pytest_ddp._compat.stdlib import thread_origin
+
+_PROBE_TIMEOUT = 10.0
+#: Modules whose threads a rank does without: pytest's plugins, debuggers, progress bars.
+_HARMLESS_THREADS = (
+    "pytest_",
+    "_pytest",
+    "xdist",
+    "execnet",
+    "pydevd",
+    "debugpy",
+    "tqdm",
+    "native",
+)
+
+
+def users_threads() -> list[threading.Thread]:
+    """The Python threads, besides this one, that may do work for a test."""
+    return [
+        thread
+        for thread in threading.enumerate()
+        if thread is not threading.current_thread()
+        and not thread_origin(thread).startswith(_HARMLESS_THREADS)
+    ]
+
+
+def lost_threads(earlier: Collection[threading.Thread]) -> str:
+    """Says which threads, started since `earlier`, a forked rank would lack."""
+    names = [thread.name for thread in users_threads() if thread not in earlier]
+    return f"collection started threads that a fork would lose: {', '.join(names)}" * bool(names)
+
+
+def stop_openmp_threads() -> None:
+    """Run before a fork. Otherwise OpenMP in the child waits for a pool that is not there."""
+    if "torch" in sys.modules:
+        omp_pause_soft = 1
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).omp_pause_resource_all(omp_pause_soft)
+
+
+def warm_up(prepare: Callable[[], None]) -> str:
+    """Load once what every rank would load, and keep those pages shared after the fork.
+
+    Returns what went wrong, or an empty string.
+    """
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        from pytest_ddp._compat.torch.groups import preload
+
+        # A library that asks for GPUs as it loads would otherwise initialise the driver.
+        with patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
+            preload()
+            prepare()
+    except Exception as error:
+        return f"the template could not load: {error!r}"
+    gc.freeze()
+    if collecting:
+        gc.enable()
+    return ""
+
+
+def probe_fork(*, cuda: bool) -> str:
+    """Try tensor work in a child. Returns what went wrong, or an empty string."""
+    reading, writing = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        try:
+            linux.die_with_parent()
+            _tensor_work(cuda)
+            os.write(writing, b"ok")
+        except BaseException as error:
+            os.write(writing, str(error).partition("\n")[0].encode(errors="replace")[:300])
+        finally:
+            os._exit(0)
+    os.close(writing)
+    poller = select.poll()
+    poller.register(reading)
+    answer = os.read(reading, 300) if poller.poll(_PROBE_TIMEOUT * 1000) else b"it hung"
+    os.close(reading)
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+    if answer == b"ok":
+        return ""
+    return f"a trial fork failed: {answer.decode(errors='replace') or 'it crashed'}"
+
+
+def _tensor_work(cuda: bool) -> None:
+    import torch
+
+    torch.set_num_threads(1)
+    if cuda:
+        torch.cuda.init()  # It makes no context, so it needs no lease.
+    with torch.enable_grad():
+        weights = torch.ones(256, 256, device="cpu", requires_grad=True)
+        (weights @ weights).sum().backward()

@@ -1,0 +1,103 @@
+"""Messages, and file descriptors, over a stream socket."""
+
+import contextlib
+import os
+import select
+import socket
+import struct
+from collections import deque
+from collections.abc import Sequence
+
+from pytest_ddp._protocol.messages import Message, decode, encode
+
+_SIZES = struct.Struct("!QQ")
+_CHUNK = 1 << 16
+_MAX_FDS = 16
+SEND_TIMEOUT = 60.0
+
+
+class Channel:
+    """One end of a connection. Reading is split in two so that one process can watch many."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._buffer = bytearray()
+        self.inbox: deque[Message] = deque()
+        self.fds: deque[int] = deque()
+        self.at_eof = False
+        self._poller = select.poll()
+        self._poller.register(connection, select.POLLIN)
+        connection.set_inheritable(False)
+        connection.settimeout(SEND_TIMEOUT)
+
+    @classmethod
+    def from_fd(cls, fd: int) -> "Channel":
+        return cls(socket.socket(fileno=fd))
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    @property
+    def own_address(self) -> str:
+        return str(self._socket.getsockname()[0])
+
+    def send(self, message: Message, fds: Sequence[int] = ()) -> bool:
+        """Returns False if the other end is gone, or has not read for `SEND_TIMEOUT`."""
+        header, payload = encode(message)
+        frame = _SIZES.pack(len(header), len(payload)) + header
+        try:
+            sent = socket.send_fds(self._socket, [frame[:1]], fds) if fds else 0
+            self._socket.sendall(frame[sent:])
+            if payload:
+                self._socket.sendall(payload)
+        except OSError:
+            return False
+        return True
+
+    def pump(self) -> None:
+        """Read once, and move whole messages to `inbox`. Call it when the socket is readable."""
+        try:
+            data, fds, _, _ = socket.recv_fds(self._socket, _CHUNK, _MAX_FDS)
+        except TimeoutError:
+            return
+        except OSError:
+            data, fds = b"", []
+        for fd in fds:
+            os.set_inheritable(fd, False)
+            self.fds.append(fd)
+        self.at_eof = not data
+        self._buffer += data
+        while (message := self._take()) is not None:
+            self.inbox.append(message)
+
+    def receive(self) -> Message | None:
+        """Wait for the next message. The wait ends, with None, when the other process does."""
+        while not self.inbox and not self.at_eof:
+            self.pump()
+        return self.inbox.popleft() if self.inbox else None
+
+    def is_readable(self, timeout: float) -> bool:
+        return bool(self._poller.poll(timeout * 1000))
+
+    def is_closed(self) -> bool:
+        return self.at_eof or any(events & select.POLLHUP for _, events in self._poller.poll(0))
+
+    def stop_sending(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _take(self) -> Message | None:
+        if len(self._buffer) < _SIZES.size:
+            return None
+        header_size, payload_size = _SIZES.unpack_from(self._buffer)
+        middle = _SIZES.size + header_size
+        end = middle + payload_size
+        if len(self._buffer) < end:
+            return None
+        with memoryview(self._buffer) as view:
+            header, payload = bytes(view[_SIZES.size : middle]), bytes(view[middle:end])
+        self._buffer = self._buffer[end:]
+        return decode(header, payload)

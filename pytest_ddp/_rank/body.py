@@ -1,0 +1,24 @@
+"""What surrounds the user's code in a rank: a test's body, an example, or a driven function."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TypeVar
+
+import torch
+
+from pytest_ddp._rank import gpu
+
+T = TypeVar("T")
+#: The result of an example that ended early on this rank, and so says nothing of its replica.
+SET_ASIDE = object()
+
+
+def run_body(action: Callable[[], T], device: torch.device, *, check_sync: bool) -> T:
+    __tracebackhide__ = True
+    if check_sync:
+        from pytest_ddp.checks.monitor import watching_replicas
+    with watching_replicas() if check_sync else nullcontext(lambda: None) as call_off:
+        if (result := action()) is SET_ASIDE:
+            call_off()
+    gpu.finish_work(device)
+    return result

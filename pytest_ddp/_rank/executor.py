@@ -1,0 +1,135 @@
+"""Running the functions that a test sends through `ddp_group`."""
+
+import os
+import pickle
+import sys
+import traceback
+import warnings
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+import pytest
+
+from pytest_ddp._analyze.hints import hint_for
+from pytest_ddp._common.environment import WANDB_ROOT, rank_environ, replace_environ
+from pytest_ddp._common.stacks import is_harness
+from pytest_ddp._compat.coverage import RankCoverage
+from pytest_ddp._process.fork_server import OWNER_VARIABLE
+from pytest_ddp._protocol import pickling
+from pytest_ddp._protocol.messages import Execute, Outcome
+from pytest_ddp._rank import outcomes
+from pytest_ddp._rank.body import run_body
+from pytest_ddp._rank.link import Link
+from pytest_ddp._rank.membership import Membership
+from pytest_ddp._rank.state import Generators, Snapshot
+from pytest_ddp._wandb import client
+
+
+class Executor:
+    """State lasts from one call to the next within a test, and is reset after the test."""
+
+    def __init__(
+        self,
+        link: Link,
+        membership: Membership,
+        launcher: dict[str, str],
+        coverage: RankCoverage | None,
+    ) -> None:
+        self._link = link
+        self._membership = membership
+        self._own = {**launcher, OWNER_VARIABLE: os.environ[OWNER_VARIABLE]}
+        self._coverage = coverage
+        self._baseline: Snapshot | None = None
+        self._environ: dict[str, str] = {}
+        self._cwd = ""
+        self._wandb = ExitStack()
+
+    @property
+    def in_test(self) -> bool:
+        return self._baseline is not None
+
+    def execute(self, request: Execute) -> None:
+        self._follow_driver(request)
+        if self._coverage is not None:
+            self._coverage.enter(request.test, "call")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("default")
+            try:
+                payload = self._link.run(lambda: self._call(request))
+                outcome = Outcome(self._link.rank, "passed", payload=payload)
+            except BaseException as error:
+                outcome = outcomes.finding(self._link.rank, error) or self._describe(error)
+        found = [outcomes.describe_warning(warning) for warning in caught]
+        self._link.tell(replace(self._link.interrupted() or outcome, warnings=found))
+
+    def end_test(self) -> None:
+        assert self._baseline is not None
+        self._wandb.close()
+        self._baseline.restore()
+        self._baseline, self._environ, self._cwd = None, {}, ""
+        health = self._membership.health(scope_ended=True)
+        self._link.tell(Outcome(self._link.rank, "passed", health=health))
+
+    def _call(self, request: Execute) -> bytes:
+        device = self._membership.context.device
+        return run_body(lambda: _call(request.payload), device, check_sync=request.check_sync)
+
+    def _follow_driver(self, request: Execute) -> None:
+        """Take over what the driving test has changed since the last call."""
+        environ = rank_environ(request.environ, self._own, self._link.rank)
+        url = environ.get(WANDB_ROOT)
+        if other_server := url != self._environ.get(WANDB_ROOT):
+            self._wandb.close()
+        if self._baseline is None:
+            self._baseline = Snapshot.take()
+            Generators(self._link.rank).seed(request.test)
+            replace_environ(environ)
+        else:
+            for name in self._environ.keys() - environ.keys():
+                os.environ.pop(name, None)
+            os.environ.update(environ.items() - self._environ.items())
+        if url and other_server:
+            self._wandb.enter_context(client.session(url))
+        if request.cwd != self._cwd:
+            os.chdir(request.cwd)
+        self._environ, self._cwd = environ, request.cwd
+        sys.path[:0] = [entry for entry in request.sys_path if entry not in sys.path]
+
+    def _describe(self, error: BaseException) -> Outcome:
+        rank = self._link.rank
+        if isinstance(error, pytest.xfail.Exception):
+            return Outcome(rank, "xfailed", error.msg or "")
+        if isinstance(error, pytest.skip.Exception):
+            return Outcome(rank, "skipped", error.msg or "")
+        described = traceback.TracebackException.from_exception(error)
+        described.stack[:] = [f for f in described.stack if not is_harness(f.filename)]
+        path, line = outcomes.users_place(error) or ("", 0)
+        payload = b""
+        with suppress(Exception):
+            payload = pickling.dumps(error)
+        return Outcome(
+            rank,
+            "failed",
+            outcomes.summarize(error),
+            path,
+            line,
+            details="".join(described.format()),
+            exception_name=type(error).__name__,
+            hint=hint_for(error),
+            at=self._link.ended_at,
+            peer_lost=outcomes.is_peer_loss(error),
+            payload=payload,
+        )
+
+
+def _call(payload: bytes) -> bytes:
+    function, args, kwargs = pickle.loads(payload)
+    result = function(*args, **kwargs)
+    try:
+        pickled: bytes = pickling.dumps(result)
+    except Exception as error:
+        raise TypeError(
+            f"the result, a {type(result).__name__}, cannot be sent to the test ({error}); "
+            "return plain data or tensors"
+        ) from None
+    return pickled

@@ -1,0 +1,161 @@
+"""This rank's place in its process group."""
+
+import gc
+import pickle
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pytest_ddp._compat import notices
+from pytest_ddp._compat.torch import groups as compat
+from pytest_ddp._observe.observer import Recorder
+from pytest_ddp._protocol import pickling
+from pytest_ddp._protocol.messages import Join
+from pytest_ddp._rank import gpu
+from pytest_ddp._rank.context import RankContext
+from pytest_ddp._rank.sockets import PeerSockets
+
+# The controller enforces the test's timeout; torch's must never come first.
+_TORCH_TIMEOUT = timedelta(days=1)
+_STORE_TIMEOUT = timedelta(seconds=60)
+# Subgroups stay alive, since libraries cache them. Each holds threads and sockets.
+_MAX_GROUPS = 32
+
+
+class Membership:
+    def __init__(self, join: Join, recorder: Recorder | None) -> None:
+        self._recorder = recorder
+        self._join = join
+        self.sockets = PeerSockets()
+        self._root_store = _open_store(join.store)
+        self._root_store.set_timeout(_TORCH_TIMEOUT)
+        self._store: dist.Store = self._root_store
+        self._lives = 0
+        self._rendezvous_count = 0
+        self._groups_made = 0
+        self._side_group: Any = None
+        self._default: dist.ProcessGroup | None = None
+        device = torch.device(join.device)
+        self.context = RankContext(
+            join.rank, join.local_rank, join.world_size, device, join.backend, self._gather
+        )
+        self._sees_groups = False
+        with notices.optional("the diagnosis of collectives and the reuse of ranks"):
+            compat.around_group_creation(self._connecting)
+            compat.groups_named(), compat.live_groups()
+            self._sees_groups = True
+        if recorder is not None and not self._sees_groups:
+            recorder.give_up()
+        with notices.optional("the rendezvous on loopback for init=False"):
+            compat.serve_rendezvous(int(join.launcher["MASTER_PORT"]), self._next_store)
+
+    def connect(self) -> None:
+        join, device = self._join, self.context.device
+        gpu.bind(device)
+        if join.init:
+            dist.init_process_group(
+                join.backend,
+                store=self._next_store(),
+                rank=join.rank,
+                world_size=join.world_size,
+                timeout=_TORCH_TIMEOUT,
+                device_id=device if join.backend == "nccl" else None,
+            )
+        self.adopt_default_group()
+
+    @property
+    def can_rejoin(self) -> bool:
+        """NCCL's connections cannot be cut, and a fixture may know a subgroup by name alone."""
+        join = self._join
+        plain = self._sees_groups and join.init and join.backend == "gloo"
+        return plain and len(compat.live_groups()) == 1
+
+    def leave(self) -> bool:
+        """Destroy every group. Returns False if something still holds one, and so is broken."""
+        self.sockets.cut()
+        groups = [weakref.ref(group) for group in compat.live_groups()]
+        self._default = self._side_group = None
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        if any(group() for group in groups):
+            gc.collect()
+        return not any(group() for group in groups)
+
+    def rejoin(self) -> None:
+        self._lives += 1
+        self._store = dist.PrefixStore(f"life{self._lives}", self._root_store)
+        self._rendezvous_count = 0
+        if self._recorder is not None:
+            self._recorder.forget_groups()
+        self.connect()
+
+    def adopt_default_group(self) -> None:
+        """The default group as it is now, or its absence, is what tests should find."""
+        self._default = dist.group.WORLD
+        self._groups_made_then = self._groups_made
+
+    def fixtures_made_group(self) -> None:
+        if not self._join.init:
+            self.adopt_default_group()
+
+    def health(self, *, scope_ended: bool) -> str | None:
+        """What must be equal on all ranks for the group to be reused; None forbids it."""
+        if dist.group.WORLD is not self._default or torch.is_inference_mode_enabled():
+            return None
+        if not (self._sees_groups and gpu.is_sound(self.context.device)):
+            return None
+        # Frameworks remember that they set a group up, even after they have destroyed it.
+        allowed = 0 if scope_ended else self._groups_made_then
+        if not self._join.init and self._groups_made > allowed:
+            return None
+        if len(compat.live_groups()) > _MAX_GROUPS:
+            return None
+        return f"{compat.groups_named()} {self._rendezvous_count}"
+
+    @contextmanager
+    def _connecting(self, new: compat.NewGroup) -> Iterator[None]:
+        self._groups_made += 1
+        recording = self._recorder.creating(new) if self._recorder else nullcontext()
+        with self.sockets.connecting(), recording:
+            yield
+
+    def _next_store(self) -> dist.Store:
+        # A group made after `destroy_process_group` reuses the keys of the first.
+        self._rendezvous_count += 1
+        return dist.PrefixStore(f"init{self._rendezvous_count}", self._store)
+
+    def _gather(self, obj: object) -> list[Any]:
+        """Uses a Gloo group of its own, which works whatever the test did to the default one."""
+        __tracebackhide__ = True
+        data = torch.frombuffer(bytearray(pickling.dumps(obj)), dtype=torch.uint8)
+        with self._recorder.gathering() if self._recorder else nullcontext():
+            sizes = list(map(int, self._all_gather(torch.tensor([len(data)], device="cpu"))))
+            parts = self._all_gather(torch.nn.functional.pad(data, (0, max(sizes) - len(data))))
+        return [
+            pickle.loads(part.numpy().data[:size]) for part, size in zip(parts, sizes, strict=True)
+        ]
+
+    def _all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        __tracebackhide__ = True
+        join = self._join
+        if self._side_group is None:
+            with self.sockets.connecting():
+                store = dist.PrefixStore("gather", self._store)
+                self._side_group = dist.ProcessGroupGloo(
+                    store, join.rank, join.world_size, _TORCH_TIMEOUT
+                )
+        parts = [torch.empty_like(tensor) for _ in range(join.world_size)]
+        self._side_group.allgather([parts], [tensor]).wait()
+        return parts
+
+
+def _open_store(address: str | list[Any]) -> dist.Store:
+    if isinstance(address, str):
+        return dist.FileStore(address, -1)
+    host, port = address
+    return dist.TCPStore(host, port, timeout=_STORE_TIMEOUT)

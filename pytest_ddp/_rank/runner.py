@@ -1,0 +1,214 @@
+"""Running a test inside a rank, a phase at a time, with pytest's real hooks."""
+
+import re
+import sys
+import warnings
+from collections.abc import Callable, Generator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from time import time
+from typing import Any
+
+import pytest
+
+from pytest_ddp._common.environment import with_port
+from pytest_ddp._compat import pytest as compat
+from pytest_ddp._compat.coverage import RankCoverage
+from pytest_ddp._config.keys import CURRENT_ITEM, SHARED_TMP, WANDB_URL
+from pytest_ddp._protocol.messages import (
+    Call,
+    Outcome,
+    Phase,
+    RankWarning,
+    Resume,
+    Setup,
+    Subtest,
+    Teardown,
+)
+from pytest_ddp._rank import outcomes
+from pytest_ddp._rank.body import run_body
+from pytest_ddp._rank.isolation import Isolation
+from pytest_ddp._rank.link import Link
+from pytest_ddp._rank.membership import Membership
+
+#: torch logs a failed collective as well as raising for it.
+_TORCH_ECHO = re.compile(r"^.*c10d_logger\.py.*\n?", re.MULTILINE)
+_NOT_COLLECTED = (
+    "a spawned rank collected the tests again and did not find this one. Test ids must be the "
+    "same in every process: give parameters that are random, or come from a set, fixed ids"
+)
+_UNKNOWN_HYPOTHESIS = (
+    "@given cannot run on ranks with this release of Hypothesis, which has no {}; "
+    "upgrade pytest-ddp, or drive the ranks through ddp_group"
+)
+
+
+class Runner:
+    """A plugin that takes the place of pytest's protocol."""
+
+    def __init__(
+        self,
+        items: Mapping[str, pytest.Item],
+        link: Link,
+        membership: Membership,
+        coverage: RankCoverage | None,
+        relay_port: int,
+    ) -> None:
+        self._items = items
+        self._link = link
+        self._membership = membership
+        self._coverage = coverage
+        self._relay_port = relay_port
+        self.isolation = Isolation(membership)
+        self._item: pytest.Item | None = None
+        self._last_outcome = Outcome(link.rank, "passed")
+        self._last_error: BaseException | None = None
+        self._failed_subtests: list[Outcome] = []
+        self._warnings: list[RankWarning] = []
+        self._properties_sent = 0
+
+    def run_test(self, request: Setup) -> None:
+        item = self._items.get(request.test)
+        if item is None:
+            self._link.tell(Outcome(self._link.rank, "failed", _NOT_COLLECTED, fatal=True))
+            return
+        self._item = item.config.stash[CURRENT_ITEM] = item
+        item.stash[SHARED_TMP] = Path(request.shared_tmp) if request.shared_tmp else None
+        item.stash[WANDB_URL] = with_port(request.wandb_url, self._relay_port)
+        self._failed_subtests, self._properties_sent = [], 0
+        compat.prepare_item(item)
+        self.isolation.generators.seed(item.nodeid)
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+        compat.release_item(item)
+        # Only now, because pytest reports warnings when the protocol has returned.
+        self._finish(self._last_outcome)
+
+    def unwind(self, request: Teardown) -> None:
+        """Tear down wider scopes that ended while other tests ran elsewhere."""
+        item = self._item
+        if item is None:
+            self._finish(Outcome(self._link.rank, "passed"))
+            return
+        kept = self._kept_node(item, request)
+        outcome = self._phase(item, "teardown", lambda: compat.tear_down_to(item.session, kept))
+        self._finish(replace(outcome, health=self._membership.health(scope_ended=True)))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
+        hook = item.ihook
+        self._link.tell(self._phase(item, "setup", lambda: hook.pytest_runtest_setup(item=item)))
+        request = self._link.next_request()
+        if isinstance(request, Call):
+            self.isolation.enter_function_scope(item)
+            self._link.tell(self._with_subtests(self._call(item, request)))
+            request = self._link.next_request()
+        if isinstance(request, Resume):  # Other ranks had reached a property.
+            self._link.tell(Outcome(self._link.rank, "passed"))
+            request = self._link.next_request()
+        teardown = request if isinstance(request, Teardown) else Teardown(0)
+        following = self._items.get(teardown.next_test or "") or self._kept_node(item, teardown)
+        outcome = self._phase(
+            item, "teardown", lambda: hook.pytest_runtest_teardown(item=item, nextitem=following)
+        )
+        scope_ended = teardown.keep < len(item.listchain()) - 1
+        self._last_outcome = replace(
+            outcome, health=self._membership.health(scope_ended=scope_ended)
+        )
+        return True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+        report = yield
+        # Read afterwards: for a unittest class, pytest's own hook fills it in.
+        self._last_error = call.excinfo.value if call.excinfo else None
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Only subtests get here. They go out at once, so that a later crash loses none."""
+        context = compat.subtest_context(report)
+        if context is None or self._item is None or self._link.interrupted():
+            return
+        outcome = outcomes.from_report(
+            self._link.rank, self._item, report, self._last_error, time()
+        )
+        if outcome.status == "failed" and not outcome.expected:
+            self._failed_subtests.append(outcome)
+        sections = [[title, text] for title, text in report.sections]
+        self._link.tell(Subtest(context, replace(outcome, sections=sections)))
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
+        if when == "runtest":
+            self._warnings.append(outcomes.describe_warning(warning_message))
+
+    def _call(self, item: pytest.Item, request: Call) -> Outcome:
+        device = self._membership.context.device
+
+        def judge(action: Callable[[], object]) -> Outcome:
+            body = partial(run_body, action, device, check_sync=request.check_sync)
+            return self._phase(item, "call", body)
+
+        def call() -> None:
+            __tracebackhide__ = True
+            with self._in_lockstep(item, judge):
+                item.ihook.pytest_runtest_call(item=item)
+
+        return judge(call)
+
+    def _in_lockstep(
+        self, item: pytest.Item, judge: Callable[[Callable[[], object]], Outcome]
+    ) -> AbstractContextManager[object]:
+        __tracebackhide__ = True
+        if "hypothesis" not in sys.modules:
+            return nullcontext()
+        from pytest_ddp._compat import hypothesis
+        from pytest_ddp._rank.properties import Examples
+
+        if not (missing := hypothesis.missing_parts()):
+            link, membership = self._link, self._membership
+            return hypothesis.intercepting(lambda c: Examples(c, link, membership, judge).serve())
+        if getattr(getattr(item, "obj", None), "is_hypothesis_test", False):
+            pytest.fail(_UNKNOWN_HYPOTHESIS.format(", ".join(missing)), pytrace=False)
+        return nullcontext()
+
+    def _phase(self, item: pytest.Item, when: Phase, action: Callable[[], object]) -> Outcome:
+        if self._coverage is not None:
+            self._coverage.enter(item.nodeid, when)
+        call: pytest.CallInfo[Any] = pytest.CallInfo.from_call(
+            partial(self._link.run, action), when
+        )
+        outcome = self._link.interrupted()
+        if outcome is None:
+            report = item.ihook.pytest_runtest_makereport(item=item, call=call)
+            outcome = outcomes.from_report(
+                self._link.rank, item, report, self._last_error, self._link.ended_at
+            )
+        self._last_error = None
+        sections = compat.take_sections(item)
+        if outcome.peer_lost or outcome.status == "stopped":
+            sections = [[key, _TORCH_ECHO.sub("", text)] for key, text in sections]
+        properties = [list(pair) for pair in item.user_properties[self._properties_sent :]]
+        self._properties_sent = len(item.user_properties)
+        if sections or properties:
+            return replace(outcome, sections=sections, properties=properties)
+        return outcome
+
+    def _with_subtests(self, outcome: Outcome) -> Outcome:
+        failed = self._failed_subtests
+        if not failed or outcome.status == "failed":
+            return outcome
+        return replace(
+            outcome,
+            status="failed",
+            summary=f"contains {len(failed)} failed subtest{'s' * (len(failed) > 1)}",
+            at=failed[0].at,
+            peer_lost=all(subtest.peer_lost for subtest in failed),
+        )
+
+    def _kept_node(self, item: pytest.Item, request: Teardown) -> Any:
+        return item.listchain()[request.keep - 1] if request.keep else None
+
+    def _finish(self, outcome: Outcome) -> None:
+        found, self._warnings = self._warnings, []
+        self._link.tell(replace(outcome, warnings=found) if found else outcome)

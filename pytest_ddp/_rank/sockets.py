@@ -1,0 +1,45 @@
+"""Cutting a rank off from its peers.
+
+Gloo cannot abort, and no signal interrupts it. Shutting its sockets down makes the collectives
+at both ends raise within milliseconds, after which fixtures can still be torn down.
+"""
+
+import contextlib
+import os
+import socket
+import stat
+from collections.abc import Iterator
+
+from pytest_ddp._common import linux
+
+
+class PeerSockets:
+    def __init__(self) -> None:
+        self._known: set[tuple[int, int]] = set()
+
+    @contextlib.contextmanager
+    def connecting(self) -> Iterator[None]:
+        """Sockets that open meanwhile lead to peers. All others are the test's own."""
+        before = _open_sockets()
+        try:
+            with linux.polite_new_threads():
+                yield
+        finally:
+            self._known = self._known | (_open_sockets() - before)
+
+    def cut(self) -> None:
+        for fd, _ in self._known & _open_sockets():
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(fd)) as connection:
+                connection.getpeername()  # Raises for a listener, whose shutdown aborts Gloo.
+                connection.shutdown(socket.SHUT_RDWR)
+
+
+def _open_sockets() -> set[tuple[int, int]]:
+    """Descriptor and inode of each, since descriptors are reused."""
+    found = set()
+    for fd in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            status = os.fstat(fd)
+            if stat.S_ISSOCK(status.st_mode):
+                found.add((fd, status.st_ino))
+    return found

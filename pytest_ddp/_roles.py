@@ -1,0 +1,49 @@
+"""Making this process the controller, which is put off until a test needs ranks."""
+
+import os
+from typing import TYPE_CHECKING, NoReturn
+
+import pytest
+
+from pytest_ddp._config.keys import CONTROLLER_NAME
+
+if TYPE_CHECKING:
+    from pytest_ddp._controller import hooks
+    from pytest_ddp._process.sources import Sources
+
+
+def controller(session: pytest.Session) -> "hooks.Controller":
+    existing: hooks.Controller | None = session.config.pluginmanager.get_plugin(CONTROLLER_NAME)
+    if existing is not None:
+        return existing
+    if not hasattr(os, "fork"):
+        raise pytest.UsageError(
+            "pytest-ddp starts ranks on POSIX systems only; use WSL, or deselect the tests "
+            "that need ranks"
+        )
+    from pytest_ddp._controller.hooks import Controller
+
+    made = Controller(session)
+    session.config.pluginmanager.register(made, CONTROLLER_NAME)
+    return made
+
+
+def start_controller(session: pytest.Session) -> None:
+    start_template(session, controller(session).sources)
+    controller(session).start(None)
+
+
+def start_template(session: pytest.Session, sources: "Sources") -> None:
+    """After collection, and before any test has changed this process."""
+
+    def prepare_template() -> None:
+        from pytest_ddp._rank.main import prepare_template
+
+        prepare_template(session)
+
+    def become_rank() -> NoReturn:
+        from pytest_ddp._rank.main import run_forked
+
+        run_forked(session)
+
+    sources.start_template(prepare_template, become_rank)

@@ -1,1 +1,0 @@
-"""Pure logic: no processes, and no imports of pytest or torch."""

@@ -1,1 +1,0 @@
-"""Diagnosing deadlocks and mismatches, as a pure function of what the ranks recorded."""

@@ -1,1 +1,0 @@
-"""Starting, connecting and ending processes."""

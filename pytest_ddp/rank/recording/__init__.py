@@ -1,1 +1,0 @@
-"""Recording a rank's communication for the controller to diagnose."""

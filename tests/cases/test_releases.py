@@ -1,0 +1,266 @@
+"""Old releases: the cache, the enclosure and the table, offline and with tiny local wheels.
+
+No test contacts anything but a server of its own. An outside address appears only as data, or in
+an audit event that is raised by hand.
+"""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from filelock import FileLock
+from harness import clean_environ, is_running, wait_for
+
+from pytest_ddp import OldRelease
+from pytest_ddp._cases.releases import cache, process, startup, supervisor
+from pytest_ddp._cases.releases.release import shim_sources
+from pytest_ddp._cases.releases.sandbox import enclosed
+
+SOURCES = {
+    ("toy", "1.0"): "import toy_helper\ndef half(n): return toy_helper.ONE / (n - n)",
+    ("toy", "1.1"): "def half(n): return n / 2",
+    ("toy_helper", "0.3"): "",
+}
+CASE = """
+    import os
+    import pytest
+    from pytest_ddp import OldRelease
+
+    def add_one(module):
+        module.ONE = 1
+
+    OLD = OldRelease("1.0", needs=["toy-helper<1"], shims={"toy_helper": add_one})
+    pytestmark = pytest.mark.ddp_case(
+        report="https://example.com/1", package="toy", affected="1.0", fixed="1.1",
+        releases=[OLD, "1.1", "7"],
+    )
+
+    def test_half(ddp_case, pytestconfig):
+        import toy
+        assert pytestconfig.getoption("--flavour") == "plain"
+        with ddp_case.reproduces(ZeroDivisionError, match="division"):
+            assert toy.half(4) == 2
+
+    @pytest.mark.ddp_case(affected="==1.0", fixed="1.0.1", releases=["1.1"])
+    def test_returned(ddp_case):
+        with ddp_case.reproduces(KeyError, match="gone"):
+            {}["gone"]
+
+    def test_deselected():
+        assert False
+"""
+
+
+@pytest.fixture(scope="module")
+def wheels(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheels")
+    for (name, version), source in SOURCES.items():
+        info = f"{name}-{version}.dist-info"
+        with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"{name}.py", source)
+            wheel.writestr(
+                f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+            )
+            wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+            wheel.writestr(f"{info}/RECORD", "")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _offline_pip(monkeypatch, wheels):
+    for name in [name for name in os.environ if name.startswith("PIP_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(wheels))
+
+
+def python(enclosure, source):
+    ended = enclosure.run([sys.executable, "-c", textwrap.dedent(source)], 120, enclosure.scratch)
+    assert ended.code == 0, ended.output
+    return ended.output
+
+
+def test_a_case_runs_on_each_release_that_it_names(project):
+    env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    arguments = "-pddp", "-pxdist", "--flavour=plain", "-knot deselected", "--junitxml=out.xml"
+    project.write("test_halving.py", CASE)
+    project.write("conftest.py", "def pytest_addoption(parser): parser.addoption('--flavour')")
+    run = project.run(*arguments, env=env)
+    assert set(run.results) == {"test_half", "test_returned"}, run.output
+    assert not (project.path / ".pytest_cache" / "d").exists()
+
+    run = project.run(*arguments, "--ddp-releases", "-n", "1", env=env)
+    run.expect("toy==1.0", "passed")
+    run.expect("toy==1.1", "failed", "test_returned: Failed: the bug is back in toy 1.1")
+    run.expect("toy==7", "failed", "could not install toy==7", "No matching distribution")
+    table = run.output.partition("regression cases")[2].splitlines()[2:8]
+    assert [re.split(r"\s{2,}", line) for line in table] == [
+        ["halving", "toy -", "skipped: toy is not installed"],
+        ["halving", "toy 1.0", "reproduces"],
+        ["halving", "toy 1.1", "fixed"],
+        ["halving", "toy 7", "FAILED: toy==7"],
+        ["returned", "toy -", "skipped: toy is not installed"],
+        ["returned", "toy 1.1", "FAILED: the bug is back"],
+    ]
+    assert "toy==1.0" in (project.path / "out.xml").read_text()
+
+    run = project.run(*arguments, "--ddp-only-release=*1.0", env=env | {"PIP_FIND_LINKS": ""})
+    run.expect_all_passed()
+    assert set(run.results) == {"toy==1.0"}
+
+    run = project.run(*arguments, "--ddp-only-release=toy==2", env=env)
+    assert run.code == pytest.ExitCode.USAGE_ERROR
+    assert "matches no release; the tests name toy==1.0, toy==1.1, toy==7" in run.output
+
+
+def test_an_install_survives_a_kill_and_a_race(tmp_path, monkeypatch):
+    """The first pip waits for a page of links, which this test's server never sends."""
+    source = "import sys, pathlib; from pytest_ddp._cases.releases import cache; "
+    source += "cache.install(pathlib.Path(sys.argv[1]), ['toy==1.1'])"
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        links = {"PIP_FIND_LINKS": f"http://127.0.0.1:{server.getsockname()[1]}/", "no_proxy": "*"}
+        first = subprocess.Popen([sys.executable, "-c", source, tmp_path], env=clean_environ(links))
+        try:
+            server.settimeout(120)
+            with server.accept()[0]:
+                helpers = psutil.Process(first.pid).children(recursive=True)
+                first.kill()
+                wait_for(lambda: not any(map(is_running, helpers)))
+        finally:
+            first.kill()
+            first.wait()
+    assert len(helpers) == 2
+    assert [path for path in tmp_path.iterdir() if path.is_dir() and "partial" in path.name]
+
+    installs = []
+    monkeypatch.setattr(cache, "run", lambda *args: installs.append(args) or process.run(*args))
+    with ThreadPoolExecutor(3) as threads:
+        (folder,) = set(threads.map(lambda _: cache.install(tmp_path, ["toy==1.1"]), range(3)))
+    assert len(installs) == 1
+    assert (folder / "toy.py").exists()
+    assert [path for path in tmp_path.iterdir() if path.is_dir()] == [folder]
+
+
+def test_a_cache_that_cannot_be_used_is_named(tmp_path):
+    held = FileLock(tmp_path / f"{cache._name(['toy'])}.lock")
+    with held, pytest.raises(process.ReleaseError, match="another process has held"):
+        cache.install(tmp_path, ["toy"], timeout=0.05)
+    (tmp_path / "file").touch()
+    with pytest.raises(process.ReleaseError, match="cannot write to the cache"):
+        cache.install(tmp_path / "file", ["toy"])
+
+
+@pytest.mark.parametrize(
+    ("host", "allowed"),
+    [
+        *((host, True) for host in ("127.0.0.1", "127.9.9.9", "::1", "::ffff:127.0.0.1")),
+        *((host, True) for host in ("localhost", b"localhost")),
+        *((host, False) for host in ("192.0.2.1", "2001:db8::1", "::ffff:192.0.2.1")),
+        *((host, False) for host in ("example.com", "localhost.example.com", b"example.com")),
+    ],
+)
+def test_which_hosts_are_outside(host, allowed):
+    internet = SimpleNamespace(family=socket.AF_INET)
+    for event, arguments in {
+        **dict.fromkeys(("connect", "sendto", "sendmsg"), (internet, (host, 80))),
+        **dict.fromkeys(("getaddrinfo", "gethostbyname", "gethostbyaddr"), (host,)),
+        "getnameinfo": ((host, 80),),
+    }.items():
+        assert startup.outside_host(f"socket.{event}", arguments) == (None if allowed else host)
+
+
+def test_the_guard_holds_in_a_child_process():
+    """0.0.0.0 is not loopback to the guard, yet would lead to the same server as 127.0.0.1."""
+    probe = """
+        import pytest, socket, sys
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            port = server.getsockname()[1]
+            socket.create_connection(("localhost", port)).close()
+            with pytest.raises(ConnectionRefusedError, match="loopback only"):
+                socket.socket().connect(("0.0.0.0", port))
+        with pytest.raises(socket.gaierror, match="loopback only"):
+            sys.audit("socket.getaddrinfo", "example.com", 443, 0, 0, 0)
+    """
+    with enclosed([], {}) as enclosure:
+        child = [sys.executable, "-c", textwrap.dedent(probe)]
+        python(enclosure, f"import subprocess; subprocess.run({child!r}, check=True)")
+        assert enclosure.refused == ["'0.0.0.0'", "'example.com'"]
+
+
+def test_a_namespace_holds_without_the_guard():
+    with socket.create_server(("127.0.0.1", 0)) as server, enclosed([], {}) as enclosure:
+        probe = f"""
+            import json, os, socket
+            print(json.dumps([
+                {supervisor.IN_NAMESPACE!r} in os.environ,
+                socket.socket().connect_ex({server.getsockname()!r}) == 0,
+            ]))
+        """
+        command = [sys.executable, "-I", "-c", textwrap.dedent(probe)]
+        in_namespace, connected = json.loads(enclosure.run(command, 120, enclosure.scratch).output)
+    assert connected != in_namespace
+    if not in_namespace:
+        pytest.skip("this system grants no network namespace")
+
+
+def test_the_users_home_and_settings_stay_outside(tmp_path, monkeypatch):
+    for name in ("HOME", "XDG_CONFIG_HOME", "NETRC", "WANDB_DIR", "HTTPS_PROXY", "ftp_proxy"):
+        monkeypatch.setenv(name, str(tmp_path))
+    with enclosed([], {}) as enclosure:
+        source = """
+            import json, os, pathlib
+            (pathlib.Path.home() / ".netrc").touch()
+            print(json.dumps(dict(os.environ)))
+        """
+        environ = json.loads(python(enclosure, source))
+    assert str(tmp_path) not in environ.values()
+    assert environ["HTTPS_PROXY"].startswith("http://127.0.0.1:")
+    assert not list(tmp_path.iterdir())
+    assert not enclosure.scratch.exists()
+
+
+def test_shims_run_once_after_the_import_and_keep_the_users_sitecustomize(tmp_path, monkeypatch):
+    def count(module: SimpleNamespace):
+        module.shimmed = getattr(module, "shimmed", 0) + 1
+
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.theirs = True")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    shims = dict.fromkeys(("sys", "xml.dom", "absent"), count)
+    with enclosed([], shim_sources(OldRelease("1", shims=shims))) as enclosure:
+        source = """
+            import importlib.util, sys
+            assert "xml.dom" not in sys.modules and importlib.util.find_spec("absent") is None
+            import xml.dom.minidom
+            print(sys.shimmed, xml.dom.shimmed, sys.theirs)
+        """
+        assert python(enclosure, source) == "1 1 True\n"
+
+
+def test_a_shim_that_fails_stops_the_process():
+    def broken(module):
+        raise ValueError(f"no use for {module.__name__}")
+
+    with enclosed([], shim_sources(OldRelease("1", shims={"sys": broken}))) as enclosure:
+        ended = enclosure.run([sys.executable, "-c", "pass"], 120, enclosure.scratch)
+    assert ended.code == 1
+    assert 'raise ValueError(f"no use for {module.__name__}")' in ended.output
+
+
+def test_nothing_outlives_a_run():
+    daemon = "import subprocess as s; print(s.Popen(['sleep', '600'], start_new_session=True).pid)"
+    ended = process.run([sys.executable, "-c", daemon], 120)
+    assert not psutil.pid_exists(int(ended.output))
+    ended = process.run(["sleep", "600"], 0.1)
+    assert (ended.code, ended.how) == (None, "did not end within 0.1 s")
+    assert process.run(["sh", "-c", "kill -9 $$"], 120).code == 128 + signal.SIGKILL
