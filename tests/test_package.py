@@ -19,7 +19,7 @@ ALLOWED = {
     "_common": set(),
     "_protocol": {"_common"},
     "_compat": {"_common", "_protocol"},
-    "_observe": BASE | {"_analyze", "_process", "_rank"},
+    "_observe": BASE,
     "_analyze": BASE | {"_observe", "checks"},
     "_virtual_devices": BASE,
     "strategies": BASE | {"_virtual_devices"},
@@ -72,7 +72,7 @@ def test_imports_point_one_way():
 def test_core_is_pure_and_private_modules_stay_in_compat():
     for part, path in modules():
         for name in imports_of(path):
-            if part == "_protocol":
+            if part == "_analyze" and path.name != "hints.py":
                 assert name.partition(".")[0] in {*sys.stdlib_module_names, "pytest_ddp"}, path
             private = re.search(r"(^|\.)(_[^_]|internal\b)", name)
             assert part == "_compat" or name.startswith("pytest_ddp") or not private, (

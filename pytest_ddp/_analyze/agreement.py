@@ -1,11 +1,12 @@
 """Whether calls that are paired with each other agree."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from pytest_ddp._observe.events import Call, Payload, Shape
+from pytest_ddp._analyze.entries import Entry, Mismatch
+from pytest_ddp._observe.calls import Call, Model, Payload, TensorSpec
 
 
 class Transfer(NamedTuple):
@@ -17,9 +18,12 @@ class Transfer(NamedTuple):
     taken: Payload
 
 
-def disagreement(calls: Mapping[int, Call]) -> str | None:
-    """The first aspect in which these ranks' calls differ, if any."""
-    return _disagreement(tuple(calls.items()))
+def compare(entries: Sequence[Entry], position: int = 0) -> Mismatch | None:
+    """Return the first aspect in which calls that are paired with each other differ, if any."""
+    aspect = _disagreement(tuple([(entry.rank, entry.call) for entry in entries]))
+    if entries[0].model is not None and aspect != "collective" and _for_other_models(entries):
+        aspect = "model"
+    return None if aspect is None else Mismatch({e.rank: e for e in entries}, aspect, position)
 
 
 @lru_cache(maxsize=1024)
@@ -35,7 +39,25 @@ def _disagreement(ranked: tuple[tuple[int, Call], ...]) -> str | None:
     return "shape" if _dtypes(misfit.given) == _dtypes(misfit.taken) else "dtype"
 
 
+def _for_other_models(entries: Sequence[Entry]) -> bool:
+    first, *rest = [entry.model for entry in entries if entry.model is not None]
+    return any(_is_other_model(first, model) for model in rest)
+
+
+def _is_other_model(one: Model, other: Model) -> bool:
+    """Say whether two ranks are known to mean different models."""
+    if (one.kind, one.path) != (other.kind, other.path):
+        return True
+    if one.order is None or other.order is None:
+        return False
+    if one.order.step != other.order.step:
+        return True
+    # A rank that has wrapped a model more than the others numbers its models differently.
+    return one.order.total == other.order.total and one.order.number != other.order.number
+
+
 def first_misfit(calls: Mapping[int, Call]) -> Transfer | None:
+    """Return the first transfer in which one rank gives what another does not expect."""
     fitting = set()
     for transfer in _transfers(sorted(calls.items())):
         pair = transfer.given, transfer.taken
@@ -53,13 +75,16 @@ def _transfers(ranked: list[tuple[int, Call]]) -> Iterator[Transfer]:
     members = ranked[0][1].group.members
     for giver, giving in ranked:
         for taker, taking in ranked:
-            given = _entry(giving.gives, members, taker)
-            taken = _entry(taking.takes, members, giver)
+            given = _payload_for(giving.gives, members, taker)
+            taken = _payload_for(taking.takes, members, giver)
             if giver != taker and given is not None and taken is not None:
                 yield Transfer(giver, given, taker, taken)
 
 
-def _entry(payloads: tuple[Payload, ...], members: tuple[int, ...], rank: int) -> Payload | None:
+def _payload_for(
+    payloads: tuple[Payload, ...], members: tuple[int, ...], rank: int
+) -> Payload | None:
+    """Pick the payload that concerns `rank`, if the call has one."""
     if len(payloads) == 1:
         return payloads[0]
     return payloads[members.index(rank)] if len(payloads) == len(members) else None
@@ -69,7 +94,7 @@ def _fits(given: Payload, taken: Payload) -> bool:
     return len(given) == len(taken) and all(map(_same_layout, given, taken))
 
 
-def _same_layout(one: Shape, other: Shape) -> bool:
+def _same_layout(one: TensorSpec, other: TensorSpec) -> bool:
     """A flat buffer fits any shape of its size, and dimensions of size 1 move no element."""
     first, second = ([n for n in shape.dims if n != 1] for shape in (one, other))
     size = math.prod(first)

@@ -1,223 +1,220 @@
-"""Putting a fault into words: a headline, a table of the ranks, and a remedy."""
+"""Putting a fault into words: a headline, a table of the ranks, and what to do."""
 
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import zip_longest
+from typing import NamedTuple
 
+from pytest_ddp._analyze import tables
 from pytest_ddp._analyze.agreement import first_misfit
-from pytest_ddp._analyze.deadlocks import Abandoned, Cycle, Fault, awaited
-from pytest_ddp._analyze.ledger import Ledger, Mismatch, Unpaired
-from pytest_ddp._common.text import name_ranks, table
-from pytest_ddp._observe.events import Call, GroupId, Payload
+from pytest_ddp._analyze.deadlocks import Abandoned, Cycle, Doubt, Fault
+from pytest_ddp._analyze.entries import Entry, Mismatch
+from pytest_ddp._analyze.ledger import Ledger
+from pytest_ddp._analyze.remedies import ESCAPING_ERROR, Advice, advise
+from pytest_ddp._common.stacks import Frame, short_place
+from pytest_ddp._common.text import group_ranks, name_ranks
 
-DEFAULT_GROUP = "default"
-GATHER_GROUP = "ddp.gather"
-DDP_BACKWARD, DDP_FORWARD, DDP_INIT = "DDP backward", "DDP forward", "DDP constructor"
-
-_REMEDIES = {
-    "collective": "make every rank call the same collectives in the same order; look for a "
-    "branch or a loop that depends on the rank or on its data",
-    "reduce op": "pass the same op on every rank",
-    "root": "pass the same src or dst on every rank; it is a global rank, also in a subgroup",
-    "dtype": "cast the tensors to one dtype first",
-    "shape": "pad the tensors to one shape, or exchange their sizes first",
-    "absent": "call it on every rank of the group; look for an early return, or a branch that "
-    "depends on the rank",
-    "left": "make the matching call on the other ranks, and wait() for it before the test ends",
-    "cycle": "make every rank enter its groups and calls in one order",
-    "exchange": "give each send one recv with the same group and tag; for an exchange, post "
-    "isend and irecv before waiting",
-    "new_group": "call new_group on every rank, member or not, with the same ranks in one order",
-    DDP_BACKWARD: "give every rank the same number of backward passes, or wrap the loop in "
-    "`with model.join():`",
-    DDP_FORWARD: "DDP's forward communicates too: give every rank the same number of batches or "
-    "use `with model.join():`, and evaluate on one rank through `model.module`",
-    DDP_INIT: "build the same model on every rank, and wrap it on all of them",
+_MOST_LISTED = 3
+_OPT_OUT = (
+    "If the test does this on purpose, mark it with @pytest.mark.ddp(check_collectives=False)."
+)
+_DOUBTS = {
+    "busy": "a native thread of {ranks} was still running",
+    "unseen": "{ranks} stood still with calls open, but was not seen to wait for them",
+    "running": "the main thread of {ranks} was not waiting for the call",
 }
 
 
-@dataclass(frozen=True)
-class Explanation:
+class Explanation(NamedTuple):
+    """The report on a fault."""
+
     #: The rank that is most likely to blame.
     rank: int
     headline: str
     body: str
 
 
-def explain(fault: Fault, ledger: Ledger, finished: Collection[int], phase: str) -> Explanation:
-    """`phase` is what a finished rank has left, such as "the test"."""
-    if isinstance(fault, Mismatch):
-        said, calls = _mismatch(fault), fault.calls
-    elif isinstance(fault, Abandoned):
-        said = _abandoned(fault, ledger, finished, phase)
-        calls = {fault.call.entry.rank: fault.call.entry.call}
-    else:
-        said = _cycle(fault, ledger, finished)
-        calls = {rank: wait.entry.call for rank, wait in fault.waits.items()}
-    # A rank that communicates in a `finally` block never gets to report what it raised.
-    errors = _fold({rank: call.handling for rank, call in calls.items() if call.handling})
-    for error, ranks in errors.items():
-        body = f"While that was being handled, {said.headline}\n{said.body}"
-        return Explanation(ranks[0], f"{name_ranks(ranks)}: {error}", body)
-    return said
+class _Account(NamedTuple):
+    """The parts of a report that depend on the kind of fault."""
+
+    rank: int
+    headline: str
+    rows: dict[int, tables.Row]
+    #: Where in the test the ranks first disagree.
+    point: str
+    #: The calls at fault.
+    entries: dict[int, Entry]
 
 
-def activity(
-    ledger: Ledger, finished: Collection[int], focus: Mapping[int, Unpaired] | None = None
-) -> str:
-    """The table of what each rank is doing. `focus` chooses among a rank's unpaired calls."""
-    unpaired = sorted(ledger.unpaired(), key=lambda u: u.entry.serial, reverse=True)
-    earliest = {u.entry.rank: u for u in unpaired}
-    waits = {rank: calls[-1] for rank, calls in awaited(ledger, unpaired).items()}
-    shown = {**earliest, **waits, **(focus or {})}
-    rows = {}
-    for rank, record in enumerate(ledger.ranks):
-        if rank in shown:
-            state = "left open" if rank in finished else "waits in" if rank in waits else "started"
-            rows[rank] = _row(state, shown[rank].entry.call)
-        else:
-            state = "finished" if rank in finished else "running"
-            rows[rank] = _row(f"{state} after", record.last) if record.last else (state, *[""] * 4)
-    return _table(rows)
-
-
-def _mismatch(fault: Mismatch) -> Explanation:
-    sides = _fold({rank: _side(call, fault.aspect) for rank, call in fault.calls.items()})
-    first = next(iter(fault.calls.values()))
-    subject = "send and recv" if first.is_point_to_point else first.kind
-    problem = (
-        "ranks call different collectives"
-        if fault.aspect == "collective"
-        else f"ranks disagree on the {fault.aspect} in {subject}"
-    )
-    listed = ", ".join(f"{side} on {name_ranks(ranks)}" for side, ranks in list(sides.items())[:3])
-    misfit = first_misfit(fault.calls) if fault.aspect in ("dtype", "shape") else None
-    if misfit and any(
-        call.gives != call.takes or len(call.gives) > 1 for call in fault.calls.values()
-    ):
-        given, taken = _payloads((misfit.given,)), _payloads((misfit.taken,))
-        listed = f"rank {misfit.giver} gives {given} where rank {misfit.taker} expects {taken}"
-    rows = {rank: _row("called", call) for rank, call in sorted(fault.calls.items())}
-    remedy = _remedy(fault.calls.values(), fault.aspect)
-    body = _body(_table(rows), _point(first, fault.position), remedy)
-    odd = min(reversed(sides.values()), key=len)[0]
-    places = dict.fromkeys(call.place for call in fault.calls.values() if call.place)
-    return Explanation(odd, f"{problem}: {listed} ({', '.join(list(places)[:3])})", body)
-
-
-def _abandoned(
-    fault: Abandoned, ledger: Ledger, finished: Collection[int], phase: str
+def explain(
+    fault: Fault, ledger: Ledger, finished: Collection[int], phase: str, waited: float = 0.0
 ) -> Explanation:
-    entry = fault.call.entry
-    call, absent = entry.call, name_ranks(fault.absent)
-    alike = [
-        other.entry.rank
-        for other in ledger.unpaired()
-        if fault.call.position
-        and (other.position, other.entry.call.group) == (fault.call.position, call.group)
-    ] or [entry.rank]
-    if entry.rank in finished:
-        headline = f"{name_ranks(alike)} left an async {_at(call)} that {absent} never matched"
-        default = "left"
+    """Word the report.
+
+    `phase` is what a finished rank has left, such as "the test". A fault with doubts has stood for
+    `waited` seconds.
+    """
+    if isinstance(fault, Mismatch):
+        account = _mismatch(fault)
+    elif isinstance(fault, Abandoned):
+        account = _abandoned(fault, ledger, finished, phase)
     else:
-        headline = f"{absent} left {phase} while {name_ranks(alike)} waited in {_at(call)}"
-        default = "absent"
-    rows = activity(ledger, finished, {entry.rank: fault.call})
-    remedy = _remedy([call], "exchange" if call.is_point_to_point else default)
-    body = _body(rows, _point(call, fault.call.position), remedy)
-    return Explanation(entry.rank if entry.rank in finished else min(fault.absent), headline, body)
+        account = _cycle(fault, ledger, finished)
+    # A rank that communicates in a `finally` block never gets to report what it raised.
+    escaping = {r: e.call.handling for r, e in account.entries.items() if e.call.exception_escapes}
+    lines = [
+        f"\n{tables.format_rows(account.rows)}\n",
+        f"First disagreement: {account.point}.",
+        *_differing_frames({rank: entry for rank, (_, entry) in account.rows.items() if entry}),
+        *_handled_errors(account.entries),
+        *_doubts(() if isinstance(fault, Mismatch) else fault.doubts, waited),
+        *_advice([ESCAPING_ERROR] if escaping else advise(fault, ledger)),
+        _OPT_OUT,
+    ]
+    body = "\n".join(lines)
+    for error, ranks in group_ranks(dict(sorted(escaping.items()))).items():
+        body = f"While that was on its way out, {account.headline}\n{body}"
+        return Explanation(ranks[0], f"{name_ranks(ranks)}: {error}", body)
+    return Explanation(account.rank, account.headline, body)
 
 
-def _cycle(fault: Cycle, ledger: Ledger, finished: Collection[int]) -> Explanation:
-    calls = {rank: wait.entry.call for rank, wait in sorted(fault.waits.items())}
-    links = _fold(
-        {
-            rank: f"in {_at(call)} for {name_ranks(fault.waits[rank].missing)}"
-            for rank, call in calls.items()
-        }
+def _mismatch(fault: Mismatch) -> _Account:
+    entries = dict(sorted(fault.entries.items()))
+    sides = group_ranks({rank: _side(entry, fault) for rank, entry in entries.items()})
+    listed = _first_few((f"{side} on {name_ranks(ranks)}" for side, ranks in sides.items()), ", ")
+    calls = {rank: entry.call for rank, entry in entries.items()}
+    misfit = first_misfit(calls) if fault.aspect in ("dtype", "shape") else None
+    if misfit and any(call.gives != call.takes or len(call.gives) > 1 for call in calls.values()):
+        given, taken = (tables.describe_payloads((one,)) for one in (misfit.given, misfit.taken))
+        listed = f"rank {misfit.giver} gives {given} where rank {misfit.taker} expects {taken}"
+    places = _first_few(dict.fromkeys(call.place for call in calls.values() if call.place), ", ")
+    first = next(iter(entries.values()))
+    return _Account(
+        min(reversed(sides.values()), key=len)[0],  # The odd one out.
+        f"{_problem(first, fault.aspect)}: {listed} ({places})",
+        {rank: ("called", entry) for rank, entry in entries.items()},
+        _point(first, fault.position),
+        entries,
     )
-    listed = "; ".join(f"{name_ranks(ranks)} {link}" for link, ranks in list(links.items())[:3])
-    exchange = any(call.is_point_to_point for call in calls.values())
-    point = "each of these calls needs a rank that waits in another"
-    body = _body(
-        activity(ledger, finished, fault.waits),
-        point,
-        _remedy(calls.values(), "exchange" if exchange else "cycle"),
+
+
+def _problem(entry: Entry, aspect: str) -> str:
+    if aspect == "collective":
+        return "ranks call different collectives"
+    if aspect == "model":
+        is_fsdp = entry.model is not None and entry.model.kind == "FSDP"
+        return f"ranks call {entry.call.kind} for different {'FSDP units' if is_fsdp else 'models'}"
+    subject = "send and recv" if entry.call.is_point_to_point else entry.call.kind
+    return f"ranks disagree on the {aspect} in {subject}"
+
+
+def _side(entry: Entry, fault: Mismatch) -> str:
+    """Describe a call by the one aspect in which the calls differ."""
+    call, model = entry.call, entry.model
+    if fault.aspect == "model" and model is not None:
+        names = {other.model.name for other in fault.entries.values() if other.model}
+        return model.name if len(names) > 1 else f"{model.name} of {model.root_name}"
+    if fault.aspect in ("dtype", "shape"):
+        return tables.tensors_of(call)
+    by_aspect = {"reduce op": call.reduce_op, "root": str(call.peer)}
+    return by_aspect.get(fault.aspect, tables.call_name(entry))
+
+
+def _abandoned(fault: Abandoned, ledger: Ledger, finished: Collection[int], phase: str) -> _Account:
+    entry, position = fault.call.entry, fault.call.position
+    partners = {
+        other.entry.rank: other
+        for other in ledger.open_calls()
+        if position and (other.position, other.entry.call.group) == (position, entry.call.group)
+    } or {entry.rank: fault.call}
+    callers, absent = name_ranks(partners), name_ranks(fault.absent)
+    call, culprit = tables.call_with_place(entry), min(fault.absent)
+    if fault.awaited:
+        headline = f"{absent} left {phase} while {callers} waited in {call}"
+    elif entry.rank not in finished:
+        headline = f"{absent} left {phase} without matching the {call} of {callers}"
+    else:
+        kind = "a" if entry.call.thread_name else "an async"
+        headline, culprit = f"{callers} left {kind} {call} that {absent} never matched", entry.rank
+    rows = tables.current_rows(ledger, finished, partners)
+    return _Account(culprit, headline, rows, _point(entry, position), {entry.rank: entry})
+
+
+def _cycle(fault: Cycle, ledger: Ledger, finished: Collection[int]) -> _Account:
+    waits = dict(sorted(fault.waits.items()))
+    links = {
+        rank: f"in {tables.call_with_place(call.entry)} for "
+        f"{'' if call.needs_all or len(call.missing) == 1 else 'one of '}{name_ranks(call.missing)}"
+        for rank, call in waits.items()
+    }
+    listed = (f"{name_ranks(ranks)} {link}" for link, ranks in group_ranks(links).items())
+    return _Account(
+        min(waits),
+        f"deadlock, ranks wait for each other: {_first_few(listed, '; ')}",
+        tables.current_rows(ledger, finished, waits),
+        "each of these calls needs a rank that waits in another",
+        {rank: call.entry for rank, call in waits.items()},
     )
-    return Explanation(min(calls), f"deadlock, ranks wait for each other: {listed}", body)
 
 
-def _body(rows: str, point: str, remedy: str) -> str:
-    return f"\n{rows}\n\nFirst disagreement: {point}.\nRemedy: {remedy}."
-
-
-def _remedy(calls: Iterable[Call], default: str) -> str:
-    causes = {cause for call in calls for cause in (call.via, call.kind)}
-    special = (c for c in (DDP_INIT, DDP_FORWARD, DDP_BACKWARD, "new_group") if c in causes)
-    return _REMEDIES[next(special, default)]
-
-
-def _point(call: Call, position: int) -> str:
-    group = _group(call.group)
-    if call.is_point_to_point:
-        return f"a message with tag {call.tag} (group: {group})"
+def _point(entry: Entry, position: int) -> str:
+    group = tables.group_name(entry.call.group)
+    if entry.call.is_point_to_point:
+        return f"a message with tag {entry.tag} (group: {group})"
     return f"this test's collective number {position} (group: {group})"
 
 
-def _side(call: Call, aspect: str) -> str:
-    if aspect in ("dtype", "shape"):
-        return _tensors(call)
-    return {"collective": _name(call), "reduce op": call.reduce_op, "root": str(call.peer)}[aspect]
+def _differing_frames(entries: Mapping[int, Entry]) -> Iterator[str]:
+    """Where the table shows one line for all ranks, show the first frame that tells them apart."""
+    if len({entry.call.place for entry in entries.values()}) != 1:
+        return
+    for frames in zip_longest(*(entry.call.stack for entry in entries.values())):
+        sides = group_ranks(dict(zip(entries, map(_describe_frame, frames), strict=True)))
+        if len(sides) > 1:
+            yield "The calls come from one line of yours. Their stacks first differ here:"
+            yield from (f"  {name_ranks(ranks)}: {frame}" for frame, ranks in sides.items())
+            return
 
 
-def _at(call: Call) -> str:
-    return f"{_name(call)} ({call.place})" if call.place else _name(call)
+def _describe_frame(frame: Frame | None) -> str:
+    if frame is None:
+        return "the call itself"
+    return f"{short_place(frame)} in {frame.function}"
 
 
-def _name(call: Call) -> str:
-    return f"{call.via}'s {call.kind}" if call.via else call.kind
+def _handled_errors(entries: Mapping[int, Entry]) -> Iterator[str]:
+    handled = {
+        rank: entry.call.handling
+        for rank, entry in entries.items()
+        if entry.call.handling and not entry.call.exception_escapes
+    }
+    for error, ranks in group_ranks(handled).items():
+        yield f"On {name_ranks(ranks)} the call was made while handling {error}."
 
 
-def _row(state: str, call: Call) -> tuple[str, ...]:
-    peer = {"send": "to", "recv": "from"}.get(call.kind, "root")
-    details = [call.reduce_op] * bool(call.reduce_op)
-    if call.peer is not None or call.kind == "recv":
-        details.append(f"{peer} {'any' if call.peer is None else call.peer}")
-    details += [f"tag {call.tag}"] * bool(call.tag)
-    name = _name(call) + (f" ({', '.join(details)})" if details else "")
-    return state, name, _group(call.group), _tensors(call), call.place
+def _doubts(doubts: Collection[Doubt], waited: float) -> Iterator[str]:
+    reasons = []
+    for kind in dict.fromkeys(doubt.kind for doubt in doubts):
+        alike = [doubt for doubt in doubts if doubt.kind == kind]
+        ranks = name_ranks({doubt.rank for doubt in alike})
+        if kind == "thread":
+            names = _first_few(dict.fromkeys(doubt.name or "native" for doubt in alike), ", ")
+            reasons.append(f"another thread of {ranks} could still have made the call ({names})")
+        else:
+            reasons.append(_DOUBTS[kind].format(ranks=ranks))
+    if reasons:
+        yield f"This was reported after waiting {waited:.0f} s, since {'; and '.join(reasons)}."
 
 
-def _table(rows: Mapping[int, tuple[str, ...]]) -> str:
-    folded: dict[tuple[str, ...], list[int]] = {}
-    for rank, row in rows.items():
-        folded.setdefault(row, []).append(rank)
-    header = ("", "state", "call", "group", "tensors", "where")
-    return table(header, [(name_ranks(ranks), *row) for row, ranks in folded.items()])
+def _advice(options: list[Advice]) -> Iterator[str]:
+    if len(options) > 1:
+        yield "The records do not show why. These causes fit them:"
+        for cause, remedy in options:
+            yield f"- {cause[0].upper()}{cause[1:]}.\n  Remedy: {remedy}."
+        return
+    if options[0].cause:
+        yield f"Cause: {options[0].cause}."
+    yield f"Remedy: {options[0].remedy}."
 
 
-def _group(group: GroupId) -> str:
-    label = group.name.partition("#")[0]
-    if label in (DEFAULT_GROUP, GATHER_GROUP):
-        return label
-    return f"{name_ranks(group.members)} (no. {label[:8]})"
-
-
-def _tensors(call: Call) -> str:
-    gives, takes = _payloads(call.gives), _payloads(call.takes)
-    return f"gives {gives}, takes {takes}" if gives and takes and gives != takes else gives or takes
-
-
-def _payloads(payloads: tuple[Payload, ...]) -> str:
-    texts = [_few([f"{s.dtype}{list(s.dims)}" for s in payload], " + ") for payload in payloads]
-    return texts[0] if len(set(texts)) == 1 else _few(texts, " | ")
-
-
-def _few(texts: list[str], separator: str) -> str:
-    return separator.join(texts[:4] + ["..."] * (len(texts) > 4))
-
-
-def _fold(texts: Mapping[int, str]) -> dict[str, list[int]]:
-    folded: dict[str, list[int]] = {}
-    for rank, text in sorted(texts.items()):
-        folded.setdefault(text, []).append(rank)
-    return folded
+def _first_few(texts: Iterable[str], separator: str) -> str:
+    return separator.join(list(texts)[:_MOST_LISTED])

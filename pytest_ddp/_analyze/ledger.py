@@ -1,186 +1,222 @@
-"""Pairing the ranks' calls as their journals arrive. Only unpaired calls are kept."""
+"""The ledger: the state of all ranks' communication, kept up from their events.
 
-from collections import defaultdict, deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+Calls are forgotten as soon as they are paired, so its size does not grow with a run's length.
+"""
 
-from pytest_ddp._analyze.agreement import disagreement
-from pytest_ddp._observe.events import Call, GroupId
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
 
-#: In place of a serial number: the rank waits for one of its calls, but cannot tell which.
-ANY = -1
+from pytest_ddp._analyze import queues
+from pytest_ddp._analyze.agreement import compare
+from pytest_ddp._analyze.entries import Entry, Mismatch, OpenCall, RankRecord
+from pytest_ddp._analyze.mailbox import Mailbox
+from pytest_ddp._analyze.queues import GroupQueue
+from pytest_ddp._observe import events
+from pytest_ddp._observe.calls import GroupId
 
-
-class Entry(NamedTuple):
-    rank: int
-    #: Counts the rank's calls, from 1.
-    serial: int
-    #: The controller's step in which it was made.
-    step: int
-    call: Call
-
-
-@dataclass(frozen=True)
-class Unpaired:
-    entry: Entry
-    #: The ranks that have not made the matching call; for a recv from any source, one would do.
-    missing: frozenset[int]
-    #: Its number among the test's collectives on its group; 0 for send and recv.
-    position: int = 0
-
-    @property
-    def needs_all(self) -> bool:
-        call = self.entry.call
-        return not (call.kind == "recv" and call.peer is None)
-
-
-@dataclass(frozen=True)
-class Mismatch:
-    calls: dict[int, Call]
-    aspect: str
-    position: int = 0
-
-
-@dataclass
-class RankRecord:
-    definitions: dict[bytes, Call] = field(default_factory=dict)
-    serial: int = 0
-    #: This test's latest call.
-    last: Call | None = None
-    #: The call that it was about to make when it last wrote.
-    intent: Call | None = None
-    waits_for: int | None = None
-    has_threads: bool = False
-
-
-class _Mailbox:
-    """The sends to one rank, and its recvs, for one group and tag."""
-
-    def __init__(self) -> None:
-        self.sends: defaultdict[int | None, deque[Entry]] = defaultdict(deque)
-        self.recvs: defaultdict[int | None, deque[Entry]] = defaultdict(deque)
-        #: After a recv from any source, nobody knows who got what: only the counts must agree.
-        self.pooled = False
-
-    def add(self, entry: Entry) -> dict[int, Call] | None:
-        """Returns the pair of calls that `entry` completes, if they can be compared."""
-        call = entry.call
-        if call.peer is None and not self.pooled:
-            self.pooled = True
-            for side in (self.sends, self.recvs):
-                merged = deque(waiting for queue in side.values() for waiting in queue)
-                side.clear()
-                side[None] = merged
-        source = None if self.pooled else entry.rank if call.kind == "send" else call.peer
-        sends, recvs = self.sends[source], self.recvs[source]
-        (sends if call.kind == "send" else recvs).append(entry)
-        pair = None
-        while sends and recvs:
-            pair = {e.rank: e.call for e in (sends.popleft(), recvs.popleft())}
-        return None if self.pooled else pair
+#: A group, a receiver and a tag.
+_Address = tuple[GroupId, int | None, int]
 
 
 class Ledger:
+    """Pairs each call with those of the other ranks, and notes what every thread waits for."""
+
     def __init__(self, world_size: int) -> None:
         self.ranks = [RankRecord() for _ in range(world_size)]
-        self.step = 0
-        #: False once the records cannot be trusted to pair up.
+        #: False once the calls cannot be trusted to pair up.
         self.usable = True
-        self._mismatch: Mismatch | None = None
-        self._queues: dict[GroupId, dict[int, deque[Entry]]] = {}
-        self._paired: defaultdict[GroupId, int] = defaultdict(int)
-        self._mailboxes: defaultdict[tuple[object, ...], _Mailbox] = defaultdict(_Mailbox)
+        #: Whether a call has raised, after which Gloo's connections may be closed.
+        self.saw_failure = False
+        self._queues: dict[GroupId, GroupQueue] = {}
+        self._mailboxes: dict[_Address, Mailbox] = {}
+        #: The first of each group. Whatever follows it on that group is out of step.
+        self._mismatches: dict[GroupId, Mismatch] = {}
+        self._handlers: dict[type, Callable[[int, RankRecord, Any], None]] = {
+            events.StepBegan: self._step_began,
+            events.StepEnded: self._step_ended,
+            events.CallBegan: self._call_began,
+            events.CallReturned: self._call_returned,
+            events.CallRefused: self._call_refused,
+            events.CallFailed: self._call_failed,
+            events.CallExpired: self._call_expired,
+            events.MessagePassed: self._message_passed,
+            events.WaitBegan: self._wait_began,
+            events.WaitEnded: self._wait_ended,
+            events.StreamWaits: self._stream_waits,
+            events.ReductionPrepared: self._reduction_prepared,
+            events.ThreadsSampled: self._threads_sampled,
+            events.RecordingStopped: self._recording_stopped,
+        }
 
-    def begin_step(self, step: int) -> None:
-        self.step = step
-        for record in self.ranks:
-            record.waits_for, record.has_threads = None, False
-
-    def begin_test(self) -> None:
-        """Count from here. Nothing may be unpaired."""
-        self._queues.clear()
-        self._paired.clear()
-        self._mailboxes.clear()
-        for record in self.ranks:
-            record.last = None
-
-    def start_afresh(self) -> None:
-        self.begin_test()
-        self.usable, self._mismatch = True, None
-
-    def read(self, rank: int, lines: bytes) -> None:
-        record = self.ranks[rank]
-        for line in lines.splitlines():
-            code, rest = line[:1], line[1:]
-            if code.isdigit():
-                self.add(rank, record.definitions[line])
-            elif code == b"?":
-                record.intent = record.definitions[rest]
-            elif code == b"D":
-                number, _, text = rest.partition(b" ")
-                record.definitions[number] = Call.from_json(text)
-            elif code in b"WR":
-                record.waits_for = None if code == b"R" else ANY if rest == b"*" else int(rest)
-            elif code == b"T":
-                record.has_threads = True
-            elif code == b"X":
-                self.usable = False
+    def apply(self, rank: int, news: Iterable[events.Event]) -> None:
+        """Take in the next events of one rank."""
+        record, handlers = self.ranks[rank], self._handlers
+        for event in news:
+            handlers[type(event)](rank, record, event)
 
     def note_death(self, rank: int) -> None:
-        """Gloo can abort a rank before it has confirmed the call that was to blame."""
-        if (intent := self.ranks[rank].intent) is not None:
-            self.add(rank, intent)
-
-    def add(self, rank: int, call: Call) -> None:
+        """Count the calls that a dead rank was in: Gloo can abort it inside the operator."""
         record = self.ranks[rank]
-        record.serial += 1
-        record.last, record.intent, record.waits_for = call, None, None
-        if self._mismatch is not None or not self.usable:
-            return
-        entry = Entry(rank, record.serial, self.step, call)
-        if not call.is_point_to_point:
-            self._add_collective(entry)
-            return
-        receiver = call.peer if call.kind == "send" else rank
-        if pair := self._mailboxes[call.group, receiver, call.tag].add(entry):
-            self._mismatch = _compare(pair)
+        for serial in list(record.begun):
+            self._make(record, serial)
+
+    def begin_test(self) -> None:
+        """Count calls from here. Those that are open, as a wider fixture's may be, stay so."""
+        self._queues = {group: queue for group, queue in self._queues.items() if queue.heads}
+        for queue in self._queues.values():
+            queue.paired_count = 0
+        for record in self.ranks:
+            record.last, record.reductions_prepared = None, 0
+            record.users.clear()
 
     def mismatch(self) -> Mismatch | None:
-        """The first calls that differ, also if some members have yet to arrive."""
-        if self._mismatch is not None:
-            return self._mismatch
-        for group, queues in self._queues.items():
-            heads = {rank: queue[0].call for rank, queue in queues.items() if queue}
-            if len(heads) > 1 and (found := _compare(heads, self._paired[group] + 1)):
-                return found
-        return None
+        """Return the first calls that differ, also if some members have yet to arrive."""
+        early = (q.mismatch() for group, q in self._queues.items() if group not in self._mismatches)
+        found = (*self._mismatches.values(), *filter(None, early))
+        return next((one for one in found if not _follows_a_failure(one)), None)
 
-    def unpaired(self) -> Iterator[Unpaired]:
-        for group, queues in self._queues.items():
-            for queue in queues.values():
-                for index, entry in enumerate(queue):
-                    missing = frozenset(r for r, other in queues.items() if len(other) <= index)
-                    yield Unpaired(entry, missing, self._paired[group] + index + 1)
-        for mailbox in self._mailboxes.values():
-            for queue in (*mailbox.sends.values(), *mailbox.recvs.values()):
-                for entry in queue:
-                    call = entry.call
-                    partners = call.group.members if call.peer is None else [call.peer]
-                    yield Unpaired(entry, frozenset(partners) - {entry.rank} or frozenset(partners))
+    def doubtful_mismatch(self, aborted: Collection[int]) -> Mismatch | None:
+        """Return a recv from any source that fits no message, for when no more will be sent."""
+        boxes = self._mailboxes.items()
+        found = (box.misfit(aborted=receiver in aborted) for (_, receiver, _), box in boxes)
+        return next((one for one in found if one and not _follows_a_failure(one)), None)
 
-    def _add_collective(self, entry: Entry) -> None:
-        group = entry.call.group
-        if group not in self._queues:
-            self._queues[group] = {member: deque() for member in group.members}
-        queues = self._queues[group]
-        queues[entry.rank].append(entry)
-        if all(queues.values()):
-            self._paired[group] += 1
-            calls = {rank: queue.popleft().call for rank, queue in queues.items()}
-            self._mismatch = _compare(calls, self._paired[group])
+    def open_calls(self) -> list[OpenCall]:
+        """Return the calls that have no match, oldest first."""
+        messages = (call for mailbox in self._mailboxes.values() for call in mailbox.open_calls())
+        found = [*queues.open_calls(self._queues), *messages]
+        return sorted(found, key=lambda call: call.entry.time)
+
+    def stream_cycle(self) -> dict[int, OpenCall]:
+        """Return the calls that ranks have queued in orders which can never run."""
+        return queues.stream_cycle(self._queues)
+
+    def _step_began(self, rank: int, record: RankRecord, event: events.StepBegan) -> None:
+        record.step, record.sample = event.step, None
+
+    def _step_ended(self, rank: int, record: RankRecord, event: events.StepEnded) -> None:
+        record.ended_at = event.time
+        # The sample that comes with a step's end leaves the main thread out. Any other is stale.
+        if record.sample and any(t.thread == events.MAIN_THREAD for t in record.sample.threads):
+            record.sample = None
+
+    def _call_began(self, rank: int, record: RankRecord, event: events.CallBegan) -> None:
+        record.begun[event.serial] = Entry(*event, rank, record.step)
+
+    def _call_returned(self, rank: int, record: RankRecord, event: events.CallReturned) -> None:
+        self._make(record, event.serial)
+
+    def _call_refused(self, rank: int, record: RankRecord, event: events.CallRefused) -> None:
+        if record.begun.pop(event.serial, None) is None:  # It had been seen to block.
+            self._call_failed(rank, record, events.CallFailed(event.time, event.serial, ""))
+
+    def _call_failed(self, rank: int, record: RankRecord, event: events.CallFailed) -> None:
+        self.saw_failure |= event.final
+        if entry := record.unpaired.get(event.serial) or self._mismatched(rank, event.serial):
+            entry.closed, entry.error = True, event.error
+            if event.final and entry.failed_at is None:
+                entry.failed_at = event.time
+
+    def _call_expired(self, rank: int, record: RankRecord, event: events.CallExpired) -> None:
+        if entry := record.unpaired.get(event.serial):
+            entry.closed, entry.failed_at = True, entry.failed_at or event.time
+
+    def _message_passed(self, rank: int, record: RankRecord, event: events.MessagePassed) -> None:
+        if entry := record.unpaired.get(event.serial):
+            address = _address(entry)
+            self._close_messages(address, self._mailboxes[address].complete(entry, event))
+
+    def _wait_began(self, rank: int, record: RankRecord, event: events.WaitBegan) -> None:
+        record.waits.setdefault(event.thread, []).append(event)
+        if event.inside_call:
+            self._make(record, event.serials[0])
+
+    def _wait_ended(self, rank: int, record: RankRecord, event: events.WaitEnded) -> None:
+        if waits := record.waits.pop(event.thread, [])[:-1]:
+            record.waits[event.thread] = waits
+
+    def _stream_waits(self, rank: int, record: RankRecord, event: events.StreamWaits) -> None:
+        entry = record.unpaired.get(event.serial)
+        # NCCL may buffer a send, so only collectives are known to hold a stream up.
+        if entry is not None and not entry.call.is_point_to_point:
+            earlier = record.streams.get(event.stream, ())
+            kept = [one for one in earlier if not one.paired and one not in entry.after]
+            record.streams[event.stream] = [*kept, entry]
+
+    def _reduction_prepared(self, rank: int, record: RankRecord, event: events.Event) -> None:
+        record.reductions_prepared += 1
+
+    def _threads_sampled(self, rank: int, record: RankRecord, event: events.ThreadsSampled) -> None:
+        record.sample = event
+        record.sample_count += 1
+        for thread in event.threads:
+            if thread.inside_call:
+                self._make(record, thread.native_waits[0])
+
+    def _recording_stopped(self, rank: int, record: RankRecord, event: events.Event) -> None:
+        self.usable = False
+
+    def _make(self, record: RankRecord, serial: int) -> None:
+        """Take a call that has begun as made, and pair it if its partners are there."""
+        entry = record.begun.pop(serial, None)
+        if entry is None or not self.usable:
+            return
+        call, last = entry.call, record.last
+        if last is None or last.call is not call or last.thread != entry.thread:
+            record.users.setdefault(call.group, {})[entry.thread] = call.thread_name
+        record.last = record.unpaired[serial] = entry
+        if call.is_point_to_point:
+            address = _address(entry)
+            self._close_messages(address, self._mailboxes.setdefault(address, Mailbox()).add(entry))
+        else:
+            self._add_collective(record, entry)
+
+    def _add_collective(self, record: RankRecord, entry: Entry) -> None:
+        call = entry.call
+        queue = self._queues.get(call.group)
+        if queue is None:
+            queue = self._queues[call.group] = GroupQueue(call.group)
+        queue.by_rank[entry.rank].append(entry)
+        if call.stream is None:
+            self._close_collectives(queue)
+            return
+        entry.after = tuple(one for one in record.streams.get(call.stream, ()) if not one.paired)
+        if self._close_collectives(queue):  # Calls of other groups may have stood behind them.
+            while any([self._close_collectives(other) for other in self._queues.values()]):  # noqa: C419
+                pass
+
+    def _close_collectives(self, queue: GroupQueue) -> bool:
+        """Pair what can be paired, and say whether there was any."""
+        count = queue.paired_count
+        while entries := queue.take_pairing():
+            self._close(entries, queue.paired_count)
+        return queue.paired_count > count
+
+    def _close_messages(self, address: _Address, pairs: list[tuple[Entry, Entry]]) -> None:
+        for pair in pairs:
+            self._close(pair, 0)
+        if self._mailboxes[address].is_empty:
+            del self._mailboxes[address]
+
+    def _close(self, entries: Sequence[Entry], position: int) -> None:
+        for entry in entries:
+            entry.paired, entry.after = True, ()
+            del self.ranks[entry.rank].unpaired[entry.serial]
+        if found := compare(entries, position):
+            self._mismatches.setdefault(entries[0].call.group, found)
+
+    def _mismatched(self, rank: int, serial: int) -> Entry | None:
+        entries = (found.entries.get(rank) for found in self._mismatches.values())
+        return next((entry for entry in entries if entry and entry.serial == serial), None)
 
 
-def _compare(calls: dict[int, Call], position: int = 0) -> Mismatch | None:
-    aspect = disagreement(calls)
-    return None if aspect is None else Mismatch(calls, aspect, position)
+def _address(entry: Entry) -> _Address:
+    call = entry.call
+    return call.group, call.peer if call.kind == "send" else entry.rank, entry.tag
+
+
+def _follows_a_failure(mismatch: Mismatch) -> bool:
+    """Say whether one of the calls had failed for good before another was made: they never met."""
+    entries = mismatch.entries.values()
+    latest = max(entry.time for entry in entries)
+    return any(entry.failed_at is not None and entry.failed_at < latest for entry in entries)

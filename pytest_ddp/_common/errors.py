@@ -1,6 +1,9 @@
-"""The error that `ddp_group` raises for its ranks."""
+"""The errors that the plugin raises, and ways to describe any error."""
 
+import traceback
 from dataclasses import dataclass
+
+from pytest_ddp._common.stacks import is_users
 
 
 @dataclass(frozen=True)
@@ -41,3 +44,27 @@ class RankTraceback(Exception):
 
 class ReplicasDiffer(AssertionError):
     """What `check_sync` raises, on the rank that ends last. Its text names ranks and a line."""
+
+
+def text_of(error: BaseException | None) -> str:
+    """Return `str(error)`, which runs the user's code and so may raise."""
+    try:
+        return str(error)
+    except Exception:
+        return "<its __str__ raised>"
+
+
+def summarize(error: BaseException) -> str:
+    """Return the error's type and message, as the last line of a traceback has them."""
+    text = text_of(error)
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def users_line(error: BaseException | None) -> tuple[str, int] | None:
+    """Return the innermost file and line of the user's own code in the error's traceback."""
+    lines = [
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__ if error is not None else None)
+        if is_users(frame.f_code.co_filename) and not frame.f_locals.get("__tracebackhide__")
+    ]
+    return lines[-1] if lines else None

@@ -4,7 +4,7 @@ import pickle
 import random
 from dataclasses import dataclass, fields, replace
 
-import numpy
+import numpy.random
 import torch
 
 
@@ -15,6 +15,8 @@ class RandomState:
     python: object | None
     #: Pickled, because NumPy's state holds an array, which `==` cannot compare.
     numpy: bytes | None
+    #: What torch's generator was last seeded with. Restoring `cpu` restores this as well.
+    torch_seed: int | None
     cpu: bytes | None
     #: That of the current GPU; None until CUDA has been initialised.
     cuda: bytes | None
@@ -26,6 +28,7 @@ class RandomState:
         return cls(
             random.getstate(),
             pickle.dumps(numpy.random.get_state(legacy=False)),
+            torch.initial_seed(),
             torch.get_rng_state().numpy().tobytes(),
             None if cuda is None else cuda.numpy().tobytes(),
         )

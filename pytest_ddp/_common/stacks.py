@@ -4,7 +4,7 @@ import linecache
 import os
 import re
 import sysconfig
-from dataclasses import dataclass
+from typing import NamedTuple
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*\n", re.MULTILINE)
@@ -12,20 +12,32 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CASES = os.path.join(_PACKAGE, "regressions", "")
 _RUNNERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("_pytest", "pluggy", "hypothesis"))
 _INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
+_DISTRIBUTED = os.path.join("", "torch", "distributed", "")
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
 
-@dataclass(frozen=True)
-class Frame:
+class Frame(NamedTuple):
+    """One line of a stack."""
+
     path: str
     line: int
     function: str
+
+
+def short_place(frame: Frame | None) -> str:
+    """Return a frame's file and line as a report shows them, such as `train.py:41`."""
+    return f"{os.path.basename(frame.path)}:{frame.line}" if frame else ""
 
 
 def is_harness(path: str) -> bool:
     if path.startswith(_PACKAGE):
         return not path.startswith(_CASES)
     return any(runner in path for runner in _RUNNERS)
+
+
+def is_standard_library(path: str) -> bool:
+    """Say whether this file is part of Python itself."""
+    return path.startswith(_STDLIB) and not any(folder in path for folder in _INSTALLED)
 
 
 def is_users(path: str) -> bool:
@@ -82,3 +94,8 @@ def _format(frames: list[Frame]) -> str:
         if source := linecache.getline(frame.path, frame.line).strip():
             lines.append(f"    {source}")
     return "\n".join(lines)
+
+
+def is_in_collective(threads: list[list[Frame]]) -> bool:
+    """Say whether the main thread stands in torch.distributed, and so seems to wait for a rank."""
+    return bool(threads and threads[0]) and _DISTRIBUTED in threads[0][-1].path

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import pytest
-
 #: What code raises once a name or a signature that it relies on has changed.
 MOVED = (AttributeError, ImportError, KeyError, TypeError)
 _unsent: dict[str, bool] = {}
 
 
 def describe(feature: str, error: BaseException) -> str:
+    """Word the warning that `feature` is off."""
     from torch import __version__
 
     return (
@@ -20,11 +19,12 @@ def describe(feature: str, error: BaseException) -> str:
 
 
 def turn_off(feature: str, error: BaseException) -> None:
+    """Note that `feature` is off, for the next report to show."""
     _unsent.setdefault(describe(feature, error), True)
 
 
 def take() -> list[str]:
-    """Each notice once."""
+    """Return the warnings that have not been returned before."""
     found = [text for text, unsent in _unsent.items() if unsent]
     _unsent.update(dict.fromkeys(found, False))
     return found
@@ -32,7 +32,7 @@ def take() -> list[str]:
 
 @contextmanager
 def optional(feature: str) -> Iterator[None]:
-    """For what the run can do without."""
+    """Turn `feature` off if the block finds that an API has moved, and go on without it."""
     try:
         yield
     except MOVED as error:
@@ -41,9 +41,11 @@ def optional(feature: str) -> Iterator[None]:
 
 @contextmanager
 def required(feature: str) -> Iterator[None]:
-    """For what a test has asked for by name. Passing without it would prove nothing."""
+    """Skip the test if the block finds that an API has moved: a pass would prove nothing."""
     __tracebackhide__ = True
     try:
         yield
     except MOVED as error:
+        import pytest  # Not at the top, since the observer also runs without it.
+
         pytest.skip(describe(feature, error))

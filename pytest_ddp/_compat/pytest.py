@@ -14,7 +14,7 @@ from _pytest.skipping import Xfail, xfailed_key
 from _pytest.subtests import SubtestContext
 from _pytest.unittest import TestCaseFunction
 
-from pytest_ddp._protocol.messages import XfailMark
+from pytest_ddp._protocol.replies import XfailMark
 
 # Items.
 

@@ -6,9 +6,12 @@ import threading
 import weakref
 from types import FrameType
 
+#: Modules whose threads do no work for a test: pytest's plugins, debuggers and progress bars.
+_HARMLESS_MODULES = ("pytest_", "_pytest", "xdist", "execnet", "pydevd", "debugpy", "tqdm")
+
 
 def forget_exit_handlers() -> None:
-    """After a fork: what the parent meant to clean up at exit is not the child's to remove."""
+    """Drop the exit handlers that a fork has inherited; they clean up what is the parent's."""
     atexit._clear()
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.atexit = False
@@ -16,16 +19,37 @@ def forget_exit_handlers() -> None:
 
 
 def run_exit_handlers() -> None:
+    """Run them as the interpreter would, for a process that ends by `os._exit`."""
     atexit._run_exitfuncs()
 
 
-def thread_origin(thread: threading.Thread) -> str:
-    """The module whose code the thread runs."""
-    if isinstance(thread, threading._DummyThread):
-        return "native"  # Python lists these for ever, even after they have ended.
+def python_thread(ident: int) -> threading.Thread | None:
+    """Return the running thread with this ident, if Python started it."""
+    thread: threading.Thread | None = threading._active.get(ident)  # type: ignore[attr-defined]
+    return None if isinstance(thread, threading._DummyThread) else thread
+
+
+def users_threads() -> list[threading.Thread]:
+    """Return the threads that Python started and that may work for a test, the main one too."""
+    return [thread for thread in _python_threads() if not _is_harmless(thread)]
+
+
+def harmless_thread_ids() -> set[int | None]:
+    """Return the kernel's ids of the other threads that Python started."""
+    return {thread.native_id for thread in _python_threads() if _is_harmless(thread)}
+
+
+def thread_frames() -> dict[int, FrameType]:
+    """Return the innermost frame of each thread that runs Python code, by ident."""
+    return sys._current_frames()
+
+
+def _python_threads() -> list[threading.Thread]:
+    # Python lists a native thread that once ran Python code for ever, even after it has ended.
+    return [one for one in threading.enumerate() if not isinstance(one, threading._DummyThread)]
+
+
+def _is_harmless(thread: threading.Thread) -> bool:
     target = getattr(thread, "_target", None)
-    return getattr(target, "__module__", None) or type(thread).__module__
-
-
-def thread_frame(ident: int) -> FrameType | None:
-    return sys._current_frames().get(ident)
+    module = getattr(target, "__module__", None) or type(thread).__module__
+    return module.startswith(_HARMLESS_MODULES) and not module.startswith("pytest_ddp.regressions")

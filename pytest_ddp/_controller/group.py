@@ -1,35 +1,42 @@
-"""A set of ranks that share a process group."""
+"""A group of ranks: processes that were started together, and share a default process group."""
 
-import os
+import itertools
 import signal
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
+from pytest_ddp._controller.limits import Deadline
 from pytest_ddp._controller.monitor import CollectiveMonitor
-from pytest_ddp._controller.waiter import Answers, Attendance, Deadline, StepWaiter
+from pytest_ddp._controller.state import Change, GroupState
+from pytest_ddp._controller.waiter import Answers, StepWaiter, WhileWaiting
 from pytest_ddp._gpu.leases import Lease
+from pytest_ddp._observe.events import Event
+from pytest_ddp._observe.journal import JournalReader
 from pytest_ddp._process.rank_process import RankProcess
-from pytest_ddp._protocol.messages import (
+from pytest_ddp._protocol.encoding import Message
+from pytest_ddp._protocol.replies import Draw, PropertyReached, RankOutcome, Subtest
+from pytest_ddp._protocol.requests import (
+    Choices,
+    Disconnect,
     Exit,
-    Leave,
-    Message,
-    Outcome,
-    Property,
-    Rejoin,
+    Join,
+    Reconnect,
+    Request,
     Resume,
-    Subtest,
+    RunExample,
     Teardown,
 )
+from pytest_ddp._protocol.streams import Stream
 from pytest_ddp._protocol.verdict import Verdict, merge
 from pytest_ddp.strategies.launchers.environment import RankEnvironment
 
 _EXIT_TIMEOUT = 10.0
-#: For teardown in a broken group, where a fixture may wait for a peer that is gone.
+#: For a step in a broken group, where a fixture may wait for a peer that is gone.
 _SALVAGE_TIMEOUT = 10.0
-_UNATTENDED = Attendance()
 
 M = TypeVar("M", bound=Message)
 
@@ -53,165 +60,213 @@ class GroupKind:
 
 @dataclass(frozen=True)
 class StepResult:
+    """The verdict on one step, with all that it was made from."""
+
     verdict: Verdict
-    outcomes: list[Outcome]
+    outcomes: list[RankOutcome]
     subtests: list[Subtest]
-    disturbed: bool
+    #: Connections between the ranks were cut on purpose.
+    disconnected: bool
     #: What else the ranks said, by rank.
-    asides: dict[int, list[Message]]
+    messages: dict[int, list[Message]]
 
     def said(self, kind: type[M]) -> list[M]:
-        everything = (message for rank in sorted(self.asides) for message in self.asides[rank])
+        """Return the other messages of this kind, in the order of the ranks."""
+        everything = (one for rank in sorted(self.messages) for one in self.messages[rank])
         return [message for message in everything if isinstance(message, kind)]
 
+    @property
+    def is_healthy(self) -> bool:
+        """Whether all ranks say that they can go on, and agree on the state of their groups."""
+        healths = {outcome.health for outcome in self.outcomes}
+        return len(healths) == 1 and None not in healths
 
-class Group:
-    def __init__(self, kind: GroupKind, *, single_use: bool) -> None:
+
+class RankGroup:
+    """Takes its ranks through steps, and keeps their `GroupState`."""
+
+    def __init__(
+        self,
+        kind: GroupKind,
+        show_output: Callable[[Sequence[RankProcess]], None],
+        *,
+        single_use: bool,
+    ) -> None:
         self.kind = kind
+        #: It is started for one test, and serves no other.
         self.single_use = single_use
+        self.state = GroupState.READY
         self.ranks: list[RankProcess] = []
         #: Closed with the group.
         self.resources = ExitStack()
         self.lease: Lease | None = None
         #: The collection nodes, outermost first, whose fixtures the ranks hold.
         self.held: list[Any] = []
-        #: The group runs no further test.
-        self.spoiled = False
-        #: Some rank has reached a `@given` function, and waits for examples.
-        self.paused = False
-        self._disturbed = False
-        self._step = -1
-        self._doctor = (
-            CollectiveMonitor(self.ranks, kind.world_size) if kind.check_collectives else None
-        )
-        self._watchdog: StepWaiter | None = None
+        self._duties = WhileWaiting(on_tick=partial(show_output, self.ranks))
+        self._request_ids = itertools.count()
+        self._monitor: CollectiveMonitor | None = None
+        self._waiter: StepWaiter | None = None
 
     @property
-    def busy(self) -> bool:
-        """Whether the wait for a step was interrupted."""
-        return self._watchdog is not None
+    def is_reusable(self) -> bool:
+        return self.state is GroupState.READY and not self.single_use
 
     @property
-    def intact(self) -> bool:
-        return all(process.launcher.check() and process.alive for process in self.ranks)
+    def is_intact(self) -> bool:
+        """Whether all of its processes are running."""
+        return all(process.server.check() and process.alive for process in self.ranks)
 
-    def step(
-        self,
-        request: Message | Sequence[Message],
-        deadline: Deadline,
-        attendance: Attendance = _UNATTENDED,
-    ) -> StepResult:
-        """Send all ranks a request, or each its own, and merge their answers."""
-        # A rank that was lost in an earlier step has had its failure reported.
-        ranks = [p for p in self.ranks if p.alive or not self.spoiled]
-        self._step += 1
-        self.paused &= not isinstance(request, Resume)
-        doctor = None if self._disturbed else self._doctor
-        if doctor is not None and isinstance(request, Message):
-            doctor.begin_step(self._step, request)
-        self._watchdog = StepWaiter(
-            ranks, self._step, doctor, attendance, disturbed=self._disturbed
-        )
-        for process in ranks:
-            process.requests.send(
-                request if isinstance(request, Message) else request[process.rank]
-            )
-        result = self._conclude(self._watchdog.wait(deadline))
-        if doctor is not None and self._step == 0:
-            doctor.begin_test()
+    @property
+    def has_open_calls(self) -> bool:
+        return self._monitor is not None and not self._monitor.is_settled
+
+    def join(self, requests: Sequence[Join], deadline: Deadline) -> StepResult:
+        """Send each of the new ranks its own first request, and wait until they are connected."""
+        if self.kind.check_collectives:
+            journals = [partial(_read_events, p.journal, JournalReader()) for p in self.ranks]
+            self._monitor = CollectiveMonitor(journals)
+        result = self._step(requests, deadline, WhileWaiting())
+        self._begin_test()
         return result
 
-    def tear_down(
+    def step(self, request: Request, deadline: Deadline) -> StepResult:
+        """Send all ranks a request, and merge their answers."""
+        if isinstance(request, Resume):
+            self._change(Change.RESUMED)
+        return self._step([request] * len(self.ranks), deadline, self._duties)
+
+    def run_example(
         self,
-        request: Teardown,
-        seconds: float,
-        attendance: Attendance = _UNATTENDED,
+        request: RunExample,
+        deadline: Deadline,
+        answer_draw: Callable[[Draw], Choices],
+        *,
+        hurried: bool,
     ) -> StepResult:
-        if self.paused:
+        """Like `step`, for paused ranks that will ask for the choices of an example."""
+        duties = replace(self._duties, answer_draw=answer_draw, hurried=hurried)
+        return self._step([request] * len(self.ranks), deadline, duties)
+
+    def tear_down(self, request: Teardown, seconds: float) -> StepResult:
+        """End a test, and find out whether the ranks can take another."""
+        if self.state is GroupState.INTERRUPTED:
+            self.cut_short()
+        if self.state.is_paused:
             self.abandon()
-        if self.spoiled and not self.intact:
+        if self.state is not GroupState.READY and not self.is_intact:
             seconds = min(seconds, _SALVAGE_TIMEOUT)
-        result = self.step(request, Deadline.after(seconds), attendance)
+        result = self.step(request, Deadline.after(seconds))
         del self.held[request.keep :]
-        healths = {outcome.health for outcome in result.outcomes}
-        self.spoiled |= len(healths) != 1 or None in healths
-        if self._doctor is not None and not self.spoiled:
-            self.spoiled = not self._doctor.is_settled
-            self._doctor.begin_test()
+        if not result.is_healthy or self.has_open_calls:
+            self.retire()
+        self._begin_test()
         return result
 
     def abandon(self) -> StepResult:
         """Unwind a paused test."""
-        self._disturbed = True
+        self._change(Change.STEP_BROKE)
         return self.step(Resume(abandon=True), Deadline.after(_SALVAGE_TIMEOUT))
 
     def mend(self, last: StepResult) -> bool:
         """Make a paused group fit for another example after the `last`, if that can be done."""
-        doctor, healths = self._doctor, {outcome.health for outcome in last.outcomes}
-        settled = doctor is not None and doctor.is_settled
-        if self.spoiled:
-            unharmed = settled and not last.disturbed and len(healths - {None}) == len(healths) == 1
-            if not (self.intact and (unharmed or self._reconnect())):
+        if self.state is GroupState.PAUSED_BROKEN:
+            settled = self._monitor is not None and self._monitor.is_settled
+            unharmed = settled and not last.disconnected and last.is_healthy
+            if not (self.is_intact and (unharmed or self._reconnect())):
                 return False
-            self.spoiled = self._disturbed = False
-        if doctor is not None and doctor.is_settled:
-            doctor.begin_test()
+            self._change(Change.MENDED)
+        self._begin_test()
         return True
 
-    def _reconnect(self) -> bool:
-        for request in (Leave(), Rejoin()):
-            if self.step(request, Deadline.after(_SALVAGE_TIMEOUT)).verdict.status != "passed":
-                return False
-        if self._doctor is not None:
-            self._doctor.start_afresh()
-        return True
+    def retire(self) -> None:
+        """Let the ranks run no further test."""
+        self._change(Change.FOUND_UNFIT)
 
     def cut_short(self, seconds: float | None = None) -> StepResult:
         """End an interrupted step; as a timeout of `seconds`, with stacks, if they are given."""
-        assert self._watchdog is not None
+        assert self._waiter is not None
         if seconds is not None:
-            self._watchdog.time_out(seconds)
-        self._watchdog.release()
-        return self._conclude(self._watchdog.wait(Deadline.after(0)))
+            self._waiter.time_out(seconds)
+        self._waiter.interrupt()
+        return self._conclude(self._waiter.wait(Deadline.after(0)))
 
-    def dismiss(self, patience: float = _EXIT_TIMEOUT) -> None:
+    def dismiss(self, timeout: float = _EXIT_TIMEOUT) -> None:
+        """Tell the ranks to exit, and have them killed if they are still there after `timeout`."""
+        if self.state is GroupState.CLOSED:
+            return
         for process in self.ranks:
-            process.requests.send(Exit())
-            process.signal(signal.SIGKILL, 0 if self.busy else patience)
+            process.requests.send(Exit(id=next(self._request_ids)))
+            process.signal(signal.SIGKILL, 0 if self.state is GroupState.INTERRUPTED else timeout)
+        self._change(Change.DISMISSED)
 
-    def close(self, patience: float = _EXIT_TIMEOUT) -> None:
+    def close(self, timeout: float = _EXIT_TIMEOUT) -> None:
         """End the ranks, and wait until they and whatever they started are gone."""
-        self.dismiss(patience)
-        deadline = monotonic() + patience + 1
+        self.dismiss(timeout)
+        deadline = monotonic() + timeout + 1
         for process in self.ranks:
-            process.launcher.wait_for_exit([process.child], deadline - monotonic())
+            process.server.wait_for_exit([process.child], deadline - monotonic())
             process.close()
         self.resources.close()
         if self.lease is not None:
             self.lease.close()
 
-    def remove_at_close(self, path: str) -> None:
-        def remove() -> None:
-            with suppress(FileNotFoundError):
-                os.unlink(path)
-
-        self.resources.callback(remove)
+    def _step(
+        self, requests: Sequence[Request], deadline: Deadline, duties: WhileWaiting
+    ) -> StepResult:
+        connected, request_id = self.state.is_connected, next(self._request_ids)
+        # A rank that was lost in an earlier step has had its failure reported.
+        ranks = [process for process in self.ranks if connected or process.alive]
+        monitor = self._monitor if connected else None
+        if monitor is not None:
+            monitor.begin_step(requests[0])
+        self._waiter = StepWaiter(ranks, request_id, monitor, duties, disconnected=not connected)
+        try:
+            for process in ranks:
+                process.requests.send(replace(requests[process.rank], id=request_id))
+            return self._conclude(self._waiter.wait(deadline))
+        except BaseException:
+            self._change(Change.WAIT_INTERRUPTED)
+            raise
 
     def _conclude(self, answers: Answers) -> StepResult:
-        self._watchdog = None
         outcomes = [answers.outcomes[rank] for rank in sorted(answers.outcomes)]
-        statuses = {outcome.status for outcome in outcomes}
-        unsettled = statuses == {"skipped"} and not (self._doctor and self._doctor.is_settled)
-        if (
-            answers.disturbed
-            or answers.diagnosis
-            or unsettled
-            or statuses not in ({"passed"}, {"skipped"})
-        ):
-            self.spoiled = self._disturbed = True
-        verdict = merge(outcomes, disturbed=answers.disturbed, diagnosis=answers.diagnosis)
+        verdict = merge(outcomes, disconnected=answers.disconnected, diagnosis=answers.diagnosis)
         if answers.activity:
             verdict.notes.append(f"\n{answers.activity}")
-        result = StepResult(verdict, outcomes, answers.subtests, answers.disturbed, answers.asides)
-        self.paused |= bool(result.said(Property))
+        result = StepResult(
+            verdict, outcomes, answers.subtests, answers.disconnected, answers.messages
+        )
+        if result.said(PropertyReached) and self.state is GroupState.READY:
+            self._change(Change.PROPERTY_REACHED)
+        if self._has_broken(answers):
+            self._change(Change.STEP_BROKE)
+        self._waiter = None
         return result
+
+    def _has_broken(self, answers: Answers) -> bool:
+        statuses = {outcome.status for outcome in answers.outcomes.values()}
+        if answers.disconnected or answers.diagnosis:
+            return True
+        if statuses == {"skipped"}:  # Without a monitor, nobody knows what calls are left open.
+            return self._monitor is None or self.has_open_calls
+        return statuses != {"passed"}
+
+    def _reconnect(self) -> bool:
+        for request in (Disconnect(), Reconnect()):
+            if self.step(request, Deadline.after(_SALVAGE_TIMEOUT)).verdict.status != "passed":
+                return False
+        if self._monitor is not None:
+            self._monitor.start_afresh()
+        return True
+
+    def _begin_test(self) -> None:
+        if self._monitor is not None:
+            self._monitor.begin_test()
+
+    def _change(self, change: Change) -> None:
+        self.state = self.state.after(change)
+
+
+def _read_events(journal: Stream, reader: JournalReader) -> Iterator[Event]:
+    chunks = journal.chunks(whole_lines=True)
+    return itertools.chain.from_iterable(map(reader.read, chunks))

@@ -22,10 +22,11 @@ class GroupHandle:
 
     @property
     def world_size(self) -> int:
+        """The number of ranks that `run` and `run_script` use."""
         return self._driver.settings(self._arguments).world_size
 
     def using(self, **marker_arguments: Any) -> "GroupHandle":
-        """The same handle with other settings."""
+        """Return a handle with other settings. It takes the arguments of the `ddp` marker."""
         __tracebackhide__ = True
         arguments = self._arguments | marker_arguments
         self._driver.settings(arguments)

@@ -9,39 +9,39 @@ from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import ON_RANKS, SETTINGS
 from pytest_ddp._controller import remote, reports
 from pytest_ddp._controller.driver import Driver
+from pytest_ddp._controller.hosts import Hosts
+from pytest_ddp._controller.limits import PYTEST_TIMEOUT, TimeLimit
+from pytest_ddp._controller.output import Output
+from pytest_ddp._controller.pool import Pool
 from pytest_ddp._controller.remote import VERDICT, RemoteTest
-from pytest_ddp._controller.services import PYTEST_TIMEOUT, Services, TimeLimit
 from pytest_ddp._gpu.placement import Placement
 from pytest_ddp._multinode.cluster import Cluster
-from pytest_ddp._protocol.messages import Teardown
+from pytest_ddp._protocol.requests import Teardown
 from pytest_ddp._protocol.verdict import Verdict
 
 
 class Controller:
+    """The plugin of the pytest process. It hands the phases of a ddp test over to ranks."""
+
     def __init__(self, session: pytest.Session) -> None:
         self._session = session
-        self._services = Services(session)
-        self.driver = Driver(self._services)
-        self.sources = self._services.starter.sources
+        self._hosts = Hosts(session.config)
+        self.sources = self._hosts.sources
+        self._output = Output(session.config, self.sources.basetemp)
+        self._pool = Pool(session, self._hosts, self._output)
+        self.driver = Driver(session.config, self._pool, self._hosts, self._output)
         self._running: RemoteTest | None = None
         self._header: list[str] = []
 
     def start(self, cluster: Cluster | None) -> None:
-        """Once the template runs."""
-        config, services = self._session.config, self._services
-        services.starter.cluster = cluster
-        sizes: dict[str, set[int]] = {}
-        tests = [item for item in self._session.items if SETTINGS in item.stash]
-        for settings, on_ranks in dict.fromkeys(
-            (t.stash[SETTINGS], t.stash[ON_RANKS]) for t in tests
-        ):
-            where = _describe(services.place(settings, driven=not on_ranks))
-            sizes.setdefault(where, set()).add(settings.world_size)
+        """Take the launcher's processes into use, and write the header. The template must run."""
+        config = self._session.config
+        self._hosts.cluster = cluster
         self._header = [f"ddp: {cluster.description}"] if cluster else []
         self._header += [
-            f"ddp: world size {', '.join(map(str, sorted(own)))}, {where}, "
+            f"ddp: world size {', '.join(map(str, sorted(sizes)))}, {where}, "
             f"ranks {self.sources.description}"
-            for where, own in sizes.items()
+            for where, sizes in self._sizes_by_placement().items()
         ]
         if config.getoption("usepdb", False) or config.getoption("trace", False):
             self._header.append("ddp: the debugger cannot enter ranks; it serves other tests only")
@@ -52,19 +52,19 @@ class Controller:
 
     @pytest.hookimpl(tryfirst=True, optionalhook=True)
     def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
-        """The watchdog keeps the time instead: it can show the ranks' stacks."""
+        """Keep the time of a ddp test in pytest-timeout's place, to show the ranks' stacks."""
         item.stash[PYTEST_TIMEOUT] = TimeLimit(settings.timeout, not settings.func_only)
         return True if item.stash.get(ON_RANKS, False) else None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if SETTINGS in item.stash and item.get_closest_marker("skipif"):
-            self._services.require_any_gpu(item.stash[SETTINGS], driven=not item.stash[ON_RANKS])
+            self._hosts.require_any_gpu(item.stash[SETTINGS], driven=not item.stash[ON_RANKS])
         if item.stash.get(ON_RANKS, False):
-            self._running = RemoteTest(item, self._services)
+            self._running = RemoteTest(item, self._pool, self._hosts, self._output)
             compat.replace_phases(item, self._running.setup, self._running.call)
         else:
-            self._services.pool.await_exits()
+            self._pool.await_exits()
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(
@@ -87,6 +87,7 @@ class Controller:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> pytest.TestReport | None:
+        """Write the report of a phase that ran on ranks from their verdict."""
         verdict = item.stash.get(VERDICT, None)
         if verdict is None:
             return None
@@ -99,9 +100,10 @@ class Controller:
     def pytest_runtest_makereport_without_pdb(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, object, object]:
+        """Keep `--pdb` away from a ddp test, where it would stop in the controller's frames."""
         report = yield
         if item.stash.get(ON_RANKS, False) and item.config.getoption("usepdb", False):
-            call.excinfo = None  # The debugger would stop in the controller's frames.
+            call.excinfo = None
         return report
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -110,24 +112,30 @@ class Controller:
             return (yield)
         finally:
             # Ranks write their coverage as they exit, and pytest-cov reads it right after this.
-            self._services.pool.close()
+            self._pool.close()
 
     def pytest_unconfigure(self) -> None:
-        self._services.pool.close()
+        self._pool.close()
+
+    def _sizes_by_placement(self) -> dict[str, set[int]]:
+        """Map each description of a backend and devices to the world sizes that will use it."""
+        tests = [item.stash for item in self._session.items if SETTINGS in item.stash]
+        sizes: dict[str, set[int]] = {}
+        for settings, on_ranks in dict.fromkeys((t[SETTINGS], t[ON_RANKS]) for t in tests):
+            where = _describe(self._hosts.place(settings, driven=not on_ranks))
+            sizes.setdefault(where, set()).add(settings.world_size)
+        return sizes
 
     def _tear_down_ranks(self, item: pytest.Item, nextitem: pytest.Item | None) -> list[Verdict]:
-        """Any test may be the last of a scope whose fixtures some idle group still holds."""
+        """Tear down the test's own ranks, and the scopes of idle groups that end here."""
         running, self._running = self._running, None
         own = running.teardown(nextitem) if running else None
-        self.driver.end_test()
-        if (cluster := self._services.starter.cluster) and (losses := cluster.losses()):
+        verdicts = [*([own] if own else []), *self.driver.end_test()]
+        if (cluster := self._hosts.cluster) and (losses := cluster.losses()):
             self._session.shouldfail = losses
-        return ([own] if own else []) + [
-            remote.tear_down(item, group, Teardown(keep), self._services)
-            for group, keep in self._services.pool.to_unwind(
-                nextitem.listchain() if nextitem else []
-            )
-        ]
+        for group, keep in self._pool.lend_for_teardown(nextitem.listchain() if nextitem else []):
+            verdicts.append(remote.tear_down(item, group, Teardown(keep), self._pool, self._output))
+        return verdicts
 
 
 def _describe(placement: Placement) -> str:

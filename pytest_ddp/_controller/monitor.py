@@ -1,134 +1,207 @@
-"""Reading the ranks' journals during a step, and deciding when a fault is certain."""
+"""Following the ranks' journals during a step, and deciding when a fault is certain."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from time import monotonic
 
-from pytest_ddp._analyze import explanation
-from pytest_ddp._analyze.deadlocks import Abandoned, Cycle, Due, Fault, diagnose, stuck
-from pytest_ddp._analyze.ledger import Ledger, Mismatch
-from pytest_ddp._process.rank_process import RankProcess
-from pytest_ddp._protocol.messages import (
-    Call,
-    Example,
-    Execute,
-    Message,
-    Outcome,
+from pytest_ddp._analyze import deadlocks, tables
+from pytest_ddp._analyze.deadlocks import Abandoned, Cycle, Due, Fault
+from pytest_ddp._analyze.entries import Entry, Mismatch, OpenCall
+from pytest_ddp._analyze.explanation import explain
+from pytest_ddp._analyze.ledger import Ledger
+from pytest_ddp._observe.calls import TEST_SCOPE
+from pytest_ddp._observe.events import Event
+from pytest_ddp._protocol.replies import RankOutcome
+from pytest_ddp._protocol.requests import (
+    Request,
     Resume,
-    Setup,
+    RunBody,
+    RunExample,
+    RunFunction,
     Teardown,
 )
-from pytest_ddp._protocol.verdict import DIAGNOSIS
 
-#: A wait is sampled, so it must be seen to last.
-_CONFIRMATION = 0.2
-#: How long a finished rank's other threads get to make a missing call.
-_THREAD_PATIENCE = 5.0
-
-_PHASES: dict[type[Message], tuple[str, Due]] = {
-    Setup: ("its fixtures' setup", "none"),
-    Call: ("the test", "own"),
-    Resume: ("the test", "own"),
-    Example: ("the example", "own"),
-    Execute: ("the function", "own"),
-    Teardown: ("its fixtures' teardown", "all"),
+#: The seconds for which a fault with doubts must stand, as when another thread could end it.
+PATIENCE = 10.0
+#: For each request that runs the user's code proper, what a rank that has finished it has left.
+_BODIES: dict[type[Request], str] = {
+    RunBody: "the test",
+    Resume: "the test",
+    RunExample: "the example",
+    RunFunction: "the function",
 }
+
+#: Returns the events that one rank has written since the last time.
+ReadEvents = Callable[[], Iterable[Event]]
+Outcomes = Mapping[int, RankOutcome]
+
+
+@dataclass(frozen=True)
+class _Suspicion:
+    """A fault that has been seen, and must be seen to last."""
+
+    fault: Abandoned | Cycle
+    since: float
+    #: How many samples each rank had written by then.
+    sample_counts: list[int]
 
 
 class CollectiveMonitor:
-    def __init__(self, ranks: Sequence[RankProcess], world_size: int) -> None:
-        self._ranks = ranks
-        self._ledger = Ledger(world_size)
-        self._phase, self._due = _PHASES[Setup]
-        self._suspicion: tuple[Fault | None, float] = None, 0.0
-        self._last_news = 0.0
+    """Keeps the ledger of one group of ranks."""
+
+    def __init__(
+        self, journals: Sequence[ReadEvents], clock: Callable[[], float] = monotonic
+    ) -> None:
+        self._journals = journals
+        self._clock = clock
+        self._ledger = Ledger(len(journals))
+        self._phase, self._due = "", Due()
+        self._suspicion: _Suspicion | None = None
 
     @property
     def is_settled(self) -> bool:
-        """Whether the next test would find no call of this one."""
+        """Whether the next test would find no call open but those of wider fixtures."""
         ledger = self._ledger
-        return ledger.usable and not ledger.mismatch() and not any(ledger.unpaired())
+        if not ledger.usable or ledger.saw_failure or ledger.mismatch():
+            return False
+        entries = (entry for record in ledger.ranks for entry in record.unpaired.values())
+        return all(entry.call.scope != TEST_SCOPE and not entry.closed for entry in entries)
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether a call is open that a thread may yet match, although every rank has answered."""
+        return self._suspicion is not None
 
     def begin_test(self) -> None:
+        """Count collectives from here."""
         self._ledger.begin_test()
 
     def start_afresh(self) -> None:
-        """For ranks that have connected anew."""
+        """Forget all calls, for ranks that have connected anew."""
         self._read({})
-        self._ledger.start_afresh()
+        self._ledger = Ledger(len(self._journals))
 
-    def begin_step(self, step: int, request: Message) -> None:
-        self._phase, self._due = _PHASES.get(type(request), _PHASES[Setup])
-        self._suspicion, self._last_news = (None, 0.0), monotonic()
-        self._ledger.begin_step(step)
+    def begin_step(self, request: Request) -> None:
+        self._suspicion = None
+        if isinstance(request, Teardown):
+            self._phase, self._due = "its fixtures' teardown", Due(kept_scope=request.keep)
+        elif type(request) in _BODIES:
+            self._phase, self._due = _BODIES[type(request)], Due(own=True)
+        else:
+            self._phase, self._due = "its fixtures' setup", Due()
 
-    def examine(self, outcomes: Mapping[int, Outcome]) -> Outcome | None:
-        """The failure that the records prove, if any. `outcomes` are those that have come in."""
+    def examine(self, outcomes: Outcomes, time_left: float) -> RankOutcome | None:
+        """Return the failure that the journals prove, if any. `outcomes` have come in so far."""
         self._read(outcomes)
-        ended = len(outcomes) == len(self._ranks)
-        finished = self._finished([r for r, o in outcomes.items() if o.status == "passed"], ended)
-        fault = diagnose(self._ledger, finished, self._due)
-        if not self._is_certain(fault, outcomes, ended):
+        if not self._ledger.usable:
+            self._suspicion = None
             return None
-        assert fault is not None
-        said = explanation.explain(fault, self._ledger, outcomes.keys(), self._phase)
-        return Outcome(
-            said.rank,
-            "failed",
-            said.headline,
-            details=said.body,
-            exception_name=DIAGNOSIS,
-            fatal=True,
+        fault = self._mismatch(outcomes) or self._cause_of_errors(outcomes)
+        fault = fault or self._lasting_fault(outcomes, time_left)
+        if fault is None:
+            return None
+        waited = self._clock() - self._suspicion.since if self._suspicion else 0.0
+        self._suspicion = None
+        if not isinstance(fault, Mismatch):  # A message that went astray explains the wait.
+            fault = self._ledger.doubtful_mismatch(aborted=()) or fault
+        said = explain(fault, self._ledger, outcomes.keys(), self._phase, waited)
+        return RankOutcome(
+            said.rank, "failed", said.headline, details=said.body, origin="diagnosis", fatal=True
         )
 
-    def all_stuck(self, pending: Collection[int], answered: Collection[int]) -> bool:
-        """Whether every pending rank waits, in the end, for one that has answered."""
-        return stuck(self._ledger, answered).keys() >= set(pending)
+    def all_are_stuck(self, pending: Collection[int], answered: Collection[int]) -> bool:
+        """Say whether every pending rank waits, in the end, for one that has answered."""
+        return set(pending) <= set(deadlocks.stuck_ranks(self._ledger, answered))
 
-    def nobody_needs(self, answered: Collection[int]) -> bool:
-        unpaired = self._ledger.unpaired()
-        return self._ledger.usable and all(call.missing.isdisjoint(answered) for call in unpaired)
+    def may_need(self, answered: Collection[int]) -> bool:
+        """Say whether any open call needs one of these ranks."""
+        calls = self._ledger.open_calls()
+        return not self._ledger.usable or any(call.missing & set(answered) for call in calls)
+
+    def awaited_calls(self) -> dict[int, OpenCall] | None:
+        """Return the call that each waiting rank waits for; None if the journals cannot say."""
+        return deadlocks.awaited_calls(self._ledger) if self._ledger.usable else None
 
     def activity(self, answered: Collection[int]) -> str:
-        """For a timeout; empty if no call is open."""
-        if not self._ledger.usable or not any(self._ledger.unpaired()):
+        """Return the table of what each rank is doing; nothing if no call is open."""
+        if not self._ledger.usable or not self._ledger.open_calls():
             return ""
-        return explanation.activity(self._ledger, answered)
+        return tables.format_rows(tables.current_rows(self._ledger, answered))
 
-    def _read(self, outcomes: Mapping[int, Outcome]) -> None:
-        for process in self._ranks:
-            for lines in process.journal.chunks(whole_lines=True):
-                self._ledger.read(process.rank, lines)
-                self._last_news = monotonic()
+    def _read(self, outcomes: Outcomes) -> None:
+        for rank, read_events in enumerate(self._journals):
+            self._ledger.apply(rank, read_events())
         for rank, outcome in outcomes.items():
-            if outcome.exception_name == "Crash":
+            if outcome.origin == "crash":
                 self._ledger.note_death(rank)
 
-    def _finished(self, passed: list[int], ended: bool) -> list[int]:
-        last_chance = ended and self._due == "all"
-        if last_chance or (not ended and monotonic() - self._last_news > _THREAD_PATIENCE):
-            return passed
-        return [rank for rank in passed if not self._ledger.ranks[rank].has_threads]
-
-    def _is_certain(
-        self, fault: Fault | None, outcomes: Mapping[int, Outcome], ended: bool
-    ) -> bool:
+    def _mismatch(self, outcomes: Outcomes) -> Mismatch | None:
+        ledger = self._ledger
+        if ledger.mismatch():
+            self._read(outcomes)  # A journal that was read earlier may tell that a call had failed.
+        found = ledger.mismatch()
+        aborted = [rank for rank, outcome in outcomes.items() if outcome.origin == "crash"]
+        if found is None and (aborted or self._all_answered(outcomes)):
+            found = ledger.doubtful_mismatch(aborted)
+        if found is None:
+            return None
+        # A call that was made on an error's way out is that error's doing, if a rank reports one.
         troubled = any(outcome.status != "passed" for outcome in outcomes.values())
-        if isinstance(fault, Mismatch):
-            # A call made on an error's way out is that error's doing.
-            return not (troubled and any(call.handling for call in fault.calls.values()))
-        if fault is None or (troubled and not self._is_independent(fault, outcomes)):
-            self._suspicion = None, 0.0
-            return False
-        if ended:
-            return isinstance(fault, Abandoned)
-        if fault != self._suspicion[0]:
-            self._suspicion = fault, monotonic()
-        return monotonic() - self._suspicion[1] >= _CONFIRMATION
+        on_way_out = any(entry.call.exception_escapes for entry in found.entries.values())
+        return None if troubled and on_way_out else found
 
-    def _is_independent(self, fault: Abandoned | Cycle, outcomes: Mapping[int, Outcome]) -> bool:
-        """Whether the fault stands although some rank has failed or skipped."""
-        if any(outcome.status == "failed" for outcome in outcomes.values()):
-            return False
-        calls = [fault.call] if isinstance(fault, Abandoned) else list(fault.waits.values())
-        gone = {rank for rank, outcome in outcomes.items() if outcome.status != "passed"}
-        return all(gone.isdisjoint({call.entry.rank, *call.missing}) for call in calls)
+    def _cause_of_errors(self, outcomes: Outcomes) -> Fault | None:
+        """If ranks have failed only because their calls raised, find out why those never met."""
+        raised = {}
+        for rank, outcome in outcomes.items():
+            if outcome.status != "passed":
+                if (entry := self._call_that_raised(rank, outcome)) is None:
+                    return None
+                raised[rank] = entry
+        if not raised:
+            return None
+        return deadlocks.diagnose_after_errors(self._ledger, outcomes.keys() - raised, raised)
+
+    def _call_that_raised(self, rank: int, outcome: RankOutcome) -> Entry | None:
+        entries = reversed(self._ledger.ranks[rank].unpaired.values())
+        failed = (entry for entry in entries if entry.error and outcome.status == "failed")
+        return next((e for e in failed if e.error.removesuffix("...") in outcome.summary), None)
+
+    def _lasting_fault(self, outcomes: Outcomes, time_left: float) -> Fault | None:
+        """Return a call that can never complete, once that has been seen for long enough."""
+        passed = [rank for rank, outcome in outcomes.items() if outcome.status == "passed"]
+        fault = deadlocks.diagnose(self._ledger, passed, self._due, time_left)
+        ended = self._all_answered(outcomes)
+        if fault is None or not _is_independent(fault, outcomes) or (ended and self._is_new(fault)):
+            self._suspicion = None
+            return None
+        counts = [record.sample_count for record in self._ledger.ranks]
+        if self._suspicion is None or self._suspicion.fault != fault:
+            self._suspicion = _Suspicion(fault, self._clock(), counts)
+        # The journals were read at different moments, so each rank must show once more where it is.
+        involved = {call.entry.rank for call in _calls_of(fault)} - outcomes.keys()
+        if any(counts[rank] == self._suspicion.sample_counts[rank] for rank in involved):
+            return None
+        out_of_time = ended and time_left <= 0
+        patient = self._clock() - self._suspicion.since >= PATIENCE or out_of_time
+        return fault if patient or not fault.doubts else None
+
+    def _is_new(self, fault: Abandoned | Cycle) -> bool:
+        """Say whether the call was made after its step, by a thread that keeps on making calls."""
+        entry = _calls_of(fault)[0].entry
+        return bool(fault.doubts) and entry.time > self._ledger.ranks[entry.rank].ended_at
+
+    def _all_answered(self, outcomes: Outcomes) -> bool:
+        return len(outcomes) == len(self._journals)
+
+
+def _calls_of(fault: Abandoned | Cycle) -> list[OpenCall]:
+    return [fault.call] if isinstance(fault, Abandoned) else list(fault.waits.values())
+
+
+def _is_independent(fault: Abandoned | Cycle, outcomes: Outcomes) -> bool:
+    """Say whether the fault stands on its own, and is no result of a rank's failure or skip."""
+    if any(outcome.status == "failed" for outcome in outcomes.values()):
+        return False
+    gone = {rank for rank, outcome in outcomes.items() if outcome.status != "passed"}
+    return all(gone.isdisjoint({call.entry.rank, *call.missing}) for call in _calls_of(fault))

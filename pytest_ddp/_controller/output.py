@@ -19,6 +19,8 @@ REPORT_LIMIT = 1 << 20
 
 
 class Output:
+    """Passes the ranks' output on to the report, or under `-s` to the terminal."""
+
     def __init__(self, config: pytest.Config, overflow_folder: Path | None) -> None:
         self._config = config
         self._overflow_folder = overflow_folder
@@ -34,7 +36,7 @@ class Output:
                 _copy(process.rank, process.stderr, sys.stderr, final)
 
     def collect(self, ranks: Sequence[RankProcess]) -> tuple[str, str]:
-        """The stdout and stderr of a step that has ended, unless they were shown live."""
+        """Return the stdout and stderr of a step that has ended, unless they were shown live."""
         self.follow(ranks, final=True)
         out = "".join(self._clipped(process.rank, process.stdout) for process in ranks)
         err = "".join(self._clipped(process.rank, process.stderr) for process in ranks)
@@ -43,6 +45,7 @@ class Output:
         return out, err
 
     def uncaptured(self) -> AbstractContextManager[None]:
+        """Suspend pytest's capture, so that the terminal can be written to."""
         capture = self._config.pluginmanager.getplugin("capturemanager")
         return capture.global_and_fixture_disabled() if capture else nullcontext()
 
@@ -55,6 +58,7 @@ class Output:
                 reporter.write_line(label_lines(process.rank, lines).rstrip("\n"))
 
     def _clipped(self, rank: int, stream: Stream) -> str:
+        """Return the unread text; if it is too long, its ends and the name of a file."""
         size = stream.unread()
         if size <= REPORT_LIMIT:
             return label_lines(rank, stream.text()) if size else ""

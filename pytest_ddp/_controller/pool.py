@@ -1,91 +1,101 @@
-"""Keeping groups between tests."""
+"""Keeping groups of ranks between tests."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from pytest_ddp._config.settings import DEFAULT_TIMEOUT, Options
-from pytest_ddp._controller.group import Group, GroupKind, StepResult
+import pytest
+
+from pytest_ddp._config.keys import OPTIONS
+from pytest_ddp._config.settings import DEFAULT_TIMEOUT, Settings
+from pytest_ddp._controller.group import GroupKind, RankGroup, StepResult
+from pytest_ddp._controller.hosts import Hosts
+from pytest_ddp._controller.limits import time_limit
+from pytest_ddp._controller.output import Output
 from pytest_ddp._controller.starter import Starter
+from pytest_ddp._controller.state import GroupState
 from pytest_ddp._gpu.leases import GpuLocks, Lease, LeaseError
-from pytest_ddp._protocol.messages import Teardown
+from pytest_ddp._protocol.requests import Teardown
 
 _MAX_IDLE_GROUPS = 4
-# After Ctrl-C every process should be gone within three seconds.
+#: After Ctrl-C every process should be gone within three seconds.
 _HURRIED_TIMEOUT = 0.5
 
 
 class StartFailed(Exception):
-    def __init__(self, group: Group, result: StepResult) -> None:
+    """New ranks could not connect. The group must still be given back."""
+
+    def __init__(self, group: RankGroup, result: StepResult) -> None:
         self.group = group
         self.result = result
 
 
 class Pool:
-    def __init__(self, starter: Starter, options: Options) -> None:
-        self._starter = starter
-        self._options = options
-        self._office = GpuLocks(options.lease_dir)
-        #: The most recently used is last.
-        self._idle: list[Group] = []
-        self._lent: list[Group] = []
-        #: Ranks take as long to exit as to start, so the next group starts meanwhile.
-        self._exiting: list[Group] = []
+    """Lends groups to tests, and owns them until their processes are gone."""
 
-    def acquire(self, kind: GroupKind, *, single_use: bool, timeout: float) -> Group:
-        """A sound group. Give it back with `release`, also the one in a `StartFailed`."""
-        group = None if single_use else self._take_idle(kind)
-        if group is not None:
+    def __init__(self, session: pytest.Session, hosts: Hosts, output: Output) -> None:
+        self._hosts = hosts
+        self._output = output
+        self._starter = Starter(session, hosts)
+        self._options = session.config.stash[OPTIONS]
+        self._gpu_locks = GpuLocks(self._options.lease_dir)
+        #: The most recently used is last.
+        self._idle: list[RankGroup] = []
+        self._lent: list[RankGroup] = []
+        #: Ranks take as long to exit as to start, so the next group starts meanwhile.
+        self._exiting: list[RankGroup] = []
+
+    def acquire(self, item: pytest.Item, settings: Settings, *, driven: bool) -> RankGroup:
+        """Return a sound group for a test, which must `give_back` it."""
+        __tracebackhide__ = True
+        kind = self._hosts.require(settings, driven=driven)
+        # Without a journal, nobody knows what calls the test has left open.
+        single_use = settings.fresh or not settings.check_collectives or settings.env is not None
+        if not single_use and (group := self._take_idle(kind)):
             self._lent.append(group)
             self.await_exits()
             return group
-        group = Group(kind, single_use=single_use)
-        group.lease = None if kind.spread else self.lease(kind.gpus)  # A scheduler's are ours.
+        group = RankGroup(kind, self._output.follow, single_use=single_use)
+        if not kind.spread:  # Under a launcher, the scheduler has given the GPUs to this job.
+            group.lease = self.lease(kind.gpus)
         self._lent.append(group)
-        result = self._starter.start(group, timeout)
+        result = self._starter.start(group, time_limit(item, settings).seconds)
         self.await_exits()
         if result.verdict.status != "passed":
             raise StartFailed(group, result)
         return group
 
-    def release(self, group: Group) -> None:
+    def give_back(self, group: RankGroup) -> None:
+        """Keep the group for another test if it is fit for one, and else dismiss it."""
         self._lent.remove(group)
-        if group.spoiled or group.single_use or group.busy:
-            group.dismiss()
-            self._exiting.append(group)
-            if group.lease is not None:
-                self.await_exits()  # Others may be waiting for the GPUs.
-        else:
+        if group.is_reusable:
             self._idle.append(group)
+            return
+        group.dismiss()
+        self._exiting.append(group)
+        if group.lease is not None:
+            self.await_exits()  # Others may be waiting for the GPUs.
 
     def lease(self, count: int) -> Lease | None:
-        """Nobody waits while it holds GPUs, or two could wait for each other."""
-        if not count:
-            return None
-        gpus, wait = self._starter.sources.inventory.gpus, self._options.gpu_wait
-        if lease := self._office.take(gpus, count, 0):
-            return lease
-        for group in [group for group in self._idle if group.lease]:
-            self._idle.remove(group)
-            _wind_up(group, hurried=False)
-        if lease := self._office.take(gpus, count, wait):
-            return lease
-        raise LeaseError(
-            f"{count} of {len(gpus)} GPUs did not come free in {wait:g} s, since other pytest "
-            f"runs hold them (see {self._options.lease_dir}); raise --ddp-gpu-wait"
-        )
+        """Wait for `count` GPUs, and fail the test if they do not come free."""
+        __tracebackhide__ = True
+        try:
+            return self._lease(count) if count else None
+        except LeaseError as error:
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
 
     def await_exits(self) -> None:
-        """Call it before the user's code runs, which may want what those processes hold."""
+        """Wait for dismissed ranks to end. The user's code may want what those processes hold."""
         while self._exiting:
             self._exiting.pop().close()
 
-    def to_unwind(self, next_chain: Sequence[Any]) -> list[tuple[Group, int]]:
-        """Lends out the idle groups whose fixtures end here, with how many nodes each keeps."""
+    def lend_for_teardown(self, next_chain: Sequence[Any]) -> list[tuple[RankGroup, int]]:
+        """Lend out the idle groups whose fixtures end here, with how many nodes each keeps."""
         due = []
         for group in list(self._idle):
             keep = shared_depth(group.held, next_chain)
             if self._is_crowded() or (group.lease is not None and group.lease.is_due):
-                group.single_use, keep = True, 0
+                group.retire()
+                keep = 0
             elif keep == len(group.held):
                 continue
             self._idle.remove(group)
@@ -94,25 +104,40 @@ class Pool:
         return due
 
     def close(self) -> None:
-        """After an interrupt, or an early stop, ranks may still be running or hold fixtures."""
-        hurried = any(group.busy for group in self._lent)
+        """End every group. After an interrupt or an early stop, some still run or hold fixtures."""
+        hurried = any(group.state is GroupState.INTERRUPTED for group in self._lent)
         groups, self._lent, self._idle = [*self._lent, *self._idle], [], []
         try:
             self.await_exits()
             for group in groups:
-                _wind_up(group, hurried)
+                _shut_down(group, hurried=hurried)
         finally:
-            self._starter.sources.close()
+            self._hosts.sources.close()
 
-    def _take_idle(self, kind: GroupKind) -> Group | None:
+    def _lease(self, count: int) -> Lease:
+        gpus, wait = self._hosts.sources.inventory.gpus, self._options.gpu_wait
+        if lease := self._gpu_locks.take(gpus, count, 0):
+            return lease
+        # Nobody waits while it holds GPUs, or two runs could wait for each other.
+        for group in [group for group in self._idle if group.lease]:
+            self._idle.remove(group)
+            _shut_down(group, hurried=False)
+        if lease := self._gpu_locks.take(gpus, count, wait):
+            return lease
+        raise LeaseError(
+            f"{count} of {len(gpus)} GPUs did not come free in {wait:g} s, since other pytest "
+            f"runs hold them (see {self._options.lease_dir}); raise --ddp-gpu-wait"
+        )
+
+    def _take_idle(self, kind: GroupKind) -> RankGroup | None:
         group = next((group for group in self._idle if group.kind == kind), None)
         if group is None:
             return None
         self._idle.remove(group)
-        if group.intact:
+        if group.is_intact:
             return group
-        group.spoiled = True
-        _wind_up(group, hurried=False)
+        group.retire()
+        _shut_down(group, hurried=False)
         return None
 
     def _is_crowded(self) -> bool:
@@ -121,16 +146,17 @@ class Pool:
 
 
 def shared_depth(chain: Sequence[Any], other: Sequence[Any]) -> int:
-    """How many nodes, from the session inwards, two chains have in common."""
+    """Count the nodes, from the session inwards, that two chains have in common."""
     return sum(ours is theirs for ours, theirs in zip(chain, other, strict=False))
 
 
-def _wind_up(group: Group, hurried: bool) -> None:
-    if group.busy:
+def _shut_down(group: RankGroup, *, hurried: bool) -> None:
+    """Tear down the fixtures that the group still holds, and end its processes."""
+    if group.state is GroupState.INTERRUPTED:
         group.cut_short()
     if group.held:
         group.tear_down(Teardown(0), _HURRIED_TIMEOUT if hurried else DEFAULT_TIMEOUT)
     if hurried:
-        group.close(patience=_HURRIED_TIMEOUT)
+        group.close(_HURRIED_TIMEOUT)
     else:
         group.close()

@@ -1,6 +1,7 @@
 """Taking paused ranks through a property's examples, and shrinking the one that fails."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Protocol
@@ -12,23 +13,30 @@ from hypothesis.errors import HypothesisException
 from pytest_ddp._compat.hypothesis import Chooser, is_final_example
 from pytest_ddp._config.keys import SETTINGS
 from pytest_ddp._controller.group import StepResult
-from pytest_ddp._controller.waiter import Deadline
+from pytest_ddp._controller.limits import Deadline
 from pytest_ddp._hypothesis import engine
-from pytest_ddp._hypothesis.choices import Dealer
-from pytest_ddp._protocol.messages import Drawn, Example, Outcome, Property, Remark
-from pytest_ddp._protocol.verdict import EXPECTED, REJECTED, Cause, Verdict
+from pytest_ddp._hypothesis.choices import ChoiceMaker
+from pytest_ddp._protocol.replies import (
+    Draw,
+    ExampleEnded,
+    ExampleLine,
+    PropertyReached,
+    RankOutcome,
+)
+from pytest_ddp._protocol.requests import Choices, RunExample
+from pytest_ddp._protocol.verdict import Cause, Verdict
 
 _SHRINK_TIME = 60.0
 #: While shrinking, an example is given up after this long, plus ten times the first failure's time.
-_PATIENCE = 10.0
-_DREW_APART = (
+_SHRINK_EXAMPLE_TIME = 10.0
+_UNEVEN_DRAWS = (
     "Some ranks drew more than others, so their later draws got different values; "
     "draw on every rank."
 )
 _HEADING = re.compile(r"^(Falsifying example|Failing test case)")
 
 
-class Stage(Protocol):
+class PausedRanks(Protocol):
     """The ranks of a test that is paused at a property."""
 
     item: pytest.Item
@@ -37,17 +45,26 @@ class Stage(Protocol):
     def restore(self) -> Verdict | None:
         """Get sound ranks to the property, whatever the last example did; or say why not."""
 
-    def play(
-        self, example: Example, deadline: Deadline, dealer: Dealer | None, *, hurried: bool
-    ) -> StepResult: ...
+    def run_example(
+        self,
+        example: RunExample,
+        deadline: Deadline,
+        answer_draw: Callable[[Draw], Choices],
+        *,
+        hurried: bool,
+    ) -> StepResult:
+        """Run one example on all ranks."""
 
 
 class _Falsified(Exception):
-    """Every failure looks alike to the engine, since ranks race to fail first."""
+    """Tells the engine that an example failed.
+
+    Every failure looks alike to it, since ranks race to fail first.
+    """
 
 
-class _Halt(BaseException):
-    """Passes through the engine, which would take an Exception for a failure."""
+class _StopSearch(BaseException):
+    """Ends the search with a verdict. The engine would take an `Exception` for a failed example."""
 
     def __init__(self, verdict: Verdict) -> None:
         self.verdict = verdict
@@ -55,101 +72,118 @@ class _Halt(BaseException):
 
 @dataclass(frozen=True)
 class _Failure:
+    """A failed example, with a measure by which to choose the smallest."""
+
     verdict: Verdict
     size: tuple[int, int, str]
 
 
 class PropertyRun:
-    def __init__(self, stage: Stage, wanted: Property, identity: str) -> None:
-        self._stage = stage
-        self._wanted = wanted
+    """One run of one `@given` function: its explicit examples, the search, and the shrinking."""
+
+    def __init__(self, paused: PausedRanks, reached: PropertyReached, identity: str) -> None:
+        self._paused = paused
+        self._property = reached
         self._identity = identity
         self._count = 0
         self._started = 0.0
         self._smallest: _Failure | None = None
-        self._shrink_until = self._patience = float("inf")
+        self._shrink_until = self._example_seconds = float("inf")
 
     def run(self) -> Verdict | None:
-        """None if the property holds; the ranks are then ready to resume."""
+        """Return None if the property holds; the ranks are then ready to resume."""
         try:
-            for number, expected in enumerate(self._wanted.explicit):
+            for number, expected in enumerate(self._property.explicit):
                 self._run_explicit(number, expected)
-            return self._search() or self._stage.restore()
-        except _Halt as halt:
-            return halt.verdict
+            return self._search() or self._paused.restore()
+        except _StopSearch as stop:
+            return stop.verdict
 
     def _run_explicit(self, number: int, expected: bool) -> None:
-        result = self._play(Example(number), None, hurried=False)
+        """Run an `@example`, which may be `expected` to fail."""
+        result = self._run_example(RunExample(number), None, hurried=False)
         verdict = result.verdict
         if verdict.status == "passed" and expected:
-            verdict = _own_failure(self._stage, "@example(...).xfail() expects an error; none came")
+            verdict = _own_failure(
+                self._paused, "@example(...).xfail() expects an error; none came"
+            )
             verdict = replace(verdict, xfail=result.verdict.xfail)
         if verdict.status != "passed" and not _is_rejection(verdict):
-            raise _Halt(_illustrated(verdict, result, "Failing explicit example"))
+            raise _StopSearch(_with_example(verdict, result, "Failing explicit example"))
 
     def _search(self) -> Verdict | None:
-        remarks: list[str] = []
-        halts: list[_Halt] = []
+        """Let the engine generate and shrink examples. Return None if none failed."""
+        lines: list[str] = []
+        stops: list[_StopSearch] = []
 
         def run_example(chooser: Chooser) -> None:
             try:
                 self._run_drawn(chooser)
-            except _Halt as halt:
-                halts.append(halt)
+            except _StopSearch as stop:
+                stops.append(stop)
                 raise
 
         try:
             engine.search(
-                self._stage.item, self._wanted, self._identity, run_example, remarks.append
+                self._paused.item, self._property, self._identity, run_example, lines.append
             )
         except _Falsified as error:
             notes = getattr(error, "__notes__", [])
-            return self._best(*(note for note in notes if "@reproduce_failure" in note))
+            return self._smallest_failure(*(note for note in notes if "@reproduce_failure" in note))
         except HypothesisException as error:
-            if halts:  # The engine took the example that was cut short for a flaky one.
-                return halts[0].verdict
+            if stops:  # The engine took the example that was cut short for a flaky one.
+                return stops[0].verdict
             if self._smallest is not None:
-                return self._best("\nIt did not fail each time that it ran.")
-            text = "\n".join([f"{type(error).__name__}: {error}", *remarks])
+                return self._smallest_failure("\nIt did not fail each time that it ran.")
+            text = "\n".join([f"{type(error).__name__}: {error}", *lines])
             raise pytest.fail.Exception(text, pytrace=False) from None
         # A failure counts even if the engine dropped its example.
-        return self._best() if self._smallest else None
+        return self._smallest_failure() if self._smallest else None
 
     def _run_drawn(self, chooser: Chooser) -> None:
-        dealer, final = Dealer(chooser), is_final_example()
-        result = self._play(Example(), dealer, hurried=not final)
-        verdict = _illustrated(result.verdict, result, "Failing example")
-        timed_out = any(cause.outcome.exception_name == "Timeout" for cause in verdict.causes)
+        """Run one example of the engine's, and end as a test function would for its verdict."""
+        maker, final = ChoiceMaker(chooser), is_final_example()
+        result = self._run_example(RunExample(), maker, hurried=not final)
+        verdict = _with_example(result.verdict, result, "Failing example")
+        timed_out = any(cause.outcome.origin == "timeout" for cause in verdict.causes)
         failed = verdict.status in ("failed", "stopped") and not timed_out
-        if failed and _drew_apart(result):
-            verdict = replace(verdict, example=f"{verdict.example}\n{_DREW_APART}")
+        if failed and _drew_unevenly(result):
+            verdict = replace(verdict, example=f"{verdict.example}\n{_UNEVEN_DRAWS}")
         if failed:
-            self._note_failure(verdict, len(dealer), final=final)
+            self._note_failure(verdict, len(maker), final=final)
         elif verdict.status != "passed" and not (self._smallest or _is_rejection(verdict)):
-            raise _Halt(verdict)  # A timeout, a skip or an xfail.
-        dealer.finish(result.said(Drawn))
+            raise _StopSearch(verdict)  # A timeout, a skip or an xfail.
+        maker.finish(result.said(ExampleEnded))
         if failed:
             raise _Falsified
         if verdict.status != "passed":
             reject()
 
-    def _play(self, example: Example, dealer: Dealer | None, *, hurried: bool) -> StepResult:
-        stage = self._stage
-        if self._smallest and monotonic() > min(self._shrink_until, stage.deadline.at):
-            raise _Halt(self._best("\nShrinking ran out of time; a smaller example may exist."))
-        if problem := stage.restore():
-            raise _Halt(self._best() if self._smallest else problem)
+    def _run_example(
+        self, example: RunExample, maker: ChoiceMaker | None, *, hurried: bool
+    ) -> StepResult:
+        """Mend the ranks and run an example on them, unless the time is up."""
+        paused = self._paused
+        if self._smallest and monotonic() > min(self._shrink_until, paused.deadline.at):
+            raise _StopSearch(
+                self._smallest_failure("\nShrinking ran out of time; a smaller example may exist.")
+            )
+        if problem := paused.restore():
+            raise _StopSearch(self._smallest_failure() if self._smallest else problem)
         self._started = monotonic()
-        if self._started > stage.deadline.at:
+        if self._started > paused.deadline.at:
             summary = (
-                f"timed out after {stage.deadline.seconds:g} s and {self._count} examples; the "
+                f"timed out after {paused.deadline.seconds:g} s and {self._count} examples; the "
                 "limit covers all examples together, so raise it or lower max_examples"
             )
-            raise _Halt(_own_failure(stage, summary))
-        deadline = replace(stage.deadline, at=min(stage.deadline.at, monotonic() + self._patience))
-        result = stage.play(example, deadline, dealer, hurried=hurried)
+            raise _StopSearch(_own_failure(paused, summary))
+        deadline = replace(
+            paused.deadline, at=min(paused.deadline.at, monotonic() + self._example_seconds)
+        )
+        answer_draw = maker.answer if maker is not None else lambda draw: Choices([])
+        result = paused.run_example(example, deadline, answer_draw, hurried=hurried)
         self._count += 1
-        if engine.is_verbose(self._wanted):
+        if engine.is_verbose(self._property):
             print(_description(result, 0, "Trying example"))
         return result
 
@@ -158,41 +192,44 @@ class PropertyRun:
         failure = _Failure(verdict, (choices, len(text), text))
         if self._smallest is None:
             self._shrink_until = monotonic() + _SHRINK_TIME
-            self._patience = _PATIENCE + 10 * (monotonic() - self._started)
+            self._example_seconds = _SHRINK_EXAMPLE_TIME + 10 * (monotonic() - self._started)
         if final or self._smallest is None or failure.size < self._smallest.size:
             self._smallest = failure
 
-    def _best(self, *lines: str) -> Verdict:
+    def _smallest_failure(self, *lines: str) -> Verdict:
+        """Return the verdict on the smallest failed example, with these lines added."""
         assert self._smallest is not None
         verdict = self._smallest.verdict
         return replace(verdict, example="\n".join([verdict.example, *lines]))
 
 
-def _drew_apart(result: StepResult) -> bool:
-    """Whether ranks that ended at one place had made different numbers of choices."""
+def _drew_unevenly(result: StepResult) -> bool:
+    """Say whether ranks that ended at one place had made different numbers of choices."""
     places = {(outcome.status, outcome.path, outcome.line) for outcome in result.outcomes}
-    return len(places) == 1 and len({drawn.position for drawn in result.said(Drawn)}) > 1
+    return len(places) == 1 and len({drawn.position for drawn in result.said(ExampleEnded)}) > 1
 
 
 def _is_rejection(verdict: Verdict) -> bool:
-    names = {cause.outcome.exception_name for cause in verdict.causes}
-    return verdict.status == "skipped" and names <= {REJECTED, EXPECTED}
+    origins = {cause.outcome.origin for cause in verdict.causes}
+    return verdict.status == "skipped" and origins <= {"rejected", "expected"}
 
 
-def _own_failure(stage: Stage, summary: str) -> Verdict:
-    ranks = list(range(stage.item.stash[SETTINGS].world_size))
-    return Verdict("failed", [Cause(ranks, Outcome(0, "failed", summary))])
+def _own_failure(paused: PausedRanks, summary: str) -> Verdict:
+    """Return a failure of all ranks that the controller, and no rank, has found."""
+    ranks = list(range(paused.item.stash[SETTINGS].world_size))
+    return Verdict("failed", [Cause(ranks, RankOutcome(0, "failed", summary))])
 
 
-def _illustrated(verdict: Verdict, result: StepResult, heading: str) -> Verdict:
+def _with_example(verdict: Verdict, result: StepResult, heading: str) -> Verdict:
+    """Add the example's description to a verdict that has a cause."""
     if not verdict.causes:
         return verdict
     return replace(verdict, example=_description(result, verdict.causes[0].outcome.rank, heading))
 
 
 def _description(result: StepResult, rank: int, heading: str) -> str:
-    """As that rank saw it; if it died before it could say, as any other did."""
-    for said in (result.asides.get(rank, []), *result.asides.values()):
-        if lines := [message.text for message in said if isinstance(message, Remark)]:
+    """Describe the example as that rank saw it; if it died first, as any other did."""
+    for said in (result.messages.get(rank, []), *result.messages.values()):
+        if lines := [message.text for message in said if isinstance(message, ExampleLine)]:
             return _HEADING.sub(heading, "\n".join(lines))
     return ""

@@ -12,7 +12,7 @@ import pytest
 from pytest_ddp._common.text import first_line, label_lines
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._controller.group import StepResult
-from pytest_ddp._protocol.messages import Outcome, Subtest
+from pytest_ddp._protocol.replies import RankOutcome, Subtest
 from pytest_ddp._protocol.verdict import Cause, Verdict, merge
 
 _PDB_NOTE = "--pdb cannot enter a rank, which is another process; -l shows the local variables"
@@ -35,6 +35,7 @@ def raise_for(verdict: Verdict) -> None:
 def make_report(
     item: pytest.Item, call: pytest.CallInfo[None], verdict: Verdict
 ) -> pytest.TestReport:
+    """Write the report of a phase, and set what pytest's xfail logic will make of it."""
     report = pytest.TestReport.from_item_and_call(item, call)
     _fill(report, item, verdict)
     compat.set_xfail_mark(item, verdict.xfail)
@@ -42,7 +43,7 @@ def make_report(
 
 
 def describe(verdict: Verdict, root: os.PathLike[str]) -> list[str | dict[str, Any]]:
-    """The parts of a failure report: the first cause, then the others, then the bystanders."""
+    """Return the parts of a failure report: the first cause, the others, then the bystanders."""
     parts: list[str | dict[str, Any]] = []
     shown = set()
     for cause in verdict.causes:
@@ -64,6 +65,7 @@ def describe(verdict: Verdict, root: os.PathLike[str]) -> list[str | dict[str, A
 
 
 def heading(cause: Cause, root: os.PathLike[str]) -> str:
+    """Return the line that opens a cause: its ranks, its summary and the user's line."""
     outcome = cause.outcome
     path = outcome.path.removeprefix(os.path.join(root, ""))
     place = f" ({path}:{outcome.line})" if path else ""
@@ -71,6 +73,7 @@ def heading(cause: Cause, root: os.PathLike[str]) -> str:
 
 
 def _fill(report: pytest.TestReport, item: pytest.Item, verdict: Verdict) -> None:
+    """Give a report the verdict's outcome and text."""
     if verdict.status == "passed":
         return
     first = verdict.causes[0].outcome
@@ -86,10 +89,10 @@ def _fill(report: pytest.TestReport, item: pytest.Item, verdict: Verdict) -> Non
 
 
 def subtest_reports(item: pytest.Item, result: StepResult) -> Iterator[pytest.TestReport]:
-    """One report for each subtest, merged over the ranks that reached it."""
+    """Yield one report for each subtest, merged over the ranks that reached it."""
     for same in _pair_subtests(result.subtests):
         outcomes = sorted((subtest.outcome for subtest in same), key=lambda o: o.rank)
-        verdict = merge(outcomes, disturbed=result.disturbed)
+        verdict = merge(outcomes, disconnected=result.disconnected)
         unfinished = verdict.status == "passed" and result.verdict.status != "passed"
         if verdict.status == "stopped" or (unfinished and len(same) < len(result.outcomes)):
             continue
@@ -104,6 +107,7 @@ def subtest_reports(item: pytest.Item, result: StepResult) -> Iterator[pytest.Te
 
 
 def _pair_subtests(subtests: Iterable[Subtest]) -> Iterable[list[Subtest]]:
+    """Gather the ranks' reports of one subtest: the nth with a label, on each rank."""
     paired: dict[tuple[str, int], list[Subtest]] = {}
     seen: Counter[tuple[str, int]] = Counter()
     for subtest in subtests:
@@ -113,7 +117,8 @@ def _pair_subtests(subtests: Iterable[Subtest]) -> Iterable[list[Subtest]]:
     return paired.values()
 
 
-def labelled_sections(outcomes: Iterable[Outcome]) -> dict[str, str]:
+def labelled_sections(outcomes: Iterable[RankOutcome]) -> dict[str, str]:
+    """Join the ranks' report sections of each title, with every line labelled by its rank."""
     sections: dict[str, str] = {}
     for outcome in outcomes:
         for key, text in outcome.sections:
@@ -121,7 +126,8 @@ def labelled_sections(outcomes: Iterable[Outcome]) -> dict[str, str]:
     return sections
 
 
-def distinct_warnings(outcomes: Iterable[Outcome]) -> list[warnings.WarningMessage]:
+def distinct_warnings(outcomes: Iterable[RankOutcome]) -> list[warnings.WarningMessage]:
+    """Return the ranks' warnings, each once."""
     found = {(w.text, w.path, w.line): w for outcome in outcomes for w in outcome.warnings}
     return [
         warnings.WarningMessage(w.text, _warning_class(w.classes), w.path, w.line)
@@ -130,7 +136,7 @@ def distinct_warnings(outcomes: Iterable[Outcome]) -> list[warnings.WarningMessa
 
 
 def _warning_class(classes: list[list[str]]) -> type[Warning]:
-    """The nearest class that this process has loaded."""
+    """Return the nearest of a warning's classes that this process has loaded."""
     for module, name in classes:
         kind = getattr(sys.modules.get(module), name, None)
         if isinstance(kind, type) and issubclass(kind, Warning):

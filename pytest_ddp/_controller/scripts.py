@@ -34,19 +34,20 @@ class ScriptResult:
 
 
 def run_script(
-    launcher: ForkServerClient, seats: list[RankAssignment], argv: list[str], seconds: float
+    server: ForkServerClient, assignments: list[RankAssignment], argv: list[str], seconds: float
 ) -> list[ScriptResult]:
+    """Run the script once for each rank, echo its output, and return how each process ended."""
     __tracebackhide__ = True
     with ExitStack() as stack:
         rendezvous = loopback_variables(stack.enter_context(hosted_store()), store_is_hosted=True)
-        streams = [[stack.enter_context(closing(Stream())) for _ in "12"] for _ in seats]
+        streams = [[stack.enter_context(closing(Stream())) for _ in range(2)] for _ in assignments]
         children: list[Child] = []
-        stack.callback(_end, launcher, children, signal.SIGKILL)
+        stack.callback(_end, server, children, signal.SIGKILL)
         for rank, (out, err) in enumerate(streams):
-            environ = rank_environ(os.environ, seats[rank].variables | rendezvous, rank)
+            environ = rank_environ(os.environ, assignments[rank].variables | rendezvous, rank)
             command = [sys.executable, "-u", "-X", "faulthandler", *argv]
-            children.append(launcher.start(command, environ, os.getcwd(), [out.fd, err.fd]))
-        late = _supervise(launcher, children, seconds)
+            children.append(server.start(command, environ, os.getcwd(), [out.fd, err.fd]))
+        late = _supervise(server, children, seconds)
         results = [
             ScriptResult(rank, _code(child), out.text(), err.text())
             for rank, (child, (out, err)) in enumerate(zip(children, streams, strict=True))
@@ -59,28 +60,29 @@ def run_script(
     return results
 
 
-def _supervise(launcher: ForkServerClient, children: list[Child], seconds: float) -> list[int]:
-    """Wait for the processes. Returns the ranks that ran out of time."""
+def _supervise(server: ForkServerClient, children: list[Child], seconds: float) -> list[int]:
+    """Wait for the processes, and return the ranks that ran out of time."""
 
     def settled() -> bool:
         return any(c.code for c in children) or all(c.code is not None for c in children)
 
     # pytest-timeout may end the wait first; the stacks are wanted all the same.
     with suppress(pytest.fail.Exception):
-        if launcher.wait_until(settled, seconds):
-            if not launcher.wait_for_exit(children, _GRACE):
-                _end(launcher, children, signal.SIGTERM)
+        if server.wait_until(settled, seconds):
+            if not server.wait_for_exit(children, _GRACE):
+                _end(server, children, signal.SIGTERM)
             return []
     late = [rank for rank, child in enumerate(children) if child.code is None]
-    _end(launcher, children, signal.SIGABRT)  # faulthandler answers with the stack.
+    _end(server, children, signal.SIGABRT)  # faulthandler answers with the stack.
     return late or [0]
 
 
-def _end(launcher: ForkServerClient, children: list[Child], number: int) -> None:
+def _end(server: ForkServerClient, children: list[Child], number: int) -> None:
+    """Send the processes a signal, and kill any that is still there after the grace."""
     for child in children:
-        launcher.signal(child, number)
-        launcher.signal(child, signal.SIGKILL, after=_GRACE)
-    launcher.wait_for_exit(children, 2 * _GRACE)
+        server.signal(child, number)
+        server.signal(child, signal.SIGKILL, after=_GRACE)
+    server.wait_for_exit(children, 2 * _GRACE)
 
 
 def _code(child: Child) -> int:

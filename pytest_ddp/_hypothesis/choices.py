@@ -9,7 +9,8 @@ import pytest
 
 from pytest_ddp._compat.hypothesis import Chooser
 from pytest_ddp._hypothesis import codec
-from pytest_ddp._protocol.messages import Choices, Draw, Drawn
+from pytest_ddp._protocol.replies import Draw, ExampleEnded
+from pytest_ddp._protocol.requests import Choices
 
 _OUT_OF_STEP = (
     "this draw differs from the one that another rank made at the same point. All ranks share "
@@ -18,8 +19,8 @@ _OUT_OF_STEP = (
 )
 
 
-class Dealer:
-    """The controller's end."""
+class ChoiceMaker:
+    """The controller's end: it has the engine make each choice once, for all ranks."""
 
     def __init__(self, chooser: Chooser) -> None:
         self._chooser = chooser
@@ -30,7 +31,8 @@ class Dealer:
     def __len__(self) -> int:
         return len(self._made)
 
-    def deal(self, draw: Draw) -> Choices:
+    def answer(self, draw: Draw) -> Choices:
+        """Return the choices from the asked position on, making a new one if none is there."""
         if draw.position == len(self._made) and self._stop is None:
             try:
                 self._follow(draw.spans)
@@ -42,7 +44,8 @@ class Dealer:
                 self._stop = stop
         return Choices(self._made[draw.position :])
 
-    def finish(self, reports: Iterable[Drawn]) -> None:
+    def finish(self, reports: Iterable[ExampleEnded]) -> None:
+        """Pass on to the engine what the ranks observed, or raise if it had ended the example."""
         if self._stop is not None:
             raise self._stop
         spans: list[int] = []
@@ -56,8 +59,8 @@ class Dealer:
             self._chooser.span(event)
 
 
-class Follower:
-    """A rank's end."""
+class ChoiceTaker:
+    """A rank's end: it asks for choices, and checks that they answer its own questions."""
 
     def __init__(self, ask: Callable[[Draw], Choices]) -> None:
         self._ask = ask
@@ -66,9 +69,11 @@ class Follower:
         self.spans: list[int] = []
 
     def span(self, event: int) -> None:
+        """Note that a span opens or closes, to be sent with the next question."""
         self.spans.append(event)
 
     def choose(self, question: dict[str, Any]) -> Any:
+        """Return the next choice, or None if the example is over."""
         __tracebackhide__ = True
         text = codec.dumps(question)
         if not self._ahead:

@@ -10,13 +10,13 @@ from hypothesis.database import DirectoryBasedExampleDatabase
 
 from pytest_ddp._compat import hypothesis as compat
 from pytest_ddp._compat.pytest import original_function
-from pytest_ddp._protocol.messages import Property
+from pytest_ddp._protocol.replies import PropertyReached
 
 _PLAIN_SETTINGS = ("max_examples", "derandomize", "print_blob", "backend")
 
 
-def describe(call: compat.Invocation) -> Property:
-    """In a rank."""
+def describe(call: compat.Invocation) -> PropertyReached:
+    """Describe, in a rank, the property that it has reached."""
     own = call.settings
     folder = getattr(own.database, "path", "")
     fields = {
@@ -27,7 +27,7 @@ def describe(call: compat.Invocation) -> Property:
         "database": None if own.database is None else str(folder),
     }
     explicit = [errors is not None for errors in call.expected_errors]
-    return Property(
+    return PropertyReached(
         call.name,
         explicit if Phase.explicit in own.phases else [],
         fields,
@@ -35,33 +35,34 @@ def describe(call: compat.Invocation) -> Property:
     )
 
 
-def is_verbose(wanted: Property) -> bool:
-    return wanted.settings["verbosity"] in ("verbose", "debug")
+def is_verbose(reached: PropertyReached) -> bool:
+    return reached.settings["verbosity"] in ("verbose", "debug")
 
 
 def search(
     item: pytest.Item,
-    wanted: Property,
+    reached: PropertyReached,
     identity: str,
     run_example: Callable[[compat.Chooser], None],
-    remark: Callable[[str], None],
+    report: Callable[[str], None],
 ) -> None:
-    """Raises as a `@given` function does."""
-    chosen = _settings(wanted.settings, compat.own_settings(original_function(item)))
+    """Run the engine over `run_example`, and raise as a `@given` function does."""
+    chosen = _settings(reached.settings, compat.own_settings(original_function(item)))
     if not {Phase.reuse, Phase.generate} & set(chosen.phases):
         return
 
     def stand_in(data: Any) -> None:
         run_example(compat.Chooser(data))
 
-    stand_in.__name__ = stand_in.__qualname__ = wanted.name
+    stand_in.__name__ = stand_in.__qualname__ = reached.name
     compat.set_identity(stand_in, identity)
     test = chosen(given(st.data())(stand_in))
-    with compat.reporting_to(item, remark):
-        (test if wanted.seed is None else seed(wanted.seed)(test))()
+    with compat.reporting_to(item, report):
+        (test if reached.seed is None else seed(reached.seed)(test))()
 
 
 def _settings(fields: dict[str, Any], parent: settings | None) -> settings:
+    """Rebuild the rank's settings, without what cannot work across processes."""
     changes = {name: fields[name] for name in _PLAIN_SETTINGS}
     if (folder := fields["database"]) != "":  # Other kinds of database come from `parent`.
         changes["database"] = folder and DirectoryBasedExampleDatabase(folder)

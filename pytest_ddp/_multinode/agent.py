@@ -14,7 +14,9 @@ from pytest_ddp._multinode.tunnel import Tunnel, TunnelLost
 from pytest_ddp._process.client import Child
 from pytest_ddp._process.sources import Source
 from pytest_ddp._protocol.channel import Channel
-from pytest_ddp._protocol.messages import Beat, Carry, Dial, Exited, Finish, Message, Signal, Start
+from pytest_ddp._protocol.cluster import Finish, Heartbeat, OpenRelay, StreamData
+from pytest_ddp._protocol.encoding import Message
+from pytest_ddp._protocol.processes import Exited, Signal, Start
 from pytest_ddp._protocol.streams import RankFds, Stream
 
 _TICK = 0.02
@@ -40,7 +42,7 @@ class Agent:
 
     def serve(self, channel: Channel, patience: float) -> int:
         """Returns the run's exit code. Process 0 may need `patience` for the others to come."""
-        if not isinstance(await_message(channel, patience), Beat):
+        if not isinstance(await_message(channel, patience), Heartbeat):
             raise TunnelLost("it closed the connection, or never began")
         self._tunnel = tunnel = Tunnel(channel)
         try:
@@ -62,11 +64,11 @@ class Agent:
                 list(self._tunnel.receive(self._tunnel.wait([], _IDLE_TICK)))
 
     def _turn(self) -> Iterable[Message]:
-        tunnel, launcher = self._tunnel, self._source.launcher
-        others = launcher.channel.fileno(), self._relay.fileno()
+        tunnel, server = self._tunnel, self._source.server
+        others = server.channel.fileno(), self._relay.fileno()
         ready = tunnel.wait(others, _TICK if self._ranks else _IDLE_TICK)
-        if not launcher.check():
-            raise TunnelLost("the keeper of this process's rank was killed")
+        if not server.check():
+            raise TunnelLost("the fork server of this process's rank was killed")
         for name in tunnel.readable(ready):
             tunnel.forward(name, first=self._send_files)  # What a rank wrote before it spoke.
         if not tunnel.congested:
@@ -81,7 +83,7 @@ class Agent:
         if isinstance(message, Start):
             self._start(message)
         elif isinstance(message, Signal) and message.token in self._ranks:
-            self._source.launcher.signal(
+            self._source.server.signal(
                 self._ranks[message.token].child, message.number, message.after
             )
 
@@ -97,7 +99,7 @@ class Agent:
                 files[name] = Stream()
                 fds.append(os.dup(files[name].fd))
         environ = rank_environ(source.environ or {}, request.environ, self._rank)
-        child = source.launcher.start(source.command, environ, source.cwd, fds)
+        child = source.server.start(source.command, environ, source.cwd, fds)
         self._ranks[request.token] = _Rank(child, files)
         for fd in fds:
             os.close(fd)
@@ -106,7 +108,7 @@ class Agent:
         for rank in self._ranks.values():
             for name, stream in rank.files.items():
                 for chunk in stream.chunks():
-                    self._tunnel.send(Carry(name, chunk))
+                    self._tunnel.send(StreamData(name, chunk))
 
     def _report_exit(self, token: str) -> None:
         self._send_files()
@@ -121,5 +123,5 @@ class Agent:
     def _dial(self) -> None:
         name, connection = f"relay {next(self._dials)}", self._relay.accept()[0]
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._tunnel.send(Dial(name))
+        self._tunnel.send(OpenRelay(name))
         self._tunnel.attach(name, connection)

@@ -13,7 +13,9 @@ from dataclasses import replace
 from pytest_ddp._common import linux
 from pytest_ddp._multinode.tunnel import Tunnel, TunnelLost
 from pytest_ddp._protocol.channel import Channel
-from pytest_ddp._protocol.messages import Carry, Dial, Exited, Finish, Forward, Message, Start
+from pytest_ddp._protocol.cluster import Finish, OpenRelay, RelayTo, StreamData
+from pytest_ddp._protocol.encoding import Message
+from pytest_ddp._protocol.processes import Exited, Start
 
 _TICK = 0.5
 _DIAL_TIMEOUT = 10.0
@@ -53,7 +55,7 @@ class Bridge:
             self._from_agent(message)
 
     def _from_controller(self, message: Message) -> None:
-        if isinstance(message, Forward):
+        if isinstance(message, RelayTo):
             self._port = message.port
             return
         if isinstance(message, Start):
@@ -73,12 +75,12 @@ class Bridge:
                 self._files[name] = fd
 
     def _from_agent(self, message: Message) -> None:
-        if isinstance(message, Carry) and message.name in self._files:
+        if isinstance(message, StreamData) and message.name in self._files:
             os.write(self._files[message.name], message.payload)
         elif isinstance(message, Finish):  # The agent has the exit code.
             self._finished = True
             self._controller.stop_sending()
-        elif isinstance(message, Dial):
+        elif isinstance(message, OpenRelay):
             self._dial(message.name)
         elif isinstance(message, Exited):
             for name in self._names.pop(message.token):
@@ -93,7 +95,7 @@ class Bridge:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._tunnel.attach(name, connection)
             return
-        self._tunnel.send(Carry(name))
+        self._tunnel.send(StreamData(name))
 
 
 def main(*fds: str) -> None:

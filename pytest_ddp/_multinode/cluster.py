@@ -15,32 +15,32 @@ from pytest_ddp._process.assignments import RankAssignment, launched_assignments
 from pytest_ddp._process.client import ForkServerClient, python_command
 from pytest_ddp._process.sources import Source, Sources
 from pytest_ddp._protocol.channel import Channel
-from pytest_ddp._protocol.messages import Finish, Forward, Hello, Ready, Welcome
+from pytest_ddp._protocol.cluster import Finish, Hello, Ready, RelayTo, Welcome
 
 _READY_TIMEOUT = 30.0
 _FINISH_TIMEOUT = 10.0
 
 
 class Cluster:
-    def __init__(self, meeting: Handshake, own: Sources) -> None:
-        self._meeting = meeting
+    def __init__(self, handshake: Handshake, own: Sources) -> None:
+        self._handshake = handshake
         self._own = own
-        self.size = meeting.launch.size
-        self.on_loopback = meeting.on_loopback
-        self.host = "127.0.0.1" if self.on_loopback else meeting.host
+        self.size = handshake.launch.size
+        self.on_loopback = handshake.on_loopback
+        self.host = "127.0.0.1" if self.on_loopback else handshake.host
         self._hellos: dict[int, Hello] = {}
         self._interface = ""
         self._bridge: subprocess.Popen[bytes] | None = None
         #: For the ranks from 1 up.
         self.sources: list[Source] = []
         #: The processes that cannot see this one's temporary folder.
-        self.apart: set[int] = set()
+        self.unshared: set[int] = set()
 
     @property
     def description(self) -> str:
         count = len(set(self._nodes))
         nodes = f"{count} node{'s' * (count > 1)}"
-        return f"{self.size} processes of {self._meeting.launch.launcher} on {nodes}"
+        return f"{self.size} processes of {self._handshake.launch.launcher} on {nodes}"
 
     def assemble(self) -> None:
         """Wait for every agent. Those that came are told how the run ends, even if some did not."""
@@ -50,11 +50,11 @@ class Cluster:
                 self._gather(Welcome(probe.name), channels)
         finally:
             self._start_bridge(dict(sorted(channels.items())))
-            self._meeting.hang_up()
+            self._handshake.hang_up()
         if missing := [rank for rank in range(1, self.size) if rank not in channels]:
             raise HandshakeError(
-                f"process {', '.join(map(str, missing))} of {self._meeting.launch.launcher}'s "
-                f"{self.size} did not join within {self._meeting.patience:g} s. All must run the "
+                f"process {', '.join(map(str, missing))} of {self._handshake.launch.launcher}'s "
+                f"{self.size} did not join within {self._handshake.patience:g} s. All must run the "
                 "same pytest command and collect the same tests; if they are only slow, raise "
                 "--ddp-node-wait; if each should run on its own, pass --ddp-launcher=none"
             )
@@ -78,7 +78,7 @@ class Cluster:
         versions = [own.nccl, *(tuple(self._hellos[rank].nccl) for rank in range(1, size))]
         return Inventory(tuple(dict.fromkeys(gpus)), min(versions))
 
-    def seats(self, size: int, *, on_gpus: bool) -> list[RankAssignment]:
+    def assignments(self, size: int, *, on_gpus: bool) -> list[RankAssignment]:
         return launched_assignments(self._nodes[:size], self._visible[:size] if on_gpus else [])
 
     def rendezvous(self, rank: int, port: int) -> dict[str, str]:
@@ -89,13 +89,13 @@ class Cluster:
             variables["GLOO_SOCKET_IFNAME"] = interface
         return variables | {"TORCHELASTIC_USE_AGENT_STORE": "False"}
 
-    def forward(self, port: int) -> None:
+    def relay_to(self, port: int) -> None:
         for source in self.sources:
-            source.launcher.channel.send(Forward(port))
+            source.server.channel.send(RelayTo(port))
 
     def losses(self) -> str:
         """Empty while every agent is there."""
-        lost = [n for n, source in enumerate(self.sources, 1) if not source.launcher.check()]
+        lost = [n for n, source in enumerate(self.sources, 1) if not source.server.check()]
         names = " and ".join(map(self._name, lost))
         return f"ddp: lost {names}, so the run cannot go on" if lost else ""
 
@@ -105,17 +105,17 @@ class Cluster:
         A launcher kills the others once one has failed, and this one may have exit handlers.
         """
         for source in self.sources:
-            source.launcher.channel.send(Finish(code))
+            source.server.channel.send(Finish(code))
         deadline = time.monotonic() + _FINISH_TIMEOUT
         while self.sources:
-            launcher = self.sources.pop().launcher
-            launcher.wait_until(lambda: False, deadline - time.monotonic())
-            launcher.close()
+            server = self.sources.pop().server
+            server.wait_until(lambda: False, deadline - time.monotonic())
+            server.close()
 
     @property
     def _nodes(self) -> list[str]:
         return [
-            self._meeting.launch.node,
+            self._handshake.launch.node,
             *(self._hellos[rank].node for rank in sorted(self._hellos)),
         ]
 
@@ -127,12 +127,12 @@ class Cluster:
         return f"process {rank} on {self._hellos[rank].node}"
 
     def _gather(self, welcome: Welcome, channels: dict[int, Channel]) -> None:
-        for hello, channel in self._meeting.greet(welcome):
+        for hello, channel in self._handshake.greet(welcome):
             ready = await_message(channel, _READY_TIMEOUT)
             if isinstance(ready, Ready) and 0 < hello.rank < self.size:
                 self._hellos[hello.rank], channels[hello.rank] = hello, channel
                 self._interface = self._interface or interface_of(channel.own_address)
-                self.apart |= set() if ready.sees_probe else {hello.rank}
+                self.unshared |= set() if ready.sees_probe else {hello.rank}
             if len(channels) == self.size - 1:
                 return
 
@@ -140,12 +140,12 @@ class Cluster:
         with ExitStack() as stack:
             fds = []
             for rank, channel in channels.items():
-                launcher, hello = ForkServerClient(), self._hellos[rank]
-                theirs = launcher.hand_over(f"was lost with {self._name(rank)}")
+                server, hello = ForkServerClient(), self._hellos[rank]
+                theirs = server.hand_over(f"was lost with {self._name(rank)}")
                 fds += [stack.enter_context(theirs).fileno(), channel.fileno()]
                 base = Path(hello.basetemp) if hello.basetemp else None
                 self.sources.append(
-                    Source(launcher, None, None, "", hello.args, base, hello.relay_port)
+                    Source(server, None, None, "", hello.args, base, hello.relay_port)
                 )
             self._bridge = subprocess.Popen(
                 python_command("pytest_ddp._multinode.bridge", *map(str, fds)),

@@ -20,7 +20,8 @@ import psutil
 from pytest_ddp._config.launch import Launch
 from pytest_ddp._process.rendezvous import listen
 from pytest_ddp._protocol.channel import Channel
-from pytest_ddp._protocol.messages import Hello, Message, Welcome
+from pytest_ddp._protocol.cluster import Hello, Welcome
+from pytest_ddp._protocol.encoding import Message
 
 #: Below the range from which Linux picks the ports of outgoing connections.
 _PORTS = range(20000, 32000)

@@ -21,7 +21,7 @@ from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config import markers
 from pytest_ddp._config.keys import OPTIONS, file_key, item_key
 from pytest_ddp._config.launch import Launch
-from pytest_ddp._protocol.messages import Hello, Ready
+from pytest_ddp._protocol.cluster import Hello, Ready
 
 if TYPE_CHECKING:
     from pytest_ddp._multinode.cluster import Cluster
@@ -104,8 +104,8 @@ class LaunchedSession:
 
         controller, option = _roles.controller(session), self._config.option
         _roles.start_template(session, controller.sources)
-        meeting = Handshake(self._launch, self._config.stash[OPTIONS].node_wait)
-        self._cluster = Cluster(meeting, controller.sources)
+        handshake = Handshake(self._launch, self._config.stash[OPTIONS].node_wait)
+        self._cluster = Cluster(handshake, controller.sources)
         self._cluster.assemble()
         if not self._errors or option.continue_on_collection_errors:
             narrowed = getattr(option, "lf", False)
@@ -139,9 +139,9 @@ class LaunchedSession:
 
         launch, source = self._launch, sources.best()
         relay = socket.create_server(("127.0.0.1", 0))
-        meeting = Handshake(launch, self._config.stash[OPTIONS].node_wait + _MARGIN)
+        handshake = Handshake(launch, self._config.stash[OPTIONS].node_wait + _MARGIN)
         hello = Hello(
-            token=meeting.token,
+            token=handshake.token,
             rank=launch.rank,
             node=launch.node,
             tests=self._collected(session),
@@ -152,10 +152,10 @@ class LaunchedSession:
             basetemp=str(source.basetemp) if source.basetemp else None,
             relay_port=relay.getsockname()[1],
         )
-        welcome, channel = meeting.call(hello)
+        welcome, channel = handshake.call(hello)
         channel.send(Ready(os.path.exists(welcome.probe)))
         try:
-            return Agent(source, launch.rank, relay).serve(channel, meeting.patience)
+            return Agent(source, launch.rank, relay).serve(channel, handshake.patience)
         except TunnelLost as error:
             raise TunnelLost(f"it has lost process 0, since {error}") from None
 

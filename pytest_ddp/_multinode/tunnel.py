@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable, Iterable
 
 from pytest_ddp._protocol.channel import SEND_TIMEOUT, Channel
-from pytest_ddp._protocol.messages import Beat, Carry, Message
+from pytest_ddp._protocol.cluster import Heartbeat, StreamData
+from pytest_ddp._protocol.encoding import Message
 
 #: How long the other end may be silent before it counts as lost.
 SILENCE = 30.0
@@ -33,7 +34,7 @@ class Tunnel:
         self._sockets: dict[str, socket.socket] = {}
         self._outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="pytest-ddp tunnel", daemon=True)
-        self.send(Beat())
+        self.send(Heartbeat())
         self._writer.start()
 
     @property
@@ -70,7 +71,7 @@ class Tunnel:
         with contextlib.suppress(OSError):
             data = self._sockets[name].recv(_CHUNK)
         first()
-        self.send(Carry(name, data))
+        self.send(StreamData(name, data))
         if not data:
             self.detach(name)
 
@@ -88,9 +89,9 @@ class Tunnel:
             self._heard = time.monotonic()
         while channel.inbox:
             message = channel.inbox.popleft()
-            if isinstance(message, Carry) and message.name in self._sockets:
+            if isinstance(message, StreamData) and message.name in self._sockets:
                 self._deliver(message)
-            elif not isinstance(message, Beat):
+            elif not isinstance(message, Heartbeat):
                 yield message
         if channel.at_eof:
             raise TunnelLost("it closed the connection")
@@ -108,7 +109,7 @@ class Tunnel:
             self.detach(name)
         self._channel.close()
 
-    def _deliver(self, message: Carry) -> None:
+    def _deliver(self, message: StreamData) -> None:
         if not message.payload:
             self.detach(message.name)
             return
@@ -120,7 +121,7 @@ class Tunnel:
             try:
                 message = self._outbox.get(timeout=self._silence / _BEATS_PER_SILENCE)
             except queue.Empty:
-                message = Beat()
+                message = Heartbeat()
             if message is None or not self._channel.send(message):
                 self._channel.stop_sending()
                 return

@@ -1,78 +1,165 @@
-"""What a rank records about its communication, and the journal that carries it.
+"""The events that an observer writes about its process.
 
-The journal has one line per event:
+Each has a `time`, in nanoseconds since the epoch. A `serial` counts the calls of one process, from
+1. A `thread` is `MAIN_THREAD`, or the kernel's id of another thread.
 
-    D7 {...}   call 7 is defined, or defined anew
-    ?7         call 7 is about to be made; counts only if the rank dies right there
-    7          call 7 was made
-    W12, W*    the rank waits for its 12th call, or for one that it cannot tell
-    R          the rank runs again
-    T          the rank has ended its step, but threads of its own live on
-    X          the rank joined another world, so the records no longer pair up
+A blocking all_reduce on Gloo gives `CallBegan`, `CallReturned`, `WaitBegan` and `WaitEnded`. On
+NCCL it only joins a stream, and gives `CallBegan`, `CallReturned` and `StreamWaits`.
 """
 
-import json
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
+
+from pytest_ddp._observe.calls import Call, Model
+
+MAIN_THREAD = 0
+
+#: What a thread has done since the sample before:
+#:   running    it has run, or is ready to, and has got on in its Python code
+#:   spinning   it has run, or is ready to, but is still inside the same native function
+#:   asleep     it has not run at all
+#:   locked     it has not run at all, and sleeps on a lock that only its own process can free
+Activity = Literal["running", "spinning", "asleep", "locked"]
 
 
-class Shape(NamedTuple):
-    dtype: str
-    dims: tuple[int, ...]
+class StepBegan(NamedTuple):
+    """The process has begun a piece of work that all ranks know by the number `step`."""
+
+    time: int
+    step: int
 
 
-#: The tensors that pass from one rank to another in a call.
-Payload = tuple[Shape, ...]
+class StepEnded(NamedTuple):
+    """The main thread will make no further call in this step. Other threads may."""
+
+    time: int
 
 
-class GroupId(NamedTuple):
-    name: str
-    #: Global ranks, in the order of their ranks in the group.
-    members: tuple[int, ...]
+class CallBegan(NamedTuple):
+    """A thread is about to make a call, which torch may yet refuse."""
 
-
-@dataclass(frozen=True, eq=False)
-class Call:
-    """One call of a collective, or of send or recv."""
-
-    kind: str
-    group: GroupId
-    #: What goes to each member; one entry if all get the same, none if nothing is sent.
-    gives: tuple[Payload, ...] = ()
-    #: Likewise, what is expected from each member.
-    takes: tuple[Payload, ...] = ()
-    reduce_op: str = ""
-    #: The global rank of the root, or of the other end of a send or recv. None for any source.
-    peer: int | None = None
+    time: int
+    thread: int
+    serial: int
+    call: Call
     tag: int = 0
-    #: The user's file and line.
-    place: str = ""
-    #: What the user called, if not the collective itself.
-    via: str = ""
-    #: Made by a thread other than the test's.
-    background: bool = False
-    #: The exception that was on its way out, as in a `finally` block.
-    handling: str = ""
-
-    @property
-    def is_point_to_point(self) -> bool:
-        return self.kind in ("send", "recv")
-
-    def to_json(self) -> str:
-        return _encode(vars(self))
-
-    @classmethod
-    def from_json(cls, text: bytes) -> "Call":
-        fields = _decode(text.decode())
-        name, members = fields["group"]
-        fields["group"] = GroupId(name, tuple(members))
-        for side in ("gives", "takes"):
-            fields[side] = tuple(map(_payload, fields[side]))
-        return cls(**fields)
+    model: Model | None = None
 
 
-_encode, _decode = json.JSONEncoder().encode, json.JSONDecoder().decode
+class CallReturned(NamedTuple):
+    """The backend has accepted the call. As a rule it has not completed it yet."""
+
+    time: int
+    serial: int
 
 
-def _payload(shapes: list[Any]) -> Payload:
-    return tuple(Shape(dtype, tuple(dims)) for dtype, dims in shapes)
+class CallRefused(NamedTuple):
+    """The call raised before it reached another rank, and so was never made."""
+
+    time: int
+    serial: int
+
+
+class CallFailed(NamedTuple):
+    """A call that was made has raised, or a wait for it has."""
+
+    time: int
+    serial: int
+    error: str
+    #: False if only the wait gave up, and the call can still complete.
+    final: bool = True
+
+
+class CallExpired(NamedTuple):
+    """The timeout has passed of a call that native code waited for, whose errors go unseen."""
+
+    time: int
+    serial: int
+
+
+class MessagePassed(NamedTuple):
+    """A send or a recv has completed."""
+
+    time: int
+    serial: int
+    #: For a recv from any source, the global rank that the message came from.
+    source: int | None = None
+
+
+class WaitBegan(NamedTuple):
+    """A thread begins to wait until all of these calls have completed."""
+
+    time: int
+    thread: int
+    serials: tuple[int, ...]
+    #: The wait is inside the call itself, where the thread may poll and never sleep.
+    inside_call: bool = False
+
+
+class WaitEnded(NamedTuple):
+    """The thread's innermost wait has returned or raised."""
+
+    time: int
+    thread: int
+
+
+class StreamWaits(NamedTuple):
+    """What is queued on this stream from now on starts only once that call has completed."""
+
+    time: int
+    stream: int
+    serial: int
+
+
+class ReductionPrepared(NamedTuple):
+    """A DDP model has run its forward pass, and expects the backward pass to reduce gradients."""
+
+    time: int
+
+
+class ThreadSample(NamedTuple):
+    """What one thread that may run the user's code was doing."""
+
+    thread: int
+    name: str
+    activity: Activity
+    #: Calls that it waits for in native code, where no `WaitBegan` can be written.
+    native_waits: tuple[int, ...] = ()
+    #: Those are one call, which has not returned yet.
+    inside_call: bool = False
+    #: The seconds after which its wait gives up by itself; None if it never does.
+    gives_up_in: float | None = None
+    #: The step in which it was started.
+    started_in: int = 0
+
+
+class ThreadsSampled(NamedTuple):
+    """A look at the process's threads. Once a step has ended, the main thread is left out."""
+
+    time: int
+    threads: tuple[ThreadSample, ...]
+    #: No thread of the process has run since the last look, native threads included.
+    quiet: bool = False
+
+
+class RecordingStopped(NamedTuple):
+    """The calls of this process can no longer be paired with those of the others."""
+
+    time: int
+
+
+Event = (
+    StepBegan
+    | StepEnded
+    | CallBegan
+    | CallReturned
+    | CallRefused
+    | CallFailed
+    | CallExpired
+    | MessagePassed
+    | WaitBegan
+    | WaitEnded
+    | StreamWaits
+    | ReductionPrepared
+    | ThreadsSampled
+    | RecordingStopped
+)

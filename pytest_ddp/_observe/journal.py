@@ -1,57 +1,175 @@
-"""Writing the journal that `core.collectives.records` describes.
+"""The journal: a file in which a process writes its events, one to a line, for another to read.
 
-Each line is one write to a file, so that it is there even if Gloo aborts the process.
+The events of every call have short forms, since a loop may make a million calls:
+
+    D7 {...}              number 7 now stands for this `Call` or `Model`
+    C time thread serial call tag model
+    R time serial
+    W time thread serial
+    E time thread
+
+Any other event is a JSON list that begins with the name of its type. The format is private to one
+run, and has no version.
 """
 
+import itertools
 import threading
-from collections.abc import Callable, Hashable
+import time
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from json import JSONDecoder, JSONEncoder
 from os import write
+from typing import Any, get_args
 
-from pytest_ddp._observe.events import Call
+from pytest_ddp._common.stacks import Frame
+from pytest_ddp._observe import events
+from pytest_ddp._observe.calls import BuildOrder, Call, GroupId, Model, TensorSpec
 
+#: The numbers of definitions are used again in rotation, which bounds the reader's memory.
 _MAX_DEFINITIONS = 4096
+_NO_MODEL = -1
+_EVENT_TYPES = {kind.__name__: kind for kind in get_args(events.Event)}
+# Bound once, since a test may patch the json and time modules.
+_encode, _decode = JSONEncoder(separators=(",", ":")).encode, JSONDecoder().decode
+monotonic_ns = partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)
+_EPOCH_OFFSET = time.time_ns() - monotonic_ns()
 
 
-class Journal:
+def now() -> int:
+    """Return the time for an event. It never runs backwards, even if the system's clock is set."""
+    return monotonic_ns() + _EPOCH_OFFSET
+
+
+class JournalWriter:
+    """Writes events from any thread.
+
+    Calls go to the file at once, so that they are there even if Gloo aborts the process. Waits stay
+    in a buffer until the next write or `flush`.
+    """
+
     def __init__(self, fd: int) -> None:
-        self._fd = fd
-        self._lock = threading.RLock()
-        self._lines: dict[Hashable, bytes] = {}
-        self._defined = 0
-        #: How many calls were confirmed.
-        self.serial = 0
-        self._state = b"R\n"
+        self._fd: int | None = fd
+        self._buffer: list[bytes] = []
+        self._lock = threading.RLock()  # A signal handler may make a call in the midst of another.
+        self._numbers: dict[Hashable, int] = {}
+        self._counter = itertools.count()
 
-    def define(self, key: Hashable, describe: Callable[[], Call]) -> bytes:
-        """The line that stands for a call. Most calls repeat, so `describe` seldom runs."""
-        line = self._lines.get(key)
-        if line is None:
-            text = describe().to_json().encode()
-            with self._lock:
-                number = self._defined % _MAX_DEFINITIONS
-                self._defined += 1
-                if len(self._lines) >= _MAX_DEFINITIONS // 2:
-                    self._lines.clear()  # Long before a number is used again.
-                line = self._lines[key] = b"%d\n" % number
-                write(self._fd, b"D%d %s\n" % (number, text))
-        return line
+    def number_of(self, key: Hashable) -> int | None:
+        """Return the number that was defined under `key`, if it is still known."""
+        return self._numbers.get(key)
 
-    def announce(self, line: bytes) -> None:
-        write(self._fd, b"?" + line)
-
-    def confirm(self, line: bytes) -> int:
+    def define(self, key: Hashable, value: Call | Model) -> int:
+        """Give `value` a number by which later events can refer to it."""
+        text = _encode(vars(value) if isinstance(value, Call) else value).encode()
         with self._lock:
-            write(self._fd, line)
-            self.serial += 1
-            self._state = b"R\n"
-            return self.serial
+            if len(self._numbers) >= _MAX_DEFINITIONS // 2:
+                self._numbers.clear()  # Long before a number is used again.
+            number = next(self._counter) % _MAX_DEFINITIONS
+            self._buffer.append(b"D%d %s\n" % (number, text))
+            self._numbers[key] = number
+        return number
 
-    def set_state(self, state: bytes, *, as_of: int) -> None:
-        """Ignored if calls were made since number `as_of`, when the state was seen."""
+    def call_began(
+        self, at: int, thread: int, serial: int, call: int, tag: int, model: Model | None
+    ) -> None:
+        """Write a `CallBegan` for the call that was defined as number `call`."""
+        number = _NO_MODEL if model is None else self._numbers.get(model)
+        if number is None:
+            assert model is not None
+            number = self.define(model, model)
+        self._buffer.append(b"C %d %d %d %d %d %d\n" % (at, thread, serial, call, tag, number))
+        self.flush()
+
+    def call_returned(self, serial: int) -> None:
+        self._buffer.append(b"R %d %d\n" % (now(), serial))
+        self.flush()
+
+    def wait_began(self, at: int, thread: int, serial: int) -> None:
+        """Buffer a `WaitBegan` for one call."""
+        self._buffer.append(b"W %d %d %d\n" % (at, thread, serial))
+
+    def wait_ended(self, thread: int) -> None:
+        self._buffer.append(b"E %d %d\n" % (now(), thread))
+
+    def add(self, event: events.Event) -> None:
+        """Buffer any event but a `CallBegan`."""
+        self._buffer.append(_encode([type(event).__name__, *event]).encode() + b"\n")
+
+    def write(self, event: events.Event) -> None:
+        """Like `add`, but at once."""
+        self.add(event)
+        self.flush()
+
+    def flush(self) -> None:
         with self._lock:
-            if as_of == self.serial and state != self._state:
-                self._state = state
-                write(self._fd, state)
+            if lines := self._buffer[:]:
+                del self._buffer[: len(lines)]
+                if self._fd is not None:
+                    write(self._fd, b"".join(lines))
 
-    def note(self, line: bytes) -> None:
-        write(self._fd, line)
+    def disown(self) -> None:
+        """In a fork of the writing process, drop every event from now on."""
+        self._fd, self._lock = None, threading.RLock()  # Another thread may have held the old one.
+
+
+class JournalReader:
+    """Turns the lines of one process's journal back into events."""
+
+    def __init__(self) -> None:
+        self._defined: dict[bytes, Any] = {b"%d" % _NO_MODEL: None}
+
+    def read(self, lines: bytes) -> Iterator[events.Event]:
+        """Yield the events in the next whole lines of the journal."""
+        defined = self._defined
+        for line in lines.splitlines():
+            code = line[:1]
+            if code == b"C":
+                _, at, thread, serial, call, tag, model = line.split()
+                fields = int(at), int(thread), int(serial), defined[call], int(tag), defined[model]
+                yield _new(events.CallBegan, fields)
+            elif code == b"R":
+                _, at, serial = line.split()
+                yield _new(events.CallReturned, (int(at), int(serial)))
+            elif code == b"W":
+                _, at, thread, serial = line.split()
+                yield _new(events.WaitBegan, (int(at), int(thread), (int(serial),), False))
+            elif code == b"E":
+                _, at, thread = line.split()
+                yield _new(events.WaitEnded, (int(at), int(thread)))
+            elif code == b"D":
+                number, _, text = line[1:].partition(b" ")
+                value = _decode(text.decode())
+                defined[number] = _call(value) if isinstance(value, dict) else _model(*value)
+            else:
+                yield _event(*_decode(line.decode()))
+
+
+#: Makes a named tuple in a third of the time that its own constructor takes.
+_new: Callable[[Any, tuple[Any, ...]], Any] = tuple.__new__
+
+
+def _event(name: str, *fields: Any) -> events.Event:
+    event: events.Event = _EVENT_TYPES[name](*map(_as_tuples, fields))
+    if isinstance(event, events.ThreadsSampled):
+        return event._replace(threads=tuple(events.ThreadSample(*one) for one in event.threads))
+    return event
+
+
+def _call(fields: dict[str, Any]) -> Call:
+    fields["group"] = GroupId(*_as_tuples(fields["group"]))
+    fields["stack"] = tuple(Frame(*frame) for frame in fields["stack"])
+    fields["site"] = fields["site"] and Frame(*fields["site"])
+    for side in ("gives", "takes"):
+        fields[side] = tuple(
+            tuple(TensorSpec(dtype, tuple(dims)) for dtype, dims in payload)
+            for payload in fields[side]
+        )
+    return Call(**fields)
+
+
+def _model(kind: Any, order: list[int] | None, *names: str) -> Model:
+    return Model(kind, BuildOrder(*order) if order else None, *names)
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value

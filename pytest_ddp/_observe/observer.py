@@ -1,234 +1,237 @@
-"""Recording each call that a rank makes, and noticing when it waits for one."""
+"""The observer: it sees each call that its process makes, and writes the journal."""
 
-import inspect
+import itertools
+import os
 import sys
-import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from time import monotonic, process_time
-from types import FrameType
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from inspect import currentframe
 from typing import Any
 
-import torch.distributed as dist
-
-from pytest_ddp._analyze.explanation import DEFAULT_GROUP, GATHER_GROUP
-from pytest_ddp._common.text import first_line
-from pytest_ddp._compat import notices
-from pytest_ddp._compat.stdlib import thread_frame
-from pytest_ddp._compat.torch import dispatcher
+from pytest_ddp._compat import notices, stdlib
+from pytest_ddp._compat.torch import dispatcher, files, operators, wrappers
+from pytest_ddp._compat.torch import work as work_compat
 from pytest_ddp._compat.torch.groups import NewGroup
-from pytest_ddp._compat.torch.operators import OPERATORS, Side, peer_in_group
-from pytest_ddp._observe import callers
-from pytest_ddp._observe.events import Call, GroupId, Payload, Shape
-from pytest_ddp._observe.journal import Journal
-from pytest_ddp._process.template import users_threads
-from pytest_ddp._rank import outcomes
+from pytest_ddp._observe import callers, events, handling
+from pytest_ddp._observe.calls import GATHER_GROUP, Call, GroupId, Payload, TensorSpec
+from pytest_ddp._observe.groups import Groups, KnownGroup
+from pytest_ddp._observe.journal import JournalWriter, now
+from pytest_ddp._observe.models import Models
+from pytest_ddp._observe.sampler import Sampler
+from pytest_ddp._observe.threads import MadeCall, ThreadNotes, Threads
+from pytest_ddp._observe.waits import Waits
 
-#: The share of one core below which a process counts as idle.
-_IDLE = 0.1
-#: A wait for the GPU spins, and may be for a long kernel, so only its length gives it away.
-_GPU_PATIENCE = 2.0
+_FEATURE = "the diagnosis of collectives"
 
 
-class Recorder:
-    def __init__(self, journal: Journal, rank: int, world_size: int) -> None:
-        self._journal = journal
+class Observer:
+    """There is one in a process, and it lasts as long as the process does."""
+
+    def __init__(self, journal_fd: int, rank: int, world_size: int) -> None:
+        self._journal = JournalWriter(journal_fd)
         self._rank, self._world_size = rank, world_size
-        self._main = threading.get_ident()
-        self._groups: dict[str, GroupId | None] = {}
-        self._queued_groups: set[str] = set()
-        self._generations: Counter[str] = Counter()
-        self._last_of_main = 0
-        self._blocked_in: int | None = None
-        self._sample: tuple[object, float, float] = (None, 0.0, 0.0)
-        self._standing_since = 0.0
-        self._has_given_up = False
+        self._groups = Groups()
+        self._threads = Threads()
+        self._models = Models()
+        self._waits = Waits(self._journal, self._threads)
+        self._sampler = Sampler(self._journal, self._threads, self._waits)
+        self._serials = itertools.count(1)
+        self._recording = True
+
+    def start(self) -> None:
+        """Intercept calls and waits from now on. Call it in the main thread."""
         try:
-            dispatcher.observe(OPERATORS, self._observe)
+            dispatcher.intercept("c10d", operators.OPERATORS, self._run_operator)
+            self._waits.intercept()
         except (*notices.MOVED, RuntimeError) as error:
-            self.give_up(error)
-
-    def give_up(self, error: Exception | None = None) -> None:
-        """Tell the controller that the records prove nothing."""
-        self._journal.note(b"X\n")
-        self._has_given_up = True
-        if error is not None:
-            notices.turn_off("the diagnosis of collectives", error)
-
-    @contextmanager
-    def creating(self, new: NewGroup) -> Iterator[None]:
-        """Making a group is its first collective: Gloo waits there for every member."""
-        own_world = (new.rank, len(new.members)) == (self._rank, self._world_size)
-        if new.backend == "fake" or (new.is_default and not own_world):
-            self._journal.note(b"X\n")
-        label = DEFAULT_GROUP if new.is_default else new.name
-        self._generations[label] += 1  # Names are used again after destroy_process_group.
-        group = GroupId(f"{label}#{self._generations[label]}", new.members)
-        self._groups[new.name] = group
-        (self._queued_groups.add if "nccl" in new.backend else self._queued_groups.discard)(
-            new.name
-        )
-        if self._rank not in new.members:
-            yield
+            self.stop(error)
             return
-        with self._blocking("init_process_group" if new.is_default else "new_group", group):
-            yield
+        with notices.optional("the naming of DDP models and FSDP units in a diagnosis"):
+            wrappers.before_each_reduction(self._note_reduction)
+            self._models.follow_construction()
+        self._threads.follow_starts()
+        os.register_at_fork(after_in_child=self._leave_to_parent)
+        self._sampler.start()
 
-    def forget_groups(self) -> None:
-        self._groups.clear()
-        self._generations.clear()
+    def stop(self, error: Exception | None = None) -> None:
+        """Stop for good, and say so. `error` shows that a private API of torch's has moved."""
+        self._recording = False
+        self._journal.write(events.RecordingStopped(now()))
+        if error is not None:
+            notices.turn_off(_FEATURE, error)
 
-    def gathering(self) -> AbstractContextManager[None]:
-        return self._blocking("ddp.gather", GroupId(GATHER_GROUP, tuple(range(self._world_size))))
+    def begin_step(self, step: int) -> None:
+        """Begin a piece of work that all ranks know by this number."""
+        self._threads.step = step
+        self._models.begin_step(step)
+        self._journal.add(events.StepBegan(now(), step))
+        self._sampler.begin_step()
 
     def end_step(self) -> None:
-        self._journal.set_state(b"R\n", as_of=self._journal.serial)
-        if self._has_given_up:  # Again, since the controller may have started afresh.
-            self.give_up()
-        if threading.active_count() > 2 and users_threads():
-            self._journal.note(b"T\n")
-
-    def sample(self) -> None:
-        """Say whether the main thread has stood waiting since the last sample."""
-        serial, frame = self._journal.serial, thread_frame(self._main)
-        if frame is None:
-            return
-        where, now, cpu = (id(frame), frame.f_lasti, serial), monotonic(), process_time()
-        (earlier, then, cpu_then), self._sample = self._sample, (where, now, cpu)
-        if where != earlier:
-            self._standing_since = now
-        stood_long = self._queued_groups and now - self._standing_since > _GPU_PATIENCE
-        state = b"R\n"
-        if self._blocked_in is not None:
-            state = b"W%d\n" % self._blocked_in
-        elif where == earlier and callers.waits_for_its_last_call(frame):
-            state = b"W%d\n" % self._last_of_main
-        elif stood_long and callers.may_wait_for_the_gpu(frame):
-            state = b"W*\n"
-        elif where == earlier and cpu - cpu_then < _IDLE * (now - then):
-            state = b"W*\n" if callers.may_wait_for_a_call(frame) else state
-        self._journal.set_state(state, as_of=serial)
-
-    def _observe(self, name: str, arguments: dict[str, Any], proceed: Callable[[], Any]) -> Any:
-        __tracebackhide__ = True
-        found = None
-        try:
-            found = None if self._has_given_up else self._understand(name, arguments)
-        except notices.MOVED as error:
-            self.give_up(error)
-        if found is None:
-            return proceed()
-        group, line, queued = found
-        if name == "monitored_barrier_":
-            with self._blocking("monitored_barrier", group):
-                return proceed()
-        if queued:  # NCCL connects within a group's first call, which so may never return.
-            self._confirm(line)
-            return proceed()
-        self._journal.announce(line)
-        result = proceed()  # If it refuses the arguments, the call was never made.
-        self._confirm(line)
-        return result
-
-    def _understand(
-        self, name: str, arguments: dict[str, Any]
-    ) -> tuple[GroupId, bytes, bool] | None:
-        """The call's group, its line for the journal, and whether the backend only queues it."""
-        handle = dispatcher.unbox_group(arguments["process_group"])
-        group_name = handle.group_name
-        group = self._groups.get(group_name) or self._look_up(handle)
-        boxed, peer = arguments.get("reduce_op"), peer_in_group(arguments)
-        if group is None or (peer is not None and not 0 <= peer < len(group.members)):
-            return None  # torch refuses such a peer.
-        (kind, traffic), queued = OPERATORS[name], group_name in self._queued_groups
-        line = self._define(
-            kind,
-            group,
-            *traffic(arguments, len(group.members)),
-            "" if boxed is None else dispatcher.reduce_op_name(boxed),
-            None if peer is None else group.members[peer],
-            0 if queued else arguments.get("tag", 0),  # NCCL ignores tags.
-        )
-        return group, line, queued
+        """Say that the main thread is done, and write out all that is buffered."""
+        self._waits.end_step()
+        self._sampler.end_step()
+        if not self._recording:  # Again, since the reader may have started afresh.
+            self._journal.add(events.RecordingStopped(now()))
+        self._journal.write(events.StepEnded(now()))
 
     @contextmanager
-    def _blocking(self, kind: str, group: GroupId) -> Iterator[None]:
-        serial = self._confirm(self._define(kind, group, (), (), "", None, 0))
-        if threading.get_ident() != self._main:
-            yield
-            return
-        outer, self._blocked_in = self._blocked_in, serial
+    def owned_by(self, scope: int) -> Iterator[None]:
+        """Give the calls made and the threads started meanwhile to an owner that outlives tests."""
+        thread = self._threads.current()
+        outer, thread.scope = thread.scope, scope
         try:
             yield
         finally:
-            self._blocked_in = outer
+            thread.scope = outer
 
-    def _confirm(self, line: bytes) -> int:
-        serial = self._journal.confirm(line)
-        if threading.get_ident() == self._main:
-            self._last_of_main = serial
-        return serial
+    def creating(self, new: NewGroup) -> AbstractContextManager[None]:
+        """Record the making of a group as its first collective: it waits for every member."""
+        own_world = (new.rank, len(new.members)) == (self._rank, self._world_size)
+        if new.backend == "fake" or (new.is_default and not own_world):
+            self._journal.write(events.RecordingStopped(now()))
+        group = self._groups.add(new)
+        if self._rank not in new.members:
+            return nullcontext()
+        kind = "init_process_group" if new.is_default else "new_group"
+        return self._blocking(kind, group, new.timeout)
 
-    def _define(
+    def gathering(self) -> AbstractContextManager[None]:
+        """Record `ddp.gather`, whose group bypasses the dispatcher, as one collective."""
+        group = KnownGroup(GroupId(GATHER_GROUP, 0, tuple(range(self._world_size))))
+        return self._blocking("ddp.gather", group, None)
+
+    def forget_groups(self) -> None:
+        """Prepare for connecting anew, after every group was destroyed."""
+        self._groups.clear()
+
+    def _leave_to_parent(self) -> None:
+        """A fork of the process, such as a loader's worker, is no rank."""
+        self._recording = False
+        self._journal.disown()
+
+    def _note_reduction(self) -> None:
+        self._journal.add(events.ReductionPrepared(now()))
+
+    def _blocking(
+        self, kind: str, group: KnownGroup, timeout: float | None
+    ) -> AbstractContextManager[None]:
+        if not self._recording:
+            return nullcontext()
+        thread = self._threads.current()
+        call = MadeCall(next(self._serials), now(), thread, group, kind, "cpu", timeout)
+        self._announce(call, operators.Request(kind), self._caller(thread), None)
+        return self._waits.inside(call)
+
+    def _run_operator(
+        self, name: str, arguments: dict[str, Any], proceed: Callable[[], Any]
+    ) -> Any:
+        """Carry out one of torch's `c10d` operators, and record it."""
+        __tracebackhide__ = True
+        try:
+            call = self._begin(name, arguments) if self._recording else None
+        except notices.MOVED as error:
+            self.stop(error)
+            call = None
+        if call is None:
+            return proceed()
+        if name == "monitored_barrier_":
+            with self._waits.inside(call):
+                return proceed()
+        call.thread.calling = call
+        try:
+            result = proceed()
+        except Exception:
+            self._journal.write(events.CallRefused(now(), call.serial))
+            raise
+        finally:
+            call.thread.calling = None
+        try:
+            self._finish(call, arguments, result)
+        except notices.MOVED as error:
+            self.stop(error)
+        return result
+
+    def _begin(self, name: str, arguments: dict[str, Any]) -> MadeCall | None:
+        """Write that a call begins. Return None for one that cannot be paired with any other."""
+        group = self._groups.find(dispatcher.unbox_group(arguments["process_group"]))
+        request = None if group is None else operators.read(name, arguments, group.id.members)
+        if group is None or request is None:
+            return None
+        thread, device = self._threads.current(), operators.device_type(arguments)
+        timeout = operators.timeout(arguments)
+        call = MadeCall(next(self._serials), now(), thread, group, name, device, timeout)
+        caller, stream, tag = self._caller(thread), None, arguments.get("tag", 0)
+        if group.backend(device).queues:
+            stream, tag = work_compat.current_stream(device), 0  # NCCL ignores tags.
+        self._announce(call, request, caller, stream, tag)
+        if caller.frames:
+            self._file_for_waits(call, arguments, caller)
+        return call
+
+    def _finish(self, call: MadeCall, arguments: dict[str, Any], result: Any) -> None:
+        self._journal.call_returned(call.serial)
+        if call.group.backend(call.device).queues and not arguments.get("async_op", True):
+            stream = work_compat.current_stream(call.device)
+            self._journal.write(events.StreamWaits(now(), stream, call.serial))
+        if (work := dispatcher.unbox_work(result)) is not None:
+            self._waits.file_work(call, work)
+
+    def _file_for_waits(
+        self, call: MadeCall, arguments: dict[str, Any], caller: callers.Caller
+    ) -> None:
+        """Prepare for the waits that do not go through the call's `Work`."""
+        path = caller.frames[0].f_code.co_filename
+        if path != files.COLLECTIVES:
+            self._waits.file_results(call, operators.result_tensors(arguments))
+            if path not in files.C10D:
+                self._waits.file_native(call, caller.frames[0])
+
+    def _caller(self, thread: ThreadNotes) -> callers.Caller:
+        caller = callers.trace(currentframe())
+        if thread.native and not caller.frames:  # It is autograd's, and works for the main thread.
+            return callers.trace(stdlib.thread_frames().get(self._threads.main_ident))
+        return caller
+
+    def _announce(
         self,
-        kind: str,
-        group: GroupId,
-        gives: Side,
-        takes: Side,
-        op: str,
-        peer: int | None,
-        tag: int,
-    ) -> bytes:
-        (path, line, via), background = self._caller()
-        error = sys.exc_info()[1]
-        handling = "" if error is None else _describe(error)
-        return self._journal.define(
-            (kind, group, gives, takes, op, peer, tag, path, line, via, background, handling),
-            lambda: Call(
-                kind,
-                group,
-                _payloads(gives),
-                _payloads(takes),
-                op,
-                peer,
-                tag,
-                callers.short_place(path, line),
-                via,
-                background,
-                handling,
-            ),
-        )
-
-    def _caller(self) -> tuple[tuple[str, int, str], bool]:
-        frame: FrameType | None = inspect.currentframe()
-        found = callers.locate(frame)
-        if threading.get_ident() == self._main:
-            return found, False
-        if found[0]:
-            return found, True
-        # A thread with no Python of its own is autograd's, working for the main thread.
-        return callers.locate(thread_frame(self._main)), False
-
-    def _look_up(self, handle: dist.ProcessGroup) -> GroupId | None:
-        """For a group made some other way. One that torch does not list is left alone."""
-        name = handle.group_name
-        if name not in self._groups:
-            try:
-                self._groups[name] = GroupId(name, tuple(dist.get_process_group_ranks(handle)))
-            except (KeyError, ValueError):
-                self._groups[name] = None
-        return self._groups[name]
+        call: MadeCall,
+        request: operators.Request,
+        caller: callers.Caller,
+        stream: int | None,
+        tag: int = 0,
+    ) -> None:
+        """Write the `CallBegan`. Most calls repeat an earlier one, and reuse its description."""
+        thread, error = call.thread, sys.exc_info()[1]
+        via, model = self._models.identify(caller.frames) if caller.in_wrapper else ("", None)
+        handled = "" if error is None else handling.describe(error)
+        key = request, call.group, caller.key, via, stream, handled, thread, thread.scope
+        number = self._journal.number_of(key)
+        if number is None:
+            stack = callers.stack_of(caller)
+            described = Call(
+                kind=request.kind,
+                group=call.group.id,
+                gives=_payloads(request.gives),
+                takes=_payloads(request.takes),
+                reduce_op=request.reduce_op,
+                peer=request.peer,
+                stack=callers.without_plumbing(stack),
+                site=callers.users_frame(stack) or thread.started_at or next(iter(stack), None),
+                direct=callers.is_direct(stack),
+                via=via or callers.object_collective(stack),
+                thread_name=thread.name,
+                scope=thread.scope,
+                stream=stream,
+                handling=handled,
+                exception_escapes=error is not None and handling.escapes(error, caller.frames),
+            )
+            number = self._journal.define(key, described)
+        self._journal.call_began(call.time, thread.id, call.serial, number, tag, model)
 
 
-def _payloads(side: Side) -> tuple[Payload, ...]:
+def _payloads(side: operators.Side) -> tuple[Payload, ...]:
     return tuple(
-        tuple(Shape(str(dtype).replace("torch.", ""), tuple(dims)) for dtype, dims in payload)
+        tuple(TensorSpec(str(dtype).replace("torch.", ""), tuple(dims)) for dtype, dims in payload)
         for payload in side
     )
-
-
-def _describe(error: BaseException) -> str:
-    place = outcomes.users_place(error)
-    text = first_line(outcomes.summarize(error))
-    return f"{text} ({callers.short_place(*place)})" if place else text

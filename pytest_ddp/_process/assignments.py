@@ -31,12 +31,12 @@ def local_assignments(
     size: int, env: RankEnvironment | None, gpus: Sequence[str]
 ) -> list[RankAssignment]:
     """For ranks on this machine, which have leased `gpus`."""
-    seats = torchrun_assignments([0] * size)
+    assignments = torchrun_assignments([0] * size)
     if env is not None:
-        seats = [RankAssignment(r.rank, r.local_rank, r.node_rank, r.env) for r in env.ranks]
+        assignments = [RankAssignment(r.rank, r.local_rank, r.node_rank, r.env) for r in env.ranks]
     if gpus:
-        return [_on_gpu(seat, seats, gpus, gpus) for seat in seats]
-    return seats if env else list(map(_on_cpu, seats))
+        return [_on_gpu(assignment, assignments, gpus, gpus) for assignment in assignments]
+    return assignments if env else list(map(_on_cpu, assignments))
 
 
 def launched_gpus(visible: Sequence[Sequence[str]]) -> list[str]:
@@ -55,30 +55,38 @@ def launched_assignments(
 ) -> list[RankAssignment]:
     """For a launcher's processes on these nodes. `visible` is empty for the CPU."""
     order = list(dict.fromkeys(nodes))
-    seats = torchrun_assignments([order.index(node) for node in nodes])
+    assignments = torchrun_assignments([order.index(node) for node in nodes])
     if not (gpus := launched_gpus(visible)):
-        return list(map(_on_cpu, seats))
-    return [_on_gpu(seat, seats, gpus, own) for seat, own in zip(seats, visible, strict=True)]
+        return list(map(_on_cpu, assignments))
+    return [
+        _on_gpu(assignment, assignments, gpus, own)
+        for assignment, own in zip(assignments, visible, strict=True)
+    ]
 
 
 def sharing_variables(size: int, gpus: int) -> dict[str, str]:
     return {"NCCL_MULTI_RANK_GPU_ENABLE": "1"} if gpus < size else {}
 
 
-def _on_cpu(seat: RankAssignment) -> RankAssignment:
+def _on_cpu(assignment: RankAssignment) -> RankAssignment:
     """Without it, accelerate and transformers call every rank process 0 of 1, and say nothing."""
-    return replace(seat, variables=seat.variables | {"ACCELERATE_USE_CPU": "true"})
+    return replace(assignment, variables=assignment.variables | {"ACCELERATE_USE_CPU": "true"})
 
 
 def _on_gpu(
-    seat: RankAssignment, seats: list[RankAssignment], gpus: Sequence[str], allowed: Sequence[str]
+    assignment: RankAssignment,
+    assignments: list[RankAssignment],
+    gpus: Sequence[str],
+    allowed: Sequence[str],
 ) -> RankAssignment:
     """A rank sees its node's GPUs in order, so that `cuda:LOCAL_RANK` is its own."""
-    own = gpus[seat.rank % len(gpus)]
-    on_node = [gpus[s.rank % len(gpus)] for s in seats if s.node_rank == seat.node_rank]
+    own = gpus[assignment.rank % len(gpus)]
+    on_node = [gpus[s.rank % len(gpus)] for s in assignments if s.node_rank == assignment.node_rank]
     visible = (
         [own] if own.startswith("MIG-") else [g for g in dict.fromkeys(on_node) if g in allowed]
     )
     variables = {"CUDA_VISIBLE_DEVICES": ",".join(visible)}
-    variables |= sharing_variables(len(seats), len(set(gpus)))
-    return replace(seat, variables=seat.variables | variables, device=f"cuda:{visible.index(own)}")
+    variables |= sharing_variables(len(assignments), len(set(gpus)))
+    return replace(
+        assignment, variables=assignment.variables | variables, device=f"cuda:{visible.index(own)}"
+    )

@@ -1,4 +1,4 @@
-"""The controller's end of the keeper."""
+"""The controller's end of the server."""
 
 import itertools
 import os
@@ -17,7 +17,7 @@ from pytest_ddp._common.process_trees import kill_process_group
 from pytest_ddp._process import template
 from pytest_ddp._process.fork_server import ForkServer
 from pytest_ddp._protocol.channel import Channel
-from pytest_ddp._protocol.messages import Exited, ForkServerReady, Signal, Start, Started
+from pytest_ddp._protocol.processes import Exited, ForkServerReady, Signal, Start, Started
 
 START_TIMEOUT = 180.0
 _EXIT_TIMEOUT = 3.0
@@ -25,7 +25,7 @@ _EXIT_TIMEOUT = 3.0
 
 @dataclass(eq=False)
 class Child:
-    """A process of the keeper's."""
+    """A process of the server's."""
 
     token: str
     pid: int | None = None
@@ -44,26 +44,26 @@ def python_command(module: str, *args: str) -> list[str]:
 
 
 class ForkServerClient:
-    """Starts a keeper, and through it starts and signals children."""
+    """Starts a server, and through it starts and signals children."""
 
     def __init__(self) -> None:
-        #: A private folder on local disk, which the keeper removes.
+        #: A private folder on local disk, which the server removes.
         self.scratch = ""
-        #: What is said of a child once the keeper is gone.
-        self.loss = "ended with its parent, pytest-ddp's keeper process, which was killed"
+        #: What is said of a child once the server is gone.
+        self.loss = "ended with its parent, pytest-ddp's fork server, which was killed"
         self.fork_problem = "the template is not running"
         ours, self._theirs = socket.socketpair()
         self.channel = Channel(ours)
         self._children: dict[str, Child] = {}
         self._numbers = itertools.count()
         self._ready = False
-        self._keeper_ended: Callable[[], bool] = lambda: True
+        self._server_ended: Callable[[], bool] = lambda: True
         self._pid = 0
 
-    def spawn_keeper(self, environ: Mapping[str, str], modules: list[str], *, cuda: bool) -> None:
-        """Make the keeper a new interpreter; with `modules`, one that forks clean ranks."""
+    def spawn_server(self, environ: Mapping[str, str], modules: list[str], *, cuda: bool) -> None:
+        """Make the server a new interpreter; with `modules`, one that forks clean ranks."""
         self.scratch, fd = tempfile.mkdtemp(prefix="pytest-ddp-"), self._theirs.fileno()
-        arguments = str(fd), str(os.getpid()), self.scratch, "cuda" * cuda, *modules
+        arguments = str(fd), str(os.getpid()), self.scratch, "cuda" if cuda else "", *modules
         process = subprocess.Popen(
             python_command("pytest_ddp._process.fork_server", *arguments),
             env=environ,
@@ -71,12 +71,12 @@ class ForkServerClient:
             pass_fds=[fd],
             start_new_session=True,
         )
-        self._pid, self._keeper_ended = process.pid, lambda: process.poll() is not None
+        self._pid, self._server_ended = process.pid, lambda: process.poll() is not None
         self._theirs.close()
         self.wait_until(lambda: self._ready, START_TIMEOUT)
 
-    def fork_keeper(self, prepare: Callable[[], str], become_rank: Callable[[], object]) -> None:
-        """Make the keeper a fork of this process, so that it is a template for ranks.
+    def fork_server(self, prepare: Callable[[], str], become_rank: Callable[[], object]) -> None:
+        """Make the server a fork of this process, so that it is a template for ranks.
 
         `prepare` runs in it first, and returns what makes forked ranks unsafe, if anything.
         """
@@ -92,16 +92,16 @@ class ForkServerClient:
             try:
                 os.setsid()
                 self.channel.close()
-                keeper = ForkServer(Channel(self._theirs), controller_pid, become_rank)
-                keeper.serve(self.scratch, prepare)
+                server = ForkServer(Channel(self._theirs), controller_pid, become_rank)
+                server.serve(self.scratch, prepare)
             finally:
                 os._exit(1)
-        self._pid, self._keeper_ended = pid, lambda: _reaped(pid)
+        self._pid, self._server_ended = pid, lambda: _reaped(pid)
         self._theirs.close()
         self.wait_until(lambda: self._ready, START_TIMEOUT)
 
     def hand_over(self, loss: str) -> socket.socket:
-        """The keeper's end, for a bridge to another machine."""
+        """The server's end, for a bridge to another machine."""
         self.loss = loss
         return self._theirs
 
@@ -110,7 +110,7 @@ class ForkServerClient:
         return not self.channel.at_eof
 
     def check(self) -> bool:
-        """Hear which children have ended, and say whether the keeper still runs."""
+        """Hear which children have ended, and say whether the server still runs."""
         self.wait_until(lambda: True, 0)
         return self.alive
 
@@ -121,7 +121,7 @@ class ForkServerClient:
         child = Child(f"{self._pid}-{next(self._numbers)}")
         self._children[child.token] = child
         if not self.channel.send(Start(child.token, argv, dict(environ), cwd, len(fds)), fds):
-            self._lose_keeper()
+            self._lose_server()
         return child
 
     def signal(self, child: Child, number: int, after: float = 0.0) -> None:
@@ -129,7 +129,7 @@ class ForkServerClient:
             self.channel.send(Signal(child.token, number, after))
 
     def pump(self) -> None:
-        """Take in the keeper's news. Call it when `channel` is readable."""
+        """Take in the server's news. Call it when `channel` is readable."""
         self.channel.pump()
         while self.channel.inbox:
             message = self.channel.inbox.popleft()
@@ -140,10 +140,10 @@ class ForkServerClient:
             elif isinstance(message, Exited):
                 self._children.pop(message.token).code = message.code
         if self.channel.at_eof:
-            self._lose_keeper()
+            self._lose_server()
 
     def wait_until(self, condition: Callable[[], bool], timeout: float) -> bool:
-        """Take in news until `condition` holds, the time is up or the keeper is gone."""
+        """Take in news until `condition` holds, the time is up or the server is gone."""
         deadline = time.monotonic() + timeout
         while self.alive and self.channel.is_readable(0 if condition() else _until(deadline)):
             self.pump()
@@ -153,23 +153,23 @@ class ForkServerClient:
         return self.wait_until(lambda: all(c.code is not None for c in children), timeout)
 
     def close(self) -> None:
-        """End the keeper, which ends whatever is left."""
-        if not self._keeper_ended():
+        """End the server, which ends whatever is left."""
+        if not self._server_ended():
             os.kill(self._pid, signal.SIGTERM)
-            if not self._await_keeper():
+            if not self._await_server():
                 os.kill(self._pid, signal.SIGKILL)
-                self._await_keeper()
+                self._await_server()
         self.channel.at_eof = True
         self.channel.close()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def _await_keeper(self) -> bool:
+    def _await_server(self) -> bool:
         deadline = time.monotonic() + _EXIT_TIMEOUT
-        while not (ended := self._keeper_ended()) and time.monotonic() < deadline:
+        while not (ended := self._server_ended()) and time.monotonic() < deadline:
             time.sleep(0.002)
         return ended
 
-    def _lose_keeper(self) -> None:
+    def _lose_server(self) -> None:
         self.channel.at_eof = True
         while self._children:
             _, child = self._children.popitem()

@@ -1,4 +1,4 @@
-"""The keeper: the parent and owner of every rank, and of whatever a rank starts.
+"""The server: the parent and owner of every rank, and of whatever a rank starts.
 
 It has a session of its own, so that Ctrl-C or a kill of pytest's process group does not reach
 it and it is there to clean up. It starts no thread, because it forks.
@@ -23,7 +23,7 @@ from pytest_ddp._common.environment import replace_environ
 from pytest_ddp._common.process_trees import kill_descendants, kill_process_group, kill_tree
 from pytest_ddp._process import template
 from pytest_ddp._protocol.channel import Channel
-from pytest_ddp._protocol.messages import Exited, ForkServerReady, Signal, Start, Started
+from pytest_ddp._protocol.processes import Exited, ForkServerReady, Signal, Start, Started
 
 #: Marks a rank's descendants, so that an adopted one can be traced to its rank.
 OWNER_VARIABLE = "PYTEST_DDP_OWNER"
@@ -113,7 +113,7 @@ class ForkServer:
 
     def _run_child(self, request: Start, fds: list[int]) -> NoReturn:
         try:
-            self._leave_keeper()
+            self._leave_server()
             os.dup2(fds[0], 1)
             os.dup2(fds[1], 2)
             os.chdir(request.cwd)
@@ -132,7 +132,7 @@ class ForkServer:
         finally:
             os._exit(1)
 
-    def _leave_keeper(self) -> None:
+    def _leave_server(self) -> None:
         signal.set_wakeup_fd(-1)
         for number, handler in self._handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
@@ -190,7 +190,7 @@ def _owner(process: psutil.Process) -> str | None:
 
 
 def main(fd: str, controller_pid: str, scratch: str, cuda: str, *modules: str) -> NoReturn:
-    """The entry point of a keeper that is a new interpreter.
+    """The entry point of a server that is a new interpreter.
 
     With `modules` it is a clean template: it has loaded them, torch and none of the user's code,
     and its forks call the first one's `main`.
@@ -203,5 +203,5 @@ def main(fd: str, controller_pid: str, scratch: str, cuda: str, *modules: str) -
         for name in modules:
             importlib.import_module(name)
 
-    keeper = ForkServer(channel, int(controller_pid), lambda: sys.modules[modules[0]].main())
-    keeper.serve(scratch, lambda: template.warm_up(load) or template.probe_fork(cuda=bool(cuda)))
+    server = ForkServer(channel, int(controller_pid), lambda: sys.modules[modules[0]].main())
+    server.serve(scratch, lambda: template.warm_up(load) or template.probe_fork(cuda=bool(cuda)))

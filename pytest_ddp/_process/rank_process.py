@@ -12,13 +12,13 @@ class RankProcess:
     def __init__(
         self,
         rank: int,
-        launcher: ForkServerClient,
+        server: ForkServerClient,
         argv: list[str] | None,
         environ: Mapping[str, str],
         cwd: str,
     ) -> None:
         self.rank = rank
-        self.launcher = launcher
+        self.server = server
         self.killed = False
         self.streams = tuple(Stream() for _ in range(5))
         self.stdout, self.stderr, self.terminal, self.stacks, self.journal = self.streams
@@ -33,14 +33,14 @@ class RankProcess:
                 self.stacks.fd,
                 self.journal.fd,
             )
-            self.child = launcher.start(argv, environ, cwd, [self.stdout.fd, self.stderr.fd, *fds])
+            self.child = server.start(argv, environ, cwd, [self.stdout.fd, self.stderr.fd, *fds])
 
     @property
     def alive(self) -> bool:
         return self.child.code is None and not self.killed and not self.requests.is_closed()
 
     def signal(self, number: int, after: float = 0.0) -> None:
-        self.launcher.signal(self.child, number, after)
+        self.server.signal(self.child, number, after)
 
     def close(self) -> None:
         self.requests.close()

@@ -33,7 +33,7 @@ _RANK_BLIND = ("wandb",)
 
 @dataclass(frozen=True)
 class Source:
-    launcher: ForkServerClient
+    server: ForkServerClient
     #: None for a fork.
     command: list[str] | None
     #: None on another machine, whose agent adds its own.
@@ -46,7 +46,7 @@ class Source:
 
     def start(self, rank: int, variables: dict[str, str]) -> RankProcess:
         environ = variables if self.environ is None else rank_environ(self.environ, variables, rank)
-        return RankProcess(rank, self.launcher, self.command, environ, self.cwd)
+        return RankProcess(rank, self.server, self.command, environ, self.cwd)
 
 
 class Sources:
@@ -84,31 +84,31 @@ class Sources:
             self.description = f"collect again ({problem})"
 
     def best(self) -> Source:
-        if self._warm is not None and self._warm.launcher.check():
+        if self._warm is not None and self._warm.server.check():
             return self._warm
         return self.clean()
 
     def clean(self) -> Source:
         """A source of ranks that have imported none of the user's code."""
-        if self._clean is not None and not self._clean.launcher.check():
-            self._clean.launcher.close()
+        if self._clean is not None and not self._clean.server.check():
+            self._clean.server.close()
             self._clean = None
         if self._clean is None:
             # With one hash seed, parameters that come from a set pair up across the ranks.
             environ = {"PYTHONHASHSEED": self._hash_seed, **self._environ}
-            launcher, forks = ForkServerClient(), self._method != "spawn"
+            server, forks = ForkServerClient(), self._method != "spawn"
             modules = [*_CLEAN_MODULES, *(name for name in _RANK_BLIND if name in sys.modules)]
             cuda = bool(self.inventory.gpus)
-            launcher.spawn_keeper(rank_environ(environ, {}, 0), modules * forks, cuda=cuda)
-            command = None if forks and not launcher.fork_problem else self._spawn_command
+            server.spawn_server(rank_environ(environ, {}, 0), modules * forks, cuda=cuda)
+            command = None if forks and not server.fork_problem else self._spawn_command
             folder = str(self._config.invocation_params.dir)
-            self._clean = Source(launcher, command, environ, folder, self._args(), self.basetemp)
+            self._clean = Source(server, command, environ, folder, self._args(), self.basetemp)
         return self._clean
 
     def close(self) -> None:
         for source in (self._warm, self._clean):
             if source is not None:
-                source.launcher.close()
+                source.server.close()
         self._warm = self._clean = None
 
     def _args(self) -> list[str]:
@@ -125,9 +125,9 @@ class Sources:
             coverage.stop_inherited()
             return template.warm_up(prepare) or template.probe_fork(cuda=cuda)
 
-        launcher = ForkServerClient()
-        self._warm = Source(launcher, None, self._environ, self._cwd, None, self.basetemp)
-        launcher.fork_keeper(warm_up, become_rank)
-        if launcher.fork_problem:
+        server = ForkServerClient()
+        self._warm = Source(server, None, self._environ, self._cwd, None, self.basetemp)
+        server.fork_server(warm_up, become_rank)
+        if server.fork_problem:
             self.close()
-        return launcher.fork_problem
+        return server.fork_problem

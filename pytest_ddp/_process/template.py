@@ -12,35 +12,15 @@ from collections.abc import Callable, Collection
 from unittest.mock import patch
 
 from pytest_ddp._common import linux
-from pytest_ddp._compat.stdlib import thread_origin
+from pytest_ddp._compat.stdlib import users_threads
 
 _PROBE_TIMEOUT = 10.0
-#: Modules whose threads a rank does without: pytest's plugins, debuggers, progress bars.
-_HARMLESS_THREADS = (
-    "pytest_",
-    "_pytest",
-    "xdist",
-    "execnet",
-    "pydevd",
-    "debugpy",
-    "tqdm",
-    "native",
-)
-
-
-def users_threads() -> list[threading.Thread]:
-    """The Python threads, besides this one, that may do work for a test."""
-    return [
-        thread
-        for thread in threading.enumerate()
-        if thread is not threading.current_thread()
-        and not thread_origin(thread).startswith(_HARMLESS_THREADS)
-    ]
 
 
 def lost_threads(earlier: Collection[threading.Thread]) -> str:
     """Says which threads, started since `earlier`, a forked rank would lack."""
-    names = [thread.name for thread in users_threads() if thread not in earlier]
+    current = threading.current_thread()
+    names = [thread.name for thread in users_threads() if thread not in (*earlier, current)]
     return f"collection started threads that a fork would lose: {', '.join(names)}" * bool(names)
 
 

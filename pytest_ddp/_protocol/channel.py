@@ -8,7 +8,7 @@ import struct
 from collections import deque
 from collections.abc import Sequence
 
-from pytest_ddp._protocol.messages import Message, decode, encode
+from pytest_ddp._protocol.encoding import Message, decode, encode
 
 _SIZES = struct.Struct("!QQ")
 _CHUNK = 1 << 16

@@ -4,13 +4,9 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from pytest_ddp._common.text import first_line, name_ranks
-from pytest_ddp._protocol.messages import Outcome, Status, XfailMark
+from pytest_ddp._common.text import first_line, group_ranks, name_ranks
+from pytest_ddp._protocol.replies import RankOutcome, Status, XfailMark
 
-#: The `exception_name` of the outcome that the controller writes for a diagnosed fault.
-DIAGNOSIS = "CollectiveFault"
-#: Those of a "skipped" example: `assume` turned it down, or it failed as its `xfail` expects.
-REJECTED, EXPECTED = "RejectedExample", "ExpectedFailure"
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 
 
@@ -19,23 +15,21 @@ class Cause:
     """One thing that happened, on one rank or alike on several."""
 
     ranks: list[int]
-    outcome: Outcome
+    outcome: RankOutcome
 
     @property
     def headline(self) -> str:
         return self.label(self.outcome.summary)
 
     def label(self, text: str) -> str:
-        """A diagnosis names the ranks itself."""
-        return (
-            text
-            if self.outcome.exception_name == DIAGNOSIS
-            else f"{name_ranks(self.ranks)}: {text}"
-        )
+        """Put the ranks before `text`, unless it is a diagnosis, which names them itself."""
+        return text if self.outcome.origin == "diagnosis" else f"{name_ranks(self.ranks)}: {text}"
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """What one step comes to, over all ranks."""
+
     status: Status
     #: The first cause leads.
     causes: list[Cause] = field(default_factory=list)
@@ -48,62 +42,75 @@ class Verdict:
 
 
 def merge(
-    outcomes: Sequence[Outcome], *, disturbed: bool = False, diagnosis: Outcome | None = None
+    outcomes: Sequence[RankOutcome],
+    *,
+    disconnected: bool = False,
+    diagnosis: RankOutcome | None = None,
 ) -> Verdict:
-    """The verdict on one step, given one outcome per rank.
+    """Return the verdict on one step, given one outcome per rank.
 
-    `disturbed` says that connections between the ranks were cut on purpose, so that a lost
+    `disconnected` says that connections between the ranks were cut on purpose, so that a lost
     connection is nobody's failure. A `diagnosis` is the first cause, and explains Gloo's aborts.
     """
     mark = next((o.xfail for o in outcomes if o.xfail), None)
     failed = sorted((o for o in outcomes if o.status == "failed"), key=lambda o: o.at)
-    blamed = [o for o in failed if not o.peer_lost] or ([] if disturbed else failed)
+    blamed = [o for o in failed if not o.peer_lost] or ([] if disconnected else failed)
     if diagnosis is not None:
-        blamed = [diagnosis, *(o for o in failed if not o.peer_lost and not _is_abort(o))]
+        blamed = [o for o in failed if not o.peer_lost and not _is_abort(o)]
         outcomes = [o for o in outcomes if o.status != "stopped"]  # The table shows them.
-    if blamed:
-        covered = mark is not None and (not mark.selective or all(o.expected for o in blamed))
+    if blamed or diagnosis:
+        causes = [Cause([diagnosis.rank], diagnosis)] if diagnosis else []
+        expected = not diagnosis and all(o.expected for o in blamed)
+        covered = mark is not None and (expected or not mark.selective)
         others = [o for o in outcomes if all(o is not b for b in blamed)]
-        timed_out = any(o.exception_name == "Timeout" for o in blamed)
+        timed_out = any(o.origin == "timeout" for o in blamed)
         notes = _notes(others, mention_passed=timed_out)
-        return Verdict("failed", _fold(blamed, _failure_key), notes, mark if covered else None)
+        causes += _fold_alike(blamed, _failure_key)
+        return Verdict("failed", causes, notes, mark if covered else None)
     for status in ("xfailed", "skipped"):
         if callers := [o for o in outcomes if o.status == status]:
-            return Verdict(callers[0].status, _fold(callers, lambda o: o.summary))
+            return Verdict(callers[0].status, _fold_alike(callers, lambda o: o.summary))
     if unfinished := [o for o in outcomes if o.status != "passed"]:
-        return Verdict("stopped", _fold(unfinished, _failure_key))
+        return Verdict("stopped", _fold_alike(unfinished, _failure_key))
     return Verdict("passed", xfail=mark)
 
 
-def is_decisive(outcome: Outcome, *, disturbed: bool) -> bool:
-    """Whether the verdict stands whatever the other ranks go on to do."""
-    if outcome.status != "failed" or (outcome.peer_lost and disturbed):
+def is_decisive(outcome: RankOutcome, *, disconnected: bool) -> bool:
+    """Say whether this outcome settles the verdict, whatever the other ranks go on to do."""
+    if outcome.status != "failed" or (outcome.peer_lost and disconnected):
         return False
     return not (outcome.expected and outcome.xfail is not None and outcome.xfail.selective)
 
 
-def _is_abort(outcome: Outcome) -> bool:
-    return outcome.exception_name == "Crash" and "SIGABRT" in outcome.summary
+def _is_abort(outcome: RankOutcome) -> bool:
+    return outcome.origin == "crash" and "SIGABRT" in outcome.summary
 
 
-def _failure_key(outcome: Outcome) -> Hashable:
+def _failure_key(outcome: RankOutcome) -> Hashable:
+    """Return what two failures must share to be reported as one."""
     stack = outcome.details if outcome.fatal else ""
     return _ADDRESS.sub("", outcome.summary), outcome.path, outcome.line, str(stack)
 
 
-def _fold(outcomes: Iterable[Outcome], key: Callable[[Outcome], Hashable]) -> list[Cause]:
-    alike: dict[Hashable, list[Outcome]] = {}
-    for outcome in outcomes:
-        alike.setdefault(key(outcome), []).append(outcome)
-    return [Cause(sorted(o.rank for o in same), same[0]) for same in alike.values()]
+def _fold_alike(
+    outcomes: Iterable[RankOutcome], key: Callable[[RankOutcome], Hashable]
+) -> list[Cause]:
+    """Make one cause of the outcomes that have the same key. Each shows its first outcome."""
+    by_rank = {outcome.rank: outcome for outcome in outcomes}
+    alike = group_ranks({rank: key(outcome) for rank, outcome in by_rank.items()})
+    return [Cause(sorted(ranks), by_rank[ranks[0]]) for ranks in alike.values()]
 
 
-def _notes(others: list[Outcome], *, mention_passed: bool) -> list[str]:
+def _notes(others: list[RankOutcome], *, mention_passed: bool) -> list[str]:
+    """Write a line for each set of ranks that are not to blame and ended alike."""
     mentioned = [o for o in others if mention_passed or o.status != "passed"]
-    return [f"{name_ranks(c.ranks)}: {_aside(c.outcome)}" for c in _fold(mentioned, _aside)]
+    return [
+        f"{name_ranks(c.ranks)}: {_bystander_note(c.outcome)}"
+        for c in _fold_alike(mentioned, _bystander_note)
+    ]
 
 
-def _aside(outcome: Outcome) -> str:
+def _bystander_note(outcome: RankOutcome) -> str:
     if outcome.status == "passed":
         return "had finished"
     if outcome.status == "stopped":

@@ -12,11 +12,13 @@ import pytest
 
 from pytest_ddp._analyze.hints import hint_for
 from pytest_ddp._common.environment import WANDB_ROOT, rank_environ, replace_environ
+from pytest_ddp._common.errors import summarize, users_line
 from pytest_ddp._common.stacks import is_harness
 from pytest_ddp._compat.coverage import RankCoverage
 from pytest_ddp._process.fork_server import OWNER_VARIABLE
 from pytest_ddp._protocol import pickling
-from pytest_ddp._protocol.messages import Execute, Outcome
+from pytest_ddp._protocol.replies import RankOutcome
+from pytest_ddp._protocol.requests import RunFunction
 from pytest_ddp._rank import outcomes
 from pytest_ddp._rank.body import run_body
 from pytest_ddp._rank.link import Link
@@ -26,18 +28,18 @@ from pytest_ddp._wandb import client
 
 
 class Executor:
-    """State lasts from one call to the next within a test, and is reset after the test."""
+    """Calls functions for `ddp_group`. State lasts from call to call, until the test ends."""
 
     def __init__(
         self,
         link: Link,
         membership: Membership,
-        launcher: dict[str, str],
+        variables: dict[str, str],
         coverage: RankCoverage | None,
     ) -> None:
         self._link = link
         self._membership = membership
-        self._own = {**launcher, OWNER_VARIABLE: os.environ[OWNER_VARIABLE]}
+        self._own = {**variables, OWNER_VARIABLE: os.environ[OWNER_VARIABLE]}
         self._coverage = coverage
         self._baseline: Snapshot | None = None
         self._environ: dict[str, str] = {}
@@ -48,7 +50,8 @@ class Executor:
     def in_test(self) -> bool:
         return self._baseline is not None
 
-    def execute(self, request: Execute) -> None:
+    def execute(self, request: RunFunction) -> None:
+        """Call the function, and answer with its result or its error."""
         self._follow_driver(request)
         if self._coverage is not None:
             self._coverage.enter(request.test, "call")
@@ -56,25 +59,26 @@ class Executor:
             warnings.simplefilter("default")
             try:
                 payload = self._link.run(lambda: self._call(request))
-                outcome = Outcome(self._link.rank, "passed", payload=payload)
+                outcome = RankOutcome(self._link.rank, "passed", payload=payload)
             except BaseException as error:
                 outcome = outcomes.finding(self._link.rank, error) or self._describe(error)
         found = [outcomes.describe_warning(warning) for warning in caught]
-        self._link.tell(replace(self._link.interrupted() or outcome, warnings=found))
+        self._link.answer(replace(self._link.interrupted() or outcome, warnings=found))
 
     def end_test(self) -> None:
+        """Undo what the test's functions have changed, and answer the teardown."""
         assert self._baseline is not None
         self._wandb.close()
         self._baseline.restore()
         self._baseline, self._environ, self._cwd = None, {}, ""
         health = self._membership.health(scope_ended=True)
-        self._link.tell(Outcome(self._link.rank, "passed", health=health))
+        self._link.answer(RankOutcome(self._link.rank, "passed", health=health))
 
-    def _call(self, request: Execute) -> bytes:
+    def _call(self, request: RunFunction) -> bytes:
         device = self._membership.context.device
         return run_body(lambda: _call(request.payload), device, check_sync=request.check_sync)
 
-    def _follow_driver(self, request: Execute) -> None:
+    def _follow_driver(self, request: RunFunction) -> None:
         """Take over what the driving test has changed since the last call."""
         environ = rank_environ(request.environ, self._own, self._link.rank)
         url = environ.get(WANDB_ROOT)
@@ -95,22 +99,23 @@ class Executor:
         self._environ, self._cwd = environ, request.cwd
         sys.path[:0] = [entry for entry in request.sys_path if entry not in sys.path]
 
-    def _describe(self, error: BaseException) -> Outcome:
+    def _describe(self, error: BaseException) -> RankOutcome:
+        """Turn what the function raised into an outcome."""
         rank = self._link.rank
         if isinstance(error, pytest.xfail.Exception):
-            return Outcome(rank, "xfailed", error.msg or "")
+            return RankOutcome(rank, "xfailed", error.msg or "")
         if isinstance(error, pytest.skip.Exception):
-            return Outcome(rank, "skipped", error.msg or "")
+            return RankOutcome(rank, "skipped", error.msg or "")
         described = traceback.TracebackException.from_exception(error)
         described.stack[:] = [f for f in described.stack if not is_harness(f.filename)]
-        path, line = outcomes.users_place(error) or ("", 0)
+        path, line = users_line(error) or ("", 0)
         payload = b""
         with suppress(Exception):
             payload = pickling.dumps(error)
-        return Outcome(
+        return RankOutcome(
             rank,
             "failed",
-            outcomes.summarize(error),
+            summarize(error),
             path,
             line,
             details="".join(described.format()),
@@ -123,6 +128,7 @@ class Executor:
 
 
 def _call(payload: bytes) -> bytes:
+    """Call a pickled function, and return its pickled result."""
     function, args, kwargs = pickle.loads(payload)
     result = function(*args, **kwargs)
     try:

@@ -8,106 +8,104 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn, TypeVar
 
-from pytest_ddp._compat.stdlib import thread_frame
-from pytest_ddp._observe import callers
-from pytest_ddp._observe.observer import Recorder
+from pytest_ddp._common.stacks import short_place
+from pytest_ddp._compat.stdlib import thread_frames
+from pytest_ddp._observe.callers import site_of
 from pytest_ddp._protocol.channel import Channel
-from pytest_ddp._protocol.messages import Interrupt
+from pytest_ddp._protocol.requests import Interrupt
 from pytest_ddp._rank.sockets import PeerSockets
 
-_RELEASE_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR1 + 1) - 1
-_SAMPLE_INTERVAL = 0.1
+# A real-time signal where there is one, since training code uses SIGUSR1 and SIGUSR2.
+_INTERRUPT_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR1 + 1) - 1
 
 T = TypeVar("T")
 
 
 class Interrupted(KeyboardInterrupt):
-    """Raised in a test whose verdict is in. Test runners let only interrupts through."""
+    """Raised in a test whose verdict is in. Test runners let only a KeyboardInterrupt through."""
 
 
 class InterruptListener:
-    def __init__(self, channel: Channel, sockets: PeerSockets, recorder: Recorder | None) -> None:
-        self._recorder = recorder
+    """On an `Interrupt`, cuts the rank's connections and stops the user's code."""
+
+    def __init__(self, channel: Channel, sockets: PeerSockets) -> None:
         self._channel = channel
         self._sockets = sockets
         self._main = threading.get_ident()
         self._pid = os.getpid()
-        self._running = False
-        self._released_step = -1
-        #: Releases of steps before this one were meant for connections that are gone.
-        self._first_step = 0
+        self._in_users_code = False
+        self._request_id = 0
+        self._interrupted_id = -1
+        #: Interrupts of requests before this one were meant for connections that are gone.
+        self._first_valid_id = 0
         self._lock = threading.Lock()
-        #: Counts the controller's requests.
-        self.step = 0
-        #: Where the current step was when it was released; None if it was not.
-        self.released_at: str | None = None
-        signal.signal(_RELEASE_SIGNAL, self._interrupt)
-        threading.Thread(target=self._watch, name="pytest-ddp watcher", daemon=True).start()
+        #: The user's line at which the current step was interrupted; None if it was not.
+        self.interrupted_at: str | None = None
+        signal.signal(_INTERRUPT_SIGNAL, self._on_signal)
+        threading.Thread(target=self._listen, name="pytest-ddp interrupts", daemon=True).start()
 
-    def begin_step(self) -> None:
+    def begin_step(self, request_id: int) -> None:
         with self._lock:
-            self.step += 1
-            self.released_at = None
+            self._request_id, self.interrupted_at = request_id, None
 
-    def forget_releases(self) -> None:
+    def ignore_earlier(self) -> None:
+        """Ignore any interrupt of an earlier request that is still on its way."""
         with self._lock:
-            self._first_step = self.step
+            self._first_valid_id = self._request_id
 
     def unwind(self) -> NoReturn:
-        """End the user's code as a release would."""
+        """End the user's code as an interrupt would."""
         __tracebackhide__ = True
-        self._running, self.released_at = False, self.released_at or ""
+        self._in_users_code, self.interrupted_at = False, self.interrupted_at or ""
         raise Interrupted
 
     @contextmanager
     def shielded(self) -> Iterator[None]:
-        """A release waits until the block is over, so that no message is left half sent."""
-        if not self._running or threading.get_ident() != self._main:
+        """Put an interrupt off until the block is over, so that no message is left half sent."""
+        if not self._in_users_code or threading.get_ident() != self._main:
             yield
             return
-        self._running = False
+        self._in_users_code = False
         yield
-        self._running = True
-        if self._released_step == self.step:
+        self._in_users_code = True
+        if self._interrupted_id == self._request_id:
             self.unwind()
 
     def interruptible(self, action: Callable[[], T]) -> T:
+        """Run the user's code so that an interrupt, even one that came early, raises in it."""
         __tracebackhide__ = True
         try:
-            self._running = True
-            if self._released_step == self.step:
+            self._in_users_code = True
+            if self._interrupted_id == self._request_id:
                 self.unwind()
             return action()
         finally:
-            self._running = False
+            self._in_users_code = False
             if os.getpid() != self._pid:
-                # The test forked, and its child must not answer in the rank's place.
-                error = sys.exc_info()[1]
-                code = error.code if isinstance(error, SystemExit) else int(error is not None)
-                os._exit(code if isinstance(code, int) else int(code is not None))
-            if self._recorder is not None:
-                self._recorder.end_step()
+                _exit_as_a_script_would(sys.exc_info()[1])
 
-    def _watch(self) -> None:
-        while not self._channel.at_eof:
-            if self._channel.inbox or self._channel.is_readable(_SAMPLE_INTERVAL):
-                if isinstance(message := self._channel.receive(), Interrupt):
-                    with self._lock:
-                        self._release(message.step)
-            elif self._running and self._recorder is not None:
-                self._recorder.sample()
+    def _listen(self) -> None:
+        while (message := self._channel.receive()) is not None:
+            if isinstance(message, Interrupt):
+                with self._lock:
+                    self._interrupt(message.request_id)
 
-    def _release(self, step: int) -> None:
-        if step < self._first_step:
+    def _interrupt(self, request_id: int) -> None:
+        if request_id < self._first_valid_id:
             return
-        self._released_step = step
-        if self._running and step == self.step:
-            path, line, _ = callers.locate(thread_frame(self._main))
-            self.released_at = callers.short_place(path, line)
-            signal.pthread_kill(self._main, _RELEASE_SIGNAL)
+        self._interrupted_id = request_id
+        if self._in_users_code and request_id == self._request_id:
+            self.interrupted_at = short_place(site_of(thread_frames().get(self._main)))
+            signal.pthread_kill(self._main, _INTERRUPT_SIGNAL)
         self._sockets.cut()
 
-    def _interrupt(self, number: int, frame: object) -> None:
-        if self._running and self.released_at is not None:
-            self._running = False
+    def _on_signal(self, number: int, frame: object) -> None:
+        if self._in_users_code and self.interrupted_at is not None:
+            self._in_users_code = False
             raise Interrupted
+
+
+def _exit_as_a_script_would(error: BaseException | None) -> NoReturn:
+    """End a child that the test has forked, which must not answer in the rank's place."""
+    code = error.code if isinstance(error, SystemExit) else int(error is not None)
+    os._exit(code if isinstance(code, int) else int(code is not None))

@@ -1,16 +1,21 @@
 """Undoing what a test leaves behind, while keeping what wider-scoped fixtures set."""
 
 from collections.abc import Generator
+from contextlib import nullcontext
 from typing import Any
 
 import pytest
 
+from pytest_ddp._common.random_state import RandomState
+from pytest_ddp._observe.observer import Observer
 from pytest_ddp._rank.membership import Membership
 from pytest_ddp._rank.state import Generators, Snapshot
 
 
 class Isolation:
-    """A plugin. Pytest sets fixtures up widest first, and tears them down in reverse:
+    """The plugin that restores process-wide state after each test.
+
+    Pytest sets fixtures up widest first, and tears them down in reverse:
 
     session and module fixtures
         snapshot
@@ -19,12 +24,14 @@ class Isolation:
     teardown of module and session fixtures
     """
 
-    def __init__(self, membership: Membership) -> None:
+    def __init__(self, membership: Membership, observer: Observer | None) -> None:
+        self._observer = observer
         self._membership = membership
         self.generators = Generators(membership.context.rank)
         self._baseline: Snapshot | None = None
 
     def enter_function_scope(self, item: pytest.Item) -> None:
+        """Take the snapshot, unless this test has taken it already."""
         if self._baseline is None:
             self._baseline = Snapshot.take()
             self._membership.fixtures_made_group()
@@ -39,15 +46,17 @@ class Isolation:
     def pytest_fixture_setup(
         self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
     ) -> Generator[None, object, object]:
+        """Let a wider fixture keep what it changes, and own the calls and threads it starts."""
         __tracebackhide__ = True
         if request.scope == "function":
             self.enter_function_scope(request.node)
             return (yield)
         # There is a baseline already if `getfixturevalue` asked for this fixture late.
         before = self._baseline and Snapshot.take()
-        generators = self.generators.fingerprints()
+        generators, depth = RandomState.now(), len(request.node.listchain())
         try:
-            return (yield)
+            with self._observer.owned_by(depth) if self._observer else nullcontext():
+                return (yield)
         finally:
             self.generators.pin_changes(fixturedef, generators)
             if self._baseline and before:

@@ -8,8 +8,11 @@ from time import time
 from typing import TypeVar
 
 from pytest_ddp._compat import notices
+from pytest_ddp._observe.observer import Observer
 from pytest_ddp._protocol.channel import Channel
-from pytest_ddp._protocol.messages import Choices, Draw, Exit, Failing, Message, Outcome
+from pytest_ddp._protocol.encoding import Message
+from pytest_ddp._protocol.replies import Draw, Failing, RankOutcome
+from pytest_ddp._protocol.requests import Choices, Exit, Join, Request
 from pytest_ddp._rank import outcomes
 from pytest_ddp._rank.interrupts import InterruptListener
 
@@ -17,23 +20,40 @@ T = TypeVar("T")
 
 
 class Link:
-    def __init__(self, rank: int, channel: Channel, watcher: InterruptListener) -> None:
-        self.rank = rank
-        self._channel = channel
-        self.watcher = watcher
+    """Receives requests and answers them. The observer is told where each step begins and ends."""
+
+    def __init__(
+        self, join: Join, channel: Channel, interrupts: InterruptListener, observer: Observer | None
+    ) -> None:
+        self.rank = join.rank
+        self.interrupts = interrupts
         #: When the current step's code returned or raised.
         self.ended_at = 0.0
+        self._channel = channel
+        self._observer = observer
+        self._request: Request = join
+        self._put_back = False
 
-    def next_request(self) -> Message:
-        request = self._channel.receive()
-        self.watcher.begin_step()
-        return request or Exit()
+    def next_request(self) -> Request:
+        """Wait for the next request. If the controller is gone, that is an `Exit`."""
+        if not self._put_back:
+            message = self._channel.receive()
+            self._request = message if isinstance(message, Request) else Exit()
+        self._put_back = False
+        self.interrupts.begin_step(self._request.id)
+        if self._observer is not None:
+            self._observer.begin_step(self._request.id)
+        return self._request
+
+    def put_back(self) -> None:
+        """Leave the current request for later. Until it is taken again, no outcome answers it."""
+        self._put_back = True
 
     def run(self, action: Callable[[], T]) -> T:
         """Run the user's code, which the controller may interrupt."""
         __tracebackhide__ = True
         try:
-            return self.watcher.interruptible(action)
+            return self.interrupts.interruptible(action)
         except BaseException:
             # Writing the report can take long, and the rank must not be killed meanwhile.
             self.tell(Failing())
@@ -41,22 +61,33 @@ class Link:
         finally:
             self.ended_at = time()
 
-    def interrupted(self) -> Outcome | None:
-        """The outcome of this step if the controller cut it short."""
-        place = self.watcher.released_at
+    def interrupted(self) -> RankOutcome | None:
+        """Return the outcome of this step if the controller cut it short."""
+        place = self.interrupts.interrupted_at
         return None if place is None else outcomes.stopped(self.rank, place)
 
+    def answer(self, outcome: RankOutcome) -> None:
+        """End the current step."""
+        if self._put_back:
+            return
+        if self._observer is not None:
+            self._observer.end_step()
+        warnings = outcome.warnings
+        if not isinstance(self._request, Join):  # No test would show the warnings of a `Join`.
+            warnings = [*warnings, *map(outcomes.notice, notices.take())]
+        self.tell(replace(outcome, request_id=self._request.id, warnings=warnings))
+
     def tell(self, message: Message) -> None:
-        if isinstance(message, Outcome) and self.watcher.step and (texts := notices.take()):
-            message = replace(message, warnings=[*message.warnings, *map(outcomes.notice, texts)])
+        """Send a message, after any output that is still buffered."""
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
-        with self.watcher.shielded():
+        with self.interrupts.shielded():
             self._channel.send(message)
 
     def ask(self, draw: Draw) -> Choices:
-        with self.watcher.shielded():
+        """Get the next choices of an example from the controller."""
+        with self.interrupts.shielded():
             self._channel.send(draw)
             answer = self._channel.receive()
         return answer if isinstance(answer, Choices) else Choices([])

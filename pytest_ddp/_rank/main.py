@@ -13,7 +13,8 @@ from pytest_ddp._compat import coverage, stdlib
 from pytest_ddp._config.keys import IS_RANK
 from pytest_ddp._process.fork_server import FDS_VARIABLE
 from pytest_ddp._protocol.channel import Channel
-from pytest_ddp._protocol.messages import Join, Outcome
+from pytest_ddp._protocol.replies import RankOutcome
+from pytest_ddp._protocol.requests import Join
 from pytest_ddp._protocol.streams import RankFds
 from pytest_ddp._rank import takeover
 
@@ -121,7 +122,7 @@ class _Recollection:
     def give_up(self, summary: str, details: str = "") -> NoReturn:
         rank = self._arrival.join.rank
         self._arrival.channel.send(
-            Outcome(rank, "failed", summary, details=details, at=time(), fatal=True)
+            RankOutcome(rank, "failed", summary, details=details, at=time(), fatal=True)
         )
         os._exit(1)
 

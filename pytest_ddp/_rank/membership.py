@@ -13,9 +13,9 @@ import torch.distributed as dist
 
 from pytest_ddp._compat import notices
 from pytest_ddp._compat.torch import groups as compat
-from pytest_ddp._observe.observer import Recorder
+from pytest_ddp._observe.observer import Observer
 from pytest_ddp._protocol import pickling
-from pytest_ddp._protocol.messages import Join
+from pytest_ddp._protocol.requests import Join
 from pytest_ddp._rank import gpu
 from pytest_ddp._rank.context import RankContext
 from pytest_ddp._rank.sockets import PeerSockets
@@ -28,14 +28,16 @@ _MAX_GROUPS = 32
 
 
 class Membership:
-    def __init__(self, join: Join, recorder: Recorder | None) -> None:
-        self._recorder = recorder
+    """Connects the rank to the others, and knows whether its groups can serve another test."""
+
+    def __init__(self, join: Join, observer: Observer | None) -> None:
+        self._observer = observer
         self._join = join
         self.sockets = PeerSockets()
         self._root_store = _open_store(join.store)
         self._root_store.set_timeout(_TORCH_TIMEOUT)
         self._store: dist.Store = self._root_store
-        self._lives = 0
+        self._connections = 0
         self._rendezvous_count = 0
         self._groups_made = 0
         self._side_group: Any = None
@@ -49,12 +51,13 @@ class Membership:
             compat.around_group_creation(self._connecting)
             compat.groups_named(), compat.live_groups()
             self._sees_groups = True
-        if recorder is not None and not self._sees_groups:
-            recorder.give_up()
+        if observer is not None and not self._sees_groups:
+            observer.stop()
         with notices.optional("the rendezvous on loopback for init=False"):
-            compat.serve_rendezvous(int(join.launcher["MASTER_PORT"]), self._next_store)
+            compat.serve_rendezvous(int(join.variables["MASTER_PORT"]), self._next_store)
 
     def connect(self) -> None:
+        """Bind the rank to its device, and make the default group unless the test will."""
         join, device = self._join, self.context.device
         gpu.bind(device)
         if join.init:
@@ -69,14 +72,17 @@ class Membership:
         self.adopt_default_group()
 
     @property
-    def can_rejoin(self) -> bool:
-        """NCCL's connections cannot be cut, and a fixture may know a subgroup by name alone."""
+    def can_reconnect(self) -> bool:
+        """Whether the groups can be made anew in this process.
+
+        NCCL's connections cannot be cut, and a fixture may know a subgroup by its name alone.
+        """
         join = self._join
         plain = self._sees_groups and join.init and join.backend == "gloo"
         return plain and len(compat.live_groups()) == 1
 
-    def leave(self) -> bool:
-        """Destroy every group. Returns False if something still holds one, and so is broken."""
+    def disconnect(self) -> bool:
+        """Destroy every group. Return False if something still holds one, and so is broken."""
         self.sockets.cut()
         groups = [weakref.ref(group) for group in compat.live_groups()]
         self._default = self._side_group = None
@@ -86,25 +92,27 @@ class Membership:
             gc.collect()
         return not any(group() for group in groups)
 
-    def rejoin(self) -> None:
-        self._lives += 1
-        self._store = dist.PrefixStore(f"life{self._lives}", self._root_store)
+    def reconnect(self) -> None:
+        """Make the default group anew, under keys that the old one has not used."""
+        self._connections += 1
+        self._store = dist.PrefixStore(f"connection{self._connections}", self._root_store)
         self._rendezvous_count = 0
-        if self._recorder is not None:
-            self._recorder.forget_groups()
+        if self._observer is not None:
+            self._observer.forget_groups()
         self.connect()
 
     def adopt_default_group(self) -> None:
-        """The default group as it is now, or its absence, is what tests should find."""
+        """Take the default group as it is now, or its absence, for what each test should find."""
         self._default = dist.group.WORLD
         self._groups_made_then = self._groups_made
 
     def fixtures_made_group(self) -> None:
+        """Accept a default group that wider fixtures have made under `init=False`."""
         if not self._join.init:
             self.adopt_default_group()
 
     def health(self, *, scope_ended: bool) -> str | None:
-        """What must be equal on all ranks for the group to be reused; None forbids it."""
+        """Return what must be equal on all ranks for them to be reused; None forbids the reuse."""
         if dist.group.WORLD is not self._default or torch.is_inference_mode_enabled():
             return None
         if not (self._sees_groups and gpu.is_sound(self.context.device)):
@@ -119,8 +127,9 @@ class Membership:
 
     @contextmanager
     def _connecting(self, new: compat.NewGroup) -> Iterator[None]:
+        """Surround the making of any group, to learn its sockets and to record it."""
         self._groups_made += 1
-        recording = self._recorder.creating(new) if self._recorder else nullcontext()
+        recording = self._observer.creating(new) if self._observer else nullcontext()
         with self.sockets.connecting(), recording:
             yield
 
@@ -130,10 +139,10 @@ class Membership:
         return dist.PrefixStore(f"init{self._rendezvous_count}", self._store)
 
     def _gather(self, obj: object) -> list[Any]:
-        """Uses a Gloo group of its own, which works whatever the test did to the default one."""
+        """Carry out `ddp.gather`, on a Gloo group of its own that no test can have broken."""
         __tracebackhide__ = True
         data = torch.frombuffer(bytearray(pickling.dumps(obj)), dtype=torch.uint8)
-        with self._recorder.gathering() if self._recorder else nullcontext():
+        with self._observer.gathering() if self._observer else nullcontext():
             sizes = list(map(int, self._all_gather(torch.tensor([len(data)], device="cpu"))))
             parts = self._all_gather(torch.nn.functional.pad(data, (0, max(sizes) - len(data))))
         return [

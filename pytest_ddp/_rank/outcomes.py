@@ -1,7 +1,6 @@
 """Describing how a step ended, as data for the controller."""
 
 import re
-import traceback
 import warnings
 from dataclasses import replace
 from time import time
@@ -9,11 +8,9 @@ from time import time
 import pytest
 
 from pytest_ddp._analyze.hints import hint_for
-from pytest_ddp._common.errors import ReplicasDiffer
-from pytest_ddp._common.stacks import is_users
+from pytest_ddp._common.errors import ReplicasDiffer, summarize, text_of, users_line
 from pytest_ddp._compat import pytest as compat
-from pytest_ddp._protocol.messages import Outcome, RankWarning, XfailMark
-from pytest_ddp._protocol.verdict import DIAGNOSIS
+from pytest_ddp._protocol.replies import RankOutcome, RankWarning, XfailMark
 
 _LOST_PEER = re.compile(
     r"gloo.*(closed by peer|reset by peer|Broken pipe|Socket (unexpectedly )?closed|pair closure)"
@@ -24,66 +21,55 @@ _UNITTEST_MARK = XfailMark("unittest.expectedFailure", strict=True)
 
 
 def is_peer_loss(error: BaseException | None) -> bool:
-    """Whether the error is, or was raised in the wake of, a broken connection to another rank."""
+    """Say whether the error is, or was raised in the wake of, a broken connection to a rank."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
-        if not isinstance(error, AssertionError) and _LOST_PEER.search(_text(error)):
+        if not isinstance(error, AssertionError) and _LOST_PEER.search(text_of(error)):
             return True
         error = error.__cause__ or error.__context__
     return False
 
 
-def summarize(error: BaseException) -> str:
-    text = _text(error)
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
-
-
-def users_place(error: BaseException | None) -> tuple[str, int] | None:
-    """The innermost line of the user's own code in the error's traceback."""
-    places = [
-        (frame.f_code.co_filename, line)
-        for frame, line in traceback.walk_tb(error.__traceback__ if error else None)
-        if is_users(frame.f_code.co_filename) and not frame.f_locals.get("__tracebackhide__")
-    ]
-    return places[-1] if places else None
-
-
-def stopped(rank: int, place: str) -> Outcome:
-    return Outcome(rank, "stopped", f"stopped at {place}" if place else "stopped")
+def stopped(rank: int, place: str) -> RankOutcome:
+    """Return the outcome of a step that the controller interrupted at the user's line `place`."""
+    return RankOutcome(rank, "stopped", f"stopped at {place}" if place else "stopped")
 
 
 def from_report(
     rank: int, item: pytest.Item, report: pytest.TestReport, error: BaseException | None, at: float
-) -> Outcome:
-    """The report with the xfail marker's effect undone: that is judged on the merged result."""
+) -> RankOutcome:
+    """Turn pytest's report into an outcome.
+
+    The effect of an xfail marker is undone, since that is judged on the merged result.
+    """
     mark = compat.xfail_mark(item)
     if report.when == "call" and _expects_failure(item):
         if isinstance(error, pytest.xfail.Exception):
-            return Outcome(rank, "failed", "failed as expected", xfail=_UNITTEST_MARK)
-        if _text(error).startswith("Unexpected success"):
-            return Outcome(rank, "passed", xfail=_UNITTEST_MARK)
+            return RankOutcome(rank, "failed", "failed as expected", xfail=_UNITTEST_MARK)
+        if text_of(error).startswith("Unexpected success"):
+            return RankOutcome(rank, "passed", xfail=_UNITTEST_MARK)
         mark = _UNITTEST_MARK if report.failed else mark  # An example of a property.
     if report.passed or str(report.longrepr).startswith("[XPASS(strict)]"):
-        return Outcome(rank, "passed", xfail=mark)
+        return RankOutcome(rank, "passed", xfail=mark)
     if isinstance(error, pytest.xfail.Exception):
-        return Outcome(rank, "xfailed", error.msg or "")
+        return RankOutcome(rank, "xfailed", error.msg or "")
     if isinstance(report.longrepr, tuple):
         path, line, reason = report.longrepr
-        return Outcome(rank, "skipped", reason.removeprefix("Skipped: "), path, line)
+        return RankOutcome(rank, "skipped", reason.removeprefix("Skipped: "), path, line)
     failure = finding(rank, error) or _failure(rank, report, error)
     return replace(failure, at=at, xfail=mark, expected=report.skipped)
 
 
-def finding(rank: int, error: BaseException | None) -> Outcome | None:
-    """A fault of the ranks together is reported like a diagnosis, with no traceback."""
+def finding(rank: int, error: BaseException | None) -> RankOutcome | None:
+    """Return the outcome for a fault of the ranks together, which is shown with no traceback."""
     if not isinstance(error, ReplicasDiffer):
         return None
     summary, _, details = str(error).partition("\n")
-    return Outcome(rank, "failed", summary, details=details, exception_name=DIAGNOSIS, fatal=True)
+    return RankOutcome(rank, "failed", summary, details=details, origin="diagnosis", fatal=True)
 
 
-def _failure(rank: int, report: pytest.TestReport, error: BaseException | None) -> Outcome:
+def _failure(rank: int, report: pytest.TestReport, error: BaseException | None) -> RankOutcome:
     crash = getattr(report.longrepr, "reprcrash", None)
     if crash is not None:
         summary, path, line = crash.message, crash.path, crash.lineno
@@ -91,8 +77,8 @@ def _failure(rank: int, report: pytest.TestReport, error: BaseException | None) 
         summary, path, line = f"fixture {error.argname!r} not found", "", 0
     else:
         summary, path, line = summarize(error) if error else str(report.longrepr), "", 0
-    path, line = users_place(error) or (path, line)
-    return Outcome(
+    path, line = users_line(error) or (path, line)
+    return RankOutcome(
         rank,
         "failed",
         summary,
@@ -100,6 +86,7 @@ def _failure(rank: int, report: pytest.TestReport, error: BaseException | None) 
         line,
         details=compat.serialize_longrepr(report),
         exception_name=type(error).__name__,
+        origin="exit" if isinstance(error, pytest.exit.Exception) else "",
         hint=hint_for(error),
         at=time(),
         peer_lost=is_peer_loss(error),
@@ -107,11 +94,13 @@ def _failure(rank: int, report: pytest.TestReport, error: BaseException | None) 
 
 
 def describe_warning(warning: warnings.WarningMessage) -> RankWarning:
+    """Turn a warning into a message for the controller."""
     classes = [[kind.__module__, kind.__qualname__] for kind in warning.category.__mro__]
     return RankWarning(str(warning.message), classes, warning.filename, warning.lineno)
 
 
 def notice(text: str) -> RankWarning:
+    """Return a warning of the plugin's own."""
     return describe_warning(warnings.WarningMessage(text, pytest.PytestWarning, __file__, 1))
 
 
@@ -120,10 +109,3 @@ def _expects_failure(item: pytest.Item) -> bool:
     return compat.is_unittest(item) and any(
         getattr(owner, "__unittest_expecting_failure__", False) for owner in owners
     )
-
-
-def _text(error: BaseException | None) -> str:
-    try:
-        return str(error)
-    except Exception:
-        return "<its __str__ raised>"

@@ -4,104 +4,100 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import torch
-
+from pytest_ddp._common.random_state import RandomState
 from pytest_ddp._compat.hypothesis import Invocation
 from pytest_ddp._hypothesis import engine
-from pytest_ddp._hypothesis.choices import Follower
-from pytest_ddp._protocol.messages import Drawn, Example, Leave, Outcome, Rejoin, Remark, Resume
-from pytest_ddp._protocol.verdict import EXPECTED, REJECTED
+from pytest_ddp._hypothesis.choices import ChoiceTaker
+from pytest_ddp._protocol.replies import ExampleEnded, ExampleLine, Origin, RankOutcome
+from pytest_ddp._protocol.requests import Disconnect, Reconnect, Resume, RunExample
 from pytest_ddp._rank.body import SET_ASIDE
 from pytest_ddp._rank.link import Link
 from pytest_ddp._rank.membership import Membership
 
-#: Runs the user's code as the test's call phase.
-Judge = Callable[[Callable[[], object]], Outcome]
+#: Runs the user's code as the test's call phase, and says how it ended.
+RunAsCall = Callable[[Callable[[], object]], RankOutcome]
 
 
-class Examples:
-    def __init__(self, call: Invocation, link: Link, membership: Membership, judge: Judge) -> None:
-        self._call = call
-        call.global_seed = link.rank
+class PausedTest:
+    """Answers the controller's requests from inside the call of a `@given` function."""
+
+    def __init__(
+        self, invocation: Invocation, link: Link, membership: Membership, run_as_call: RunAsCall
+    ) -> None:
+        self._invocation = invocation
+        invocation.global_seed = link.rank
         self._link = link
         self._membership = membership
-        self._judge = judge
-        self._can_rejoin = membership.can_rejoin
-        self._restore_generators = _snapshot_generators(membership.context.device)
-        self._excuse = ""
+        self._run_as_call = run_as_call
+        self._can_reconnect = membership.can_reconnect
+        # Hypothesis itself seeds the generators of Python and NumPy.
+        self._generators = replace(RandomState.now(), python=None, numpy=None)
+        #: Why the current example does not count, if it does not.
+        self._set_aside: Origin = ""
 
     def serve(self) -> None:
+        """Return when the test is to go on, and raise `Interrupted` if it is not."""
         __tracebackhide__ = True
         link = self._link
-        with link.watcher.shielded():
-            link.tell(engine.describe(self._call))
-            link.tell(Outcome(link.rank, "passed"))
-            while isinstance(request := link.next_request(), Example | Leave | Rejoin):
-                link.tell(self._answer(request))
+        with link.interrupts.shielded():
+            link.tell(engine.describe(self._invocation))
+            link.answer(RankOutcome(link.rank, "passed"))
+            while isinstance(request := link.next_request(), RunExample | Disconnect | Reconnect):
+                link.answer(self._carry_out(request))
+        if not isinstance(
+            request, Resume
+        ):  # The run was cut short, and wants a teardown or an exit.
+            link.put_back()
         if not isinstance(request, Resume) or request.abandon:
-            link.watcher.unwind()
+            link.interrupts.unwind()
 
-    def _answer(self, request: Example | Leave | Rejoin) -> Outcome:
-        if isinstance(request, Example):
+    def _carry_out(self, request: RunExample | Disconnect | Reconnect) -> RankOutcome:
+        if isinstance(request, RunExample):
             return self._run(request.explicit)
-        if isinstance(request, Rejoin):
-            self._link.watcher.forget_releases()
-            self._membership.rejoin()
-        elif not (self._can_rejoin and self._membership.leave()):
-            return Outcome(self._link.rank, "stopped")
-        return Outcome(self._link.rank, "passed")
+        if isinstance(request, Reconnect):
+            self._link.interrupts.ignore_earlier()
+            self._membership.reconnect()
+        elif not (self._can_reconnect and self._membership.disconnect()):
+            return RankOutcome(self._link.rank, "stopped")
+        return RankOutcome(self._link.rank, "passed")
 
-    def _run(self, explicit: int | None) -> Outcome:
-        self._restore_generators()  # Or an example could not be replayed.
-        self._excuse = ""
-        outcome = self._judge(partial(self._play, explicit))
-        if self._excuse and outcome.status == "passed":
+    def _run(self, explicit: int | None) -> RankOutcome:
+        self._generators.restore()  # Otherwise an example could not be replayed.
+        self._set_aside = ""
+        outcome = self._run_as_call(partial(self._example, explicit))
+        if self._set_aside and outcome.status == "passed":
             outcome = replace(
-                outcome,
-                status="skipped",
-                summary="set the example aside",
-                exception_name=self._excuse,
+                outcome, status="skipped", summary="set the example aside", origin=self._set_aside
             )
         return replace(outcome, health=self._membership.health(scope_ended=False))
 
-    def _play(self, explicit: int | None) -> object:
+    def _example(self, explicit: int | None) -> object:
         __tracebackhide__ = True
         if explicit is None:
-            self._drawn()
+            self._drawn_example()
         else:
-            self._given(explicit)
-        return SET_ASIDE if self._excuse else None
+            self._explicit_example(explicit)
+        return SET_ASIDE if self._set_aside else None
 
-    def _drawn(self) -> None:
+    def _drawn_example(self) -> None:
         __tracebackhide__ = True
-        call, follower = self._call, Follower(self._link.ask)
+        invocation, taker = self._invocation, ChoiceTaker(self._link.ask)
         try:
-            self._excuse = "" if call.run(follower, self._remark) else REJECTED
+            self._set_aside = "" if invocation.run(taker, self._describe) else "rejected"
         finally:
-            self._link.tell(Drawn(follower.position, follower.spans, call.targets, call.events))
+            observed = invocation.targets, invocation.events
+            self._link.tell(ExampleEnded(taker.position, taker.spans, *observed))
 
-    def _given(self, number: int) -> None:
+    def _explicit_example(self, number: int) -> None:
         __tracebackhide__ = True
-        expected = self._call.expected_errors[number] or ()
+        invocation = self._invocation
+        expected = invocation.expected_errors[number] or ()
         try:
-            self._excuse = "" if self._call.run_explicit(number, self._remark) else REJECTED
+            self._set_aside = "" if invocation.run_explicit(number, self._describe) else "rejected"
         except KeyboardInterrupt:
             raise
         except expected:
-            self._excuse = EXPECTED
+            self._set_aside = "expected"
 
-    def _remark(self, text: object) -> None:
-        self._link.tell(Remark(str(text)))
-
-
-def _snapshot_generators(device: torch.device) -> Callable[[], None]:
-    """Hypothesis itself seeds those of Python and NumPy."""
-    on_cpu = torch.get_rng_state()
-    on_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
-
-    def restore() -> None:
-        torch.set_rng_state(on_cpu)
-        if on_gpu is not None:
-            torch.cuda.set_rng_state(on_gpu, device)
-
-    return restore
+    def _describe(self, text: object) -> None:
+        self._link.tell(ExampleLine(str(text)))

@@ -17,16 +17,9 @@ from pytest_ddp._common.environment import with_port
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._compat.coverage import RankCoverage
 from pytest_ddp._config.keys import CURRENT_ITEM, SHARED_TMP, WANDB_URL
-from pytest_ddp._protocol.messages import (
-    Call,
-    Outcome,
-    Phase,
-    RankWarning,
-    Resume,
-    Setup,
-    Subtest,
-    Teardown,
-)
+from pytest_ddp._observe.observer import Observer
+from pytest_ddp._protocol.replies import Phase, RankOutcome, RankWarning, Subtest
+from pytest_ddp._protocol.requests import Resume, RunBody, Setup, Teardown
 from pytest_ddp._rank import outcomes
 from pytest_ddp._rank.body import run_body
 from pytest_ddp._rank.isolation import Isolation
@@ -46,13 +39,14 @@ _UNKNOWN_HYPOTHESIS = (
 
 
 class Runner:
-    """A plugin that takes the place of pytest's protocol."""
+    """The plugin that takes the place of pytest's protocol in a rank."""
 
     def __init__(
         self,
         items: Mapping[str, pytest.Item],
         link: Link,
         membership: Membership,
+        observer: Observer | None,
         coverage: RankCoverage | None,
         relay_port: int,
     ) -> None:
@@ -61,18 +55,19 @@ class Runner:
         self._membership = membership
         self._coverage = coverage
         self._relay_port = relay_port
-        self.isolation = Isolation(membership)
+        self.isolation = Isolation(membership, observer)
         self._item: pytest.Item | None = None
-        self._last_outcome = Outcome(link.rank, "passed")
+        self._last_outcome = RankOutcome(link.rank, "passed")
         self._last_error: BaseException | None = None
-        self._failed_subtests: list[Outcome] = []
+        self._failed_subtests: list[RankOutcome] = []
         self._warnings: list[RankWarning] = []
         self._properties_sent = 0
 
     def run_test(self, request: Setup) -> None:
+        """Run one test, from this request up to and including its teardown."""
         item = self._items.get(request.test)
         if item is None:
-            self._link.tell(Outcome(self._link.rank, "failed", _NOT_COLLECTED, fatal=True))
+            self._link.answer(RankOutcome(self._link.rank, "failed", _NOT_COLLECTED, fatal=True))
             return
         self._item = item.config.stash[CURRENT_ITEM] = item
         item.stash[SHARED_TMP] = Path(request.shared_tmp) if request.shared_tmp else None
@@ -85,11 +80,11 @@ class Runner:
         # Only now, because pytest reports warnings when the protocol has returned.
         self._finish(self._last_outcome)
 
-    def unwind(self, request: Teardown) -> None:
+    def tear_down_scopes(self, request: Teardown) -> None:
         """Tear down wider scopes that ended while other tests ran elsewhere."""
         item = self._item
         if item is None:
-            self._finish(Outcome(self._link.rank, "passed"))
+            self._finish(RankOutcome(self._link.rank, "passed"))
             return
         kept = self._kept_node(item, request)
         outcome = self._phase(item, "teardown", lambda: compat.tear_down_to(item.session, kept))
@@ -97,15 +92,16 @@ class Runner:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
+        """Run each phase when the controller asks for it."""
         hook = item.ihook
-        self._link.tell(self._phase(item, "setup", lambda: hook.pytest_runtest_setup(item=item)))
+        self._link.answer(self._phase(item, "setup", lambda: hook.pytest_runtest_setup(item=item)))
         request = self._link.next_request()
-        if isinstance(request, Call):
+        if isinstance(request, RunBody):
             self.isolation.enter_function_scope(item)
-            self._link.tell(self._with_subtests(self._call(item, request)))
+            self._link.answer(self._with_subtests(self._call(item, request)))
             request = self._link.next_request()
         if isinstance(request, Resume):  # Other ranks had reached a property.
-            self._link.tell(Outcome(self._link.rank, "passed"))
+            self._link.answer(RankOutcome(self._link.rank, "passed"))
             request = self._link.next_request()
         teardown = request if isinstance(request, Teardown) else Teardown(0)
         following = self._items.get(teardown.next_test or "") or self._kept_node(item, teardown)
@@ -126,7 +122,7 @@ class Runner:
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """Only subtests get here. They go out at once, so that a later crash loses none."""
+        """Send a subtest's report at once, so that a later crash loses none. No other gets here."""
         context = compat.subtest_context(report)
         if context is None or self._item is None or self._link.interrupted():
             return
@@ -142,37 +138,42 @@ class Runner:
         if when == "runtest":
             self._warnings.append(outcomes.describe_warning(warning_message))
 
-    def _call(self, item: pytest.Item, request: Call) -> Outcome:
+    def _call(self, item: pytest.Item, request: RunBody) -> RankOutcome:
+        """Run the test's body."""
         device = self._membership.context.device
 
-        def judge(action: Callable[[], object]) -> Outcome:
+        def run_as_call(action: Callable[[], object]) -> RankOutcome:
             body = partial(run_body, action, device, check_sync=request.check_sync)
             return self._phase(item, "call", body)
 
         def call() -> None:
             __tracebackhide__ = True
-            with self._in_lockstep(item, judge):
+            with self._pausing_at_properties(item, run_as_call):
                 item.ihook.pytest_runtest_call(item=item)
 
-        return judge(call)
+        return run_as_call(call)
 
-    def _in_lockstep(
-        self, item: pytest.Item, judge: Callable[[Callable[[], object]], Outcome]
+    def _pausing_at_properties(
+        self, item: pytest.Item, run_as_call: Callable[[Callable[[], object]], RankOutcome]
     ) -> AbstractContextManager[object]:
+        """Make each call of a `@given` function pause the test and serve the controller."""
         __tracebackhide__ = True
         if "hypothesis" not in sys.modules:
             return nullcontext()
         from pytest_ddp._compat import hypothesis
-        from pytest_ddp._rank.properties import Examples
+        from pytest_ddp._rank.properties import PausedTest
 
         if not (missing := hypothesis.missing_parts()):
             link, membership = self._link, self._membership
-            return hypothesis.intercepting(lambda c: Examples(c, link, membership, judge).serve())
+            return hypothesis.intercepting(
+                lambda call: PausedTest(call, link, membership, run_as_call).serve()
+            )
         if getattr(getattr(item, "obj", None), "is_hypothesis_test", False):
             pytest.fail(_UNKNOWN_HYPOTHESIS.format(", ".join(missing)), pytrace=False)
         return nullcontext()
 
-    def _phase(self, item: pytest.Item, when: Phase, action: Callable[[], object]) -> Outcome:
+    def _phase(self, item: pytest.Item, when: Phase, action: Callable[[], object]) -> RankOutcome:
+        """Run `action` as a phase of the test, and describe it by pytest's own report."""
         if self._coverage is not None:
             self._coverage.enter(item.nodeid, when)
         call: pytest.CallInfo[Any] = pytest.CallInfo.from_call(
@@ -194,21 +195,24 @@ class Runner:
             return replace(outcome, sections=sections, properties=properties)
         return outcome
 
-    def _with_subtests(self, outcome: Outcome) -> Outcome:
+    def _with_subtests(self, outcome: RankOutcome) -> RankOutcome:
+        """Fail a body that passed although subtests in it failed."""
         failed = self._failed_subtests
         if not failed or outcome.status == "failed":
             return outcome
         return replace(
             outcome,
             status="failed",
-            summary=f"contains {len(failed)} failed subtest{'s' * (len(failed) > 1)}",
+            summary=f"contains {len(failed)} failed {'subtests' if failed[1:] else 'subtest'}",
             at=failed[0].at,
             peer_lost=all(subtest.peer_lost for subtest in failed),
         )
 
     def _kept_node(self, item: pytest.Item, request: Teardown) -> Any:
+        """Return the innermost node whose fixtures the request keeps, if any."""
         return item.listchain()[request.keep - 1] if request.keep else None
 
-    def _finish(self, outcome: Outcome) -> None:
+    def _finish(self, outcome: RankOutcome) -> None:
+        """Answer a teardown, with the warnings that the whole test has issued."""
         found, self._warnings = self._warnings, []
-        self._link.tell(replace(outcome, warnings=found) if found else outcome)
+        self._link.answer(replace(outcome, warnings=found) if found else outcome)

@@ -2,15 +2,16 @@
 
 import os
 import random
-import sys
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy
 import torch
 
 from pytest_ddp._common.environment import replace_environ
+from pytest_ddp._common.random_state import RandomState
 
 _CURRENT_TEST = "PYTEST_CURRENT_TEST"
 
@@ -28,6 +29,7 @@ def _chdir(path: str | None) -> None:
 
 
 def _attribute(owner: object, name: str) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    """Return a reader and a writer for one attribute."""
     return lambda: getattr(owner, name), lambda value: setattr(owner, name, value)
 
 
@@ -55,6 +57,8 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
 
 @dataclass
 class Snapshot:
+    """The environment, the working folder and torch's global switches at one moment."""
+
     environ: dict[str, str]
     values: list[Any]
 
@@ -63,6 +67,7 @@ class Snapshot:
         return cls(os.environ.copy(), [read() for read, _ in _SETTINGS])
 
     def restore(self) -> None:
+        """Put everything back, but for the variable by which pytest names the running test."""
         if _CURRENT_TEST in os.environ:
             self.environ[_CURRENT_TEST] = os.environ[_CURRENT_TEST]
         replace_environ(self.environ)
@@ -89,40 +94,26 @@ class Generators:
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
-        self._pinned: dict[object, list[Callable[[], object]]] = {}
+        self._pinned: dict[object, RandomState] = {}
 
     def seed(self, nodeid: str) -> None:
+        """Seed the generators for this test, then restore those that fixtures have pinned."""
         seed = zlib.crc32(f"{nodeid} {self._rank}".encode(errors="replace"))
         random.seed(seed)
         torch.default_generator.manual_seed(seed)
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed_all(seed)
-        if "numpy.random" in sys.modules:
-            sys.modules["numpy.random"].seed(seed)
-        for restorers in self._pinned.values():
-            for restore in restorers:
-                restore()
+        numpy.random.seed(seed)
+        for state in self._pinned.values():
+            state.restore()
 
-    def fingerprints(self) -> list[object]:
-        numpy = sys.modules.get("numpy.random")
-        numpy_state = numpy and numpy.get_state(legacy=False)["state"]
-        key = numpy_state and numpy_state.get("key")
-        return [torch.initial_seed(), random.getstate(), key if key is None else key.tobytes()]
-
-    def pin_changes(self, owner: object, before: list[object]) -> None:
-        changed = [old != new for old, new in zip(before, self.fingerprints(), strict=True)]
-        restorers: list[Callable[[], object]] = []
-        if changed[0]:
-            seed, torch_state = torch.initial_seed(), torch.get_rng_state()
-            restorers += [lambda: torch.manual_seed(seed), lambda: torch.set_rng_state(torch_state)]
-        if changed[1]:
-            python_state = random.getstate()
-            restorers.append(lambda: random.setstate(python_state))
-        if changed[2] and before[2] is not None:
-            numpy = sys.modules["numpy.random"]
-            numpy_state = numpy.get_state()
-            restorers.append(lambda: numpy.set_state(numpy_state))
-        self._pinned[owner] = restorers
+    def pin_changes(self, owner: object, before: RandomState) -> None:
+        """Start each test where `owner` has left the generators that it changed since `before`."""
+        changed = RandomState.now().changed_since(before)
+        # Building a model draws from torch's generator, and that alone must not pin it.
+        if changed.torch_seed is None:
+            changed = replace(changed, cpu=None, cuda=None)
+        self._pinned[owner] = changed
 
     def unpin(self, owner: object) -> None:
         self._pinned.pop(owner, None)

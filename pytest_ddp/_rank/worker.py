@@ -10,16 +10,16 @@ from typing import NoReturn
 import pytest
 import torch
 
+from pytest_ddp._common.errors import summarize
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._compat import stdlib
 from pytest_ddp._compat.coverage import RankCoverage
 from pytest_ddp._config.keys import CONTEXT, item_key
-from pytest_ddp._observe.journal import Journal
-from pytest_ddp._observe.observer import Recorder
+from pytest_ddp._observe.observer import Observer
 from pytest_ddp._protocol.channel import Channel
-from pytest_ddp._protocol.messages import Execute, Exit, Join, Outcome, Setup, Teardown
+from pytest_ddp._protocol.replies import RankOutcome
+from pytest_ddp._protocol.requests import Exit, Join, RunFunction, Setup, Teardown
 from pytest_ddp._protocol.streams import RankFds
-from pytest_ddp._rank import outcomes
 from pytest_ddp._rank.executor import Executor
 from pytest_ddp._rank.interrupts import InterruptListener
 from pytest_ddp._rank.link import Link
@@ -29,21 +29,24 @@ from pytest_ddp.checks import single_rank_world
 
 
 def index(items: Iterable[pytest.Item]) -> dict[str, pytest.Item]:
+    """Map the key by which the controller names each test to the test."""
     return {item_key(item): item for item in items}
 
 
 def work(
     config: pytest.Config, items: dict[str, pytest.Item], join: Join, channel: Channel, fds: RankFds
 ) -> NoReturn:
-    """Never returns: the frames below belong to a pytest run that must not go on."""
+    """Be a rank until told to exit. It never returns to the pytest run in the frames below."""
     code = 1
     try:
         _work(config, items, join, channel, fds)
         code = 0
     except BaseException as error:
-        summary = f"could not go on: {outcomes.summarize(error)}"
+        summary = f"could not go on: {summarize(error)}"
         details = traceback.format_exc()
-        channel.send(Outcome(join.rank, "failed", summary, details=details, at=time(), fatal=True))
+        channel.send(
+            RankOutcome(join.rank, "failed", summary, details=details, at=time(), fatal=True)
+        )
     finally:
         os._exit(code)
 
@@ -51,39 +54,44 @@ def work(
 def _work(
     config: pytest.Config, items: dict[str, pytest.Item], join: Join, channel: Channel, fds: RankFds
 ) -> None:
-    os.environ.update(join.launcher)  # Again, since a spawned rank's conftest may have set some.
-    threads = os.environ.get("OMP_NUM_THREADS", "1")
-    torch.set_num_threads(max(1, int(threads)) if threads.isdecimal() else 1)
-    if join.basetemp is not None:
-        compat.set_basetemp(config, Path(join.basetemp))
-    recorder = None
-    if join.check_collectives:
-        recorder = Recorder(Journal(fds.journal), join.rank, join.world_size)
-    membership = Membership(join, recorder)
+    _adopt_settings(config, join)
+    observer = Observer(fds.journal, join.rank, join.world_size) if join.check_collectives else None
+    if observer is not None:
+        observer.start()
+    membership = Membership(join, observer)
     config.stash[CONTEXT] = membership.context
     single_rank_world.follow(membership.context)
-    watcher = InterruptListener(Channel.from_fd(fds.interrupts), membership.sockets, recorder)
-    link = Link(join.rank, channel, watcher)
+    interrupts = InterruptListener(Channel.from_fd(fds.interrupts), membership.sockets)
+    link = Link(join, channel, interrupts, observer)
     membership.connect()
     coverage = RankCoverage(join.coverage) if join.coverage else None
-    runner = Runner(items, link, membership, coverage, join.relay_port)
-    executor = Executor(link, membership, join.launcher, coverage)
+    runner = Runner(items, link, membership, observer, coverage, join.relay_port)
+    executor = Executor(link, membership, join.variables, coverage)
     config.pluginmanager.register(runner, "ddp-runner")
     config.pluginmanager.register(runner.isolation, "ddp-isolation")
-    link.tell(Outcome(join.rank, "passed"))
+    link.answer(RankOutcome(join.rank, "passed"))
     _answer_requests(link, runner, executor)
     if coverage is not None:
         coverage.save()
     stdlib.run_exit_handlers()
 
 
+def _adopt_settings(config: pytest.Config, join: Join) -> None:
+    """Give this process the variables, the thread count and the temporary folder of its rank."""
+    os.environ.update(join.variables)  # Again, since a spawned rank's conftest may have set some.
+    threads = os.environ.get("OMP_NUM_THREADS", "1")
+    torch.set_num_threads(max(1, int(threads)) if threads.isdecimal() else 1)
+    if join.basetemp is not None:
+        compat.set_basetemp(config, Path(join.basetemp))
+
+
 def _answer_requests(link: Link, runner: Runner, executor: Executor) -> None:
     while not isinstance(request := link.next_request(), Exit):
         if isinstance(request, Setup):
             runner.run_test(request)
-        elif isinstance(request, Execute):
+        elif isinstance(request, RunFunction):
             executor.execute(request)
         elif isinstance(request, Teardown) and executor.in_test:
             executor.end_test()
         elif isinstance(request, Teardown):
-            runner.unwind(request)
+            runner.tear_down_scopes(request)

@@ -32,11 +32,12 @@ def test_report_opens_with_the_cause(faults, name, outcome, opening, detail):
     assert "Connection closed by peer" not in text
 
 
-def test_timeout_shows_every_stack(faults):
+def test_a_timeout_leads_with_the_late_rank_and_shows_every_stack(faults):
     text = faults.expect("test_timeout", "failed").text
-    first, second = text.split("rank 1: timed out after 2 s")
-    assert "dist.barrier()" in first
-    assert "Holds the GIL" in second
+    first, second = text.split("rank 0: timed out after 2 s, waiting in barrier for rank 1")
+    assert first.startswith("rank 1: timed out after 2 s (test_faults.py:")
+    assert "Holds the GIL" in first
+    assert "dist.barrier()" in second
     assert "pluggy" not in text
 
 

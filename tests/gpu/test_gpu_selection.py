@@ -153,20 +153,20 @@ def start():
 
 
 def test_a_killed_holder_frees_its_lease(tmp_path, start):
-    holder, office = start(hold, tmp_path, 8, tmp_path / "held"), GpuLocks(tmp_path)
+    holder, locks = start(hold, tmp_path, 8, tmp_path / "held"), GpuLocks(tmp_path)
     wait_for((tmp_path / "held").exists)
-    assert office.take(GPUS, 1, 0) is None
+    assert locks.take(GPUS, 1, 0) is None
     os.kill(holder.pid, signal.SIGKILL)
-    office.take(GPUS, 8, 120).close()
+    locks.take(GPUS, 8, 120).close()
 
 
 def test_small_groups_do_not_overtake_a_large_one(tmp_path):
-    office = GpuLocks(tmp_path)
-    small = office.take(GPUS, 2, 0)
+    locks = GpuLocks(tmp_path)
+    small = locks.take(GPUS, 2, 0)
     with ThreadPoolExecutor() as pool:
         large = pool.submit(lambda: GpuLocks(tmp_path).take(GPUS, 8, 120).close())
-        wait_for(lambda: office.is_wanted(GPUS))
-        assert office.take(GPUS, 2, 0) is None
+        wait_for(lambda: locks.is_wanted(GPUS))
+        assert locks.take(GPUS, 2, 0) is None
         small.close()
         large.result(120)
 

@@ -101,7 +101,7 @@ def test_what_a_dead_rank_started_is_gone_before_the_next_test(project):
     project.run().expect("test_after", "passed")
 
 
-def test_the_run_survives_its_keeper_and_its_idle_ranks(project):
+def test_the_run_survives_its_fork_server_and_its_idle_ranks(project):
     project.write(
         "test_it.py",
         """
@@ -119,20 +119,20 @@ def test_the_run_survives_its_keeper_and_its_idle_ranks(project):
         def test_gets_new_ranks(ddp):
             ddp.gather(None)
 
-        def test_kills_the_keeper(ddp):
+        def test_kills_the_fork_server(ddp):
             ddp.gather(None)
             if ddp.rank == 0:
                 os.kill(os.getppid(), 9)
             time.sleep(600)
 
-        def test_gets_a_new_keeper(ddp):
+        def test_gets_a_new_fork_server(ddp):
             ddp.gather(None)
         """,
     )
     run = project.run()
     run.expect("test_gets_new_ranks", "passed")
-    run.expect("test_kills_the_keeper", "failed", "keeper process, which was killed")
-    run.expect("test_gets_a_new_keeper", "passed")
+    run.expect("test_kills_the_fork_server", "failed", "fork server, which was killed")
+    run.expect("test_gets_a_new_fork_server", "passed")
 
 
 def test_exit_handlers_run_where_they_were_registered(project):

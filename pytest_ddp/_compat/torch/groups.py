@@ -1,4 +1,4 @@
-"""Private parts of torch."""
+"""Private parts of torch's process groups, and of how they connect."""
 
 import functools
 import importlib
@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
@@ -19,22 +20,46 @@ def preload() -> None:
 
 
 def groups_named() -> int:
-    """Ranks must agree on it, since a new group's name is the next number."""
+    """Count the groups made so far. Ranks must agree on it: it gives the next group its name."""
     return c10d._world.group_count
 
 
 def live_groups() -> list[dist.ProcessGroup]:
+    """Return the groups that have been made and not destroyed."""
     return list(c10d._world.pg_map)
+
+
+def backend_name(group_name: str, device: str) -> str:
+    """Name the backend with which a group serves that type of device; empty if it has none."""
+    backend = _backend(group_name, device)
+    return "" if backend is None else str(backend.name())
+
+
+def backend_timeout(group_name: str, device: str) -> float | None:
+    """Return the seconds after which that backend gives a call up, if it says."""
+    timeout = getattr(getattr(_backend(group_name, device), "options", None), "_timeout", None)
+    return None if timeout is None else float(timeout.total_seconds())
+
+
+def _backend(group_name: str, device: str) -> Any:
+    try:
+        return c10d._resolve_process_group(group_name)._get_backend(torch.device(device))  # type: ignore[arg-type]
+    except RuntimeError:  # The group is not made yet, or destroyed, or does not serve the device.
+        return None
 
 
 @dataclass(frozen=True)
 class NewGroup:
+    """A process group that is being made."""
+
     name: str
     backend: str
     members: tuple[int, ...]
     #: This process's rank in it.
     rank: int | None
     is_default: bool
+    #: The seconds for which it waits for the other members.
+    timeout: float | None
 
 
 def around_group_creation(context: Callable[[NewGroup], AbstractContextManager[object]]) -> None:
@@ -47,11 +72,13 @@ def around_group_creation(context: Callable[[NewGroup], AbstractContextManager[o
 
     @functools.wraps(original)
     def helper(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
         given = dict(zip(parameters, args, strict=False), **kwargs)
         ranks = tuple(given["global_ranks_in_group"])
         members = ranks or tuple(range(given["group_size"]))
         name, backend = str(given["group_name"]), str(given["backend"])
-        with context(NewGroup(name, backend, members, given["group_rank"], not ranks)):
+        timeout = given["timeout"].total_seconds() if given.get("timeout") else None
+        with context(NewGroup(name, backend, members, given["group_rank"], not ranks, timeout)):
             return original(*args, **kwargs)
 
     c10d._new_process_group_helper = helper

@@ -2,14 +2,72 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, strided
+
+from pytest_ddp._compat.torch.dispatcher import reduce_op_name
 
 #: Per member, the dtype and shape of each tensor: plain tuples, which are quick to make and hash.
 Side = tuple[tuple[tuple[Any, tuple[int, ...]], ...], ...]
 Arguments = dict[str, Any]
 Traffic = Callable[[Arguments, int], tuple[Side, Side]]
+
+
+class Request(NamedTuple):
+    """The arguments of a call on which the ranks must agree."""
+
+    #: The operator's public name.
+    kind: str
+    gives: Side = ()
+    takes: Side = ()
+    reduce_op: str = ""
+    #: The root, the source or the destination, as a global rank.
+    peer: int | None = None
+
+
+def read(operator: str, arguments: Arguments, members: tuple[int, ...]) -> Request | None:
+    """Describe a call in a group of these ranks. Return None if torch will refuse its peer."""
+    kind, traffic = OPERATORS[operator]
+    peer = arguments.get("root_rank", arguments.get("dst", arguments.get("src")))
+    if peer is not None and not 0 <= peer < len(members):
+        return None
+    boxed = arguments.get("reduce_op")
+    return Request(
+        kind,
+        *traffic(arguments, len(members)),
+        "" if boxed is None else reduce_op_name(boxed),
+        None if peer is None else members[peer],
+    )
+
+
+def timeout(arguments: Arguments) -> float | None:
+    """Return the seconds of a timeout that was given to this one call."""
+    milliseconds = arguments.get("timeout", -1)
+    return milliseconds / 1000 if milliseconds > 0 else None
+
+
+def result_tensors(arguments: Arguments) -> list[Tensor]:
+    """Return the tensors that a call writes to, which every operator takes first."""
+    return [tensor for tensor in _tensors_in(next(iter(arguments.values()))) if _is_dense(tensor)]
+
+
+def device_type(arguments: Arguments) -> str:
+    """Return the type of device that the call's tensors are on, which chooses the backend."""
+    for value in arguments.values():
+        while type(value) is list and value:
+            value = value[0]
+        if isinstance(value, Tensor):
+            return "cpu" if value.is_cpu else value.device.type
+    return "cpu"
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    return [t for part in value for t in _tensors_in(part)] if type(value) is list else [value]
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is strided
 
 
 def _shape(tensor: Tensor) -> tuple[Any, tuple[int, ...]]:
@@ -18,10 +76,12 @@ def _shape(tensor: Tensor) -> tuple[Any, tuple[int, ...]]:
 
 
 def _whole(tensors: Iterable[Tensor]) -> Side:
+    """Every member gets, or gives, all of these tensors."""
     return (tuple(map(_shape, tensors)),)
 
 
 def _each(tensors: Iterable[Tensor]) -> Side:
+    """There is one of these tensors for each member."""
     return tuple((_shape(tensor),) for tensor in tensors)
 
 
@@ -30,10 +90,12 @@ def _each_of_first(lists: Sequence[Sequence[Tensor]]) -> Side:
 
 
 def _shares(tensors: Iterable[Tensor], size: int) -> Side:
+    """Each of `size` members has an equal part of every tensor."""
     return (tuple((tensor.dtype, (tensor.numel() // size,)) for tensor in tensors),)
 
 
 def _splits(tensor: Tensor, splits: Sequence[int], size: int) -> Side:
+    """Each member has its number of rows; with no numbers, an equal part."""
     row = math.prod(tensor.shape[1:])
     return tuple(((tensor.dtype, (rows * row,)),) for rows in splits) or _shares([tensor], size)
 
@@ -106,9 +168,3 @@ OPERATORS: dict[str, tuple[str, Traffic]] = {
         ),
     ),
 }
-
-
-def peer_in_group(arguments: Arguments) -> int | None:
-    """The root, the source or the destination, as a rank of the group."""
-    peer: int | None = arguments.get("root_rank", arguments.get("dst", arguments.get("src")))
-    return peer

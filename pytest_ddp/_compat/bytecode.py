@@ -1,0 +1,63 @@
+"""Following CPython's bytecode, to see what a frame will do with an exception."""
+
+import dis
+from functools import lru_cache
+from types import CodeType, FrameType
+
+_RAISES = ("RERAISE", "RAISE_VARARGS")
+_JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
+
+
+def may_swallow(frame: FrameType, *, in_handler: bool) -> bool:
+    """Say whether the frame can come to the end of an `except` block without raising again.
+
+    With `in_handler` the frame is handling the exception now. Otherwise the exception is about to
+    reach it from the function that it is calling. Context managers are taken to suppress nothing.
+    Python 3.10 has no table of handlers, so there only the block that is running is seen.
+    """
+    return _may_swallow(frame.f_code, frame.f_lasti, in_handler)
+
+
+@lru_cache(maxsize=256)
+def _may_swallow(code: CodeType, offset: int, in_handler: bool) -> bool:
+    bytecode = dis.Bytecode(code)
+    steps = list(bytecode)
+    index_at = {step.offset: index for index, step in enumerate(steps)}
+    handlers = getattr(bytecode, "exception_entries", ())
+
+    def on_raising(index: int) -> list[int]:
+        at = steps[index].offset
+        return [index_at[entry.target] for entry in handlers if entry.start <= at < entry.end]
+
+    # `f_lasti` may point into the inline cache that follows an instruction.
+    start = max(index for at, index in index_at.items() if at <= offset)
+    pending, seen = [start] if in_handler else on_raising(start), set()
+    while pending:
+        if (index := pending.pop()) in seen or index + 1 > len(steps):
+            continue
+        seen.add(index)
+        name = steps[index].opname
+        if name == "POP_EXCEPT" and not _raises_next(steps, index):
+            return True
+        if name in _RAISES:
+            pending += on_raising(index)
+        elif name == "WITH_EXCEPT_START":
+            pending.append(next(i for i in range(index, len(steps)) if steps[i].opname in _RAISES))
+        else:
+            pending += _successors(steps[index], index, index_at)
+    return False
+
+
+def _raises_next(steps: list[dis.Instruction], index: int) -> bool:
+    """The compiler cleans up with POP_EXCEPT and RERAISE when a handler itself raises."""
+    return any(step.opname == "RERAISE" for step in steps[index + 1 : index + 2])
+
+
+def _successors(step: dis.Instruction, index: int, index_at: dict[int, int]) -> list[int]:
+    name = step.opname
+    if name.startswith("RETURN_") and name != "RETURN_GENERATOR":
+        return []
+    if step.opcode not in _JUMPS or name.startswith("SETUP_"):
+        return [index + 1]
+    unconditional = name.startswith("JUMP") and "_IF_" not in name
+    return [index_at[step.argval]] if unconditional else [index_at[step.argval], index + 1]

@@ -1,0 +1,29 @@
+"""Where torch keeps the code whose frames the observer tells apart."""
+
+import os
+
+import torch
+
+TORCH = os.path.join(os.path.dirname(torch.__file__), "")
+
+
+def _in_torch(path: str) -> str:
+    return os.path.join(TORCH, *path.split("/"))
+
+
+#: Through which every module is called.
+MODULE = _in_torch("nn/modules/module.py")
+DDP = _in_torch("nn/parallel/distributed.py")
+#: Where Python enters the autograd engine.
+AUTOGRAD = _in_torch("autograd/graph.py")
+FSDP = _in_torch("distributed/fsdp/")
+WRAPPERS = (DDP, AUTOGRAD, FSDP)
+#: The public collectives, which hand their `Work` to Python.
+COLLECTIVES = _in_torch("distributed/distributed_c10d.py")
+#: Those, the decorator that logs their errors, and the way to the functional collectives.
+C10D = (
+    COLLECTIVES,
+    _in_torch("distributed/c10d_logger.py"),
+    _in_torch("distributed/_functional_collectives.py"),
+    _in_torch("_ops.py"),
+)

@@ -1,0 +1,73 @@
+"""Private parts of the handles by which Python waits for a call: `Work`, futures and tensors."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pytest_ddp._compat.torch.dispatcher import hide_from_compiler
+
+#: Takes the place of a function. It is given the original, then the caller's arguments.
+Replacement = Callable[..., Any]
+
+_read_pointer = ctypes.c_void_p.from_address
+_HEADER_SIZE = object.__basicsize__
+
+
+def address_of(work: dist.Work) -> int:
+    """Return the address of the C++ object, which identifies a call without keeping it alive.
+
+    The Python object will not do: the dispatcher's kernel and the caller each get a new one. Nor
+    can the kernel's be kept, because Gloo cancels a send or a recv when its `Work` is dropped.
+    pybind11 stores the address first in an instance (`instance::simple_value_holder`).
+    """
+    return _read_pointer(id(work) + _HEADER_SIZE).value or 0
+
+
+def storage_address(tensor: torch.Tensor) -> int:
+    """Return the key under which functional collectives file the `Work` of their result."""
+    return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
+
+
+def source_of(work: dist.Work) -> int:
+    """Return the rank, within its group, that a completed recv took its message from."""
+    return work._source_rank()
+
+
+def current_stream(device: str) -> int:
+    """Return the id of this thread's stream on its current device of that type."""
+    return int(getattr(torch.get_device_module(device).current_stream(), "stream_id", 0))
+
+
+def replace_waits(
+    *,
+    work_wait: Replacement,
+    get_future: Replacement,
+    future_wait: Replacement,
+    future_then: Replacement,
+    collect_futures: Replacement,
+) -> None:
+    """Send every use of these functions from Python through its replacement."""
+    _replace(dist.Work, "wait", work_wait)
+    _replace(dist.Work, "get_future", get_future)
+    _replace(torch._C.Future, "wait", future_wait)
+    _replace(torch._C.Future, "then", future_then)
+    _replace(torch._C, "_collect_all", collect_futures)
+
+
+def _replace(owner: Any, name: str, replacement: Replacement) -> None:
+    original = getattr(owner, name)
+
+    def replaced(self: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if owner is dist.Work and type(self) is not owner:
+            return original(self, *args, **kwargs)
+        return replacement(original, self, *args, **kwargs)
+
+    # For a Python subclass of Work, pybind11's `get_override` takes this for an override. It
+    # avoids endless recursion only if the calling frame has the method's name and `self` first.
+    replaced.__code__ = replaced.__code__.replace(co_name=name)
+    setattr(owner, name, functools.wraps(original)(hide_from_compiler(replaced)))

@@ -1,0 +1,77 @@
+"""Writing the outcome of a rank that cannot write its own: it is dead, or out of time."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from time import monotonic, sleep, time
+
+from pytest_ddp._analyze.entries import OpenCall
+from pytest_ddp._analyze.tables import call_name
+from pytest_ddp._common import stacks
+from pytest_ddp._common.text import name_ranks
+from pytest_ddp._process.rank_process import RankProcess
+from pytest_ddp._protocol.replies import Origin, RankOutcome
+from pytest_ddp._protocol.streams import STACK_SIGNAL
+
+_STACK_TIMEOUT = 1.0
+#: faulthandler writes a dump a frame at a time, and marks no end.
+_DUMP_TIME = 0.05
+
+
+def crash_outcome(process: RankProcess, summary: str) -> RankOutcome:
+    """Describe a dead rank, with the stack that faulthandler wrote as it died."""
+    return _outcome(process, summary, "crash", stacks.parse_dump(process.stacks.text()))
+
+
+def timeout_outcomes(
+    late: Sequence[RankProcess], seconds: float, awaited: Mapping[int, OpenCall] | None
+) -> list[RankOutcome]:
+    """Describe the ranks that are out of time, with their stacks.
+
+    Those that the others wait for come first, and those that only wait come last. `awaited` has
+    the call that each rank waits for; without it, the stacks must tell who waits.
+    """
+    dumps = _dump_stacks(late)
+    needed = {rank for call in (awaited or {}).values() for rank in call.missing}
+
+    def precedence(process: RankProcess) -> tuple[bool, bool]:
+        rank = process.rank
+        waits = stacks.is_in_collective(dumps[rank]) if awaited is None else rank in awaited
+        return waits, rank not in needed
+
+    outcomes = []
+    for process in sorted(late, key=precedence):
+        outcome = _outcome(
+            process, f"timed out after {seconds:g} s", "timeout", dumps[process.rank]
+        )
+        if call := (awaited or {}).get(process.rank):
+            waiting = f"waiting in {call_name(call.entry)} for {name_ranks(call.missing)}"
+            outcome = replace(outcome, summary=f"{outcome.summary}, {waiting}")
+        outcomes.append(outcome)
+    return outcomes
+
+
+def _dump_stacks(processes: Sequence[RankProcess]) -> dict[int, list[list[stacks.Frame]]]:
+    for process in processes:
+        process.signal(STACK_SIGNAL)
+    give_up = monotonic() + _STACK_TIMEOUT
+    while monotonic() < give_up and not all(process.stacks.unread() for process in processes):
+        sleep(0.01)
+    sleep(_DUMP_TIME)
+    return {process.rank: stacks.parse_dump(process.stacks.text()) for process in processes}
+
+
+def _outcome(
+    process: RankProcess, summary: str, origin: Origin, threads: list[list[stacks.Frame]]
+) -> RankOutcome:
+    frame = stacks.innermost_users(threads)
+    return RankOutcome(
+        process.rank,
+        "failed",
+        summary,
+        frame.path if frame else "",
+        frame.line if frame else 0,
+        details=stacks.format_stacks(threads),
+        origin=origin,
+        at=time(),
+        fatal=True,
+    )

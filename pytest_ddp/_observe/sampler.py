@@ -1,0 +1,147 @@
+"""Looking at a process's threads ten times a second, from a thread of the observer's own."""
+
+import threading
+from threading import get_native_id
+from time import sleep
+from types import FrameType
+from typing import NamedTuple
+
+from pytest_ddp._compat import stdlib
+from pytest_ddp._observe import scheduler
+from pytest_ddp._observe.events import Activity, ThreadSample, ThreadsSampled
+from pytest_ddp._observe.journal import JournalWriter, now
+from pytest_ddp._observe.threads import MadeCall, OpenWait, ThreadNotes, Threads
+from pytest_ddp._observe.waits import Waits
+
+_INTERVAL = 0.1
+#: Gloo's socket thread wakes every 10 ms even if there is nothing to do (`tcp::Loop::run`).
+_ALWAYS_AWAKE = "gloo_tcp_loop"
+
+
+class _Look(NamedTuple):
+    """One look at a thread. Two are equal if it has not moved in between."""
+
+    #: The frame and the instruction that it is at.
+    position: tuple[int, int]
+    #: The call whose operator it is in, and the time at which its innermost wait began.
+    calling: int
+    waiting_since: int
+
+
+class Sampler:
+    """Writes `ThreadsSampled` while a step runs, and afterwards while other threads live on."""
+
+    def __init__(self, journal: JournalWriter, threads: Threads, waits: Waits) -> None:
+        self._journal = journal
+        self._threads = threads
+        self._waits = waits
+        #: Held while a sample is written, so that none shows a main thread after its step's end.
+        self._lock = threading.Lock()
+        self._in_step = True
+        self._has_others = False
+        self._looks: dict[int, _Look] = {}
+        self._schedules: dict[int, scheduler.Schedule | None] = {}
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="pytest-ddp sampler", daemon=True).start()
+
+    def begin_step(self) -> None:
+        self._in_step = True
+
+    def end_step(self) -> None:
+        """Buffer a sample of the threads that live on, so that the step's end is never without."""
+        with self._lock:
+            self._in_step = False
+            others = self._threads.others().values()
+            self._has_others = bool(others)
+            if others:
+                samples = (_sample_of(thread, "running") for thread in others)
+                self._journal.add(ThreadsSampled(now(), tuple(samples)))
+
+    def _run(self) -> None:
+        while True:
+            sleep(_INTERVAL)
+            if self._in_step or self._has_others:
+                with self._lock:
+                    self._journal.write(self._sample())
+
+    def _sample(self) -> ThreadsSampled:
+        began, threads = now(), self._threads
+        watched = threads.others()
+        self._has_others = bool(watched)
+        if self._in_step:
+            watched[threads.main_ident] = threads.main
+        earlier, self._schedules = self._schedules, self._read_schedules()
+        asleep = {
+            native_id
+            for native_id, schedule in self._schedules.items()
+            if schedule is not None and schedule.sleeping and schedule == earlier.get(native_id)
+        }
+        frames, looks, self._looks = stdlib.thread_frames(), self._looks, {}
+        samples = []
+        for ident, thread in watched.items():
+            if (frame := frames.get(ident)) is not None:
+                self._looks[ident] = _look_at(thread, frame)
+                unmoved = self._looks[ident] == looks.get(ident)
+                native_id = thread.id or threads.main_native_id
+                # Where the kernel does not say, a thread that has not moved passes for asleep.
+                sleeps = native_id in asleep or self._schedules.get(native_id) is None
+                samples.append(self._judge(thread, frame, unmoved=unmoved, sleeps=sleeps))
+            else:  # It is starting, or ending.
+                samples.append(_sample_of(thread, "running"))
+        quiet = bool(asleep) and asleep == self._schedules.keys()
+        return ThreadsSampled(began, tuple(samples), quiet)
+
+    def _read_schedules(self) -> dict[int, scheduler.Schedule | None]:
+        """Ask the kernel about each thread whose running could mean progress."""
+        ignored = {get_native_id(), *stdlib.harmless_thread_ids()} - {self._threads.main_native_id}
+        found = {one: scheduler.read_schedule(one) for one in scheduler.list_threads()}
+        return {
+            native_id: schedule
+            for native_id, schedule in found.items()
+            if native_id not in ignored and (schedule is None or schedule.name != _ALWAYS_AWAKE)
+        }
+
+    def _judge(
+        self, thread: ThreadNotes, frame: FrameType, *, unmoved: bool, sleeps: bool
+    ) -> ThreadSample:
+        """Say what a thread is doing, given whether it has moved and whether it has run."""
+        if not unmoved:
+            return _sample_of(thread, "running")
+        lock = scheduler.read_lock_wait(thread.id or self._threads.main_native_id)
+        sample = _sample_of(thread, "spinning" if not sleeps else "locked" if lock else "asleep")
+        if waits := thread.waits[-1:]:
+            return sample._replace(gives_up_in=_gives_up_in(waits[0]))
+        calling = thread.calling
+        if calling is not None and calling.group.backend(calling.device).may_block:
+            return _in_native_wait(sample, (calling,))._replace(inside_call=True)
+        if sleeps and (calls := self._waits.native_calls(thread, frame)):
+            return _in_native_wait(sample, calls)
+        return sample._replace(gives_up_in=lock.seconds_left if lock else None)
+
+
+def _sample_of(thread: ThreadNotes, activity: Activity) -> ThreadSample:
+    return ThreadSample(thread.id, thread.name, activity, started_in=thread.started_in)
+
+
+def _look_at(thread: ThreadNotes, frame: FrameType) -> _Look:
+    calling, waits = thread.calling, thread.waits[-1:]
+    return _Look(
+        (id(frame), frame.f_lasti), calling.serial if calling else 0, waits[0].time if waits else 0
+    )
+
+
+def _in_native_wait(sample: ThreadSample, calls: tuple[MadeCall, ...]) -> ThreadSample:
+    return sample._replace(
+        native_waits=tuple(call.serial for call in calls),
+        gives_up_in=_gives_up_in(OpenWait(calls[-1:], calls[-1].time)),
+    )
+
+
+def _gives_up_in(wait: OpenWait) -> float | None:
+    """Return the seconds until the first timeout, of the wait or of one of its calls."""
+    limits = [call.timeout or call.group.timeout(call.device) for call in wait.calls]
+    if wait.timeout is not None and wait.calls[0].is_point_to_point:
+        limits = []  # Gloo's `waitSend` and `waitRecv` take it in place of the group's.
+    known = [limit for limit in (wait.timeout, *limits) if limit is not None]
+    return min(known) - (now() - wait.time) / 1e9 if known else None

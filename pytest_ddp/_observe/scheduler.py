@@ -1,0 +1,89 @@
+"""Asking the Linux kernel whether a thread of this process sleeps, and on what.
+
+A thread that is starved of CPU is still runnable, and one that queues for the GIL wakes every few
+milliseconds. So only a thread that has not been scheduled at all between two looks counts as
+asleep. The files read here are described in proc(5), and the lock operations in futex(2).
+"""
+
+import platform
+import re
+import struct
+import time
+from os import O_RDONLY, close, listdir, pread
+from os import open as open_file
+from time import clock_gettime
+from typing import NamedTuple
+
+_STATUS = re.compile(
+    rb"Name:\t([^\n]*)\n.*?State:\t(\w).*\nvoluntary_ctxt_switches:\t(\d+)", re.DOTALL
+)
+_FUTEX_SYSCALL = {"x86_64": b"202", "aarch64": b"98", "ppc64le": b"221"}.get(platform.machine())
+_FUTEX_WAIT_BITSET, _FUTEX_PRIVATE, _FUTEX_REALTIME = 9, 128, 256
+_TIMESPEC = struct.Struct("qq")
+
+
+class Schedule(NamedTuple):
+    """A thread as the scheduler sees it."""
+
+    name: str
+    sleeping: bool
+    #: How often it has gone to sleep.
+    sleeps: int
+
+
+class LockWait(NamedTuple):
+    """A sleep on a lock, a condition or a semaphore that no other process shares."""
+
+    #: The seconds until it times out; None if it never does.
+    seconds_left: float | None
+
+
+def list_threads() -> list[int]:
+    """Return the kernel's ids of all threads of this process; none where there is no /proc."""
+    try:
+        return [int(name) for name in listdir("/proc/self/task")]
+    except OSError:
+        return []
+
+
+def read_schedule(thread: int) -> Schedule | None:
+    """Return None if the thread has ended, or the kernel does not say."""
+    found = _STATUS.match(_read(f"/proc/self/task/{thread}/status"))
+    if found is None:
+        return None
+    return Schedule(found[1].decode(errors="replace"), found[2] == b"S", int(found[3]))
+
+
+def read_lock_wait(thread: int) -> LockWait | None:
+    """Return None if a sleeping thread waits for anything else: a timer, a file or a process."""
+    fields = _read(f"/proc/self/task/{thread}/syscall").split()
+    if len(fields) < 5 or fields[0] != _FUTEX_SYSCALL:
+        return None
+    operation, timeout_address = int(fields[2], 16), int(fields[4], 16)
+    if not operation & _FUTEX_PRIVATE:
+        return None
+    if not timeout_address:
+        return LockWait(None)
+    # The thread may have woken meanwhile. Read through a file, a stale address cannot crash us.
+    data = _read("/proc/self/mem", _TIMESPEC.size, timeout_address)
+    if len(data) != _TIMESPEC.size:
+        return None
+    seconds, nanoseconds = _TIMESPEC.unpack(data)
+    timeout = seconds + nanoseconds / 1e9
+    if operation & (_FUTEX_PRIVATE - 1) == _FUTEX_WAIT_BITSET:  # Its timeout is a point in time.
+        clock = time.CLOCK_REALTIME if operation & _FUTEX_REALTIME else time.CLOCK_MONOTONIC
+        timeout -= clock_gettime(clock)
+    return LockWait(timeout)
+
+
+def _read(path: str, size: int = 8192, offset: int = 0) -> bytes:
+    try:
+        fd = open_file(path, O_RDONLY)
+    except OSError:
+        return b""
+    try:
+        return pread(fd, size, offset)
+    except (OSError, OverflowError):
+        return b""
+    finally:
+        close(fd)

@@ -1,0 +1,120 @@
+"""The observer's notes on each thread: whose it is, and which call or wait it is in."""
+
+import functools
+import threading
+import weakref
+from dataclasses import dataclass, field
+from inspect import currentframe
+from threading import get_ident, get_native_id
+from typing import NamedTuple
+
+from pytest_ddp._common.stacks import Frame
+from pytest_ddp._compat import stdlib
+from pytest_ddp._observe import callers
+from pytest_ddp._observe.calls import TEST_SCOPE
+from pytest_ddp._observe.events import MAIN_THREAD
+from pytest_ddp._observe.groups import KnownGroup
+
+
+class MadeCall(NamedTuple):
+    """What the observer keeps of a call, for as long as somebody may wait for it."""
+
+    serial: int
+    time: int
+    thread: "ThreadNotes"
+    group: KnownGroup
+    #: The name of torch's operator.
+    operator: str
+    #: The type of the device that its tensors are on.
+    device: str
+    #: The seconds of a timeout that was passed to this call; None for the group's own.
+    timeout: float | None = None
+
+    @property
+    def is_point_to_point(self) -> bool:
+        return self.operator in ("send", "recv_", "recv_any_source_")
+
+
+class OpenWait(NamedTuple):
+    """A wait that a thread is in."""
+
+    calls: tuple[MadeCall, ...]
+    time: int
+    #: The seconds of a timeout that was passed to the wait itself.
+    timeout: float | None = None
+
+
+@dataclass(eq=False)
+class ThreadNotes:
+    """One thread. Only that thread changes its notes; the sampler reads them."""
+
+    #: As events name it.
+    id: int
+    #: Empty for the main thread and for native ones.
+    name: str = ""
+    #: Started by C++, as autograd's and Gloo's threads are. It works for some other thread.
+    native: bool = False
+    scope: int = TEST_SCOPE
+    #: The step in which it was started, and the user's line that did so.
+    started_in: int = 0
+    started_at: Frame | None = None
+    #: The call whose operator it is in.
+    calling: MadeCall | None = None
+    waits: list[OpenWait] = field(default_factory=list)
+
+
+class Threads:
+    """The notes on all threads. A thread takes the scope of the one that started it."""
+
+    def __init__(self) -> None:
+        self.main = ThreadNotes(MAIN_THREAD)
+        self.main_ident, self.main_native_id = get_ident(), get_native_id()
+        #: The step that the process is in.
+        self.step = 0
+        self._python: weakref.WeakKeyDictionary[threading.Thread, ThreadNotes]
+        self._python = weakref.WeakKeyDictionary()
+        self._native: dict[int, ThreadNotes] = {}
+
+    def follow_starts(self) -> None:
+        """From now on, note in which step and scope each thread is started."""
+        original = threading.Thread.start
+
+        @functools.wraps(original)
+        def start(thread: threading.Thread) -> None:
+            parent = self.current()
+            site = parent.started_at or callers.site_of(currentframe())
+            notes = ThreadNotes(-1, thread.name, False, parent.scope, self.step, site)
+            self._python.setdefault(thread, notes)
+            original(thread)
+
+        threading.Thread.start = start  # type: ignore[method-assign, assignment]
+
+    def current(self) -> ThreadNotes:
+        """Return the notes on the calling thread."""
+        ident = get_ident()
+        if ident == self.main_ident:
+            return self.main
+        if thread := stdlib.python_thread(ident):
+            return self.notes_on(thread)
+        notes = self._native.get(ident)
+        if notes is None or notes.id != get_native_id():  # An ended thread's ident is used again.
+            notes = self._native[ident] = ThreadNotes(get_native_id(), native=True)
+        return notes
+
+    def notes_on(self, thread: threading.Thread) -> ThreadNotes:
+        """Return the notes on a thread that Python has started."""
+        notes = self._python.get(thread)
+        if notes is None:
+            notes = self._python[thread] = ThreadNotes(-1, thread.name)
+        notes.id = thread.native_id or notes.id
+        return notes
+
+    def others(self) -> dict[int, ThreadNotes]:
+        """Return, by ident, the threads besides the main one that may make a call."""
+        found = {
+            thread.ident: self.notes_on(thread)
+            for thread in stdlib.users_threads()
+            if thread.ident is not None and thread.ident != self.main_ident
+        }
+        busy = {ident: one for ident, one in list(self._native.items()) if one.waits or one.calling}
+        return busy | found

@@ -1,0 +1,124 @@
+"""What a rank says to the controller. Its last word in each step is a `RankOutcome`."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pytest_ddp._protocol.encoding import Message
+
+Phase = Literal["setup", "call", "teardown"]
+#: "stopped" is a rank that was interrupted because the verdict no longer depended on it.
+Status = Literal["passed", "failed", "skipped", "xfailed", "stopped"]
+#: What an outcome stands for, where that is not an exception of the user's:
+#:   crash      the process is gone
+#:   timeout    it ran out of time
+#:   diagnosis  a fault of the ranks together, whose text names the ranks itself
+#:   exit       it called `pytest.exit`
+#:   rejected   `assume` turned the example down
+#:   expected   the `@example` failed as its `xfail` expects
+Origin = Literal["", "crash", "timeout", "diagnosis", "exit", "rejected", "expected"]
+
+
+@dataclass(frozen=True)
+class XfailMark(Message):
+    """The xfail marker that applies to a test on this rank."""
+
+    reason: str
+    strict: bool
+    #: Whether it expects certain exceptions only.
+    selective: bool = False
+
+
+@dataclass(frozen=True)
+class RankWarning(Message):
+    """A warning that was issued in the rank."""
+
+    text: str
+    #: Module and name of its class, then of each base class.
+    classes: list[list[str]]
+    path: str
+    line: int
+
+
+@dataclass(frozen=True)
+class Failing(Message):
+    """The step has raised, and its outcome is being written, which may take long."""
+
+
+@dataclass(frozen=True)
+class RankOutcome(Message):
+    """How one step ended on one rank. The controller writes it for a rank that cannot."""
+
+    rank: int
+    status: Status
+    summary: str = ""
+    path: str = ""
+    line: int = 0
+    #: Plain text, or pytest's serialized traceback.
+    details: str | dict[str, Any] = ""
+    exception_name: str = ""
+    origin: Origin = ""
+    hint: str = ""
+    #: When it failed, in seconds since the epoch.
+    at: float = 0.0
+    #: The failure is a broken connection to another rank.
+    peer_lost: bool = False
+    #: There is no exception to show: the process is gone, was out of time, or was diagnosed.
+    fatal: bool = False
+    xfail: XfailMark | None = None
+    #: The failure is one that `xfail` expects.
+    expected: bool = False
+    #: Equal on all ranks, and not None, if they can take another test.
+    health: str | None = None
+    #: Report sections other than output, as pairs of key and text.
+    sections: list[list[str]] = field(default_factory=list)
+    properties: list[list[Any]] = field(default_factory=list)
+    warnings: list[RankWarning] = field(default_factory=list)
+    #: The request that it answers.
+    request_id: int | None = None
+    payload: bytes = b""
+
+
+@dataclass(frozen=True)
+class Subtest(Message):
+    """A subtest has ended."""
+
+    context: dict[str, Any]
+    outcome: RankOutcome
+
+
+@dataclass(frozen=True)
+class PropertyReached(Message):
+    """The test has called a `@given` function, and pauses there to run examples."""
+
+    name: str
+    #: For each `@example`, whether it is expected to fail.
+    explicit: list[bool]
+    settings: dict[str, Any]
+    seed: int | str | None
+
+
+@dataclass(frozen=True)
+class Draw(Message):
+    """A rank needs its choice number `position` of the example."""
+
+    position: int
+    #: The spans since its last choice: a label opens one, and a bool (discard) closes one.
+    spans: list[int]
+    question: str
+
+
+@dataclass(frozen=True)
+class ExampleLine(Message):
+    """A line of the example's description. It goes out at once, so that a crash loses none."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class ExampleEnded(Message):
+    """What the engine still has to learn at the end of an example."""
+
+    position: int
+    spans: list[int]
+    targets: dict[str, float]
+    events: dict[str, Any]

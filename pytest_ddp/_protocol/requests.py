@@ -1,0 +1,131 @@
+"""What the controller says to a rank.
+
+A rank answers each `Request` with one `RankOutcome` that bears the request's id. The time between
+the two is a step.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytest_ddp._protocol.encoding import Message
+
+
+@dataclass(frozen=True)
+class Request(Message):
+    """Base of the messages that begin a step."""
+
+    #: Counts the steps of a group of ranks, from 0 for its `Join`. All ranks get the same.
+    id: int = field(default=0, kw_only=True)
+
+
+@dataclass(frozen=True)
+class Recollect(Message):
+    """What a new interpreter needs to collect the controller's tests."""
+
+    args: list[str]
+    #: The test files worth importing, as `file_key` names them.
+    files: list[str]
+    workerinput: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Join(Request):
+    """Become this rank, and connect to the others."""
+
+    rank: int
+    local_rank: int
+    world_size: int
+    backend: str
+    device: str
+    init: bool
+    check_collectives: bool
+    #: The variables that a launcher would have set.
+    variables: dict[str, str]
+    #: Where the ranks meet: a file's path, or a host and a port.
+    store: str | list[Any]
+    #: Where `wandb_server` is on this machine, if that is not the controller's.
+    relay_port: int
+    basetemp: str | None
+    coverage: dict[str, Any] | None
+    recollect: Recollect | None
+
+
+@dataclass(frozen=True)
+class Setup(Request):
+    """Set up the fixtures of the test that `item_key` names so."""
+
+    test: str
+    #: Empty if the ranks share no file system.
+    shared_tmp: str
+    wandb_url: str = ""
+
+
+@dataclass(frozen=True)
+class RunBody(Request):
+    """Run the body of the test that was set up."""
+
+    check_sync: bool = False
+
+
+@dataclass(frozen=True)
+class Teardown(Request):
+    """Tear down all but the outermost `keep` nodes (session, folders, module, class)."""
+
+    keep: int
+    next_test: str | None = None
+
+
+@dataclass(frozen=True)
+class RunFunction(Request):
+    """Call a pickled function, in the surroundings of the test that drives the ranks."""
+
+    test: str
+    environ: dict[str, str]
+    cwd: str
+    sys_path: list[str]
+    check_sync: bool
+    payload: bytes = b""
+
+
+@dataclass(frozen=True)
+class RunExample(Request):
+    """At a property, run the `@example` of this number, or else one that the controller draws."""
+
+    explicit: int | None = None
+
+
+@dataclass(frozen=True)
+class Disconnect(Request):
+    """At a property, destroy the process groups. It fails if the test still holds one."""
+
+
+@dataclass(frozen=True)
+class Reconnect(Request):
+    """After a `Disconnect`, make the default group anew."""
+
+
+@dataclass(frozen=True)
+class Resume(Request):
+    """Go on with the test after its property; with `abandon`, only unwind it."""
+
+    abandon: bool = False
+
+
+@dataclass(frozen=True)
+class Exit(Request):
+    """End the process. This one has no answer."""
+
+
+@dataclass(frozen=True)
+class Interrupt(Message):
+    """Cut the connections to all peers, and stop working on this request if it is not answered."""
+
+    request_id: int
+
+
+@dataclass(frozen=True)
+class Choices(Message):
+    """The answer to a `Draw`."""
+
+    #: From the asked position on, each question's checksum and answer. Empty at the end.
+    made: list[list[Any]]
