@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from pytest_ddp._compat import wandb as compat
 from pytest_ddp._config import settings
 from pytest_ddp._wandb.records import WandbRun, read_run, runs_table
-from pytest_ddp._wandb.service.faults import ROUTES
+from pytest_ddp._wandb.server.faults import ROUTES
 
 _TIMEOUT = 120.0
 _POLL_INTERVAL = 0.05

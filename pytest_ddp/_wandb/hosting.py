@@ -10,12 +10,12 @@ from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import WANDB_URL
 from pytest_ddp._wandb.handle import WandbServer, control
 from pytest_ddp._wandb.records import runs_table
-from pytest_ddp._wandb.service.server import Service
+from pytest_ddp._wandb.server.transport import MockServer
 
 
 @contextmanager
 def hosted(item: pytest.Item) -> Iterator[str]:
-    service, reporter = Service(), _Reporter(item)
+    service, reporter = MockServer(), _Reporter(item)
     item.stash[WANDB_URL] = service.url
     item.config.pluginmanager.register(reporter)
     try:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any
 
-from pytest_ddp._wandb.service.errors import Refusal
-from pytest_ddp._wandb.service.runs import Run
+from pytest_ddp._wandb.server.errors import Refusal
+from pytest_ddp._wandb.server.runs import Run
 
 ENTITY = "test-entity"
 DEFAULT_PROJECT = "uncategorized"

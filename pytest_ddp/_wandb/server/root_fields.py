@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from pytest_ddp._wandb.service import artifact_fields, run_fields
-from pytest_ddp._wandb.service.caller import Caller, project_info
-from pytest_ddp._wandb.service.executor import Object, connection
-from pytest_ddp._wandb.service.runs import Run
-from pytest_ddp._wandb.service.search import search
-from pytest_ddp._wandb.service.store import DEFAULT_PROJECT, ENTITY
+from pytest_ddp._wandb.server import artifact_fields, run_fields
+from pytest_ddp._wandb.server.caller import Caller, project_info
+from pytest_ddp._wandb.server.executor import Object, connection
+from pytest_ddp._wandb.server.runs import Run
+from pytest_ddp._wandb.server.search import search
+from pytest_ddp._wandb.server.store import DEFAULT_PROJECT, ENTITY
 
 Arguments = dict[str, Any]
 Mutation = Callable[[Caller, Arguments], Object]

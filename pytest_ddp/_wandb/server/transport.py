@@ -12,8 +12,8 @@ import zlib
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from pytest_ddp._wandb.service.app import App, Reply, Request
-from pytest_ddp._wandb.service.errors import Refusal
+from pytest_ddp._wandb.server.app import App, Reply, Request
+from pytest_ddp._wandb.server.errors import Refusal
 
 #: The largest request body, and so the largest file.
 MAX_BODY = 256 << 20
@@ -22,7 +22,7 @@ _STOP_TIMEOUT = 5.0
 _TOO_LARGE = f"the body is larger than this service's limit of {MAX_BODY >> 20} MiB"
 
 
-class Service(socketserver.ThreadingTCPServer):
+class MockServer(socketserver.ThreadingTCPServer):
     """Serves from its construction until `stop`."""
 
     daemon_threads = True
@@ -62,7 +62,7 @@ class Service(socketserver.ThreadingTCPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: Service
+    server: MockServer
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
     timeout = _IDLE_TIMEOUT

@@ -18,13 +18,13 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
-from pytest_ddp._wandb.service import faults, root_fields, snapshot
-from pytest_ddp._wandb.service.caller import Caller
-from pytest_ddp._wandb.service.errors import Refusal, Unanswerable, checked_name
-from pytest_ddp._wandb.service.executor import Operation
-from pytest_ddp._wandb.service.faults import Fault
-from pytest_ddp._wandb.service.runs import HISTORY
-from pytest_ddp._wandb.service.store import Store
+from pytest_ddp._wandb.server import faults, root_fields, snapshot
+from pytest_ddp._wandb.server.caller import Caller
+from pytest_ddp._wandb.server.errors import Refusal, Unanswerable, checked_name
+from pytest_ddp._wandb.server.executor import Operation
+from pytest_ddp._wandb.server.faults import Fault
+from pytest_ddp._wandb.server.runs import HISTORY
+from pytest_ddp._wandb.server.store import Store
 
 _RANK = re.compile(r"/rank/(\d{1,6})(?=/)")
 _STREAM = re.compile(r"/files/([^/]*)/([^/]+)/([^/]+)/file_stream")

@@ -11,7 +11,7 @@ import graphql
 from graphql import FieldNode, FragmentDefinitionNode, FragmentSpreadNode, SelectionSetNode
 from graphql.utilities import get_operation_ast, value_from_ast_untyped
 
-from pytest_ddp._wandb.service.errors import Refusal, Unanswerable
+from pytest_ddp._wandb.server.errors import Refusal, Unanswerable
 
 Object = dict[str, Any]
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from pytest_ddp._wandb.service.caller import Caller, project_info
-from pytest_ddp._wandb.service.errors import checked_name
-from pytest_ddp._wandb.service.executor import Object, connection
-from pytest_ddp._wandb.service.store import DEFAULT_PROJECT, ENTITY, MANIFEST, Artifact
+from pytest_ddp._wandb.server.caller import Caller, project_info
+from pytest_ddp._wandb.server.errors import checked_name
+from pytest_ddp._wandb.server.executor import Object, connection
+from pytest_ddp._wandb.server.store import DEFAULT_PROJECT, ENTITY, MANIFEST, Artifact
 
 Arguments = dict[str, Any]
 

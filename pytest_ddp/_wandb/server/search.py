@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from pytest_ddp._wandb.service.errors import Unanswerable
-from pytest_ddp._wandb.service.runs import Run
+from pytest_ddp._wandb.server.errors import Unanswerable
+from pytest_ddp._wandb.server.runs import Run
 
 _OPERATORS: dict[str, Callable[[Any, Any], object]] = {
     "$eq": operator.eq,

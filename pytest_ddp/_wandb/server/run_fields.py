@@ -4,12 +4,12 @@ import json
 import math
 from typing import Any
 
-from pytest_ddp._wandb.service import artifact_fields
-from pytest_ddp._wandb.service.caller import Caller, project_info
-from pytest_ddp._wandb.service.errors import Refusal, checked_name
-from pytest_ddp._wandb.service.executor import Object, connection
-from pytest_ddp._wandb.service.runs import EVENTS, HISTORY, Run
-from pytest_ddp._wandb.service.store import ENTITY
+from pytest_ddp._wandb.server import artifact_fields
+from pytest_ddp._wandb.server.caller import Caller, project_info
+from pytest_ddp._wandb.server.errors import Refusal, checked_name
+from pytest_ddp._wandb.server.executor import Object, connection
+from pytest_ddp._wandb.server.runs import EVENTS, HISTORY, Run
+from pytest_ddp._wandb.server.store import ENTITY
 
 Arguments = dict[str, Any]
 

@@ -4,9 +4,9 @@ from base64 import b64encode
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from pytest_ddp._wandb.service.errors import checked_name
-from pytest_ddp._wandb.service.executor import Object
-from pytest_ddp._wandb.service.store import Store
+from pytest_ddp._wandb.server.errors import checked_name
+from pytest_ddp._wandb.server.executor import Object
+from pytest_ddp._wandb.server.store import Store
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from pytest_ddp._wandb.service.runs import HISTORY, Run
-from pytest_ddp._wandb.service.store import Artifact, Store
+from pytest_ddp._wandb.server.runs import HISTORY, Run
+from pytest_ddp._wandb.server.store import Artifact, Store
 
 
 def describe_runs(store: Store) -> list[dict[str, Any]]:

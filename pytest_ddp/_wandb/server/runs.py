@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_ddp._wandb.service.errors import Refusal
+from pytest_ddp._wandb.server.errors import Refusal
 
 HISTORY, SUMMARY, EVENTS, CONSOLE = (
     "wandb-history.jsonl", "wandb-summary.json", "wandb-events.jsonl", "output.log"
