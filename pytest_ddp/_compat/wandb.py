@@ -1,4 +1,8 @@
-"""Private parts of the wandb client. Nothing here imports wandb if the process has not."""
+"""This module holds every use of the wandb client's private parts.
+
+Nothing here imports wandb if the process has not. The "service" is the process that the client
+starts, and through which it sends its data.
+"""
 
 import atexit
 import contextlib
@@ -10,42 +14,48 @@ from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
 
-import psutil
+from pytest_ddp._common.process_trees import kill_tree
 
-_PATIENCE = 10.0
+#: How many seconds a wandb service gets to finish its runs, and then to die once it is killed.
+_SERVICE_TIMEOUT = 10.0
 
 
 def kill_service() -> bool:
-    """Returns False if this process has started none."""
-    if manager := _own_manager():
+    """Kill this process's wandb service, and wait for it. Return False if none was running."""
+    if manager := _own_legacy_manager():
         return _kill(manager._service._internal_proc)
     return _kill(_service_process(_own_singleton()))
 
 
 def reset_client() -> None:
-    """Leave wandb as if just imported. It reads the environment once, and keeps a service."""
+    """Finish this process's runs, end its service, and leave wandb as if just imported.
+
+    wandb reads the environment once and keeps its service for later runs, so without a reset the
+    next test would talk to the previous test's server.
+    """
     setup: Any = sys.modules.get("wandb.sdk.wandb_setup")
     if setup is None:
         return
-    if manager := _own_manager():
-        _drop_manager(setup, manager)
+    if manager := _own_legacy_manager():
+        _drop_legacy_manager(setup, manager)
     wandb: Any = sys.modules["wandb"]
     singleton = _own_singleton()
     if singleton is None:
         setup._singleton = None  # If there is one, it is the parent process's.
     process = _service_process(singleton)
-    # Neither finish nor teardown has a deadline, but both return once the service is dead.
-    timer = threading.Timer(_PATIENCE, _kill, [process])
+    # `Run.finish` and `wandb.teardown` have no deadline, but return once the service is dead.
+    timer = threading.Timer(_SERVICE_TIMEOUT, _kill, [process])
     timer.start()
     try:
         for run in list(getattr(singleton, "_active_runs", ())):
-            _abandon(run)
+            _finish_or_clean_up(run)
         with contextlib.suppress(Exception, SystemExit):
             wandb.teardown()
     finally:
         timer.cancel()
         _kill(process)
     if singleton is not None:
+        # `wandb.teardown` leaves the client's asyncio thread running if it raises first.
         with contextlib.suppress(Exception):
             singleton._asyncer.join()
     sys.modules["wandb.sdk.lib.module"].unset_globals()
@@ -53,9 +63,15 @@ def reset_client() -> None:
 
 @contextlib.contextmanager
 def without_error_reporting() -> Iterator[None]:
-    """The client reads WANDB_ERROR_REPORTING once, which may have been before the test."""
+    """Turn off the client's error reporting and telemetry during the block.
+
+    Setting WANDB_ERROR_REPORTING is not enough: the client reads it once, which may have been
+    before the test. So `wandb._sentry` is disabled where a release has it, and the telemetry
+    singletons are set aside, to be made again under the current variables.
+    """
+    wandb = sys.modules.get("wandb")
     with contextlib.ExitStack() as stack:
-        if sentry := vars(sys.modules.get("wandb", sys)).get("_sentry"):
+        if wandb is not None and (sentry := vars(wandb).get("_sentry")):
             stack.enter_context(patch.object(sentry, "_disabled", True))
         if telemetry := sys.modules.get("wandb.analytics.opentelemetry.opentelemetry_proxy"):
             for name in ("_singleton_telemetry_proxy", "_singleton_telemetry_recorder"):
@@ -63,11 +79,12 @@ def without_error_reporting() -> Iterator[None]:
         yield
 
 
-def _abandon(run: Any) -> None:
+def _finish_or_clean_up(run: Any) -> None:
+    """Finish a run. If that fails, undo what the run has changed in this process."""
     try:
         run.finish()
     except (Exception, SystemExit):
-        # Its service is dead, and finish has left the console wrapped and threads polling.
+        # With its service dead, `Run.finish` leaves the console wrapped and threads polling.
         for clean_up in ("_console_stop", "_restore"):
             with contextlib.suppress(Exception):
                 getattr(run, clean_up)()
@@ -76,19 +93,27 @@ def _abandon(run: Any) -> None:
 
 
 def _own_singleton() -> Any:
+    """Return `wandb_setup._singleton`, or None if it is absent or was inherited in a fork."""
     singleton = getattr(sys.modules.get("wandb.sdk.wandb_setup"), "_singleton", None)
     return singleton if singleton is not None and singleton._pid == os.getpid() else None
 
 
-def _own_manager() -> Any:
-    """What holds the service in release 0.15, which a regression case runs on."""
+def _own_legacy_manager() -> Any:
+    """Return the object that holds this process's service in wandb 0.15, or None.
+
+    That release is older than those supported, but a regression case runs on it.
+    """
     holder = getattr(sys.modules.get("wandb.sdk.wandb_setup"), "_WandbSetup", None)
     instance = getattr(holder, "_instance", None)
     return instance._manager if instance is not None and instance._pid == os.getpid() else None
 
 
-def _drop_manager(setup: Any, manager: Any) -> None:
-    """Without its teardown, which ends the process if the service has been killed."""
+def _drop_legacy_manager(setup: Any, manager: Any) -> None:
+    """Kill the service of wandb 0.15, and make the client forget it.
+
+    The manager's own teardown ends the process if the service has been killed, so it is neither
+    called nor left registered with `atexit`.
+    """
     if manager._atexit_lambda:
         atexit.unregister(manager._atexit_lambda)
     _kill(manager._service._internal_proc)
@@ -97,17 +122,15 @@ def _drop_manager(setup: Any, manager: Any) -> None:
 
 
 def _service_process(singleton: Any) -> "subprocess.Popen[bytes] | None":
+    """Return the service that `singleton` has started, or None."""
     service = getattr(getattr(singleton, "_connection", None), "_proc", None)
     return getattr(service, "_process", None)
 
 
 def _kill(process: "subprocess.Popen[bytes] | None") -> bool:
+    """Kill a service and its descendants, and wait for it. Return False if it was not running."""
     if process is None or process.poll() is not None:
         return False
-    with contextlib.suppress(psutil.Error):
-        for child in psutil.Process(process.pid).children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                child.kill()
-    process.kill()
-    process.wait(_PATIENCE)
+    kill_tree(process.pid)
+    process.wait(_SERVICE_TIMEOUT)
     return True

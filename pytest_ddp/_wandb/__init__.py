@@ -1,1 +1,11 @@
-"""The `wandb_server` fixture: a mock W&B service, and the test's handle on it."""
+"""This package implements the `wandb_server` fixture.
+
+    server/    the mock W&B server, in the pytest process
+    hosting    starts that server for one test, and adds what it saw to the test's report
+    client     points the wandb client at it, in each process that runs the test
+    handle     `WandbServer`, the fixture's value, which talks to the server over HTTP
+    records    `WandbRun` and `WandbArtifact`, which the test reads back
+
+"Server" always means the mock. The "wandb service" is the process that the real client starts, and
+through which it sends its data.
+"""

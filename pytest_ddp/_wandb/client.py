@@ -1,4 +1,4 @@
-"""Pointing this process's wandb client at the service, and at nothing else."""
+"""This module points the process's wandb client at the mock server, and at nothing else."""
 
 import os
 from collections.abc import Iterator
@@ -6,15 +6,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from pytest_ddp._common.environment import WANDB_ROOT, with_wandb_rank
+from pytest_ddp._common.environment import WANDB_ROOT, replace_environ, with_wandb_rank
 from pytest_ddp._compat import wandb as compat
-from pytest_ddp._wandb.handle import control
+from pytest_ddp._wandb.handle import send_command
 
-_FOLDERS = ("DIR", "CONFIG_DIR", "CACHE_DIR", "DATA_DIR", "ARTIFACT_DIR")
-_FIXED = {
+#: With the prefix `WANDB_`, these name every folder in which the client keeps files.
+_FOLDER_VARIABLES = ("DIR", "CONFIG_DIR", "CACHE_DIR", "DATA_DIR", "ARTIFACT_DIR")
+_FIXED_VARIABLES = {
     "WANDB_API_KEY": "pytest_ddp".ljust(40, "0"),
     "WANDB_ERROR_REPORTING": "false",
-    # The system monitor also probes cloud metadata addresses.
+    # The system monitor must stay off, because it also probes cloud metadata addresses.
     "WANDB__DISABLE_STATS": "true",
     "WANDB__DISABLE_META": "true",
     "WANDB__DISABLE_MACHINE_INFO": "true",
@@ -23,7 +24,7 @@ _FIXED = {
     "WANDB_DISABLE_CODE": "true",
     "WANDB_SILENT": "true",
     "WANDB_CONSOLE": "off",
-    # The client rounds these down to whole seconds, and takes 0 for its default.
+    # One second is the shortest wait: the client rounds down, and takes 0 to mean its default.
     "WANDB__FILE_STREAM_TRANSMIT_INTERVAL": "1",
     **{
         f"WANDB__{traffic}_RETRY_{name}": value
@@ -34,13 +35,18 @@ _FIXED = {
 
 
 def client_variables(url: str, folder: Path) -> dict[str, str]:
+    """Return the variables that send the client to `url`, and keep its files in `folder`.
+
+    The server is also named as the proxy, so that it can refuse requests for other hosts.
+    """
     proxy = f"http://{urlsplit(url).netloc}"
     proxies = dict.fromkeys(("http_proxy", "https_proxy", "all_proxy"), proxy)
     proxies["no_proxy"] = f"localhost,::1,127.0.0.1,{urlsplit(url).hostname}"
     return {
-        **_FIXED,
-        **dict.fromkeys((WANDB_ROOT, "WANDB_BASE_URL"), url),
-        **{f"WANDB_{name}": str(folder / name.lower()) for name in _FOLDERS},
+        **_FIXED_VARIABLES,
+        WANDB_ROOT: url,
+        "WANDB_BASE_URL": url,
+        **{f"WANDB_{name}": str(folder / name.lower()) for name in _FOLDER_VARIABLES},
         "WANDB_CREDENTIALS_FILE": str(folder / "credentials.json"),
         "NETRC": str(folder / "netrc"),
         **proxies,
@@ -50,33 +56,43 @@ def client_variables(url: str, folder: Path) -> dict[str, str]:
 
 @contextmanager
 def connected(url: str, folder: Path, rank: int | None) -> Iterator[None]:
-    for name in _FOLDERS:
+    """Run a `session` with the client's variables set, and then restore the user's own."""
+    for name in _FOLDER_VARIABLES:
         (folder / name.lower()).mkdir(exist_ok=True)
     ours = client_variables(url, folder)
-    theirs = {k: v for k, v in os.environ.items() if k in ours or k.startswith("WANDB_")}
+    if rank is not None:
+        ours = with_wandb_rank(ours, rank)
+    saved = {name: value for name, value in os.environ.items() if _is_managed(name, ours)}
     compat.reset_client()
-    _replace_variables(ours if rank is None else with_wandb_rank(ours, rank), ours)
+    replace_environ(_unmanaged_variables(ours) | ours)
     try:
         with session(url):
             yield
     finally:
-        _replace_variables(theirs, ours)
+        replace_environ(_unmanaged_variables(ours) | saved)
 
 
 @contextmanager
 def session(url: str) -> Iterator[None]:
-    """At its end this process's runs are finished, and its wandb service is gone."""
+    """Give the block a newly reset wandb client. The client's variables must be set already.
+
+    At the end of the block, this process's runs are finished and its wandb service is ended.
+    """
     compat.reset_client()
     with compat.without_error_reporting():
         try:
             yield
         finally:
+            # Faults would hold up the runs' last requests. The server may have stopped already.
             with suppress(RuntimeError):
-                control(url, "DELETE", "faults")
+                send_command(url, "DELETE", "faults")
             compat.reset_client()
 
 
-def _replace_variables(new: dict[str, str], managed: dict[str, str]) -> None:
-    for name in [name for name in os.environ if name in managed or name.startswith("WANDB_")]:
-        del os.environ[name]
-    os.environ.update(new)
+def _is_managed(name: str, ours: dict[str, str]) -> bool:
+    """Return whether `connected` sets the user's variable of this name aside."""
+    return name in ours or name.startswith("WANDB_")
+
+
+def _unmanaged_variables(ours: dict[str, str]) -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not _is_managed(name, ours)}

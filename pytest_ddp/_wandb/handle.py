@@ -1,4 +1,7 @@
-"""The value of the `wandb_server` fixture. It is a URL, so it works in any process."""
+"""This module defines `WandbServer`, the value of the `wandb_server` fixture.
+
+It holds only a URL and does its work over HTTP, so it can be pickled and used in any process.
+"""
 
 import json
 import time
@@ -13,14 +16,19 @@ from pytest_ddp._config import settings
 from pytest_ddp._wandb.records import WandbRun, read_run, runs_table
 from pytest_ddp._wandb.server.faults import ROUTES
 
-_TIMEOUT = 120.0
+_REQUEST_TIMEOUT = 120.0
 _POLL_INTERVAL = 0.05
 
 T = TypeVar("T")
 
 
 class WandbServer:
-    """This test's mock W&B service, the same from the test and from every rank."""
+    """Reads from this test's mock W&B server, and injects faults into it.
+
+    The test and all of its ranks share one server. A fault applies to a `route`, which is
+    "graphql", "file_stream" or "upload". It hits the next `times` requests, or all of them if
+    `times` is None. `rank` limits it to one rank, and `operation` to one GraphQL operation.
+    """
 
     def __init__(self, url: str) -> None:
         self.url = url
@@ -30,20 +38,24 @@ class WandbServer:
 
     @property
     def runs(self) -> list[WandbRun]:
-        """In order of creation. After `finish()` a run is complete; before, see `wait_for`."""
-        return [read_run(data, self._download) for data in self._control("GET", "runs")]
+        """A snapshot of every run, in order of creation.
+
+        A run is complete once its `finish()` has returned. To read a live run, use `wait_for`.
+        """
+        return [read_run(data, self._download) for data in self._send("GET", "runs")]
 
     @property
     def lost_requests(self) -> list[str]:
         """The data that faults turned away and that the client has not sent again."""
-        return list(self._control("GET", "problems")["lost"])
+        return list(self._send("GET", "problems")["lost"])
 
     @property
     def unanswered(self) -> list[str]:
-        """The requests that the service refused, or has no answer to."""
-        return list(self._control("GET", "problems")["unanswered"])
+        """The requests that the server refused, or does not implement."""
+        return list(self._send("GET", "problems")["unanswered"])
 
     def assert_single_run(self) -> WandbRun:
+        """Return the only run, or fail with a table of which rank made which run."""
         __tracebackhide__ = True
         runs = self.runs
         if len(runs) == 1:
@@ -55,7 +67,8 @@ class WandbServer:
     def wait_for(self, condition: Callable[[], T], timeout: float = 30) -> T:
         """Call `condition` until it returns something true, and return that.
 
-        An IndexError or a KeyError counts as "not yet".
+        An IndexError or a KeyError counts as "not yet". After `timeout` seconds, it raises
+        AssertionError.
         """
         __tracebackhide__ = True
         deadline = time.monotonic() + settings.seconds("timeout", timeout)
@@ -63,12 +76,13 @@ class WandbServer:
             try:
                 if value := condition():
                     return value
-                last = f"returned {value!r}"
+                last_result = f"returned {value!r}"
             except LookupError as error:
-                last = f"raised {error!r}"
+                last_result = f"raised {error!r}"
             if time.monotonic() > deadline:
                 raise AssertionError(
-                    f"after {timeout:g} s the condition still {last}\n{runs_table(self.runs)}\n"
+                    f"after {timeout:g} s the condition still {last_result}\n"
+                    f"{runs_table(self.runs)}\n"
                     "The client holds back a row logged with step= until the next step."
                 )
             time.sleep(_POLL_INTERVAL)
@@ -96,7 +110,7 @@ class WandbServer:
         rank: int | None = None,
         operation: str | None = None,
     ) -> None:
-        """Hold the replies to the next `times` requests back."""
+        """Hold back the replies to the next `times` requests for `seconds`."""
         self._add_fault(route, times, rank, operation, delay=settings.seconds("seconds", seconds))
 
     def disconnect(
@@ -108,7 +122,10 @@ class WandbServer:
         operation: str | None = None,
         after: bool = False,
     ) -> None:
-        """Drop the connection of the next `times` requests; with `after`, once they took effect."""
+        """Drop the connection of the next `times` requests.
+
+        With `after`, each request takes effect first, and only its reply is lost.
+        """
         self._add_fault(route, times, rank, operation, disconnect=True, after=after)
 
     def kill_client_service(self) -> None:
@@ -122,42 +139,50 @@ class WandbServer:
 
     def reset(self) -> None:
         """Forget all runs and faults."""
-        self._control("POST", "reset")
+        self._send("POST", "reset")
 
     def _add_fault(
         self, route: str, times: int | None, rank: int | None, operation: str | None, **effect: Any
     ) -> None:
+        """Check a fault's arguments, and send it. `effect` has the other fields of a `Fault`."""
         settings.one_of("route", route, ROUTES)
         if times is not None and (not isinstance(times, int) or times < 1):
             raise ValueError(f"times must be at least 1, or None for always, got {times!r}")
         if rank is not None and (not isinstance(rank, int) or rank < 0):
-            raise ValueError(f"rank must be at least 0, or None for anyone, got {rank!r}")
+            raise ValueError(f"rank must be at least 0, or None for all ranks, got {rank!r}")
         if operation is not None and route != "graphql":
             raise ValueError(f"operation={operation!r} needs the route 'graphql', got {route!r}")
         fault = {"route": route, "times": times, "rank": rank, "operation": operation, **effect}
-        self._control("POST", "faults", fault)
+        self._send("POST", "faults", fault)
 
-    def _control(self, method: str, command: str, data: object = None) -> Any:
-        return control(self.url, method, command, data)
+    def _send(self, method: str, command: str, data: object = None) -> Any:
+        return send_command(self.url, method, command, data)
 
     def _download(self, digest: str) -> bytes:
         return _fetch(self.url, "GET", f"/blobs/{digest}")
 
 
-def control(url: str, method: str, command: str, data: object = None) -> Any:
+def send_command(url: str, method: str, command: str, data: object = None) -> Any:
+    """Send a control command to the server at `url`, and return its decoded answer."""
     body = None if data is None else json.dumps(data).encode()
     return json.loads(_fetch(url, method, f"/control/{command}", body))
 
 
 def _fetch(url: str, method: str, path: str, body: bytes | None = None) -> bytes:
+    """Make one request. `http.client` ignores the proxy variables, so it goes there directly."""
     parts = urlsplit(url)
-    with closing(HTTPConnection(parts.netloc, timeout=_TIMEOUT)) as connection:
+    with closing(HTTPConnection(parts.netloc, timeout=_REQUEST_TIMEOUT)) as connection:
         try:
             connection.request(method, parts.path + path, body)
             response = connection.getresponse()
         except ConnectionError:
-            raise RuntimeError("wandb_server has stopped: it lasts for one test") from None
+            raise RuntimeError(
+                "wandb_server has stopped, since it lasts for one test; read runs and their files "
+                "before the test that requested the fixture ends"
+            ) from None
         content = response.read()
     if response.status != 200:
-        raise RuntimeError(f"wandb_server answered {response.status}: {content.decode()}")
+        raise RuntimeError(
+            f"wandb_server answered {method} {path} with {response.status}: {content.decode()}"
+        )
     return content

@@ -1,4 +1,4 @@
-"""What a test reads back: snapshots, taken when `wandb_server.runs` was read."""
+"""A test reads these records back. Each is a snapshot, taken when `wandb_server.runs` was read."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -7,11 +7,12 @@ from typing import Any
 
 from pytest_ddp._common.text import table
 
+#: Fetches a file's contents from the server, given their digest.
 Download = Callable[[str], bytes]
 
 
 class Files(Mapping[str, bytes]):
-    """Contents by name, fetched when they are asked for."""
+    """Maps file names to their contents, which are downloaded each time they are asked for."""
 
     def __init__(self, digests: dict[str, str], download: Download) -> None:
         self._digests = digests
@@ -47,20 +48,20 @@ class WandbArtifact:
 
 @dataclass(frozen=True)
 class WandbRun:
-    """A run as the service had it when it was read."""
+    """A run as the server had it when `wandb_server.runs` was read."""
 
     id: str
     name: str
     project: str
     group: str | None
-    #: Who created it; None outside a rank.
+    #: The rank that created the run; None if it was created outside the ranks.
     rank: int | None
-    #: None while it runs, and if its client died or gave up.
+    #: None until the run finishes. It stays None if the client died or gave up.
     exit_code: int | None
     entity: str = field(repr=False)
     job_type: str | None = field(repr=False)
     tags: list[str] = field(repr=False)
-    #: Every rank that opened it, as in shared mode or on resuming.
+    #: Every rank that opened the run. There can be several in shared mode, or after a resume.
     ranks: list[int | None] = field(repr=False)
     config: dict[str, Any] = field(repr=False)
     summary: dict[str, Any] = field(repr=False)
@@ -68,7 +69,7 @@ class WandbRun:
     #: The x-axis that `define_metric` gave each metric or pattern.
     step_metrics: dict[str, str] = field(repr=False)
     console: list[str] = field(repr=False)
-    #: Each has a title, a text and a level.
+    #: Each alert has the keys "title", "text" and "level".
     alerts: list[dict[str, str]] = field(repr=False)
     files: Mapping[str, bytes] = field(repr=False)
     artifacts: list[WandbArtifact] = field(repr=False)
@@ -76,6 +77,8 @@ class WandbRun:
 
 
 def read_run(data: dict[str, Any], download: Download) -> WandbRun:
+    """Build a `WandbRun` from one entry of the server's `snapshot.describe_runs`."""
+
     def with_files(owner: dict[str, Any]) -> dict[str, Any]:
         return {**owner, "files": Files(owner["files"], download)}
 
@@ -87,15 +90,17 @@ def read_run(data: dict[str, Any], download: Download) -> WandbRun:
 
 
 def runs_table(runs: list[WandbRun], limit: int = 16) -> str:
+    """Format the first `limit` runs as a table, for a failure message or a report."""
     if not runs:
         return "no run was created"
-    rows = [
-        (
-            ", ".join("-" if rank is None else str(rank) for rank in run.ranks),
-            *(run.id, run.name, run.project, run.group or "-", str(len(run.history))),
-            "unfinished" if run.exit_code is None else str(run.exit_code),
-        )
-        for run in runs[:limit]
-    ]
-    more = f"\n... and {len(runs) - limit} more" * (len(runs) > limit)
-    return table(("rank", "run", "name", "project", "group", "rows", "exit code"), rows) + more
+    header = ("rank", "run", "name", "project", "group", "rows", "exit code")
+    text = table(header, [_table_row(run) for run in runs[:limit]])
+    if len(runs) > limit:
+        text += f"\n... and {len(runs) - limit} more"
+    return text
+
+
+def _table_row(run: WandbRun) -> tuple[str, ...]:
+    ranks = ", ".join("-" if rank is None else str(rank) for rank in run.ranks)
+    exit_code = "unfinished" if run.exit_code is None else str(run.exit_code)
+    return ranks, run.id, run.name, run.project, run.group or "-", str(len(run.history)), exit_code

@@ -1,4 +1,4 @@
-"""The real wandb client against `wandb_server`, in an ordinary test."""
+"""These tests run the real wandb client against `wandb_server`, without ranks."""
 
 import json
 import math
@@ -13,11 +13,12 @@ import wandb
 
 @pytest.fixture(autouse=True)
 def everything_is_answered(wandb_server):
+    """Fail any test in this file that makes a request which the server cannot answer."""
     yield
     assert wandb_server.unanswered == []
 
 
-def test_a_run(wandb_server):
+def test_a_runs_fields_are_read_back(wandb_server):
     settings = {"project": "p", "name": "n", "group": "g", "tags": ["a"], "job_type": "train"}
     with wandb.init(config={"lr": 0.1, "nested": {"a": 1}}, **settings) as run:
         run.config.update({"late": True})
@@ -52,9 +53,10 @@ def test_runs_come_in_order_with_their_exit_codes(wandb_server):
         wandb_server.assert_single_run()
 
 
-@pytest.mark.parametrize("turn", range(2))
+@pytest.mark.parametrize("repeat", range(2))
 @pytest.mark.parametrize("ending", ["unfinished", "killed"])
-def test_nothing_carries_over(wandb_server, ending, turn):
+def test_nothing_carries_over_to_the_next_test(wandb_server, ending, repeat):
+    """Each case leaves a run and a fault behind, and the next one must see neither."""
     assert (wandb.run, wandb_server.runs) == (None, [])
     wandb.init().log({"x": 1})
     assert wandb_server.wait_for(lambda: wandb_server.runs[0].history[0]["x"]) == 1
@@ -69,7 +71,7 @@ def test_waiting_has_a_deadline(wandb_server):
         wandb_server.wait_for(lambda: wandb_server.runs[0], timeout=0.1)
 
 
-def test_resume(wandb_server):
+def test_a_resumed_run_keeps_its_history_and_config(wandb_server):
     with pytest.raises(wandb.errors.UsageError):
         wandb.init(id="absent", resume="must")
     with wandb.init(id="r", config={"old": 1}) as run:
@@ -100,7 +102,7 @@ def test_watch_media_tables_and_save(wandb_server, tmp_path):
     assert [artifact.type for artifact in seen.artifacts] == ["run_table"]
 
 
-def test_artifacts(wandb_server, tmp_path, monkeypatch):
+def test_artifacts_are_versioned_and_downloaded(wandb_server, tmp_path, monkeypatch):
     with wandb.init(project="p") as run:
         for content in ("one", "two", "two"):
             artifact = wandb.Artifact("model", "weights", metadata={"content": content})
@@ -138,7 +140,7 @@ def test_reading_back_through_the_api(wandb_server, tmp_path):
         assert file.read() == "saved"
 
 
-def test_sync(wandb_server, tmp_path):
+def test_wandb_sync_uploads_an_offline_run(wandb_server, tmp_path):
     with wandb.init(mode="offline", dir=tmp_path) as run:
         run.log({"x": 1})
     assert wandb_server.runs == []
@@ -148,6 +150,7 @@ def test_sync(wandb_server, tmp_path):
 
 
 def log_everything(tmp_path):
+    """Make a run that uses every route: it logs rows, saves a file and sends an alert."""
     (tmp_path / "a.txt").write_text("saved")
     with wandb.init() as run:
         for step in range(5):
@@ -175,7 +178,7 @@ def test_retries_lose_and_duplicate_nothing(wandb_server, tmp_path, monkeypatch,
     assert wandb_server.lost_requests == []
 
 
-def test_data_that_the_client_gives_up_on_is_seen(wandb_server, tmp_path):
+def test_data_that_the_client_gives_up_on_is_listed_as_lost(wandb_server, tmp_path):
     wandb_server.fail("file_stream", 409)
     wandb_server.fail("upload", 401, times=None)
     log_everything(tmp_path)
@@ -192,7 +195,7 @@ def test_a_refused_init_raises(wandb_server):
     assert wandb_server.runs == []
 
 
-def test_bad_arguments(wandb_server):
+def test_bad_arguments_give_clear_errors(wandb_server):
     with pytest.raises(ValueError, match="did you mean 'file_stream'"):
         wandb_server.fail("filestream")
     with pytest.raises(ValueError, match="from 400 to 599, got 200"):

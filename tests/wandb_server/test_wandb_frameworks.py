@@ -1,4 +1,4 @@
-"""Lightning's and transformers' own W&B integrations, against `wandb_server`."""
+"""These tests run Lightning's and transformers' own W&B integrations against `wandb_server`."""
 
 import pytest
 import torch

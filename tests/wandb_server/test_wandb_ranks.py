@@ -1,4 +1,4 @@
-"""`wandb_server` from ranks, through `ddp_group` and under training frameworks."""
+"""These tests use `wandb_server` from ranks: in a ddp test, through `ddp_group`, and in scripts."""
 
 import os
 
@@ -14,24 +14,35 @@ def log_own_rank(**init):
         run.log({"rank": dist.get_rank()})
 
 
-def by_rank(server):
+def leave_a_run_unfinished():
+    wandb.init()
+
+
+def crash_during_a_run():
+    wandb.init()
+    os._exit(1)
+
+
+def logged_by_rank(server):
+    """Map the rank that made each run to the ranks that were logged in it."""
     return {run.rank: [row["rank"] for row in run.history] for run in server.runs}
 
 
-@pytest.mark.parametrize("turn", range(2))
-def test_each_run_knows_its_rank(ddp, wandb_server, turn):
+@pytest.mark.parametrize("repeat", range(2))
+def test_each_run_knows_its_rank(ddp, wandb_server, repeat):
     assert (wandb.run, wandb_server.runs) == (None, [])
     dist.barrier()
     log_own_rank()
     dist.barrier()
-    assert by_rank(wandb_server) == {0: [0], 1: [1]}
+    assert logged_by_rank(wandb_server) == {0: [0], 1: [1]}
     dist.barrier()
-    wandb.init()  # Left unfinished on one rank, and killed on the other.
+    # The next test must not see this run, which one rank leaves open and the other kills.
+    wandb.init()
     if ddp.rank == 1:
         wandb_server.kill_client_service()
 
 
-def test_shared_mode(ddp, wandb_server):
+def test_ranks_write_to_one_run_in_shared_mode(ddp, wandb_server):
     primary = ddp.rank == 0
     settings = wandb.Settings(mode="shared", x_primary=primary, x_update_finish_state=primary)
     if not primary:
@@ -47,36 +58,36 @@ def test_shared_mode(ddp, wandb_server):
     assert (seen.summary["from_0"], seen.summary["from_1"]) == (2, 2)
 
 
-def test_two_ordinary_writers_of_one_run_both_count(ddp_group, wandb_server):
+def test_two_writers_of_one_run_both_count_outside_shared_mode(ddp_group, wandb_server):
     ddp_group.run(log_own_rank, id="same")
     assert sorted(row["rank"] for row in wandb_server.assert_single_run().history) == [0, 1]
 
 
-@pytest.mark.parametrize("turn", range(2))
-def test_through_ddp_group_with_a_fault_on_one_rank(ddp_group, wandb_server, turn):
+@pytest.mark.parametrize("repeat", range(2))
+def test_through_ddp_group_with_a_fault_on_one_rank(ddp_group, wandb_server, repeat):
     wandb.init().finish()
     wandb_server.fail("file_stream", 409, rank=1)
     ddp_group.run(log_own_rank)
-    assert by_rank(wandb_server) == {None: [], 0: [0], 1: []}
+    assert logged_by_rank(wandb_server) == {None: [], 0: [0], 1: []}
     assert wandb_server.lost_requests[0].startswith("file_stream from rank 1")
     assert ddp_group.run(lambda: len(wandb_server.runs)) == [3, 3]
-    ddp_group.run(lambda: wandb.init() and None)
+    ddp_group.run(leave_a_run_unfinished)
 
 
 def test_a_crashed_ranks_run_stays_unfinished(ddp_group, wandb_server):
     with pytest.raises(RankError, match="exited with code 1"):
-        ddp_group.using(world_size=1).run(lambda: wandb.init() and os._exit(1))
+        ddp_group.using(world_size=1).run(crash_during_a_run)
     assert wandb_server.assert_single_run().exit_code is None
 
 
-def test_scripts(ddp_group, wandb_server, tmp_path):
+def test_each_script_logs_as_its_rank(ddp_group, wandb_server, tmp_path):
     script = tmp_path / "train.py"
     script.write_text("import os, wandb\nwandb.init().log({'rank': int(os.environ['RANK'])})")
     assert [result.returncode for result in ddp_group.run_script(script)] == [0, 0]
-    assert by_rank(wandb_server) == {0: [0], 1: [1]}
+    assert logged_by_rank(wandb_server) == {0: [0], 1: [1]}
 
 
-def test_many_rows(ddp_group, wandb_server):
+def test_many_rows_arrive_in_order(ddp_group, wandb_server):
     def log_rows():
         with wandb.init() as run:
             for step in range(2000):

@@ -1,4 +1,4 @@
-"""The service at the HTTP level, its isolation, and what it adds to reports."""
+"""These tests cover the mock server at the HTTP level, its isolation, and its part in reports."""
 
 import gzip
 import json
@@ -17,6 +17,7 @@ STREAM = "/files/test-entity/p/r/file_stream"
 
 
 def send(server, method, path, body=b"", headers=None):
+    """Make one HTTP request of the server, and return the status and the decoded reply."""
     url = urlsplit(server.url)
     with closing(HTTPConnection(url.netloc, timeout=60)) as connection:
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -26,6 +27,7 @@ def send(server, method, path, body=b"", headers=None):
 
 
 def rows(*lines, offset=0):
+    """Return the body of a file_stream request that carries these lines of history."""
     return {"files": {"wandb-history.jsonl": {"offset": offset, "content": list(lines)}}}
 
 
@@ -42,17 +44,17 @@ def test_graphql_is_resolved_by_field(wandb_server):
     )
 
 
-def test_bad_requests_are_refused_and_the_service_goes_on(wandb_server):
+def test_bad_requests_are_refused_and_the_server_goes_on(wandb_server):
     key = send(wandb_server, "POST", "/graphql", {"query": UPSERT})[1]["data"]["upsertBucket"]
     upload = f"/upload/{key['bucket']['id']}/"
-    climbing = """mutation {
+    leaves_its_folder = """mutation {
         createRunFiles(input: {projectName: "p", runName: "r", files: ["../x"]}) { runID } }"""
     for status, *request in [
         (400, "POST", "/graphql", b"\xff not json"),
         (400, "POST", "/graphql", [1]),
         (400, "POST", "/graphql", {"query": "{ unclosed"}),
         (400, "POST", "/graphql", {"query": "{ ...A } fragment A on Query { ...A }"}),
-        (400, "POST", "/graphql", {"query": climbing}),
+        (400, "POST", "/graphql", {"query": leaves_its_folder}),
         (400, "POST", STREAM, rows('{"kept": false}', "not json")),
         (400, "POST", STREAM, rows("{}", offset=-1)),
         (400, "POST", STREAM, b"not gzip", {"Content-Encoding": "gzip"}),
@@ -72,7 +74,7 @@ def test_bad_requests_are_refused_and_the_service_goes_on(wandb_server):
     wandb_server.reset()
 
 
-def test_what_a_report_shows(project):
+def test_the_report_shows_runs_and_unanswered_requests(project):
     project.write(
         "test_it.py",
         """

@@ -1,6 +1,7 @@
-"""Executing GraphQL without a schema, which would reject every field that a client adds.
+"""This module executes GraphQL without a schema.
 
-An object is a dict. A field's value is data, or a function of the field's arguments.
+A schema would reject every field that a newer client adds. Instead, an object is a dict, and a
+field's value is either data or a function of the field's arguments.
 """
 
 from collections.abc import Iterator
@@ -11,11 +12,12 @@ import graphql
 from graphql import FieldNode, FragmentDefinitionNode, FragmentSpreadNode, SelectionSetNode
 from graphql.utilities import get_operation_ast, value_from_ast_untyped
 
-from pytest_ddp._wandb.server.errors import Refusal, Unanswerable
+from pytest_ddp._wandb.server.errors import RequestRefused, UnsupportedQuery
 
 Object = dict[str, Any]
+Arguments = dict[str, Any]
 
-#: The interfaces that fragments name, by the types that implement them.
+#: Maps a type to the interface that it implements, where the client's fragments name that.
 _INTERFACES = {"ArtifactSequence": "ArtifactCollection"}
 
 
@@ -24,50 +26,64 @@ def _parse(query: str) -> graphql.DocumentNode:
     try:
         return graphql.parse(query, no_location=True)
     except graphql.GraphQLError as error:
-        raise Refusal(400, f"the query is not GraphQL: {error.message}") from None
+        raise RequestRefused(400, f"the query is not GraphQL: {error.message}") from None
 
 
 class Operation:
+    """One GraphQL query or mutation, parsed from the JSON body of a request."""
+
     def __init__(self, request: dict[str, Any]) -> None:
         document = _parse(request["query"])
         node = get_operation_ast(document, request.get("operationName") or None)
         if node is None:
-            raise Refusal(400, "the request does not say which operation to run")
+            raise RequestRefused(
+                400, "the request does not say which operation to run; name one in operationName"
+            )
         self._node = node
         self._fragments = {
             part.name.value: part
             for part in document.definitions
             if isinstance(part, FragmentDefinitionNode)
         }
-        self._variables = {
+        defaults = {
             definition.variable.name.value: value_from_ast_untyped(definition.default_value)
             for definition in node.variable_definitions or ()
             if definition.default_value
-        } | (request.get("variables") or {})
+        }
+        self._variables = defaults | (request.get("variables") or {})
         self.name = node.name.value if node.name else "an anonymous operation"
         self.is_mutation = node.operation is graphql.OperationType.MUTATION
-        #: The paths of the fields that were answered with null for want of an answer.
+        #: The paths of the nested fields that the server lacks, and so answered with null.
         self.unknown_fields: set[str] = set()
 
     def execute(self, root: Object) -> Object:
-        for field in self._fields(self._node.selection_set, root):
+        """Return the operation's data, starting from the fields of `root`.
+
+        An unknown field of `root` raises `UnsupportedQuery` before anything has run. An unknown
+        field further down is answered with null.
+        """
+        for field in self._collect_fields(self._node.selection_set, root):
             if field.name.value not in root:
-                raise Unanswerable(f"there is no {field.name.value} here")
+                raise UnsupportedQuery(
+                    f"there is no {field.name.value} here (the mock server does not implement it)"
+                )
         result: Object = self._complete(root, [self._node.selection_set], "")
         return result
 
     def _complete(self, value: Any, selections: list[SelectionSetNode], path: str) -> Any:
+        """Reduce a value to the selected fields, recursively. A scalar is returned as it is."""
         if value is None or not selections:
             return value
         if isinstance(value, list):
             return [self._complete(item, selections, path) for item in value]
         grouped: dict[str, list[FieldNode]] = {}
         for selection in selections:
-            for field in self._fields(selection, value):
+            for field in self._collect_fields(selection, value):
                 grouped.setdefault((field.alias or field.name).value, []).append(field)
         return {key: self._resolve(value, fields, path) for key, fields in grouped.items()}
 
     def _resolve(self, parent: Object, fields: list[FieldNode], path: str) -> Any:
+        """Return the value of one field, which `fields` may select several times."""
         name = fields[0].name.value
         if name not in parent:
             self.unknown_fields.add(path + name)
@@ -77,7 +93,11 @@ class Operation:
         selections = [field.selection_set for field in fields if field.selection_set]
         return self._complete(value, selections, f"{path}{name}.")
 
-    def _fields(self, selections: SelectionSetNode, parent: Object) -> Iterator[FieldNode]:
+    def _collect_fields(self, selections: SelectionSetNode, parent: Object) -> Iterator[FieldNode]:
+        """Yield the selected fields, with those of each fragment that applies to `parent`.
+
+        Every fragment applies to an object that has no `__typename`.
+        """
         for selection in filter(self._is_included, selections.selections):
             if isinstance(selection, FieldNode):
                 yield selection
@@ -85,26 +105,31 @@ class Operation:
             fragment: Any = selection
             if isinstance(selection, FragmentSpreadNode):
                 fragment = self._fragments[selection.name.value]
-            own = parent.get("__typename")
-            wanted = fragment.type_condition.name.value if fragment.type_condition else own
-            if own is None or wanted in (own, _INTERFACES.get(own)):
-                yield from self._fields(fragment.selection_set, parent)
+            typename = parent.get("__typename")
+            wanted = fragment.type_condition.name.value if fragment.type_condition else typename
+            if typename is None or wanted in (typename, _INTERFACES.get(typename)):
+                yield from self._collect_fields(fragment.selection_set, parent)
 
     def _is_included(self, selection: Any) -> bool:
+        """Return whether the `@include` and `@skip` directives keep a selection."""
         conditions = {
-            d.name.value: self._arguments(d).get("if") for d in selection.directives or ()
+            directive.name.value: self._arguments(directive).get("if")
+            for directive in selection.directives or ()
         }
         return bool(conditions.get("include", True)) and not conditions.get("skip")
 
-    def _arguments(self, node: Any) -> dict[str, Any]:
+    def _arguments(self, node: Any) -> Arguments:
+        """Return the arguments of a field or a directive, with the variables filled in."""
         return {
-            argument.name.value: _defined(value_from_ast_untyped(argument.value, self._variables))
+            argument.name.value: _undefined_to_none(
+                value_from_ast_untyped(argument.value, self._variables)
+            )
             for argument in node.arguments or ()
         }
 
 
-def connection(nodes: list[Object], arguments: dict[str, Any]) -> Object:
-    """One page of `nodes`."""
+def paginate(nodes: list[Object], arguments: Arguments) -> Object:
+    """Return the page of `nodes` that `first` and `after` ask for, as a GraphQL connection."""
     start = int(arguments.get("after") or 0)
     page = nodes[start : start + (arguments.get("first") or len(nodes))]
     end = start + len(page)
@@ -119,9 +144,10 @@ def connection(nodes: list[Object], arguments: dict[str, Any]) -> Object:
     }
 
 
-def _defined(value: Any) -> Any:
+def _undefined_to_none(value: Any) -> Any:
+    """Replace `graphql.Undefined`, the value of a variable that was not sent, at any depth."""
     if isinstance(value, dict):
-        return {key: _defined(item) for key, item in value.items()}
+        return {key: _undefined_to_none(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_defined(item) for item in value]
+        return [_undefined_to_none(item) for item in value]
     return None if value is graphql.Undefined else value

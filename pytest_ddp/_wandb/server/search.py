@@ -1,4 +1,4 @@
-"""The `filters` and `order` of `wandb.Api().runs`."""
+"""This module applies the `filters` and the `order` of `wandb.Api().runs`."""
 
 import json
 import operator
@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from pytest_ddp._wandb.server.errors import Unanswerable
+from pytest_ddp._wandb.server.errors import UnsupportedQuery
 from pytest_ddp._wandb.server.runs import Run
 
 _OPERATORS: dict[str, Callable[[Any, Any], object]] = {
@@ -19,44 +19,66 @@ _OPERATORS: dict[str, Callable[[Any, Any], object]] = {
     "$regex": lambda value, pattern: re.search(pattern, value),
     "$exists": lambda value, wanted: (value is not None) == wanted,
 }
+#: Maps each negative operator to the one that it negates.
 _NEGATIONS = {"$ne": "$eq", "$nin": "$in"}
+#: Maps a filter's key, in lower case and without underscores, to its key in `Run.fields`.
 _FIELDS = {"displayname": "displayName", "group": "groupName", "jobtype": "jobType", "tags": "tags"}
 
 
 def search(runs: Iterable[Run], filters: str | None, order: str | None) -> list[Run]:
+    """Return the runs that match MongoDB-style `filters`, in an `order` such as "-config.lr".
+
+    `runs` must be in order of creation, which is also the default order.
+    """
     found = [run for run in runs if _matches(run, json.loads(filters or "{}"))]
-    key, descending = (order or "").lstrip("+-") or "created_at", (order or "").startswith("-")
+    order = order or ""
+    key = order.lstrip("+-") or "created_at"
     if key not in ("created_at", "createdAt"):
-        found.sort(key=lambda run: ((value := _value(run, key)) is not None, value or 0))
-    return found[::-1] if descending else found
+        found.sort(key=lambda run: _sort_key(_field_value(run, key)))
+    return found[::-1] if order.startswith("-") else found
+
+
+def _sort_key(value: Any) -> tuple[bool, Any]:
+    """Return a key that sorts missing values before all others."""
+    return value is not None, value or 0
 
 
 def _matches(run: Run, filters: dict[str, Any]) -> bool:
-    return all(_holds(run, key, wanted) for key, wanted in filters.items())
+    return all(_meets_condition(run, key, wanted) for key, wanted in filters.items())
 
 
-def _holds(run: Run, key: str, wanted: Any) -> bool:
-    if key in ("$and", "$or"):
-        return (all if key == "$and" else any)(_matches(run, part) for part in wanted)
-    value = _value(run, key)
-    tests = wanted if isinstance(wanted, dict) else {"$eq": wanted}
-    values = [*value, value] if isinstance(value, list) else [value]
-    return all(
-        any(_test(_NEGATIONS.get(name, name), v, operand) for v in values) != (name in _NEGATIONS)
-        for name, operand in tests.items()
-    )
+def _meets_condition(run: Run, key: str, wanted: Any) -> bool:
+    """Return whether a run meets one entry of a filter."""
+    if key == "$and":
+        return all(_matches(run, part) for part in wanted)
+    if key == "$or":
+        return any(_matches(run, part) for part in wanted)
+    value = _field_value(run, key)
+    operands = wanted if isinstance(wanted, dict) else {"$eq": wanted}
+    return all(_satisfies(value, name, operand) for name, operand in operands.items())
 
 
-def _test(name: str, value: Any, operand: Any) -> bool:
+def _satisfies(value: Any, name: str, operand: Any) -> bool:
+    """Apply an operator to a value. A list satisfies it if an item does, or the list as a whole."""
+    if name in _NEGATIONS:
+        return not _satisfies(value, _NEGATIONS[name], operand)
+    candidates = [*value, value] if isinstance(value, list) else [value]
+    return any(_apply_operator(name, candidate, operand) for candidate in candidates)
+
+
+def _apply_operator(name: str, value: Any, operand: Any) -> bool:
+    """Apply a positive operator. Values that cannot be compared do not match."""
     if name not in _OPERATORS:
-        raise Unanswerable(f"runs cannot be filtered with {name} here")
+        supported = ", ".join([*_OPERATORS, *_NEGATIONS])
+        raise UnsupportedQuery(f"runs cannot be filtered with {name}; use one of {supported}")
     try:
         return bool(_OPERATORS[name](value, operand))
     except TypeError:
         return False
 
 
-def _value(run: Run, key: str) -> Any:
+def _field_value(run: Run, key: str) -> Any:
+    """Return a run's value for a key such as "state" or "config.lr"; None if it is unset."""
     head, _, rest = key.partition(".")
     head = head.replace("_", "").lower()
     if head in ("config", "summarymetrics", "summary"):
@@ -66,7 +88,10 @@ def _value(run: Run, key: str) -> Any:
         for part in rest.removesuffix(".value").split("."):
             value = value.get(part) if isinstance(value, dict) else None
         return value
-    own = {"name": run.id, "state": run.state, "createdat": run.created_at}
-    if head not in own and head not in _FIELDS:
-        raise Unanswerable(f"runs cannot be filtered or ordered by {key} here")
-    return own[head] if head in own else run.fields.get(_FIELDS[head])
+    built_in = {"name": run.id, "state": run.state, "createdat": run.created_at}
+    if head not in built_in and head not in _FIELDS:
+        raise UnsupportedQuery(
+            f"runs cannot be filtered or ordered by {key}; use config.KEY, summary_metrics.KEY, "
+            "name, display_name, state, created_at, group, job_type or tags"
+        )
+    return built_in[head] if head in built_in else run.fields.get(_FIELDS[head])

@@ -1,4 +1,4 @@
-"""The store as plain data, for the test's handle."""
+"""This module turns the store into plain data, which `records.read_run` reads in the test."""
 
 import json
 from typing import Any
@@ -8,10 +8,11 @@ from pytest_ddp._wandb.server.store import Artifact, Store
 
 
 def describe_runs(store: Store) -> list[dict[str, Any]]:
-    return [_run(store, run) for run in store.runs.values()]
+    """Return the fields of a `WandbRun` for each run, with digests in place of files' contents."""
+    return [_describe_run(store, run) for run in store.runs.values()]
 
 
-def _run(store: Store, run: Run) -> dict[str, Any]:
+def _describe_run(store: Store, run: Run) -> dict[str, Any]:
     return {
         "id": run.id,
         "name": run.fields["displayName"],
@@ -22,37 +23,40 @@ def _run(store: Store, run: Run) -> dict[str, Any]:
         "tags": list(run.fields.get("tags", [])),
         "rank": run.rank,
         "ranks": list(run.ranks),
-        "config": _public(run.config),
-        "summary": _public(run.summary),
+        "config": _without_wandb_key(run.config),
+        "summary": _without_wandb_key(run.summary),
         "history": list(run.rows[HISTORY]),
         "step_metrics": run.step_metrics,
         "console": run.console,
         "alerts": list(run.alerts),
-        "files": _arrived(run.files),
-        "artifacts": _artifacts(store, run.logged),
-        "used_artifacts": _artifacts(store, run.used),
+        "files": _uploaded(run.files),
+        "artifacts": _describe_committed(store, run.logged_artifacts),
+        "used_artifacts": _describe_committed(store, run.used_artifacts),
         "exit_code": run.exit_code,
     }
 
 
-def _artifacts(store: Store, keys: list[str]) -> list[dict[str, Any]]:
-    return [_artifact(a) for a in map(store.artifact, keys) if a.version is not None]
+def _describe_committed(store: Store, keys: list[str]) -> list[dict[str, Any]]:
+    """Describe those of the artifacts with these keys that have been committed."""
+    return [_describe_artifact(a) for a in map(store.get_artifact, keys) if a.version is not None]
 
 
-def _artifact(artifact: Artifact) -> dict[str, Any]:
+def _describe_artifact(artifact: Artifact) -> dict[str, Any]:
     return {
         "name": artifact.name,
         "type": artifact.fields["artifactTypeName"],
         "version": f"v{artifact.version}",
         "aliases": list(artifact.aliases),
         "metadata": json.loads(artifact.fields.get("metadata") or "{}"),
-        "files": _arrived(artifact.files),
+        "files": _uploaded(artifact.files),
     }
 
 
-def _arrived(files: dict[str, str | None]) -> dict[str, str]:
+def _uploaded(files: dict[str, str | None]) -> dict[str, str]:
+    """Leave out the files that were announced but have not arrived."""
     return {name: digest for name, digest in files.items() if digest is not None}
 
 
-def _public(values: dict[str, Any]) -> dict[str, Any]:
+def _without_wandb_key(values: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the entry in which the client keeps its own bookkeeping."""
     return {key: value for key, value in values.items() if key != "_wandb"}
