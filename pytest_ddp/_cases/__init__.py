@@ -1,1 +1,10 @@
-"""Regression cases: their declarations, their table, and the releases that they name."""
+"""This package implements regression cases: tests that replay a reported bug.
+
+hooks        the options, the marker and the fixture; it imports the rest only when needed
+declaration  parses the `ddp_case` marker
+collection   checks the collected cases, and adds a test for each old release
+handle       `RegressionCase`, the fixture's value, which judges a `reproduces` block
+reporting    carries each test's result to the end of the run
+table        builds the closing table from those results
+releases/    installs an old release, and runs a case on it
+"""

@@ -1,4 +1,7 @@
-"""What a `ddp_case` marker says, and what that means for one release."""
+"""This module parses a `ddp_case` marker, and says what it claims of a given release.
+
+Each parser is given the name of the `argument` that it reads, for its `SettingError`.
+"""
 
 import re
 from collections.abc import Mapping
@@ -20,12 +23,13 @@ _REQUIRED = ("report", "package", "affected")
 _ARGUMENTS = (*_REQUIRED, "fixed", "name", "releases")
 _EXAMPLE = 'ddp_case(report="https://...", package="torch", affected="2.13")'
 
+#: What a declaration says of a release. Of "older" and "newer" ones it claims nothing.
 Status = Literal["affected", "fixed", "older", "newer"]
 
 
 @dataclass(frozen=True)
-class Versions:
-    """Those in any of the ranges."""
+class VersionRanges:
+    """The versions that lie in any of several pip-style ranges."""
 
     ranges: tuple[SpecifierSet, ...]
 
@@ -35,31 +39,38 @@ class Versions:
     def __contains__(self, version: Version) -> bool:
         return any(each.contains(version, prereleases=True) for each in self.ranges)
 
-    def start_after(self, version: Version) -> bool:
+    def starts_after(self, version: Version) -> bool:
+        """Return whether `version` is older than every bound that the ranges name."""
         bounds = (bound.version.removesuffix(".*") for each in self.ranges for bound in each)
         return all(version < Version(bound) for bound in bounds)
 
 
 @dataclass(frozen=True)
 class Declaration:
+    """The checked arguments of a `ddp_case` marker."""
+
     name: str
     report: str
     package: str
-    affected: Versions
+    affected: VersionRanges
     fixed: Version | None
     releases: tuple[OldRelease, ...]
 
     def status(self, version: Version) -> Status:
-        """Of "older" and "newer" releases the declaration claims nothing."""
+        """Classify a release. `fixed` takes precedence over `affected`."""
         if self.fixed is not None and version >= self.fixed:
             return "fixed"
         if version in self.affected:
             return "affected"
-        return "older" if self.affected.start_after(version) else "newer"
+        return "older" if self.affected.starts_after(version) else "newer"
 
 
-def declared(item: pytest.Item) -> Declaration | None:
-    """The case that `item` belongs to. A closer marker's arguments win."""
+def declaration_of(item: pytest.Item) -> Declaration | None:
+    """Return the case that `item` belongs to, or None if it has no `ddp_case` marker.
+
+    The markers of the file, the class and the function are merged, and the closest one wins. Only
+    the name is not inherited, so each marker starts a case of its own.
+    """
     marked = list(item.iter_markers_with_node(MARKER))
     if not marked:
         return None
@@ -70,22 +81,27 @@ def declared(item: pytest.Item) -> Declaration | None:
                 f"it takes keyword arguments only, got {marker.args[0]!r}; write {_EXAMPLE}"
             )
         arguments |= {"name": _default_name(node), **marker.kwargs}
-    return parse(arguments)
+    return _parse_marker(arguments)
 
 
-def parse(arguments: Mapping[str, Any]) -> Declaration:
+def _parse_marker(arguments: Mapping[str, Any]) -> Declaration:
+    """Check a marker's merged arguments, and raise `SettingError` at the first bad one."""
     for name in arguments:
         settings.one_of("each argument", name, _ARGUMENTS)
     if missing := [name for name in _REQUIRED if name not in arguments]:
         raise SettingError(f"it lacks {' and '.join(missing)}; write, for example, {_EXAMPLE}")
     fixed = arguments.get("fixed")
     case = Declaration(
-        name=_text("name", arguments["name"], r"\S.*", "one line of text"),
-        report=_text("report", arguments["report"], r"https?://\S+", "the report's http(s) link"),
-        package=_text("package", arguments["package"], r"\w[\w.-]*", "the name that pip installs"),
-        affected=versions("affected", arguments["affected"]),
-        fixed=None if fixed is None else one_version("fixed", fixed),
-        releases=_releases(arguments.get("releases", ())),
+        name=_parse_text("name", arguments["name"], r"\S.*", "one line of text"),
+        report=_parse_text(
+            "report", arguments["report"], r"https?://\S+", "the report's http(s) link"
+        ),
+        package=_parse_text(
+            "package", arguments["package"], r"\w[\w.-]*", "the name that pip installs"
+        ),
+        affected=parse_ranges("affected", arguments["affected"]),
+        fixed=None if fixed is None else _parse_version("fixed", fixed),
+        releases=_parse_releases(arguments.get("releases", ())),
     )
     if case.fixed is not None and case.fixed in case.affected:
         raise SettingError(
@@ -95,57 +111,63 @@ def parse(arguments: Mapping[str, Any]) -> Declaration:
     return case
 
 
-def versions(source: str, value: object) -> Versions:
-    several = value if isinstance(value, list | tuple) and value else [value]
-    return Versions(tuple(_range(source, each) for each in several))
+def parse_ranges(argument: str, value: object) -> VersionRanges:
+    """Parse one range of versions, or a list of them."""
+    entries = value if isinstance(value, list | tuple) and value else [value]
+    return VersionRanges(tuple(_parse_range(argument, each) for each in entries))
 
 
-def _range(source: str, value: object) -> SpecifierSet:
-    """A pip-style range. A bare "2.13" stands for every 2.13.x."""
+def _parse_range(argument: str, value: object) -> SpecifierSet:
+    """Parse a pip-style range. A bare "2.13" stands for every 2.13.x."""
     if isinstance(value, str) and value.strip(", ") and "===" not in value:
         try:
             return SpecifierSet(f"=={value}.*" if re.fullmatch(r"[\d.]+", value) else value)
         except InvalidSpecifier:
             pass
     raise SettingError(
-        f"{source} must be a string with a version or a range, such as '2.13' or '>=1.5,<1.6', "
+        f"{argument} must be a string with a version or a range, such as '2.13' or '>=1.5,<1.6', "
         f"got {value!r}"
     )
 
 
-def one_version(source: str, value: object) -> Version:
+def _parse_version(argument: str, value: object) -> Version:
     if isinstance(value, str):
         try:
             return Version(value)
         except InvalidVersion:
             pass
-    raise SettingError(f"{source} must be a string with one version, such as '1.6', got {value!r}")
+    raise SettingError(
+        f"{argument} must be a string with one version, such as '1.6', got {value!r}"
+    )
 
 
 @cache
-def installed(package: str) -> Version | None:
-    """Without importing the package."""
+def installed_version(package: str) -> Version | None:
+    """Return the version of a package without importing it, or None if it is not installed."""
     try:
         return Version(metadata.version(package))
     except metadata.PackageNotFoundError:
         return None
 
 
-def _releases(value: object) -> tuple[OldRelease, ...]:
+def _parse_releases(value: object) -> tuple[OldRelease, ...]:
+    """Parse `releases`, in which a bare version stands for an `OldRelease`."""
     if not isinstance(value, list | tuple):
         raise SettingError(f"releases must be a list, such as ['1.5.8', '1.6.3'], got {value!r}")
     releases = tuple(r if isinstance(r, OldRelease) else OldRelease(r) for r in value)
     for release in releases:
-        one_version("each release", release.version)
+        _parse_version("each release", release.version)
     return releases
 
 
-def _text(source: str, value: object, pattern: str, wanted: str) -> str:
+def _parse_text(argument: str, value: object, pattern: str, wanted: str) -> str:
+    """Return `value` if it matches `pattern`. `wanted` describes the pattern in the error."""
     if not isinstance(value, str) or not re.fullmatch(pattern, value):
-        raise SettingError(f"{source} must be {wanted}, got {value!r}")
+        raise SettingError(f"{argument} must be {wanted}, got {value!r}")
     return value
 
 
 def _default_name(node: Any) -> str:
+    """Return the name of the marked file, class or function, without `test_`."""
     name = node.path.stem if isinstance(node, pytest.File) else getattr(node, "originalname", None)
     return str(name or node.name).removeprefix("test_")

@@ -1,4 +1,4 @@
-"""The value of the `ddp_case` fixture. It works in the pytest process and in a rank."""
+"""This module defines the value of the `ddp_case` fixture, for the pytest process and ranks."""
 
 import re
 from collections.abc import Callable
@@ -8,12 +8,18 @@ from typing import Any
 import pytest
 from packaging.version import Version
 
-from pytest_ddp._cases.declaration import Declaration, declared, installed, versions
+from pytest_ddp._cases.declaration import (
+    Declaration,
+    declaration_of,
+    installed_version,
+    parse_ranges,
+)
 from pytest_ddp._config.keys import CURRENT_ITEM
 
-#: The test property that carries what a block saw, from a rank too.
-PROPERTY = "ddp_case"
-SEEN, NOT_SEEN = "reproduced", "did not reproduce"
+#: A block records its observation under this name in `item.user_properties`, which reach the
+#: pytest process from a rank too.
+OBSERVATION_PROPERTY = "ddp_case"
+REPRODUCED, NOT_REPRODUCED = "reproduced", "did not reproduce"
 
 Errors = type[BaseException] | tuple[type[BaseException], ...]
 
@@ -28,13 +34,16 @@ class RegressionCase:
         return "<ddp_case>"
 
     def __reduce__(self) -> Any:
-        raise TypeError("ddp_case stays in the test: put its block around ddp_group.run")
+        raise TypeError(
+            "the ddp_case fixture cannot be sent to the ranks; put its `reproduces` block around "
+            "the call of ddp_group.run instead"
+        )
 
     def version_is(self, specifier: str) -> bool:
-        """Whether the release under test is in a range, written as for `affected`."""
+        """Return whether the release under test is in a range, written as for `affected`."""
         __tracebackhide__ = True
-        _, _, version = self._current()
-        return version in versions("specifier", specifier)
+        _, _, version = self._current_case()
+        return version in parse_ranges("specifier", specifier)
 
     def reproduces(
         self,
@@ -43,30 +52,40 @@ class RegressionCase:
         match: str | re.Pattern[str],
         check: Callable[[Any], bool] | None = None,
     ) -> "Replay":
-        """A block that raises this error where the bug is present, and nothing where it is not.
+        """Return a context manager for code that raises this error only where the bug is present.
 
-        The arguments are those of `pytest.raises`. The error must come on an affected release
-        and must not on a fixed one. Any other error fails the test on every release.
+        The arguments are those of `pytest.raises`. The error must come on an affected release and
+        must not on a fixed one. Any other error fails the test on every release.
         """
         __tracebackhide__ = True
         if not getattr(match, "pattern", match):
-            raise ValueError(f"match must tell the bug from other errors, got {match!r}")
-        return Replay(*self._current(), pytest.RaisesExc(expected, match=match, check=check))
+            raise ValueError(
+                f"match must tell the bug from other errors, got {match!r}; give a part of the "
+                "error's message"
+            )
+        return Replay(*self._current_case(), pytest.RaisesExc(expected, match=match, check=check))
 
-    def _current(self) -> tuple[pytest.Item, Declaration, Version]:
+    def _current_case(self) -> tuple[pytest.Item, Declaration, Version]:
+        """Return the running test, its case and the installed version of the case's package.
+
+        The fixture lasts for the session, so these are looked up at each call.
+        """
         __tracebackhide__ = True
         item = self._config.stash[CURRENT_ITEM]
-        case = declared(item)
+        case = declaration_of(item)
         if case is None:
             pytest.fail("the ddp_case fixture needs @pytest.mark.ddp_case(...)", pytrace=False)
-        version = installed(case.package)
+        version = installed_version(case.package)
         if version is None:
             pytest.skip(f"{case.package} is not installed")
         return item, case, version
 
 
 class Replay:
-    """One `reproduces` block. Afterwards `error` is the bug's exception, or None."""
+    """The context manager of one `reproduces` block.
+
+    After the block, `error` is the bug's exception, or None if the bug did not show.
+    """
 
     def __init__(
         self,
@@ -88,13 +107,14 @@ class Replay:
         if error is not None and not self._symptom.matches(error):
             return False
         self.error = error
-        observation = PROPERTY, NOT_SEEN if error is None else SEEN
+        observation = OBSERVATION_PROPERTY, NOT_REPRODUCED if error is None else REPRODUCED
         if observation not in self._item.user_properties:
             self._item.user_properties.append(observation)
         self._judge(error)
         return True
 
     def _judge(self, error: BaseException | None) -> None:
+        """Fail the test if what the block saw contradicts the declaration."""
         __tracebackhide__ = True
         case = self._case
         status, release = case.status(self._version), f"{case.package} {self._version}"
@@ -103,5 +123,6 @@ class Replay:
         if status == "affected" and error is None:
             pytest.fail(
                 f"the bug did not reproduce on {release}, which is declared affected "
-                f"({case.affected}): the block raised nothing, and should match {self._symptom!r}"
+                f"({case.affected}): the block raised nothing, and should match "
+                f"{self._symptom!r}; correct the test, or the marker's affected="
             )

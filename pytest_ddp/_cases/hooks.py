@@ -1,4 +1,7 @@
-"""The hooks for regression cases. Every pytest run loads this module; few need the others."""
+"""These hooks add the options, the marker and the fixture of regression cases.
+
+Every pytest run loads this module, so it imports the rest of the package only when a run needs it.
+"""
 
 import argparse
 from pathlib import Path
@@ -11,9 +14,9 @@ from pytest_ddp._config.options import refuse
 
 if TYPE_CHECKING:
     from pytest_ddp._cases.handle import RegressionCase
-    from pytest_ddp._cases.session import CaseSession
+    from pytest_ddp._cases.reporting import CaseReporter
 
-_SESSION = "ddp-cases"
+_REPORTER_NAME = "ddp-cases"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -26,6 +29,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     text = "where old releases are installed (default: in pytest's cache)"
     group.addoption("--ddp-release-cache", metavar="FOLDER", help=text)
     parser.addini("ddp_release_cache", text)
+    # For internal use: it marks the inner pytest that runs on an old release.
     group.addoption("--ddp-release-job", type=Path, help=argparse.SUPPRESS)
 
 
@@ -35,22 +39,23 @@ def pytest_configure(config: pytest.Config) -> None:
         "ddp_case(report=, package=, affected=, fixed=, name=, releases=): "
         "the test replays a reported bug, or shows its remedy",
     )
-    config.pluginmanager.register(_Listener(config))
+    config.pluginmanager.register(_ReportListener(config))
     if (job := config.getoption("ddp_release_job")) and IS_RANK not in config.stash:
-        from pytest_ddp._cases.releases.job import JobRunner
+        from pytest_ddp._cases.releases.job import JobPlugin
 
-        config.pluginmanager.register(JobRunner(config, job))
+        config.pluginmanager.register(JobPlugin(config, job))
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    cases = any(item.get_closest_marker("ddp_case") for item in items)
-    if IS_RANK in config.stash or not (cases or config.getoption("ddp_only_release")):
+    """Check the selected cases and add their old releases, or end the run with a usage error."""
+    has_cases = any(item.get_closest_marker("ddp_case") for item in items)
+    if IS_RANK in config.stash or not (has_cases or config.getoption("ddp_only_release")):
         return
-    from pytest_ddp._cases.session import settle
+    from pytest_ddp._cases.collection import prepare_cases
 
-    _session(config)
-    if problems := "\n".join(settle(config, items)):
+    _ensure_reporter(config)
+    if problems := "\n".join(prepare_cases(config, items)):
         items.clear()
         refuse(config, "ddp_case", problems)
 
@@ -63,21 +68,26 @@ def ddp_case(pytestconfig: pytest.Config) -> "RegressionCase":
     return RegressionCase(pytestconfig)
 
 
-class _Listener:
-    """xdist's controller collects nothing, and learns of cases from the reports alone."""
+class _ReportListener:
+    """Passes the reports of cases to the `CaseReporter`, and creates that at the first one.
+
+    xdist's controller collects nothing, so it learns of cases from the reports alone.
+    """
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "ddp_case_rows"):
-            _session(self._config).record(report)
+            _ensure_reporter(self._config).record(report)
 
 
-def _session(config: pytest.Config) -> "CaseSession":
-    from pytest_ddp._cases.session import CaseSession
+def _ensure_reporter(config: pytest.Config) -> "CaseReporter":
+    """Return this run's `CaseReporter`, and register one if there is none yet."""
+    from pytest_ddp._cases.reporting import CaseReporter
 
-    session: CaseSession | None = config.pluginmanager.get_plugin(_SESSION)
-    if session is None:
-        config.pluginmanager.register(session := CaseSession(), _SESSION)
-    return session
+    reporter: CaseReporter | None = config.pluginmanager.get_plugin(_REPORTER_NAME)
+    if reporter is None:
+        reporter = CaseReporter()
+        config.pluginmanager.register(reporter, _REPORTER_NAME)
+    return reporter

@@ -1,4 +1,4 @@
-"""The closing table: a row for each case on each release."""
+"""This module builds the closing table, which has a row for each case on each release."""
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
@@ -6,15 +6,16 @@ from dataclasses import asdict, dataclass, field, replace
 import pytest
 from packaging.version import Version
 
-from pytest_ddp._cases.declaration import Declaration, installed
-from pytest_ddp._cases.handle import NOT_SEEN, PROPERTY, SEEN
+from pytest_ddp._cases.declaration import Declaration, installed_version
+from pytest_ddp._cases.handle import NOT_REPRODUCED, OBSERVATION_PROPERTY, REPRODUCED
 from pytest_ddp._common.text import first_line, table
 
 #: The attribute of a report that holds its rows. They are plain data, which xdist carries.
-ROWS = "ddp_case_rows"
-#: On a test that stands for an old release.
-FOUND = pytest.StashKey[list["Row"]]()
-_WITHOUT_THE_BUG = {
+_ROWS_ATTRIBUTE = "ddp_case_rows"
+#: A `ReleaseItem` keeps the rows of its inner pytest under this key.
+RELEASE_ROWS = pytest.StashKey[list["Row"]]()
+#: The result of a case whose bug did not show, by the status of the release.
+_RESULTS_WITHOUT_THE_BUG = {
     "fixed": "fixed",
     "older": "not affected",
     "newer": "fixed (not yet declared so)",
@@ -23,78 +24,98 @@ _WITHOUT_THE_BUG = {
 
 @dataclass
 class Row:
+    """What is known of one case on one release. Each report has a part, and those are merged."""
+
     name: str
     report: str
     package: str
     #: Empty if the package is absent.
     version: str
+    #: The declaration's `Status` for this version; empty if the package is absent.
     status: str
-    seen: list[str] = field(default_factory=list)
+    #: What the case's blocks saw: `REPRODUCED`, `NOT_REPRODUCED`, or both.
+    observations: list[str] = field(default_factory=list)
+    #: The names of the tests that failed.
     failed: list[str] = field(default_factory=list)
+    #: The reasons for which tests were skipped.
     skipped: list[str] = field(default_factory=list)
-    #: Lines for below the table.
+    #: Lines to print below the table.
     notes: list[str] = field(default_factory=list)
 
     @property
     def result(self) -> str:
+        """The text of the "result" column."""
         if self.failed:
-            if self.status == "fixed" and SEEN in self.seen:
+            if self.status == "fixed" and REPRODUCED in self.observations:
                 return "FAILED: the bug is back"
-            if self.status == "affected" and NOT_SEEN in self.seen:
+            if self.status == "affected" and NOT_REPRODUCED in self.observations:
                 return "FAILED: did not reproduce"
-            more = f" and {len(self.failed) - 1} more" * (len(self.failed) > 1)
+            more = f" and {len(self.failed) - 1} more" if len(self.failed) > 1 else ""
             return f"FAILED: {self.failed[0]}{more}"
-        if SEEN in self.seen:
+        if REPRODUCED in self.observations:
             return "reproduces"
-        if self.seen and self.status in _WITHOUT_THE_BUG:
-            return _WITHOUT_THE_BUG[self.status]
+        if self.observations and self.status in _RESULTS_WITHOUT_THE_BUG:
+            return _RESULTS_WITHOUT_THE_BUG[self.status]
         return f"skipped: {self.skipped[0] if self.skipped else 'no test replayed the bug'}"
 
-    def absorb(self, other: "Row") -> None:
-        for name in ("seen", "failed", "skipped", "notes"):
+    def merge_in(self, other: "Row") -> None:
+        """Add the entries of another row for the same case and release, without repeats."""
+        for name in ("observations", "failed", "skipped", "notes"):
             setattr(self, name, list(dict.fromkeys(getattr(self, name) + getattr(other, name))))
 
 
 def blank_row(case: Declaration, version: Version | None) -> Row:
+    """Return the row of a case on a release, before any test has run."""
     status = case.status(version) if version else ""
     return Row(case.name, case.report, case.package, str(version or ""), status)
 
 
 def row_for(item: pytest.Item, case: Declaration) -> Row:
-    row = blank_row(case, installed(case.package))
-    row.seen = [str(value) for name, value in item.user_properties if name == PROPERTY]
+    """Return the row of a test on the installed release, with what its blocks have seen."""
+    row = blank_row(case, installed_version(case.package))
+    row.observations = [
+        str(value) for name, value in item.user_properties if name == OBSERVATION_PROPERTY
+    ]
     return row
 
 
 def attach(report: pytest.TestReport, rows: Iterable[Row]) -> None:
-    setattr(report, ROWS, [asdict(row) for row in rows])
+    """Store rows on a report, for `rows_of` to read in whichever process receives it."""
+    setattr(report, _ROWS_ATTRIBUTE, [asdict(row) for row in rows])
 
 
 def rows_of(report: pytest.TestReport) -> list[Row]:
-    """The report's rows with its outcome, which is final only now."""
+    """Return a report's rows, with its failure or its skip filled in.
+
+    The outcome is not final when the rows are attached, since other plugins may still change it. An
+    attempt that pytest-rerunfailures is going to repeat has no rows.
+    """
     if str(report.outcome) == "rerun":
         return []
-    rows = [Row(**data) for data in getattr(report, ROWS, ())]
-    # The rows from an old release know which of them failed, if its tests ran at all.
-    blame = report.failed and not any(row.failed for row in rows)
+    rows = [Row(**data) for data in getattr(report, _ROWS_ATTRIBUTE, ())]
+    # The rows of an old release already name their failed tests, unless those never ran.
+    blame_this_test = report.failed and not any(row.failed for row in rows)
     for row in rows:
-        if blame:
+        if blame_this_test:
             row.failed = [report.nodeid.partition("::")[2]]
         elif report.skipped and not row.skipped:
-            row.skipped = [first_line(_reason(report))]
+            row.skipped = [first_line(_skip_reason(report))]
     return rows
 
 
 def merged(rows: Iterable[Row]) -> list[Row]:
+    """Combine the rows of each case and release into one, and sort them by case and version."""
     found: dict[tuple[str, str, str, Version], Row] = {}
     for row in rows:
         key = row.name, row.report, row.package, Version(row.version or "0")
-        found.setdefault(key, replace(row)).absorb(row)
+        found.setdefault(key, replace(row)).merge_in(row)
     return [found[key] for key in sorted(found)]
 
 
 def render(rows: Iterable[Row], *, links: bool) -> list[str]:
-    rows, columns = merged(rows), 4 if links else 3
+    """Return the lines of the table, and then its notes. `links` adds the bug reports' URLs."""
+    rows = merged(rows)
+    columns = 4 if links else 3
     cells = [
         (row.name, f"{row.package} {row.version or '-'}", row.result, row.report)[:columns]
         for row in rows
@@ -103,7 +124,7 @@ def render(rows: Iterable[Row], *, links: bool) -> list[str]:
     return lines + list(dict.fromkeys(note for row in rows for note in row.notes))
 
 
-def _reason(report: pytest.TestReport) -> str:
+def _skip_reason(report: pytest.TestReport) -> str:
     if isinstance(report.longrepr, tuple):
         return report.longrepr[2].removeprefix("Skipped: ")
     return f"xfail {getattr(report, 'wasxfail', '')}"

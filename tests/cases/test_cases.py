@@ -1,4 +1,4 @@
-"""The `ddp_case` marker, its block and the closing table."""
+"""These tests cover the `ddp_case` marker, the `reproduces` block and the closing table."""
 
 import re
 
@@ -14,7 +14,7 @@ CASES = """
     @pytest.mark.parametrize("error", [
         pytest.param(KeyError, marks=case("open", ">=1")),
         pytest.param(None, marks=case("silent", ">=1")),
-        pytest.param(None, marks=case("mended", "<2", "2")),
+        pytest.param(None, marks=case("repaired", "<2", "2")),
         pytest.param(KeyError, marks=case("returned", "<2", "2")),
         pytest.param(None, marks=case("newer", "1.0")),
         pytest.param(OSError, marks=case("other", "1.0")),
@@ -28,14 +28,14 @@ CASES = """
 
 
 @pytest.mark.parametrize("workers", ["-n0", "-n1"])
-def test_the_table(project, workers):
+def test_the_table_gives_each_case_its_result(project, workers):
     project.write("test_it.py", CASES)
     run = project.run(workers)
     table = run.output.partition("regression cases")[2]
     assert dict(re.findall(r"^(\w+) +\S+ \S+  +(.+)$", table, re.MULTILINE)) == {
         "open": "reproduces",
         "silent": "FAILED: did not reproduce",
-        "mended": "fixed",
+        "repaired": "fixed",
         "returned": "FAILED: the bug is back",
         "newer": "fixed (not yet declared so)",
         "other": "FAILED: test_it[OSError]",
@@ -52,7 +52,7 @@ def test_the_table(project, workers):
         ('report="https://a.example", package="torch", affected="1", fixd="2"', "mean 'fixed'"),
     ],
 )
-def test_a_bad_declaration(project, arguments, message):
+def test_a_bad_declaration_is_a_usage_error(project, arguments, message):
     project.write("test_it.py", f"import pytest\n@pytest.mark.ddp_case({arguments})\ndef test(): 0")
     run = project.run()
     assert run.code == pytest.ExitCode.USAGE_ERROR

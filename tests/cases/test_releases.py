@@ -1,7 +1,7 @@
-"""Old releases: the cache, the enclosure and the table, offline and with tiny local wheels.
+"""These tests cover the cache, the sandbox and the table of old releases, with toy wheels.
 
-No test contacts anything but a server of its own. An outside address appears only as data, or in
-an audit event that is raised by hand.
+No test contacts anything but a server of its own. An outside address appears only as data, or in an
+audit event that is raised by hand.
 """
 
 import json
@@ -24,8 +24,9 @@ from harness import clean_environ, is_running, wait_for
 from pytest_ddp import OldRelease
 from pytest_ddp._cases.releases import cache, process, startup, supervisor
 from pytest_ddp._cases.releases.release import shim_sources
-from pytest_ddp._cases.releases.sandbox import enclosed
+from pytest_ddp._cases.releases.sandbox import open_sandbox
 
+#: The one module of each toy wheel. toy 1.0 has a bug, which 1.1 fixes.
 SOURCES = {
     ("toy", "1.0"): "import toy_helper\ndef half(n): return toy_helper.ONE / (n - n)",
     ("toy", "1.1"): "def half(n): return n / 2",
@@ -63,6 +64,7 @@ CASE = """
 
 @pytest.fixture(scope="module")
 def wheels(tmp_path_factory):
+    """Build a wheel for each entry of `SOURCES`, and return their folder."""
     folder = tmp_path_factory.mktemp("wheels")
     for (name, version), source in SOURCES.items():
         info = f"{name}-{version}.dist-info"
@@ -78,6 +80,7 @@ def wheels(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _offline_pip(monkeypatch, wheels):
+    """Make pip install from the toy wheels, and from nowhere else."""
     for name in [name for name in os.environ if name.startswith("PIP_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
@@ -85,10 +88,11 @@ def _offline_pip(monkeypatch, wheels):
     monkeypatch.setenv("PIP_FIND_LINKS", str(wheels))
 
 
-def python(enclosure, source):
-    ended = enclosure.run([sys.executable, "-c", textwrap.dedent(source)], 120, enclosure.scratch)
-    assert ended.code == 0, ended.output
-    return ended.output
+def run_python(sandbox, source):
+    """Run Python source in the sandbox, require it to succeed, and return its output."""
+    result = sandbox.run([sys.executable, "-c", textwrap.dedent(source)], 120, sandbox.scratch)
+    assert result.code == 0, result.output
+    return result.output
 
 
 def test_a_case_runs_on_each_release_that_it_names(project):
@@ -125,7 +129,11 @@ def test_a_case_runs_on_each_release_that_it_names(project):
 
 
 def test_an_install_survives_a_kill_and_a_race(tmp_path, monkeypatch):
-    """The first pip waits for a page of links, which this test's server never sends."""
+    """An install that was killed is done again, and only once by three concurrent callers.
+
+    The first pip hangs until it is killed: it waits for a page of links that this test's server
+    never sends.
+    """
     source = "import sys, pathlib; from pytest_ddp._cases.releases import cache; "
     source += "cache.install(pathlib.Path(sys.argv[1]), ['toy==1.1'])"
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -134,17 +142,22 @@ def test_an_install_survives_a_kill_and_a_race(tmp_path, monkeypatch):
         try:
             server.settimeout(120)
             with server.accept()[0]:
-                helpers = psutil.Process(first.pid).children(recursive=True)
+                descendants = psutil.Process(first.pid).children(recursive=True)
                 first.kill()
-                wait_for(lambda: not any(map(is_running, helpers)))
+                wait_for(lambda: not any(map(is_running, descendants)))
         finally:
             first.kill()
             first.wait()
-    assert len(helpers) == 2
+    assert len(descendants) == 2
     assert [path for path in tmp_path.iterdir() if path.is_dir() and "partial" in path.name]
 
     installs = []
-    monkeypatch.setattr(cache, "run", lambda *args: installs.append(args) or process.run(*args))
+
+    def record_and_run(*args):
+        installs.append(args)
+        return process.run(*args)
+
+    monkeypatch.setattr(cache, "run", record_and_run)
     with ThreadPoolExecutor(3) as threads:
         (folder,) = set(threads.map(lambda _: cache.install(tmp_path, ["toy==1.1"]), range(3)))
     assert len(installs) == 1
@@ -152,8 +165,8 @@ def test_an_install_survives_a_kill_and_a_race(tmp_path, monkeypatch):
     assert [path for path in tmp_path.iterdir() if path.is_dir()] == [folder]
 
 
-def test_a_cache_that_cannot_be_used_is_named(tmp_path):
-    held = FileLock(tmp_path / f"{cache._name(['toy'])}.lock")
+def test_a_locked_or_unwritable_cache_gives_a_clear_error(tmp_path):
+    held = FileLock(tmp_path / f"{cache._folder_name(['toy'])}.lock")
     with held, pytest.raises(process.ReleaseError, match="another process has held"):
         cache.install(tmp_path, ["toy"], timeout=0.05)
     (tmp_path / "file").touch()
@@ -170,7 +183,7 @@ def test_a_cache_that_cannot_be_used_is_named(tmp_path):
         *((host, False) for host in ("example.com", "localhost.example.com", b"example.com")),
     ],
 )
-def test_which_hosts_are_outside(host, allowed):
+def test_the_guard_allows_only_loopback_hosts(host, allowed):
     internet = SimpleNamespace(family=socket.AF_INET)
     for event, arguments in {
         **dict.fromkeys(("connect", "sendto", "sendmsg"), (internet, (host, 80))),
@@ -180,8 +193,8 @@ def test_which_hosts_are_outside(host, allowed):
         assert startup.outside_host(f"socket.{event}", arguments) == (None if allowed else host)
 
 
-def test_the_guard_holds_in_a_child_process():
-    """0.0.0.0 is not loopback to the guard, yet would lead to the same server as 127.0.0.1."""
+def test_the_socket_guard_applies_in_a_child_process():
+    """The guard refuses 0.0.0.0, which is safe to try as it leads to the test's own server."""
     probe = """
         import pytest, socket, sys
         with socket.create_server(("127.0.0.1", 0)) as server:
@@ -192,14 +205,15 @@ def test_the_guard_holds_in_a_child_process():
         with pytest.raises(socket.gaierror, match="loopback only"):
             sys.audit("socket.getaddrinfo", "example.com", 443, 0, 0, 0)
     """
-    with enclosed([], {}) as enclosure:
+    with open_sandbox([], {}) as sandbox:
         child = [sys.executable, "-c", textwrap.dedent(probe)]
-        python(enclosure, f"import subprocess; subprocess.run({child!r}, check=True)")
-        assert enclosure.refused == ["'0.0.0.0'", "'example.com'"]
+        run_python(sandbox, f"import subprocess; subprocess.run({child!r}, check=True)")
+        assert sandbox.refused_hosts == ["'0.0.0.0'", "'example.com'"]
 
 
-def test_a_namespace_holds_without_the_guard():
-    with socket.create_server(("127.0.0.1", 0)) as server, enclosed([], {}) as enclosure:
+def test_the_network_namespace_isolates_without_the_socket_guard():
+    """`python -I` ignores PYTHONPATH, and so runs without the sandbox's `sitecustomize`."""
+    with socket.create_server(("127.0.0.1", 0)) as server, open_sandbox([], {}) as sandbox:
         probe = f"""
             import json, os, socket
             print(json.dumps([
@@ -208,26 +222,26 @@ def test_a_namespace_holds_without_the_guard():
             ]))
         """
         command = [sys.executable, "-I", "-c", textwrap.dedent(probe)]
-        in_namespace, connected = json.loads(enclosure.run(command, 120, enclosure.scratch).output)
+        in_namespace, connected = json.loads(sandbox.run(command, 120, sandbox.scratch).output)
     assert connected != in_namespace
     if not in_namespace:
         pytest.skip("this system grants no network namespace")
 
 
-def test_the_users_home_and_settings_stay_outside(tmp_path, monkeypatch):
+def test_the_sandbox_hides_the_users_home_and_settings(tmp_path, monkeypatch):
     for name in ("HOME", "XDG_CONFIG_HOME", "NETRC", "WANDB_DIR", "HTTPS_PROXY", "ftp_proxy"):
         monkeypatch.setenv(name, str(tmp_path))
-    with enclosed([], {}) as enclosure:
+    with open_sandbox([], {}) as sandbox:
         source = """
             import json, os, pathlib
             (pathlib.Path.home() / ".netrc").touch()
             print(json.dumps(dict(os.environ)))
         """
-        environ = json.loads(python(enclosure, source))
+        environ = json.loads(run_python(sandbox, source))
     assert str(tmp_path) not in environ.values()
     assert environ["HTTPS_PROXY"].startswith("http://127.0.0.1:")
     assert not list(tmp_path.iterdir())
-    assert not enclosure.scratch.exists()
+    assert not sandbox.scratch.exists()
 
 
 def test_shims_run_once_after_the_import_and_keep_the_users_sitecustomize(tmp_path, monkeypatch):
@@ -237,30 +251,30 @@ def test_shims_run_once_after_the_import_and_keep_the_users_sitecustomize(tmp_pa
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.theirs = True")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     shims = dict.fromkeys(("sys", "xml.dom", "absent"), count)
-    with enclosed([], shim_sources(OldRelease("1", shims=shims))) as enclosure:
+    with open_sandbox([], shim_sources(OldRelease("1", shims=shims))) as sandbox:
         source = """
             import importlib.util, sys
             assert "xml.dom" not in sys.modules and importlib.util.find_spec("absent") is None
             import xml.dom.minidom
             print(sys.shimmed, xml.dom.shimmed, sys.theirs)
         """
-        assert python(enclosure, source) == "1 1 True\n"
+        assert run_python(sandbox, source) == "1 1 True\n"
 
 
 def test_a_shim_that_fails_stops_the_process():
     def broken(module):
         raise ValueError(f"no use for {module.__name__}")
 
-    with enclosed([], shim_sources(OldRelease("1", shims={"sys": broken}))) as enclosure:
-        ended = enclosure.run([sys.executable, "-c", "pass"], 120, enclosure.scratch)
-    assert ended.code == 1
-    assert 'raise ValueError(f"no use for {module.__name__}")' in ended.output
+    with open_sandbox([], shim_sources(OldRelease("1", shims={"sys": broken}))) as sandbox:
+        result = sandbox.run([sys.executable, "-c", "pass"], 120, sandbox.scratch)
+    assert result.code == 1
+    assert 'raise ValueError(f"no use for {module.__name__}")' in result.output
 
 
-def test_nothing_outlives_a_run():
+def test_no_process_outlives_a_supervised_command():
     daemon = "import subprocess as s; print(s.Popen(['sleep', '600'], start_new_session=True).pid)"
-    ended = process.run([sys.executable, "-c", daemon], 120)
-    assert not psutil.pid_exists(int(ended.output))
-    ended = process.run(["sleep", "600"], 0.1)
-    assert (ended.code, ended.how) == (None, "did not end within 0.1 s")
+    result = process.run([sys.executable, "-c", daemon], 120)
+    assert not psutil.pid_exists(int(result.output))
+    result = process.run(["sleep", "600"], 0.1)
+    assert (result.code, result.ending) == (None, "did not end within 0.1 s")
     assert process.run(["sh", "-c", "kill -9 $$"], 120).code == 128 + signal.SIGKILL

@@ -1,4 +1,7 @@
-"""The inner pytest's side: it runs the tests that it is told to, and writes down their rows."""
+"""In the inner pytest, this module runs the tests of a `Job`, and writes down their rows.
+
+The two pytests talk through two JSON files: the job, and the findings beside it.
+"""
 
 import json
 import os
@@ -10,27 +13,32 @@ import pytest
 from packaging.version import Version
 
 from pytest_ddp._cases import table
-from pytest_ddp._cases.declaration import installed
+from pytest_ddp._cases.declaration import installed_version
 from pytest_ddp._cases.releases.supervisor import IN_NAMESPACE
 from pytest_ddp._common.text import first_line
 from pytest_ddp._config.keys import item_key
 
-_NO_NAMESPACE = (
-    "This system grants no network namespace: old releases were kept to loopback in Python "
-    "and by proxy variables, which native code can ignore."
+_NO_NAMESPACE_NOTE = (
+    "This system grants no network namespace: old releases were kept to loopback only by a guard "
+    "on Python's sockets and by proxy variables, both of which native code can ignore."
 )
 
 
 @dataclass(frozen=True)
 class Job:
+    """The tests that the outer pytest wants run, and the release that they must run on."""
+
     package: str
     version: str
     file: str
+    #: The `item_key` of each test to run.
     tests: list[str]
 
 
 @dataclass(frozen=True)
 class Findings:
+    """The results that the inner pytest hands back."""
+
     rows: list[table.Row] = field(default_factory=list)
     #: One line for each test that failed.
     failures: list[str] = field(default_factory=list)
@@ -41,6 +49,7 @@ def write_job(path: Path, job: Job) -> None:
 
 
 def read_findings(job_path: Path) -> Findings:
+    """Return the findings of a job, which are empty if the inner pytest wrote none."""
     try:
         data = json.loads(job_path.with_suffix(".findings").read_text())
     except (OSError, ValueError):
@@ -48,29 +57,35 @@ def read_findings(job_path: Path) -> Findings:
     return Findings(**data | {"rows": [table.Row(**row) for row in data["rows"]]})
 
 
-class JobRunner:
+class JobPlugin:
+    """A pytest plugin that limits the inner pytest to one job, and records its findings."""
+
     def __init__(self, config: pytest.Config, path: Path) -> None:
         self._path = path
         self._job = job = Job(**json.loads(path.read_text()))
         self._findings = Findings()
-        if (found := installed(job.package)) != Version(job.version):
+        if (found := installed_version(job.package)) != Version(job.version):
             raise pytest.UsageError(
-                f"{job.package} {found} is ahead of {job.version} on sys.path; take its folder "
-                "out of pytest's pythonpath"
+                f"{job.package} {found} hides the wanted release {job.version}, by coming earlier "
+                "on sys.path; take its folder out of pytest's pythonpath"
             )
         config.args[:] = [job.file]
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
+        """Keep exactly the job's tests, after every other plugin has changed the list."""
         yield
         found = {item_key(item): item for item in items}
         if missing := [test for test in self._job.tests if test not in found]:
-            self._findings.failures.append(f"{missing[0]} was not collected")
+            self._findings.failures.append(
+                f"{missing[0]} was not collected on this release; a test needs the same name and "
+                "parameters on every release"
+            )
         items[:] = [found[test] for test in self._job.tests if test in found]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         for row in table.rows_of(report):
-            row.notes = [] if IN_NAMESPACE in os.environ else [_NO_NAMESPACE]
+            row.notes = [] if IN_NAMESPACE in os.environ else [_NO_NAMESPACE_NOTE]
             self._findings.rows.append(row)
         if report.failed:
             crash = getattr(report.longrepr, "reprcrash", None)

@@ -1,4 +1,4 @@
-"""Running a command under `supervisor`, with a deadline."""
+"""This module runs a command under `supervisor`, with a deadline."""
 
 import json
 import os
@@ -21,10 +21,14 @@ class ReleaseError(Exception):
 
 
 @dataclass(frozen=True)
-class Ended:
-    #: None if it ran out of time.
+class CommandResult:
+    """How a supervised command ended, and what it printed."""
+
+    #: The exit code, or None if the command ran out of time.
     code: int | None
-    how: str
+    #: How the command ended, in words such as "exited with code 1".
+    ending: str
+    #: Its stdout and stderr together.
     output: str
 
 
@@ -35,18 +39,22 @@ def run(
     environ: Mapping[str, str] | None = None,
     cwd: Path | None = None,
     offline: bool = False,
-) -> Ended:
-    """Nothing that the command starts outlives this call, or this process."""
-    with tempfile.TemporaryFile() as log, tempfile.TemporaryFile("w+") as orders:
+) -> CommandResult:
+    """Run a command for at most `timeout` seconds. `offline` asks for a network namespace.
+
+    Nothing that the command starts outlives this call. That holds even if this process is killed,
+    because the supervisor then sees its stdin close.
+    """
+    with tempfile.TemporaryFile() as log, tempfile.TemporaryFile("w+") as arguments_file:
         environ = dict(os.environ if environ is None else environ)
-        json.dump([command, environ, cwd and str(cwd), offline], orders)
-        orders.seek(0)
+        json.dump([command, environ, cwd and str(cwd), offline], arguments_file)
+        arguments_file.seek(0)
         process = subprocess.Popen(
-            [sys.executable, "-m", supervisor.__name__, str(orders.fileno())],
+            [sys.executable, "-m", supervisor.__name__, str(arguments_file.fileno())],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
-            pass_fds=[orders.fileno()],
+            pass_fds=[arguments_file.fileno()],
             start_new_session=True,
         )
         code = None
@@ -54,13 +62,14 @@ def run(
             with suppress(subprocess.TimeoutExpired):
                 code = process.wait(timeout)
         finally:
-            _dismiss(process)
+            _stop_supervisor(process)
         log.seek(0)
-        how = f"did not end within {timeout:g} s" if code is None else describe_exit(code)
-        return Ended(code, how, log.read().decode(errors="replace"))
+        ending = f"did not end within {timeout:g} s" if code is None else describe_exit(code)
+        return CommandResult(code, ending, log.read().decode(errors="replace"))
 
 
-def _dismiss(process: "subprocess.Popen[bytes]") -> None:
+def _stop_supervisor(process: "subprocess.Popen[bytes]") -> None:
+    """Tell the supervisor to clean up and exit, and kill it if it takes too long."""
     try:
         process.communicate(b"end", _CLEAN_UP_TIMEOUT)
     except subprocess.TimeoutExpired:

@@ -1,4 +1,4 @@
-"""How a case names an old release."""
+"""This module defines `OldRelease`, by which a case names a release, and checks its fields."""
 
 import builtins
 import dis
@@ -33,6 +33,7 @@ class OldRelease:
 
 
 def requirements(release: OldRelease) -> list[str]:
+    """Return a release's `needs`, normalized and sorted, or raise `SettingError`."""
     needs = release.needs
     if not isinstance(needs, list | tuple) or not all(isinstance(need, str) for need in needs):
         raise SettingError(f"needs must be a list of strings, such as ['six<2'], got {needs!r}")
@@ -43,16 +44,17 @@ def requirements(release: OldRelease) -> list[str]:
 
 
 def shim_sources(release: OldRelease) -> dict[str, dict[str, str]]:
+    """Return the source of a release's shims by module name, or raise `SettingError`."""
     shims = release.shims
     if not isinstance(shims, Mapping) or not all(
         isinstance(module, str) and re.fullmatch(r"\w+(\.\w+)*", module) for module in shims
     ):
         raise SettingError(f"shims must be a dict from module names to functions, got {shims!r}")
-    return {module: _source(shim) for module, shim in shims.items()}
+    return {module: _shim_source(shim) for module, shim in shims.items()}
 
 
-def _source(shim: Shim) -> dict[str, str]:
-    """With the function's own file and lines, for tracebacks."""
+def _shim_source(shim: Shim) -> dict[str, str]:
+    """Return a shim's name, file and text, for `startup` to compile in another process."""
     try:
         lines, start = inspect.getsourcelines(shim) if inspect.isfunction(shim) else ([""], 0)
     except OSError:
@@ -60,17 +62,19 @@ def _source(shim: Shim) -> dict[str, str]:
     if not lines[0].lstrip().startswith("def "):
         raise SettingError(f"a shim must be a plain function written with def, got {shim!r}")
     code = shim.__code__
-    if borrowed := sorted({*code.co_freevars, *_globals(code)} - vars(builtins).keys()):
+    if outer_names := sorted({*code.co_freevars, *_global_names(code)} - vars(builtins).keys()):
         raise SettingError(
-            f"the shim {code.co_name} uses {', '.join(borrowed)} from outside itself, but runs "
+            f"the shim {code.co_name} uses {', '.join(outer_names)} from outside itself, but runs "
             "without its file; import or define that inside the function"
         )
+    # Blank lines keep the function at its own line numbers, for tracebacks.
     text = "\n" * (start - 1) + textwrap.dedent("".join(lines))
     return {"name": code.co_name, "path": code.co_filename, "text": text}
 
 
-def _globals(code: CodeType) -> Iterator[str]:
+def _global_names(code: CodeType) -> Iterator[str]:
+    """Yield the global names that a function reads, those of nested functions included."""
     yield from (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _globals(constant)
+            yield from _global_names(constant)

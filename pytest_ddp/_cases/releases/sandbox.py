@@ -1,4 +1,4 @@
-"""The surroundings of an old release: its path, a home of its own, and no way out."""
+"""This module isolates an old release: it gets its own path and home folder, and no network."""
 
 import json
 import os
@@ -12,51 +12,59 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_ddp._cases.releases import startup, supervisor
-from pytest_ddp._cases.releases.process import Ended, run
+from pytest_ddp._cases.releases.process import CommandResult, run
 from pytest_ddp._common.environment import without_launcher
 
-#: Variables that lead to the user's own files and services, or describe the outer test run.
-_DROPPED = (
+#: These variables lead to the user's own files and services, or describe the outer test run.
+_DROPPED_PREFIXES = (
     "XDG_", "WANDB_", "NETRC", "SENTRY_", "KUBE", "HF_HOME", "TORCH_HOME", "PYTEST_XDIST_",
     "PYTEST_CURRENT_TEST", "SPELL_", "COV_CORE_", "COVERAGE_PROCESS_", supervisor.IN_NAMESPACE,
 )  # fmt: skip
 
 
 @dataclass(frozen=True)
-class Enclosure:
+class Sandbox:
+    """The folder and the environment in which commands run on an old release."""
+
+    #: A temporary folder, which is removed with the sandbox.
     scratch: Path
     environ: dict[str, str]
 
-    def run(self, command: Sequence[str], timeout: float, cwd: Path) -> Ended:
+    def run(self, command: Sequence[str], timeout: float, cwd: Path) -> CommandResult:
         return run(command, timeout, environ=self.environ, cwd=cwd, offline=True)
 
     @property
-    def refused(self) -> list[str]:
-        """The hosts that Python code has been kept from."""
-        log = self.scratch / "startup" / startup.REFUSED
+    def refused_hosts(self) -> list[str]:
+        """The hosts that the guard in `startup` has kept Python code from reaching."""
+        log = self.scratch / "startup" / startup.REFUSED_FILE
         return sorted(set(log.read_text().splitlines())) if log.exists() else []
 
 
 @contextmanager
-def enclosed(folders: Sequence[Path], shims: Mapping[str, object]) -> Iterator[Enclosure]:
-    # Not under pytest's basetemp: sockets are made in here, and their paths must be short.
+def open_sandbox(folders: Sequence[Path], shims: Mapping[str, object]) -> Iterator[Sandbox]:
+    """Yield a sandbox whose Python processes import from `folders` first, and apply `shims`."""
+    # This is not under pytest's basetemp, because Unix sockets in it must have short paths.
     scratch = tempfile.TemporaryDirectory(prefix="ddp-", ignore_cleanup_errors=True)
-    with scratch as name, socket.socket() as dead_end:
-        dead_end.bind(("127.0.0.1", 0))
+    with scratch as name, socket.socket() as refusing_socket:
+        # It is bound but never listens, so its port stays taken and refuses every connection.
+        refusing_socket.bind(("127.0.0.1", 0))
         root = Path(name)
         for part in ("startup", "home", "tmp"):
             (root / part).mkdir()
         shutil.copy(startup.__file__, root / "startup" / "sitecustomize.py")
         plan = {"folders": list(map(str, folders)), "shims": shims}
-        (root / "startup" / startup.PLAN).write_text(json.dumps(plan))
-        yield Enclosure(root, _environ(root, folders) | _proxies(dead_end.getsockname()[1]))
+        (root / "startup" / startup.PLAN_FILE).write_text(json.dumps(plan))
+        yield Sandbox(
+            root, _environ(root, folders) | _proxy_variables(refusing_socket.getsockname()[1])
+        )
 
 
 def _environ(root: Path, folders: Sequence[Path]) -> dict[str, str]:
+    """Return this process's environment, with the user's own folders and proxies taken out."""
     kept = {
         name: value
         for name, value in without_launcher(os.environ).items()
-        if not name.startswith(_DROPPED) and not name.lower().endswith("_proxy")
+        if not name.startswith(_DROPPED_PREFIXES) and not name.lower().endswith("_proxy")
     }
     path = [root / "startup", *folders, kept.get("PYTHONPATH")]
     return kept | {
@@ -68,8 +76,11 @@ def _environ(root: Path, folders: Sequence[Path]) -> dict[str, str]:
     }
 
 
-def _proxies(port: int) -> dict[str, str]:
-    """A port that refuses. The user's own proxy may be on loopback, and would be a way out."""
+def _proxy_variables(port: int) -> dict[str, str]:
+    """Point the proxy variables at a port that refuses connections.
+
+    The user's own proxy may be on loopback, where it would be a way out of the sandbox.
+    """
     proxies = dict.fromkeys(("http_proxy", "https_proxy", "all_proxy"), f"http://127.0.0.1:{port}")
     proxies["no_proxy"] = "localhost,127.0.0.1,::1"
     return proxies | {name.upper(): value for name, value in proxies.items()}

@@ -1,6 +1,6 @@
-"""What every Python process on an old release does first: guard its sockets, and arm the shims.
+"""Every Python process on an old release runs this first, to guard sockets and install shims.
 
-A copy of this file is that run's `sitecustomize`, so it imports the standard library only.
+A copy of this file is the sandbox's `sitecustomize`, so it must import the standard library only.
 """
 
 import __future__
@@ -20,14 +20,17 @@ from importlib.util import find_spec, module_from_spec
 from types import ModuleType
 from typing import Any
 
-#: Files beside the copy.
-PLAN, REFUSED = "plan.json", "refused.txt"
+#: This file, beside the copy, lists the installed folders and the shims.
+PLAN_FILE = "plan.json"
+#: The guard appends each host that it refuses to this file, also beside the copy.
+REFUSED_FILE = "refused.txt"
 
-_SENDING = ("socket.connect", "socket.sendto", "socket.sendmsg")
-_RESOLVING = ("socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr")
+_SENDING_EVENTS = ("socket.connect", "socket.sendto", "socket.sendmsg")
+_RESOLVING_EVENTS = ("socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr")
 
 
 def is_loopback(host: object) -> bool:
+    """Return whether `host` is a loopback address or "localhost", without looking it up."""
     text = host.decode(errors="replace") if isinstance(host, bytes | bytearray) else str(host)
     try:
         address = ipaddress.ip_address(text)
@@ -37,11 +40,11 @@ def is_loopback(host: object) -> bool:
 
 
 def outside_host(event: str, arguments: tuple[Any, ...]) -> object:
-    """The host beyond loopback that an audited call is about to contact or look up, or None."""
-    if event in _SENDING:
+    """Return the host beyond loopback that an audited call would contact or look up, or None."""
+    if event in _SENDING_EVENTS:
         local = arguments[0].family == socket.AF_UNIX or not isinstance(arguments[1], tuple)
         host = None if local else arguments[1][0]
-    elif event in _RESOLVING:
+    elif event in _RESOLVING_EVENTS:
         # Servers pass the wildcard address through here, and it needs no name server.
         wildcard = event != "socket.gethostbyaddr" and arguments[0] in ("", "0.0.0.0", "::")
         host = None if wildcard else arguments[0]
@@ -51,18 +54,21 @@ def outside_host(event: str, arguments: tuple[Any, ...]) -> object:
 
 
 def guard_sockets(log: str) -> None:
+    """Make Python's sockets refuse every host but loopback, and list those hosts in `log`."""
+
     def check(event: str, arguments: tuple[Any, ...]) -> None:
         if not event.startswith("socket.") or (host := outside_host(event, arguments)) is None:
             return
         with contextlib.suppress(OSError), open(log, "a") as file:
             file.write(f"{host!r}\n")
         text = f"pytest-ddp lets an old release reach loopback only, not {host!r}"
-        if event in _SENDING:
+        if event in _SENDING_EVENTS:
             raise ConnectionRefusedError(errno.ECONNREFUSED, text)
         raise socket.gaierror(socket.EAI_NONAME, text)
 
-    def checked(name: str) -> Callable[..., Any]:
-        # These look a name up before they raise their audit event.
+    def guarded_method(name: str) -> Callable[..., Any]:
+        # `connect`, `connect_ex` and `sendto` resolve a host name before they raise their audit
+        # event, so the hook alone would let that look-up out.
         def method(self: socket.socket, *arguments: Any) -> Any:
             check("socket.connect", (self, arguments[-1] if arguments else None))
             return getattr(super(socket.socket, self), name)(*arguments)
@@ -71,25 +77,28 @@ def guard_sockets(log: str) -> None:
 
     sys.addaudithook(check)
     for name in ("connect", "connect_ex", "sendto"):
-        setattr(socket.socket, name, checked(name))
+        setattr(socket.socket, name, guarded_method(name))
 
 
-class _Shims:
+class _ShimFinder:
     """An import hook that hands each named module to its shim, once the module has run."""
 
     def __init__(self, sources: dict[str, dict[str, str]]) -> None:
         self._sources = sources
+        #: The modules being looked up now. `importlib.util.find_spec` calls this finder again.
         self._finding: set[str] = set()
 
-    def arm(self) -> None:
+    def install(self) -> None:
+        """Put this hook first on `sys.meta_path`, and shim the modules that are loaded already."""
         loaded = [name for name in self._sources if name in sys.modules]
         sys.meta_path.insert(0, self)
         for name in loaded:
             self.apply(name)
 
     def apply(self, name: str) -> None:
+        """Compile the shim of a module that has been imported, and call it with the module."""
         source, scope = self._sources[name], dict[str, Any]()
-        # The file's imports are absent, so annotations must stay unevaluated.
+        # The imports of the shim's file are absent, so annotations must stay unevaluated.
         postponed = __future__.annotations.compiler_flag
         exec(compile(source["text"], source["path"], "exec", postponed), scope)
         scope[source["name"]](sys.modules[name])
@@ -108,6 +117,8 @@ class _Shims:
 
 
 class _ShimmedLoader:
+    """Wraps a module's loader, to call the shim once the module has run."""
+
     def __init__(self, loader: Any, shim: Callable[[], None]) -> None:
         self._loader, self._shim = loader, shim
 
@@ -120,21 +131,23 @@ class _ShimmedLoader:
 
 
 def _run_hidden_sitecustomize(folder: str) -> None:
+    """Run the `sitecustomize` that Python would have found if this copy did not come first."""
     spec = PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if entry != folder])
     if spec is not None and spec.loader is not None:
         spec.loader.exec_module(module_from_spec(spec))
 
 
 def _start(folder: str) -> None:
+    """Set this process up from the plan in `folder`, or exit if that fails."""
     try:
-        guard_sockets(os.path.join(folder, REFUSED))
-        with open(os.path.join(folder, PLAN)) as file:
+        guard_sockets(os.path.join(folder, REFUSED_FILE))
+        with open(os.path.join(folder, PLAN_FILE)) as file:
             plan = json.load(file)
         for installed in plan["folders"]:
-            site.addsitedir(installed)  # For its .pth files; PYTHONPATH has put it in front.
-        _Shims(plan["shims"]).arm()
+            site.addsitedir(installed)  # It is on PYTHONPATH already; this runs its .pth files.
+        _ShimFinder(plan["shims"]).install()
     except BaseException:
-        # Python would print one line and carry on, unguarded.
+        # `site` would print one line about the error and carry on, without the guard.
         traceback.print_exc()
         os._exit(1)
     _run_hidden_sitecustomize(folder)

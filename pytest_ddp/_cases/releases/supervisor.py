@@ -1,7 +1,10 @@
-"""A process that runs one command, and ends all that it started once it ends or stdin stirs.
+"""This program runs one command, and afterwards kills every process that the command started.
 
-Asked to, it first moves to a network namespace with nothing but loopback, which holds for native
-code too. Where Linux refuses that, or elsewhere, the guard in `startup` is all there is.
+It stops early once its stdin is written to or closed. Its only argument is a file descriptor, from
+which it reads the arguments of `main` as JSON.
+
+If asked to, it first moves to a network namespace that has only loopback, which confines native
+code too. Where Linux refuses that, and on other systems, only the guard in `startup` is left.
 """
 
 import contextlib
@@ -14,38 +17,41 @@ import socket
 import struct
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-import psutil
+from pytest_ddp._common.linux import adopt_orphans
+from pytest_ddp._common.process_trees import kill_descendants
 
-#: Set for the command if it is in a namespace of its own.
+#: This variable is set for the command if it runs in a network namespace of its own.
 IN_NAMESPACE = "PYTEST_DDP_NETWORK_NAMESPACE"
 
 _CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
-_PR_SET_CHILD_SUBREAPER = 36
-_SWEEP_TIMEOUT = 20.0
+_POLL_INTERVAL = 0.05
+_KILL_TIMEOUT = 20.0
 
 
 def main(command: list[str], environ: dict[str, str], cwd: str | None, offline: bool) -> int:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
-        if offline and _leave_the_network():
-            environ[IN_NAMESPACE] = "1"
+    """Run the command, and return its exit code: 128 + N for signal N, or 1 if stopped early."""
+    adopt_orphans()
+    if offline and sys.platform == "linux" and _enter_network_namespace():
+        environ[IN_NAMESPACE] = "1"
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environ, cwd=cwd)
     try:
-        while child.poll() is None and not select.select([sys.stdin], [], [], 0.05)[0]:
+        while child.poll() is None and not select.select([sys.stdin], [], [], _POLL_INTERVAL)[0]:
             pass
     finally:
-        _sweep()
+        kill_descendants(_KILL_TIMEOUT, _reap_children)
     code = 1 if child.returncode is None else child.returncode
     return code if code >= 0 else 128 - code
 
 
-def _leave_the_network() -> bool:
-    # Some systems grant the namespace but not the right to raise its loopback, and there is no
-    # way back. So a fork tries first.
+def _enter_network_namespace() -> bool:
+    """Move this process to a new network namespace, and return whether that was possible.
+
+    Without privileges it takes a user namespace too. Some systems grant the namespace but not the
+    right to bring its loopback up, and there is no way back out. So a fork tries each way first.
+    """
     for flags in (_CLONE_NEWNET, _CLONE_NEWNET | _CLONE_NEWUSER):
         if (pid := os.fork()) == 0:
             try:
@@ -60,6 +66,7 @@ def _leave_the_network() -> bool:
 
 
 def _unshare(flags: int) -> None:
+    """Enter new namespaces with the same user and group ids, and bring loopback up."""
     user, group = os.geteuid(), os.getegid()
     if ctypes.CDLL(None, use_errno=True).unshare(flags) != 0:
         raise OSError(ctypes.get_errno(), "unshare was refused")
@@ -71,16 +78,14 @@ def _unshare(flags: int) -> None:
         fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sh22x", b"lo", _IFF_UP))
 
 
-def _sweep() -> None:
-    deadline = time.monotonic() + _SWEEP_TIMEOUT
-    while (left := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
-        for process in left:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        psutil.wait_procs(left, timeout=0.2)
+def _reap_children() -> None:
+    """Collect every child that has ended, adopted orphans included, without blocking."""
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0] != 0:
+            pass
 
 
 if __name__ == "__main__":
-    with open(int(sys.argv[1])) as orders:
-        arguments = json.load(orders)
+    with open(int(sys.argv[1])) as arguments_file:
+        arguments = json.load(arguments_file)
     sys.exit(main(*arguments))
