@@ -1,1 +1,6 @@
-"""Finding GPUs, choosing among them, and sharing them with other runs on the host."""
+"""This package finds GPUs, chooses among them, and shares them with other runs on the host.
+
+devices    lists the GPUs, by running `probe` in a process of its own
+placement  chooses a backend and a number of GPUs for a test
+leases     reserves that many GPUs through lock files
+"""

@@ -1,22 +1,22 @@
-"""Choosing a backend and devices from the GPUs that there are."""
+"""This module chooses a test's backend and devices from the GPUs that are available."""
 
 from dataclasses import dataclass
 
 from pytest_ddp._config.settings import Options, Settings
 
 #: The first NCCL that takes two ranks on one GPU, given NCCL_MULTI_RANK_GPU_ENABLE=1.
-_SHARING_NCCL = (2, 30)
+_MIN_NCCL_FOR_SHARING = (2, 30)
 
 
 @dataclass(frozen=True)
 class Inventory:
     """The GPUs that torch could use."""
 
-    #: As CUDA_VISIBLE_DEVICES takes them: `GPU-<uuid>` or `MIG-<uuid>`.
+    #: Their ids, as CUDA_VISIBLE_DEVICES takes them: `GPU-<uuid>` or `MIG-<uuid>`.
     gpus: tuple[str, ...] = ()
-    #: Empty if torch has no NCCL.
+    #: NCCL's version; empty if torch has no NCCL.
     nccl: tuple[int, ...] = ()
-    #: Why there are none, if it is more than their absence.
+    #: Why no GPU can be used; empty if the machine simply has none.
     remark: str = ""
 
     def __str__(self) -> str:
@@ -27,57 +27,66 @@ class Inventory:
 
 @dataclass(frozen=True)
 class Placement:
+    """The backend and the number of GPUs that a test gets, or the reason why it cannot run."""
+
     backend: str
     #: How many GPUs the ranks use between them; 0 on the CPU.
     gpus: int
-    #: For the header.
+    #: Why this was chosen, for pytest's header.
     reason: str
     #: Why the test cannot run here; empty if it can.
     obstacle: str = ""
 
 
 def wants_cpu(settings: Settings, options: Options) -> bool:
+    """Return whether the settings ask for the CPU, whatever GPUs there are."""
     plain_gloo = settings.backend == "gloo" and settings.device == "auto" and not options.share_gpu
     return settings.device == "cpu" or plain_gloo
 
 
 def place(settings: Settings, options: Options, inventory: Inventory) -> Placement:
+    """Choose the backend and the number of GPUs for a test, as docs/gpus.md tabulates."""
     if wants_cpu(settings, options):
         return Placement("gloo", 0, "as asked")
     size, found = settings.world_size, str(inventory)
     gpus = min(size, len(inventory.gpus))
     if gpus < (1 if options.share_gpu else size):
-        return _without_gpus(settings, options, inventory)
-    found += ", shared" * (gpus < size)
-    problem = _nccl_problem(inventory, shared=gpus < size)
+        return _place_with_too_few_gpus(settings, options, inventory)
+    shared = gpus < size
+    if shared:
+        found += ", shared"
+    problem = _nccl_problem(inventory, shared=shared)
     if settings.backend == "nccl" and problem:
         return Placement("nccl", gpus, found, f"{problem}; use the backend auto or gloo")
     if settings.backend == "gloo":
         return Placement("gloo", gpus, found)
-    return (
-        Placement("gloo", gpus, f"{found}; {problem}")
-        if problem
-        else Placement("nccl", gpus, found)
-    )
+    if problem:
+        return Placement("gloo", gpus, f"{found}; {problem}")
+    return Placement("nccl", gpus, found)
 
 
-def _without_gpus(settings: Settings, options: Options, inventory: Inventory) -> Placement:
+def _place_with_too_few_gpus(
+    settings: Settings, options: Options, inventory: Inventory
+) -> Placement:
+    """Fall back to Gloo on the CPU or, if the test must have GPUs, say what it lacks."""
     required = options.require_gpus and settings.backend == "auto"
     if not (required or settings.backend == "nccl" or settings.device == "cuda"):
         return Placement("gloo", 0, str(inventory))
     size = settings.world_size
     who = "NCCL" if settings.backend == "nccl" else "the test"
     need = "a GPU" if options.share_gpu or size == 1 else f"a GPU for each of {size} ranks"
-    remedy = " (--ddp-share-gpu puts several ranks on one)" * bool(inventory.gpus)
+    remedy = " (--ddp-share-gpu puts several ranks on one)" if inventory.gpus else ""
     backend = "gloo" if settings.backend == "gloo" else "nccl"
     return Placement(backend, size, str(inventory), f"{who} needs {need}; {inventory}{remedy}")
 
 
 def _nccl_problem(inventory: Inventory, *, shared: bool) -> str:
+    """Return why NCCL cannot be used on these GPUs, or an empty string if it can."""
     if not inventory.nccl:
         return "this torch has no NCCL"
     if any(gpu.startswith("MIG-") for gpu in inventory.gpus):
         return "pytest-ddp does not run NCCL on MIG instances"
-    if shared and inventory.nccl < _SHARING_NCCL:
-        return f"NCCL {'.'.join(map(str, inventory.nccl))} cannot share a GPU, 2.30 can"
+    if shared and inventory.nccl < _MIN_NCCL_FOR_SHARING:
+        version = ".".join(map(str, inventory.nccl))
+        return f"NCCL {version} cannot share a GPU between ranks, which needs NCCL 2.30"
     return ""

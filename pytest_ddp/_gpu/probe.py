@@ -1,22 +1,24 @@
-"""A script that prints the GPUs which CUDA shows this process, one to a line.
+"""This script prints the GPUs that CUDA shows to its process, one to a line.
 
-It runs in a process of its own, since no fork of a process that has asked can use CUDA. The
-driver applies CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER, so the answer is what a rank will see.
+It runs in a process of its own, because once a process has called `cuInit`, its forks cannot use
+CUDA. The driver applies CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER, so the answer is what a rank
+will see. It is started with `-I -S`, and so can import the standard library only.
 """
 
 import ctypes
 import sys
 import uuid
 
-_NO_DEVICE = 100
+_CUDA_ERROR_NO_DEVICE = 100
 
 
 def main() -> None:
+    """Print each GPU's id, and nothing if there is no driver or no device."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return
-    if (status := driver.cuInit(0)) == _NO_DEVICE:
+    if (status := driver.cuInit(0)) == _CUDA_ERROR_NO_DEVICE:
         return
     _check(status)
     count, device = ctypes.c_int(), ctypes.c_int()
@@ -25,12 +27,13 @@ def main() -> None:
     for index in range(count.value):
         _check(driver.cuDeviceGet(ctypes.byref(device), index))
         _check(driver.cuDeviceGetName(name, len(name), device))
-        # Unlike the first version, it gives a MIG instance's own id and not its GPU's.
+        # `cuDeviceGetUuid` without `_v2` would give a MIG instance the id of its whole GPU.
         _check(driver.cuDeviceGetUuid_v2(identity, device))
         print("MIG" if b" MIG " in name.value else "GPU", uuid.UUID(bytes=identity.raw), sep="-")
 
 
 def _check(status: int) -> None:
+    """Exit with a message unless a call of the driver succeeded."""
     if status:
         sys.exit(f"the CUDA driver gave error {status}")
 
