@@ -1,4 +1,7 @@
-"""Choices, and the questions that ask for them, as text that loses nothing."""
+"""This module encodes Hypothesis's choices, and the requests for them, as text without loss.
+
+Plain JSON would lose a NaN's bits, join surrogate pairs, and refuse very long integers.
+"""
 
 import json
 import struct
@@ -6,7 +9,8 @@ from typing import Any
 
 from pytest_ddp._compat.hypothesis import IntervalSet
 
-_encode, _decode = json.JSONEncoder(separators=(",", ":")).encode, json.JSONDecoder().decode
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+_decode = json.JSONDecoder().decode
 
 
 def dumps(value: object) -> str:
@@ -18,7 +22,11 @@ def loads(text: str) -> Any:
 
 
 def _pack(value: Any) -> Any:
-    """JSON alone would lose a NaN's bits, join surrogates, and refuse very long integers."""
+    """Turn a value into JSON data.
+
+    An int, a float, a str or bytes becomes a string whose first letter gives the type. A dict
+    becomes a list of pairs, so that a JSON object always stands for an `IntervalSet`.
+    """
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, int):
@@ -35,6 +43,7 @@ def _pack(value: Any) -> Any:
 
 
 def _unpack(packed: Any) -> Any:
+    """Return the value that `_pack` was given."""
     if isinstance(packed, dict):
         return IntervalSet(packed["intervals"])
     if isinstance(packed, list):

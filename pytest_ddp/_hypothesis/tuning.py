@@ -1,4 +1,4 @@
-"""Defaults that suit a property whose examples involve other processes."""
+"""This module adjusts Hypothesis's settings for properties that involve other processes."""
 
 from collections.abc import Iterable
 
@@ -21,12 +21,15 @@ def tune_properties(items: Iterable[pytest.Item]) -> None:
 
 
 def _tune(item: pytest.Function) -> None:
+    """Drop the default deadline, the explain phase, and the health checks that do not apply."""
     own = compat.own_settings(item.obj)
     if own is None:
         return
-    # Runs at several world sizes call one method on several instances.
+    # `differing_executors` would fail a method that runs at several world sizes, since each size
+    # calls it on another instance.
     suppressed = {*own.suppress_health_check, HealthCheck.too_slow, HealthCheck.differing_executors}
     if function_scoped_homes(item) <= {FIXTURES_MODULE}:
+        # The only such fixtures are ours, which are meant to last for all of a test's examples.
         suppressed.add(HealthCheck.function_scoped_fixture)
     tuned = settings(
         own,
