@@ -1,1 +1,1 @@
-"""Reported failures of distributed training, replayed with the real libraries."""
+"""Each test file here replays a reported failure with the real libraries, and shows its remedy."""

@@ -1,7 +1,8 @@
-"""Two forwards through BatchNorm under DDP, then one backward: "modified by an inplace operation".
+"""Under DDP, one backward after two forwards through BatchNorm fails on an inplace operation.
 
-The second forward's broadcast rewrote the statistics that the first had saved for its backward.
-torch 2.13 leaves their version counters alone, and this case guards that.
+The error says "modified by an inplace operation". The second forward's broadcast of the buffers
+rewrote the statistics that the first had saved for its backward. torch 2.13 leaves their version
+counters alone, and this case guards that fix.
 """
 
 import pytest
@@ -21,6 +22,7 @@ pytestmark = pytest.mark.ddp_case(
 
 
 def discriminator(ddp: RankContext) -> tuple[DistributedDataParallel, Tensor, Tensor]:
+    """Return a GAN's discriminator under DDP, with a real and a fake batch for it."""
     model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Linear(3, 1)).to(ddp.device)
     real, fake = torch.randn(2, 4, 2, device=ddp.device)
     return DistributedDataParallel(model), real, fake

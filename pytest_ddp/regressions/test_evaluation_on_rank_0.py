@@ -1,7 +1,7 @@
 """Rank 0 alone evaluates through the DDP wrapper, and all ranks hang at the next barrier.
 
-The wrapper's forward communicates. In the report it rearranged its buckets; today it takes a
-model with buffers, which the wrapper broadcasts.
+The wrapper's forward runs a collective. In the report, that came from rebuilding the gradient
+buckets. Today the hang needs a model with buffers, which the forward broadcasts.
 """
 
 import pytest
@@ -18,6 +18,7 @@ pytestmark = pytest.mark.ddp_case(
 
 
 def train_and_evaluate(*, everyone: bool = False, unwrap: bool = False) -> None:
+    """Train, and then evaluate on rank 0 or on `everyone`. `unwrap` evaluates through `.module`."""
     batch = torch.randn(4, 2, device=own_device())
     model = nn.parallel.DistributedDataParallel(nn.BatchNorm1d(2, device=batch.device))
     model(batch).sum().backward()

@@ -1,6 +1,6 @@
 """Saving is gated on local rank 0, so every node writes the same file.
 
-It needs two nodes, and runs on two of two ranks each whatever `--ddp-world-size` says.
+The case needs two nodes, so it runs on two nodes of two ranks, whatever `--ddp-world-size` says.
 """
 
 from pathlib import Path
@@ -21,6 +21,7 @@ pytestmark = [
 
 
 def save(rank: int, folder: Path) -> None:
+    """Save a checkpoint where `rank` is 0, and check that only one process wrote it."""
     with assert_single_writer(folder):
         if rank == 0:
             torch.save(torch.nn.Linear(2, 1).state_dict(), folder / "checkpoint.pt")

@@ -1,4 +1,4 @@
-"""A plain `all_gather` passes no gradient back, so a contrastive loss trains on half of it."""
+"""A plain `all_gather` passes no gradient back, so a contrastive loss gets a wrong gradient."""
 
 from collections.abc import Callable
 
@@ -23,6 +23,7 @@ pytestmark = [
 
 
 def plain_gather(own: Tensor) -> list[Tensor]:
+    """Gather every rank's tensor with `dist.all_gather`, which autograd does not follow."""
     parts = [torch.empty_like(own) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, own)
     parts[dist.get_rank()] = own  # The usual patch: the other ranks' losses still cannot reach it.
@@ -30,6 +31,8 @@ def plain_gather(own: Tensor) -> list[Tensor]:
 
 
 def check(ddp: RankContext, gather: Callable[[Tensor], list[Tensor]]) -> None:
+    """Compare the gradients of a contrastive loss that uses `gather` with those of one process."""
+
     def contrastive_loss(model: nn.Module, views: Tensor) -> Tensor:
         queries, keys = model(views).unbind(1)
         matches = torch.arange(len(keys), device=keys.device) + dist.get_rank() * len(keys)

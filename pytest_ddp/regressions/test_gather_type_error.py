@@ -21,6 +21,7 @@ pytestmark = pytest.mark.ddp_case(
 )
 
 LOGS = {"loss": "0-dim tensor", "accuracy": "float", "samples": "int"}
+#: This is the output of the reporter's training step.
 REPORTED = ReplicaOutputs({"loss": "0-dim tensor", "log": LOGS, "progress_bar": LOGS})
 KINDS = ["tensor", "0-dim tensor", "int", "float", "bool", "dict", "list", "tuple"]
 affected = model_outputs(KINDS).filter(lambda outputs: outputs.expected.error is TypeError)
@@ -28,6 +29,7 @@ seeded = settings(max_examples=25, derandomize=True, database=None, deadline=Non
 
 
 def as_tensors(output: Any, device: str) -> Any:
+    """Turn every number in a nested output into a tensor. This is the remedy."""
     if isinstance(output, dict):
         return {key: as_tensors(value, device) for key, value in output.items()}
     if isinstance(output, list | tuple):

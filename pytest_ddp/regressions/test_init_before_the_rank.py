@@ -16,6 +16,7 @@ pytestmark = pytest.mark.ddp_case(
 
 
 def main(*, rank_first: bool, group: str | None = None) -> None:
+    """Start a run where `args.rank` is 0. Unless `rank_first`, the rank is set only afterwards."""
     args = Namespace(rank=dist.get_rank() if rank_first else 0)
     run = wandb.init(group=group) if args.rank == 0 else None
     args.rank = dist.get_rank()

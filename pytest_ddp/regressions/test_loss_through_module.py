@@ -1,4 +1,4 @@
-"""A loss computed through `.module` bypasses DDP, and the ranks silently train apart."""
+"""A loss computed through `.module` bypasses DDP, so the ranks' models silently diverge."""
 
 import pytest
 import torch
@@ -16,6 +16,7 @@ pytestmark = [
 
 
 def train(*, unwrap: bool) -> None:
+    """Train for three steps, through `.module` if `unwrap` and otherwise through the wrapper."""
     model = DistributedDataParallel(small_model())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for number in range(3):

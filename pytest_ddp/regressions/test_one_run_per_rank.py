@@ -46,7 +46,7 @@ FirstUse = Literal["before Trainer()", "after Trainer()", "in fit"]
 
 
 def import_lightning() -> Any:
-    """Afresh, so that the trainings of one process do not share the cached rank."""
+    """Import Lightning afresh, so that it reads the rank again for each training in a process."""
     for name in [name for name in sys.modules if "lightning" in name.partition(".")[0]]:
         del sys.modules[name]
     import pytorch_lightning
@@ -71,6 +71,7 @@ def small_model(lightning: Any) -> Any:
 
 
 def open_mpi() -> Any:
+    """Return a Lightning cluster environment that takes the ranks from Open MPI's variables."""
     environments: Any = import_module("pytorch_lightning.plugins.environments")
 
     class OpenMPI(environments.LightningEnvironment):  # type: ignore[misc]
@@ -102,6 +103,10 @@ def new_trainer(lightning: Any, logger: Any, launch: RankEnvironment) -> Any:
 
 
 def fit(launch: RankEnvironment, first_use: FirstUse, *, export_rank: bool) -> None:
+    """Train for one step on this rank, and use the logger first at the point `first_use`.
+
+    `export_rank` applies the remedy of setting RANK before Lightning is imported.
+    """
     me = launch.ranks[dist.get_rank()]
     if export_rank:
         os.environ["RANK"] = str(me.rank)
@@ -123,11 +128,16 @@ def fit(launch: RankEnvironment, first_use: FirstUse, *, export_rank: bool) -> N
 
 
 class Job:
+    """Trains under a given launch, and sees which ranks started a W&B run."""
+
     def __init__(self, case: RegressionCase, group: GroupHandle, server: WandbServer) -> None:
         self.case, self.group, self.server = case, group, server
 
     def replay_and_remedy(self, launch: RankEnvironment, misled: list[int]) -> None:
-        """`misled` are the ranks that start a run where the bug is present."""
+        """Replay the bug under `launch`, and then check each remedy.
+
+        `misled` lists the ranks that start a run where the bug is present.
+        """
         makers = self.ranks_with_a_run(launch, "before Trainer()")
         with self.case.reproduces(AssertionError, match=f"one W&B run, found {len(misled)}") as bug:
             self.server.assert_single_run()
@@ -140,6 +150,7 @@ class Job:
     def ranks_with_a_run(
         self, launch: RankEnvironment, first_use: FirstUse, *, export_rank: bool = False
     ) -> list[int | None]:
+        """Train once, and return the ranks that started a run. Only rank 0 may log the loss."""
         self.server.reset()
         backend = "nccl" if torch.cuda.device_count() >= launch.world_size else "gloo"
         group = self.group.using(env=launch, backend=backend)
@@ -155,6 +166,7 @@ def job(ddp_case: RegressionCase, ddp_group: GroupHandle, wandb_server: WandbSer
 
 
 def still_open(name: str) -> pytest.MarkDecorator:
+    """Mark a test as a case of its own, for a variant of the bug that no release has fixed."""
     return pytest.mark.ddp_case(name=name, affected="2.6", fixed=None, releases=[])
 
 

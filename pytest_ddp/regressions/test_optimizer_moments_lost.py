@@ -27,6 +27,8 @@ pytestmark = [
 
 
 class Training:
+    """Checkpoints a model and its AdamW through their own `state_dict`s, which has the bug."""
+
     def __init__(self) -> None:
         self.model = DistributedDataParallel(small_model())
         self.optimizer = torch.optim.AdamW(self.model.parameters())
@@ -50,6 +52,8 @@ class Training:
 
 
 class WithHelpers(Training):
+    """Uses `get_state_dict` instead, which creates the optimizer's state before the load."""
+
     def gather(self) -> dict[str, Any]:
         model, optimizer = get_state_dict(self.model, self.optimizer)
         return {"model": model, "optimizer": optimizer}

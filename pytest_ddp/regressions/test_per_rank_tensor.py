@@ -1,4 +1,7 @@
-"""A distributed checkpoint takes equal keys for replicas, and saves one rank's value for all."""
+"""A distributed checkpoint saves only one rank's value of a key that all ranks use.
+
+`dcp.save` takes tensors under equal keys to be replicas, so every rank loads that one value.
+"""
 
 from pathlib import Path
 
@@ -15,6 +18,7 @@ pytestmark = pytest.mark.ddp_case(
 
 
 def check(ddp: RankContext, key: str, folder: Path) -> None:
+    """Check that a counter which differs between ranks survives being saved under `key`."""
     assert_resumes(
         make=lambda: {"tokens_seen": torch.zeros(1, device=ddp.device)},
         step=lambda state, number: state["tokens_seen"].add_(ddp.rank + 1),

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.ddp_case(
 )
 
 ERROR = "Expected to mark a variable ready only once"
-#: SwAV: two large crops and six small ones pass through the backbone before one backward.
+#: In the report's SwAV, two large crops and six small ones pass the backbone before one backward.
 REPORTED = CheckpointLayout(reentrant=True, crops=2 + 6)
 affected = checkpoint_layouts(reentrant=True).filter(lambda one: one.expected.message == ERROR)
 seeded = settings(max_examples=8, derandomize=True, database=None, deadline=None)

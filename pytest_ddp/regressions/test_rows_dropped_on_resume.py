@@ -1,6 +1,7 @@
 """After a resume from a checkpoint older than the run's last step, W&B drops the repeated steps.
 
-The run then shows the losses of the attempt that crashed, and not those of the model.
+For those steps, the run then shows the losses of the attempt that crashed, and not those of the
+training that went on.
 """
 
 import pytest
@@ -12,11 +13,15 @@ pytestmark = pytest.mark.ddp_case(
     report="https://github.com/allenai/tango/issues/152", package="wandb", affected=">=0.22"
 )
 
-#: It crashes after step 4, and its checkpoint is from step 2.
+#: The steps of two attempts. The first crashes after step 4, with a checkpoint from step 2.
 ATTEMPTS = range(5), range(3, 7)
 
 
 def steps_logged_after_the_resume(server: WandbServer, *, own_axis: bool) -> list[int]:
+    """Log both attempts to one run, and return the steps of the second that reached the server.
+
+    With `own_axis`, the step is logged as a metric instead of being passed as `step=`.
+    """
     for attempt, steps in enumerate(ATTEMPTS):
         with wandb.init(id="training", resume="allow") as run:
             if own_axis:

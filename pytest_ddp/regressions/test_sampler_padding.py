@@ -15,11 +15,16 @@ pytestmark = pytest.mark.ddp_case(
 
 
 def hits(ddp: RankContext) -> TensorDataset:
-    """Whether each prediction is right. Only the first is, and one is left over."""
+    """Return a dataset that says whether each prediction is right; only the first one is.
+
+    Its length leaves one sample over when split between the ranks, so the sampler pads by repeating
+    that first one.
+    """
     return TensorDataset(torch.arange(3 * ddp.world_size + 1) == 0)
 
 
 def accuracy(ddp: RankContext, loader: Iterable[list[torch.Tensor]]) -> float:
+    """Return the share of right predictions among the samples of all ranks."""
     shards = ddp.gather([hit for (batch,) in loader for hit in batch.tolist()])
     return float(sum(map(sum, shards)) / sum(map(len, shards)))
 

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.ddp_case(
 
 
 def train(*, extra: int = 1, join: bool = False) -> DistributedDataParallel:
+    """Train for three steps, and for `extra` more on rank 1. `join` uses DDP's `join()`."""
     model = DistributedDataParallel(small_model())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with model.join() if join else nullcontext():

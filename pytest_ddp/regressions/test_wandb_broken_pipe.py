@@ -42,11 +42,13 @@ seeded = settings(
 
 EPOCHS = 6
 launches = rank_environments(["torchrun", "sbatch-torchrun", "srun-torchrun"], max_world_size=3)
-#: Release 0.15.8 loses one row in silence, so two must follow.
+#: The epoch in which the service dies. Release 0.15.8 silently loses the first row after that and
+#: raises only at the second, so it is never the last epoch.
 deaths = st.integers(1, EPOCHS - 1)
 
 
 def train(server: WandbServer, dies_in: int, log: Callable[[dict[str, Any]], object]) -> None:
+    """Train while rank 0 logs each epoch with `log`, and kill its service in epoch `dies_in`."""
     device = own_device()
     model = nn.parallel.DistributedDataParallel(nn.Linear(2, 1, device=device))
     if dist.get_rank() == 0:
@@ -62,7 +64,10 @@ def train(server: WandbServer, dies_in: int, log: Callable[[dict[str, Any]], obj
 
 
 def kill_the_service(server: WandbServer) -> None:
-    """Once it has read all that was sent, or its socket would be reset rather than closed."""
+    """Kill this process's wandb service, once it has read everything that was sent to it.
+
+    `run.status()` waits for that. With unread data, the socket would be reset rather than closed.
+    """
     assert wandb.run is not None
     wandb.run.status()
     server.kill_client_service()
@@ -73,7 +78,10 @@ def log_plainly(row: dict[str, Any]) -> None:
 
 
 def log_or_reconnect(row: dict[str, Any]) -> None:
-    """The remedy. Rows that the dead service had not yet sent stay lost."""
+    """Log a row, and resume the run with a new service if the old one has died.
+
+    This is the remedy. Rows that the dead service had not yet sent stay lost.
+    """
     run = wandb.run
     assert run is not None
     try:

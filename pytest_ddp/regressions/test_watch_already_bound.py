@@ -1,7 +1,7 @@
-"""`wandb.watch` with DataParallel: "Value is already bound to a Run" in `backward()`.
+"""`wandb.watch` with DataParallel raises "Value is already bound to a Run" in `backward()`.
 
 Each GPU has its own backward thread, and each thread logs the model's graph. Two of them find it
-unbound before either has bound it. Today's watch has other faults, which follow below.
+unbound before either has bound it. Today's `watch` has other faults, whose cases follow below.
 """
 
 import io
@@ -43,15 +43,22 @@ ORDERS = ("watch, then wrap", "watch the wrapper", "watch .module")
 
 @dataclass(frozen=True)
 class Training:
+    """One training step of a watched model under DataParallel. `order` is one of `ORDERS`."""
+
     order: str
     devices: int
     batch: int
 
     @property
     def replicas(self) -> int:
+        """The number of replicas that run, which a small batch makes fewer than the devices."""
         return len(torch.empty(self.batch).chunk(self.devices))
 
     def step(self, *, warm_up: bool = False, **options: Any) -> None:
+        """Watch the model with `options`, and run a forward and a backward through the wrapper.
+
+        `warm_up` first runs one forward without the wrapper.
+        """
         real = torch.cuda.device_count() >= self.devices
         batch = torch.ones(self.batch, 2, device="cuda:0" if real else "cpu")
         model = small_model().to(batch.device)
@@ -67,6 +74,7 @@ class Training:
             wrapper(batch).sum().backward()
 
     def logged(self, server: WandbServer, **options: Any) -> WandbRun:
+        """Run the step in a new W&B run, and return what the server received."""
         server.reset()
         with wandb.init() as run:
             self.step(idx=0, log_freq=1, **options)
@@ -79,6 +87,7 @@ def small_model() -> nn.Module:
 
 
 def trainings(*orders: str, least: int = 2) -> st.SearchStrategy[Training]:
+    """Draw trainings in these orders, with at least `least` devices and samples."""
     return st.builds(
         Training, st.sampled_from(orders), st.integers(least, 4), st.integers(least, 9)
     )
@@ -88,13 +97,13 @@ def trainings(*orders: str, least: int = 2) -> st.SearchStrategy[Training]:
 def watch_options(
     ddp_case: RegressionCase, request: pytest.FixtureRequest, tmp_path: Path
 ) -> Iterator[dict[str, bool]]:
-    """Starts a run, and gives the arguments with which watch logs the graph."""
+    """Start a run, and yield the arguments with which this release's `watch` logs the graph."""
     if ddp_case.version_is(">=0.10"):
         request.getfixturevalue("wandb_server")
         with wandb.init():
             yield {"log_graph": True}
         return
-    # This client needs a graphql-core on which wandb_server cannot run.
+    # wandb 0.8 needs an old graphql-core, on which wandb_server cannot run. So it logs offline.
     with patch.dict("os.environ", WANDB_MODE="dryrun", WANDB_DIR=str(tmp_path)):
         wandb.init()
         yield {}
@@ -103,7 +112,10 @@ def watch_options(
 
 @contextmanager
 def threads_meet_to_bind(parties: int) -> Iterator[None]:
-    """Make the race certain: all have found the graph unbound before they bind it, one by one."""
+    """Make the race certain, by holding each thread at `Graph.bind_to_run` until all are there.
+
+    By then every thread has found the graph unbound. They go on to bind it one at a time.
+    """
     from wandb.data_types import Graph
 
     meeting, turn, bind = threading.Barrier(parties), threading.Lock(), Graph.bind_to_run
@@ -133,6 +145,7 @@ def test_two_replicas_bind_the_graph_twice(
 
 
 def still_open(name: str) -> pytest.MarkDecorator:
+    """Mark a test as a case of its own, for a fault of `watch` that no release has fixed."""
     return pytest.mark.ddp_case(name=name, affected="0.32", fixed=None, releases=[])
 
 
@@ -142,7 +155,7 @@ def has_parameters(run: WandbRun) -> bool:
 
 @still_open("watch_logs_no_graph")
 class TestGraph:
-    """The hooks know modules by their ids, and a replica's are new."""
+    """No graph is logged: the hooks know modules by their ids, and a replica's modules are new."""
 
     @settings(seeded, max_examples=3)
     @given(training=trainings(*ORDERS))
@@ -163,7 +176,7 @@ class TestGraph:
 
 @still_open("watch_logs_no_parameters")
 class TestParameters:
-    """The hook asks the module that ran for its parameters, and a replica lists none."""
+    """No parameters are logged: the hook asks the module that ran, and a replica lists none."""
 
     @settings(seeded, max_examples=3)
     @given(training=trainings("watch, then wrap", "watch .module"))
