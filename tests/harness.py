@@ -129,6 +129,10 @@ def is_running(process):
         return False
 
 
+def pytest_addoption(parser):
+    parser.addoption("--programs", type=int, default=48, help="how many generated programs to run")
+
+
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path / "project")

@@ -20,7 +20,7 @@ ALLOWED = {
     "_protocol": {"_common"},
     "_compat": {"_common", "_protocol"},
     "_observe": BASE,
-    "_analyze": BASE | {"_observe", "checks"},
+    "_analyze": BASE | {"_observe"},
     "_virtual_devices": BASE,
     "strategies": BASE | {"_virtual_devices"},
     "checks": BASE | {"strategies", "_virtual_devices"},

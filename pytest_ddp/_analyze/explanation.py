@@ -208,10 +208,10 @@ def _doubts(doubts: Collection[Doubt], waited: float) -> Iterator[str]:
 def _advice(options: list[Advice]) -> Iterator[str]:
     if len(options) > 1:
         yield "The records do not show why. These causes fit them:"
-        for cause, remedy in options:
+        for cause, remedy, _ in options:
             yield f"- {cause[0].upper()}{cause[1:]}.\n  Remedy: {remedy}."
         return
-    if options[0].cause:
+    if options[0].is_news:
         yield f"Cause: {options[0].cause}."
     yield f"Remedy: {options[0].remedy}."
 

@@ -14,13 +14,17 @@ from pytest_ddp._observe.calls import DDP_BACKWARD, DDP_CONSTRUCTOR, DDP_FORWARD
 
 
 class Advice(NamedTuple):
-    """A cause, and what to do about it. The cause is empty where the headline already gives it."""
+    """A cause, and what to do about it."""
 
     cause: str
     remedy: str
+    #: The cause says more than a headline does, and so is shown even where it is the only one.
+    is_news: bool = False
 
 
-ESCAPING_ERROR = Advice("", "fix the error in the first line; it made that rank skip other calls")
+ESCAPING_ERROR = Advice(
+    "a rank raised", "fix the error in the first line; it made that rank skip other calls"
+)
 _OTHER_CALLS = Advice(
     "the ranks took different paths, so these are not meant to be the same call",
     "make every rank call the same collectives in the same order; look for a branch or a loop "
@@ -32,15 +36,18 @@ _SKIPPED_CALL = Advice(
     "the rank",
 )
 _LEFT_OPEN = Advice(
-    "", "make the matching call on the other ranks, and wait() for it before the test ends"
+    "a call is left open",
+    "make the matching call on the other ranks, and wait() for it before the test ends",
 )
 _SHARED_GROUP = Advice(
     "two threads of one rank use the same group, so their calls come in no fixed order",
     "give each thread a group of its own, made with new_group; async_save takes it as "
     "process_group",
+    is_news=True,
 )
 _NEW_GROUP = Advice(
-    "", "call new_group on every rank, member or not, with the same ranks in one order"
+    "the ranks make different groups",
+    "call new_group on every rank, member or not, with the same ranks in one order",
 )
 _GROUP_ORDER = Advice(
     "the ranks use their groups in different orders",
@@ -69,11 +76,16 @@ _SPLITS = Advice(
 _LIBRARY_INPUT = Advice(
     "the library that made the call was given different inputs or settings",
     "compare what each rank passes to it, at the line in the table",
+    is_news=True,
 )
 
-_UNMATCHED_MESSAGE = Advice("", "give each send one recv with the same group and tag")
+_UNMATCHED_MESSAGE = Advice(
+    "a send or a recv is missing or extra", "give each send one recv with the same group and tag"
+)
 _OTHER_ADDRESS = Advice(
-    "the send and the recv differ in their tag or their group", _UNMATCHED_MESSAGE.remedy
+    "the send and the recv differ in their tag or their group",
+    _UNMATCHED_MESSAGE.remedy,
+    is_news=True,
 )
 _EXCHANGE = Advice(
     "every rank waits in its half of an exchange before it starts the other half",
@@ -83,7 +95,6 @@ _MESSAGE_ORDER = Advice(
     "the ranks reach their calls in different orders",
     "make the matching calls in one order on all ranks, or use isend and irecv and wait later",
 )
-_MISSING_MESSAGE = Advice("a send or a recv is missing or extra", _UNMATCHED_MESSAGE.remedy)
 _BUFFER = Advice(
     "the recv's buffer is not like the message",
     "give it the dtype and the shape of the tensor that is sent; send the shape first if it varies",
@@ -127,11 +138,13 @@ _OTHER_MODEL = Advice(
 _OTHER_DDP_MODEL = Advice(
     "DDP pairs its calls by their order alone, so it mixes up the two models",
     "run the models in one order on every rank, or give each a process group of its own",
+    is_news=True,
 )
 _OTHER_UNIT = Advice(
     "FSDP pairs its calls by their order alone, so it mixes up the shards of the two units",
     "run the same units in the same order on every rank, with a dummy input where a rank has "
     "none; or do not shard the modules of a branch on their own",
+    is_news=True,
 )
 _FSDP_PASSES = Advice(
     "the ranks run different numbers of forward or backward passes",
@@ -163,8 +176,7 @@ def _for_mismatch(fault: Mismatch, ledger: Ledger) -> list[Advice]:
     if fault.aspect == "model":
         return [_OTHER_UNIT if "FSDP" in models else _OTHER_DDP_MODEL, *shared]
     if len({(entry.call.kind, entry.call.via, bool(entry.model)) for entry in entries}) > 1:
-        found = [*_for_wrappers(entries, ledger), _OTHER_CALLS, *shared]
-        return found if found[1:] else [_OTHER_CALLS._replace(cause="")]
+        return [*_for_wrappers(entries, ledger), _OTHER_CALLS, *shared]
     if models or entries[0].call.via.startswith("DDP"):
         return [_OTHER_MODEL, *(_for_wrappers(entries, ledger, apart=False)), *shared]
     return [*_for_arguments(entries, fault.aspect), *shared]
@@ -179,9 +191,7 @@ def _for_arguments(entries: list[Entry], aspect: str) -> list[Advice]:
     if not all(entry.call.direct for entry in entries):
         advice = _LIBRARY_INPUT
     stacks = {tuple((f.line, f.function) for f in entry.call.stack) for entry in entries}
-    if len(stacks) > 1:
-        return [advice, _OTHER_CALLS]
-    return [advice if advice is _LIBRARY_INPUT else advice._replace(cause="")]
+    return [advice] if len(stacks) == 1 else [advice, _OTHER_CALLS]
 
 
 def _for_abandoned(fault: Abandoned, ledger: Ledger) -> list[Advice]:
@@ -192,7 +202,7 @@ def _for_abandoned(fault: Abandoned, ledger: Ledger) -> list[Advice]:
         return [_NEW_GROUP]
     if found := _for_wrappers([entry], ledger, absent=fault.absent):
         return found
-    return [_SKIPPED_CALL._replace(cause="") if fault.awaited else _LEFT_OPEN]
+    return [_SKIPPED_CALL if fault.awaited else _LEFT_OPEN]
 
 
 def _for_cycle(fault: Cycle, ledger: Ledger) -> list[Advice]:
@@ -203,9 +213,9 @@ def _for_cycle(fault: Cycle, ledger: Ledger) -> list[Advice]:
     if any(_has_near_miss(entry, ledger) for entry in entries):
         return [_OTHER_ADDRESS, _MESSAGE_ORDER]
     if kinds in ({"send"}, {"recv"}):
-        return [_EXCHANGE, _MISSING_MESSAGE]
+        return [_EXCHANGE, _UNMATCHED_MESSAGE]
     if kinds & {"send", "recv"}:
-        return [_MISSING_MESSAGE, _MESSAGE_ORDER]
+        return [_UNMATCHED_MESSAGE, _MESSAGE_ORDER]
     if ledger.stream_cycle():
         return [_GROUP_ORDER]
     return [*_for_wrappers(entries, ledger), _GROUP_ORDER, _OTHER_GROUP]

@@ -10,6 +10,8 @@ from pytest_ddp._observe.events import MAIN_THREAD, ThreadSample
 
 #: A timeout that is further off than this, in seconds, is a safety net and not part of the test.
 LONGEST_EXPECTED_TIMEOUT = 60.0
+#: A wait that has outlasted its timeout by this many seconds is not bound by it after all.
+_TIMEOUT_SLACK = 5.0
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ def _thread_state(state: RankState, sample: ThreadSample, horizon: float) -> Thr
     assert state.record.sample is not None
     if sample.activity == "running" or (wait and wait.time > state.record.sample.time):
         return ThreadState(sample, "free")
-    if sample.gives_up_in is not None and sample.gives_up_in < horizon:
+    if sample.gives_up_in is not None and -_TIMEOUT_SLACK < sample.gives_up_in < horizon:
         state.expiring.update(wait.serials if wait else sample.native_waits)
         return ThreadState(sample, "free")
     if wait and (wait.inside_call or sample.activity != "spinning"):

@@ -15,8 +15,12 @@ _QUEUEING_BACKENDS = ("nccl", "xccl")
 class KnownGroup:
     """A process group. It holds no reference to torch's, which would keep that alive."""
 
-    def __init__(self, group_id: GroupId, torch_name: str = "") -> None:
+    def __init__(
+        self, group_id: GroupId, torch_name: str = "", first_timeout: float | None = None
+    ) -> None:
         self.id = group_id
+        #: The seconds that it was made with.
+        self.first_timeout = first_timeout
         self._torch_name = torch_name
         self._backends: dict[str, Backend] = {}
 
@@ -55,7 +59,9 @@ class Groups:
         """Note a group that is being made."""
         label = DEFAULT_GROUP if new.is_default else new.name
         self._generations[label] += 1
-        group = KnownGroup(GroupId(label, self._generations[label], new.members), new.name)
+        group = KnownGroup(
+            GroupId(label, self._generations[label], new.members), new.name, new.timeout
+        )
         self._by_name[new.name] = group
         return group
 

@@ -8,6 +8,7 @@ import os
 from types import FrameType
 
 from pytest_ddp._common.errors import summarize, users_line
+from pytest_ddp._common.stacks import is_users
 from pytest_ddp._common.text import first_line
 from pytest_ddp._compat import bytecode
 
@@ -24,7 +25,8 @@ def escapes(error: BaseException, frames: list[FrameType]) -> bool:
     handler = error.__traceback__.tb_frame if error.__traceback__ else None
     if handler not in frames:
         return False
-    outer = frames[frames.index(handler) + 1 :]
+    # Libraries' handlers are left out: contextlib's, for one, seems to swallow and does not.
+    outer = [f for f in frames[frames.index(handler) + 1 :] if is_users(f.f_code.co_filename)]
     return not bytecode.may_swallow(handler, in_handler=True) and not any(
         bytecode.may_swallow(frame, in_handler=False) for frame in outer
     )

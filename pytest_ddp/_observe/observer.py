@@ -31,6 +31,7 @@ class Observer:
         self._journal = JournalWriter(journal_fd)
         self._rank, self._world_size = rank, world_size
         self._groups = Groups()
+        self._gather_group = KnownGroup(GroupId(GATHER_GROUP, 0, tuple(range(world_size))))
         self._threads = Threads()
         self._models = Models()
         self._waits = Waits(self._journal, self._threads)
@@ -98,8 +99,7 @@ class Observer:
 
     def gathering(self) -> AbstractContextManager[None]:
         """Record `ddp.gather`, whose group bypasses the dispatcher, as one collective."""
-        group = KnownGroup(GroupId(GATHER_GROUP, 0, tuple(range(self._world_size))))
-        return self._blocking("ddp.gather", group, None)
+        return self._blocking("ddp.gather", self._gather_group, None)
 
     def forget_groups(self) -> None:
         """Prepare for connecting anew, after every group was destroyed."""

@@ -140,7 +140,7 @@ def _in_native_wait(sample: ThreadSample, calls: tuple[MadeCall, ...]) -> Thread
 
 def _gives_up_in(wait: OpenWait) -> float | None:
     """Return the seconds until the first timeout, of the wait or of one of its calls."""
-    limits = [call.timeout or call.group.timeout(call.device) for call in wait.calls]
+    limits = [call.time_allowed() for call in wait.calls]
     if wait.timeout is not None and wait.calls[0].is_point_to_point:
         limits = []  # Gloo's `waitSend` and `waitRecv` take it in place of the group's.
     known = [limit for limit in (wait.timeout, *limits) if limit is not None]

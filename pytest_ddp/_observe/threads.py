@@ -34,6 +34,12 @@ class MadeCall(NamedTuple):
     def is_point_to_point(self) -> bool:
         return self.operator in ("send", "recv_", "recv_any_source_")
 
+    def time_allowed(self) -> float | None:
+        """Return the seconds after which the backend gives this call up, if it does."""
+        if self.is_point_to_point and not self.group.backend(self.device).queues:
+            return self.group.first_timeout  # Gloo's `set_timeout` reaches collectives alone.
+        return self.timeout or self.group.timeout(self.device)
+
 
 class OpenWait(NamedTuple):
     """A wait that a thread is in."""

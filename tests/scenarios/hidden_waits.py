@@ -1,0 +1,281 @@
+"""Faults that are hard to see or to explain. Each docstring says what the report must hold.
+
+`Says` lists phrases that are in it, the first at its very start; `Never` lists ones that are not.
+"""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed import _functional_collectives as functional
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+ALIAS_FROM_BEFORE_THE_FORK = dist.Work.wait
+
+
+def own_group():
+    """Return a group that only this rank will use, so that every rank waits for the others."""
+    return [dist.new_group(), dist.new_group()][dist.get_rank()]
+
+
+def started():
+    return dist.all_reduce(torch.ones(1), group=own_group(), async_op=True)
+
+
+def in_a_thread(action):
+    thread = threading.Thread(target=action)
+    thread.start()
+    thread.join()
+
+
+def backward_on_own_group(hook=None):
+    models = [
+        DistributedDataParallel(nn.Linear(1, 1), process_group=dist.new_group()) for _ in range(2)
+    ]
+    model = models[dist.get_rank()]
+    if hook:
+        model.register_comm_hook(model.process_group, hook)
+    model(torch.ones(1)).backward()
+
+
+WAYS_TO_WAIT = {
+    "timeout": lambda: started().wait(timeout=timedelta(minutes=10)),
+    "alias": lambda: list(map(dist.Work.wait, [started()])),
+    "future": lambda: started().get_future().then(print).wait(),
+    "wait_all": lambda: torch.futures.wait_all([started().get_future()]),
+    "thread": lambda: in_a_thread(started().wait),
+    "pool": lambda: ThreadPoolExecutor(1).submit(started().wait).result(timeout=600),
+    "functional": lambda: functional.all_reduce(torch.ones(1), "sum", own_group()) + 1,
+    "compiled": lambda: torch.compile(
+        lambda x, group: functional.all_reduce(x, "sum", group) + 1, backend="aot_eager"
+    )(torch.ones(1), own_group()),
+    "backward": backward_on_own_group,
+    "comm_hook": lambda: backward_on_own_group(fp16_compress_hook),
+    "constructor": lambda: DistributedDataParallel(nn.Linear(1, 1), process_group=own_group()),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_WAIT)
+def test_cycle(ddp, way):
+    """Says: deadlock, ranks wait for each other; test_hidden_waits.py:
+    Never: after waiting
+    """
+    WAYS_TO_WAIT[way]()
+
+
+def test_cycle_through_a_wait_that_is_not_intercepted(ddp):
+    """Says: deadlock; after waiting 2 s; was not seen to wait"""
+    ALIAS_FROM_BEFORE_THE_FORK(started())
+
+
+def test_cycle_beside_a_thread_that_might_end_it(ddp):
+    """Says: deadlock; after waiting 2 s; another thread of ranks 0-1 could still; (logger)"""
+    threading.Thread(target=time.sleep, args=[600], name="logger", daemon=True).start()
+    started().wait()
+
+
+def test_cycle_that_ends_by_a_timeout_of_its_own(ddp):
+    """Says: deadlock; raised in; Timed out waiting"""
+    group = own_group()
+    group.set_timeout(timedelta(seconds=0.5))
+    dist.barrier(group)
+
+
+def test_a_thread_waits_for_a_rank_that_left(ddp):
+    """Says: rank 1 left the test while rank 0 waited in barrier in thread; (test_hidden_waits.py:
+    Never: after waiting
+    """
+    if ddp.rank == 0:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(dist.barrier).result()
+
+
+def test_polling_for_a_rank_that_left(ddp):
+    """Says: rank 1 left the test without matching the barrier; after waiting 2 s"""
+    if ddp.rank == 0:
+        work = dist.barrier(async_op=True)
+        while not work.is_completed():
+            time.sleep(0.01)
+
+
+def test_a_thread_is_left_waiting(ddp):
+    """Says: rank 0 left a barrier in thread; another thread of rank 1 could still"""
+    action = dist.barrier if ddp.rank == 0 else threading.Event().wait
+    threading.Thread(target=action, daemon=True).start()
+    time.sleep(0.2)
+
+
+def test_a_driven_function_leaves_a_thread_waiting(ddp_group):
+    """Says: rank 0 left a barrier in thread"""
+
+    def leave():
+        if dist.get_rank() == 0:
+            threading.Thread(target=dist.barrier, daemon=True).start()
+            time.sleep(0.2)
+
+    ddp_group.using(fresh=True).run(leave)
+
+
+@pytest.fixture(scope="class")
+def never_matched(ddp):
+    return dist.irecv(torch.ones(1), 1) if ddp.rank == 0 else None
+
+
+class TestWiderFixture:
+    def test_its_call_is_due_when_it_ends(self, never_matched):
+        """Says: rank 0 left an async recv"""
+
+
+@pytest.mark.parametrize(
+    "message", [torch.ones(2, dtype=torch.int32), torch.ones(1), torch.ones(9)], ids=str
+)
+@pytest.mark.parametrize("waits", [True, False])
+def test_misfit_from_any_source(ddp, message, waits):
+    """Says: ranks disagree on the; where rank 1 expects float32[2]"""
+    if ddp.rank == 0:
+        dist.send(message, 1)
+    else:
+        work = dist.irecv(torch.zeros(2))
+        if waits:
+            work.wait()
+    dist.barrier()
+
+
+def test_messages_from_any_source_in_the_wrong_order(ddp):
+    """Says: ranks disagree on the dtype; another message than was meant"""
+    for dtype in [torch.float32, torch.int32][:: -1 if ddp.rank else 1]:
+        message = torch.ones(2, dtype=dtype)
+        dist.send(message, 0) if ddp.rank else dist.recv(message)
+
+
+@pytest.mark.ddp(world_size=3)
+def test_extra_send_after_any_source(ddp):
+    """Says: deadlock; rank 1 in send"""
+    time.sleep([0.2, 0, 0.4][ddp.rank])
+    if ddp.rank == 1:
+        first = dist.isend(torch.ones(1), 2)
+        dist.send(torch.ones(1), 2)
+        first.wait()
+    elif ddp.rank == 0:
+        dist.send(torch.ones(1), 2)
+    else:
+        dist.recv(torch.ones(1))
+        dist.recv(torch.ones(1), 0)
+    dist.barrier()
+
+
+class Towers(nn.Module):
+    def __init__(self, width, with_root):
+        super().__init__()
+        self.vision, self.audio = nn.Linear(width, 4), nn.Linear(4, 4)
+        for part in (self.vision, self.audio, self)[: 3 if with_root else 2]:
+            fully_shard(part)
+
+    def forward(self, tower):
+        part = getattr(self, tower)
+        return part(torch.ones(1, part.in_features))
+
+
+@pytest.mark.parametrize("width", [4, 6])
+@pytest.mark.parametrize("with_root", [True, False])
+def test_different_fsdp_units(ddp, width, with_root):
+    """Says: ranks call all_gather for different FSDP units: audio on rank 0, vision on rank 1
+    Never: pad the
+    """
+    Towers(width, with_root)("vision" if ddp.rank else "audio").sum().backward()
+
+
+def test_one_unit_of_different_fsdp_models(ddp):
+    """Says: ranks call all_gather for different FSDP units: audio of Towers no. 3, wrapped at"""
+    [Towers(4, True), Towers(4, True)][ddp.rank]("audio")
+
+
+def test_different_ddp_models(ddp):
+    """Says: ranks call all_reduce for different models: Linear no. 1, wrapped at; Linear no. 2"""
+    models = [DistributedDataParallel(nn.Linear(2, 1)) for _ in range(2)]
+    models[ddp.rank](torch.ones(2)).backward()
+
+
+def test_one_rank_stops_early(ddp):
+    """Says: rank 0 left the test; These causes fit; agree on when to stop; model.join()"""
+    model = DistributedDataParallel(nn.Linear(4, 1))
+    for _ in range(3 if ddp.rank == 0 else 9):
+        model(torch.ones(4)).backward()
+
+
+def test_one_rank_skips_its_backward_pass(ddp):
+    """Says: rank 0 left the test; skipped the backward pass; find_unused_parameters
+    Never: join()
+    """
+    model = DistributedDataParallel(nn.Linear(4, 1))
+    loss = model(torch.ones(4))
+    if ddp.rank:
+        loss.backward()
+
+
+def test_async_save_on_the_training_group(ddp, ddp_tmp_path):
+    """Says: ranks call different collectives; Cause: two threads of one rank use the same group
+    Never: join()
+    """
+    model = DistributedDataParallel(nn.Linear(4, 4))
+    if ddp.rank == 1:  # This forces the order that a race would give.
+        dcp.async_save(model.state_dict(), checkpoint_id=ddp_tmp_path).result()
+    model(torch.ones(4)).sum().backward()
+
+
+def reduce(size):
+    dist.all_reduce(torch.ones(size))
+
+
+def test_one_helper_called_from_two_places(ddp):
+    """Says: ranks disagree on the shape; stacks first differ; different paths"""
+    if ddp.rank == 0:
+        reduce(1)
+    else:
+        reduce(2)
+
+
+def test_a_mismatch_in_an_except_block(ddp):
+    """Says: ranks disagree on the shape; made while handling ImportError: optional"""
+    try:
+        raise ImportError("optional")
+    except ImportError:
+        reduce(1 + ddp.rank)
+
+
+def test_a_mismatch_on_the_way_out_of_an_error_that_is_caught(ddp):
+    """Says: ranks call different collectives; On rank 1 the call was made while handling"""
+    try:
+        fail_then_meet(ddp.rank)
+    except ValueError:
+        print("recovered")
+
+
+@contextmanager
+def meeting_at_the_end():
+    try:
+        yield
+    finally:
+        dist.barrier()
+
+
+def fail_then_meet(rank):
+    with meeting_at_the_end():
+        if rank == 1:
+            raise ValueError("the real cause")
+        reduce(1)
+
+
+def test_a_mismatch_on_the_way_out_of_an_error(ddp):
+    """Says: rank 1: ValueError: the real cause; fix the error in the first line"""
+    with torch.no_grad():
+        fail_then_meet(ddp.rank)
