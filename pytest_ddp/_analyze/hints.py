@@ -136,7 +136,7 @@ def _parameter(error: BaseException) -> str:
     from torch.nn.parallel import DistributedDataParallel
 
     from pytest_ddp._compat.torch.replicas import ignored_by_ddp
-    from pytest_ddp.checks.causes import few
+    from pytest_ddp.checks.support.failures import few
 
     if named := re.search(r"with name (\S+) has been marked", str(error)):
         return named[1].lstrip(".")

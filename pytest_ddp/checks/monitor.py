@@ -30,9 +30,9 @@ from pytest_ddp._common.stacks import is_users
 from pytest_ddp._compat import notices
 from pytest_ddp._compat.torch import replicas, world
 from pytest_ddp._compat.torch.groups import live_groups
-from pytest_ddp.checks import tensors
-from pytest_ddp.checks.forks import Log, first_fork
-from pytest_ddp.checks.tracks import Track, stepped_by
+from pytest_ddp.checks.replicas.compare_histories import Log, first_fork
+from pytest_ddp.checks.replicas.step_history import Track, stepped_by
+from pytest_ddp.checks.support import tensors
 
 _models: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
 #: How many watches each group has seen begin. Its members agree on that without talking.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pytest_ddp.strategies.descriptions import Kind
+from pytest_ddp.strategies.support.description import Kind
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""What each launcher tells the processes that it starts, and how to read a rank from that."""
+"""The `rank_environments` strategy: the variables that each launcher gives its processes."""

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from pytest_ddp._common.arguments import require_choice, require_count, require_flags
-from pytest_ddp.strategies.descriptions import Description, Kind
 from pytest_ddp.strategies.launchers.catalog import LAUNCHERS
 from pytest_ddp.strategies.launchers.placement import Place, place
+from pytest_ddp.strategies.support.description import Description, Kind
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import torch.distributed as dist
 
-from pytest_ddp.checks.causes import Cause, failure
-from pytest_ddp.checks.divergence import Comparison, Difference, disagreeing
-from pytest_ddp.checks.leaves import Kind, leaves_of, without
-from pytest_ddp.checks.peers import Peers, require_tolerances
+from pytest_ddp.checks.replicas.comparison import Comparison, Difference, disagreeing
+from pytest_ddp.checks.support.failures import Cause, failure
+from pytest_ddp.checks.support.peers import Peers, require_tolerances
+from pytest_ddp.checks.support.state_entries import Kind, leaves_of, without
 
 _BUFFERS = Cause(
     "each rank updates its own buffers; DDP copies rank 0's only at the start of a forward",

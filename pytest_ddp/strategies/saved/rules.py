@@ -8,7 +8,7 @@ from torch.distributed.checkpoint import CheckpointException
 from pytest_ddp.strategies.outcome import CORRECT, Outcome
 
 if TYPE_CHECKING:
-    from pytest_ddp.strategies.saved import SavedCheckpoint
+    from pytest_ddp.strategies.saved.strategy import SavedCheckpoint
 
 #: The activation wrapper takes its own prefix out of a state dict again.
 _PREFIXES = {"ddp": "module.", "compile": "_orig_mod.", "activation": ""}

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from pytest_ddp._common.arguments import require_choice, require_count
 from pytest_ddp._virtual_devices.devices import virtual_devices
-from pytest_ddp.strategies import output_templates
-from pytest_ddp.strategies.descriptions import Description
-from pytest_ddp.strategies.gather_rules import decide, find_faults
 from pytest_ddp.strategies.outcome import Outcome
-from pytest_ddp.strategies.output_templates import CONTAINERS, LEAVES, ByReplica, Container
+from pytest_ddp.strategies.outputs import templates as output_templates
+from pytest_ddp.strategies.outputs.gather_rules import decide, find_faults
+from pytest_ddp.strategies.outputs.templates import CONTAINERS, LEAVES, ByReplica, Container
+from pytest_ddp.strategies.support.description import Description
 
 _KEYS = ("loss", "log", "logits", "hidden")
 _PLAIN = ("dict", "list", "tuple")

@@ -15,12 +15,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from pytest_ddp._common.arguments import require_choice, require_count, require_flags
-from pytest_ddp.strategies import saved_rules, saved_state
-from pytest_ddp.strategies.descriptions import Description
-from pytest_ddp.strategies.keywords import as_strategies
 from pytest_ddp.strategies.outcome import Outcome
-from pytest_ddp.strategies.ranks import fail_together, own_device, require_group
-from pytest_ddp.strategies.saved_state import WRAPPERS, Training
+from pytest_ddp.strategies.saved import rules as saved_rules
+from pytest_ddp.strategies.saved import training as saved_state
+from pytest_ddp.strategies.saved.training import WRAPPERS, Training
+from pytest_ddp.strategies.support.description import Description
+from pytest_ddp.strategies.support.fixed_fields import as_strategies
+from pytest_ddp.strategies.support.on_ranks import fail_together, own_device, require_group
 
 StrPath = str | os.PathLike[str]
 Format = Literal["torch.save", "dcp"]

@@ -25,7 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW, Optimizer
 
 from pytest_ddp._compat.torch.activation_checkpoint import wrap_in_checkpoint
-from pytest_ddp.strategies.layout_model import linear
+from pytest_ddp.strategies.layouts.model import linear
 
 WRAPPERS: dict[str, Callable[[Any], Any]] = {
     "ddp": DistributedDataParallel,

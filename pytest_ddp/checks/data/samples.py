@@ -19,11 +19,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, Sampler, Subset
 
 from pytest_ddp._common.text import first_line
-from pytest_ddp.checks import batches, tensors
-from pytest_ddp.checks.causes import Cause, failure
-from pytest_ddp.checks.leaves import leaves_of
-from pytest_ddp.checks.peers import Peers
 from pytest_ddp.checks.single_rank_world import world_of_one
+from pytest_ddp.checks.support import batches, tensors
+from pytest_ddp.checks.support.failures import Cause, failure
+from pytest_ddp.checks.support.peers import Peers
+from pytest_ddp.checks.support.state_entries import leaves_of
 
 _DATA_ATTRIBUTES = ("dataset", "data_source")
 _MAX_STEPS = 1_000_000

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from pytest_ddp._common.text import first_line, name_ranks
-from pytest_ddp.checks import tensors
-from pytest_ddp.checks.causes import Cause, few, never_reduced
-from pytest_ddp.checks.leaves import Kind, Leaf
-from pytest_ddp.checks.peers import Peers
+from pytest_ddp.checks.support import tensors
+from pytest_ddp.checks.support.failures import Cause, few, never_reduced
+from pytest_ddp.checks.support.peers import Peers
+from pytest_ddp.checks.support.state_entries import Kind, Leaf
 
 _ABSENT, _NONE = "absent", "None"
 

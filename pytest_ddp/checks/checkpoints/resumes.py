@@ -17,10 +17,15 @@ from pytest_ddp._common.random_state import RandomState
 from pytest_ddp._common.text import first_line, name_ranks
 from pytest_ddp._compat import notices
 from pytest_ddp._compat.torch import replicas
-from pytest_ddp.checks import tensors
-from pytest_ddp.checks.causes import Cause, failure, few
-from pytest_ddp.checks.leaves import Kind, Leaf, as_patterns, leaves_of, without
-from pytest_ddp.checks.peers import Peers, require_count, require_functions, require_tolerances
+from pytest_ddp.checks.support import tensors
+from pytest_ddp.checks.support.failures import Cause, failure, few
+from pytest_ddp.checks.support.peers import (
+    Peers,
+    require_count,
+    require_functions,
+    require_tolerances,
+)
+from pytest_ddp.checks.support.state_entries import Kind, Leaf, as_patterns, leaves_of, without
 
 _CHECK = "assert_resumes"
 _KINDS: list[Kind] = ["parameter", "buffer", "optimizer state", "optimizer setting"]

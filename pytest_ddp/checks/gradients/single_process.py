@@ -19,14 +19,20 @@ from torch.nn.parallel import DistributedDataParallel
 from pytest_ddp._common.random_state import RandomState
 from pytest_ddp._common.text import first_line, name_ranks
 from pytest_ddp._compat.torch.precision import dtypes_used
-from pytest_ddp.checks import batches, mismatch, tensors
-from pytest_ddp.checks.causes import Cause, failure, few
-from pytest_ddp.checks.divergence import Comparison, Difference
-from pytest_ddp.checks.leaves import as_patterns, leaves_of, matches, without
-from pytest_ddp.checks.mismatch import Gradients, Mismatch, Tolerance
-from pytest_ddp.checks.peers import Peers, require_count, require_functions, require_tolerances
+from pytest_ddp.checks.gradients import mismatches as mismatch
+from pytest_ddp.checks.gradients.mismatches import Gradients, Mismatch, Tolerance
+from pytest_ddp.checks.gradients.model_under_test import Loss, Trainee
+from pytest_ddp.checks.replicas.comparison import Comparison, Difference
 from pytest_ddp.checks.single_rank_world import world_of_one
-from pytest_ddp.checks.trainee import Loss, Trainee
+from pytest_ddp.checks.support import batches, tensors
+from pytest_ddp.checks.support.failures import Cause, failure, few
+from pytest_ddp.checks.support.peers import (
+    Peers,
+    require_count,
+    require_functions,
+    require_tolerances,
+)
+from pytest_ddp.checks.support.state_entries import as_patterns, leaves_of, matches, without
 
 _CHECK = "assert_matches_single_process"
 #: How far a step moves the weight with the largest gradient.

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from pytest_ddp._compat.torch import replicas
-from pytest_ddp.checks import tensors
+from pytest_ddp.checks.support import tensors
 
 #: An "attribute" is a number or a helper's tensor on an arbitrary object. It may be a timer.
 Kind = Literal[

@@ -15,12 +15,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
 from pytest_ddp._common.arguments import require_choice, require_count
-from pytest_ddp.strategies import layout_rules
-from pytest_ddp.strategies.descriptions import Description
-from pytest_ddp.strategies.keywords import as_strategies
-from pytest_ddp.strategies.layout_model import MultiCropModel, Sharing, make_crops
+from pytest_ddp.strategies.layouts import rules as layout_rules
+from pytest_ddp.strategies.layouts.model import MultiCropModel, Sharing, make_crops
 from pytest_ddp.strategies.outcome import Outcome
-from pytest_ddp.strategies.ranks import fail_together, own_device, require_group
+from pytest_ddp.strategies.support.description import Description
+from pytest_ddp.strategies.support.fixed_fields import as_strategies
+from pytest_ddp.strategies.support.on_ranks import fail_together, own_device, require_group
 
 NoSync = Literal["never", "later", "first"]
 Gradients = dict[str, Tensor]

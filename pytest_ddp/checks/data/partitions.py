@@ -8,10 +8,10 @@ from typing import Any
 import torch.distributed as dist
 
 from pytest_ddp._common.text import name_ranks
-from pytest_ddp.checks import shards
-from pytest_ddp.checks.causes import Cause, failure, few
-from pytest_ddp.checks.peers import Peers, require_count
-from pytest_ddp.checks.shards import Epoch
+from pytest_ddp.checks.data import samples as shards
+from pytest_ddp.checks.data.samples import Epoch
+from pytest_ddp.checks.support.failures import Cause, failure, few
+from pytest_ddp.checks.support.peers import Peers, require_count
 
 _CHECK = "assert_partitions"
 #: A true shuffle of two samples keeps their order this often in a row once in a million.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from pytest_ddp.strategies.outcome import CORRECT, Outcome
 
 if TYPE_CHECKING:
-    from pytest_ddp.strategies.layouts import CheckpointLayout
+    from pytest_ddp.strategies.layouts.strategy import CheckpointLayout
 
 _NON_REENTRANT = "pass use_reentrant=False"
 _OR_STATIC = f"{_NON_REENTRANT}, or static_graph=True"

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pytest_ddp.checks import tensors
-from pytest_ddp.checks.causes import Cause, few
+from pytest_ddp.checks.support import tensors
+from pytest_ddp.checks.support.failures import Cause, few
 
 Gradients = Mapping[str, Tensor | None]
 

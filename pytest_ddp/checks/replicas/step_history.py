@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pytest_ddp.checks import tensors
-from pytest_ddp.checks.forks import Log, Mark, Step
-from pytest_ddp.checks.leaves import Leaf, leaves_of
+from pytest_ddp.checks.replicas.compare_histories import Log, Mark, Step
+from pytest_ddp.checks.support import tensors
+from pytest_ddp.checks.support.state_entries import Leaf, leaves_of
 
 _SAMPLES = 32
 #: How many marks a log keeps. Later states are known by their digest alone.

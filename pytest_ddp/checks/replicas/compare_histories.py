@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pytest_ddp._common.text import name_ranks
-from pytest_ddp.checks.causes import Cause, failure, few, never_reduced
+from pytest_ddp.checks.support.failures import Cause, failure, few, never_reduced
 
 
 class Mark(NamedTuple):

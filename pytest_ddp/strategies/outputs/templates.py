@@ -16,7 +16,7 @@ import numpy as np
 from torch import Tensor
 
 from pytest_ddp._common.arguments import require_choice
-from pytest_ddp.strategies.descriptions import Description
+from pytest_ddp.strategies.support.description import Description
 
 #: What each leaf is, given a replica's part of the batch. Simplest first.
 LEAVES: dict[str, Callable[[Tensor], Any]] = {

@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from pytest_ddp._common.text import name_ranks
 from pytest_ddp._compat.file_writes import noting_writes
-from pytest_ddp.checks.causes import Cause, failure, few
-from pytest_ddp.checks.peers import Peers
+from pytest_ddp.checks.support.failures import Cause, failure, few
+from pytest_ddp.checks.support.peers import Peers
 
 _CHECK = "assert_single_writer"
 _GATE = "write on global rank 0 only (dist.get_rank() == 0), and let the others wait at a barrier"

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pytest_ddp.checks import batches, tensors
-from pytest_ddp.checks.leaves import Leaf, leaves_of, named_modules
+from pytest_ddp.checks.support import batches, tensors
+from pytest_ddp.checks.support.state_entries import Leaf, leaves_of, named_modules
 
 Loss = Callable[[Any, Any], Any]
 

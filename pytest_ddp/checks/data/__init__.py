@@ -1,0 +1,1 @@
+"""The check that the ranks' loaders divide a data set between them."""

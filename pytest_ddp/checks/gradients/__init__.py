@@ -1,0 +1,1 @@
+"""The check that training on several ranks gives the gradients of a single process."""

@@ -1,0 +1,1 @@
+"""The parts that several checks share: messages, communication, and reading training state."""

@@ -1,0 +1,1 @@
+"""The `checkpoint_layouts` strategy: activation checkpoints, and what DDP does with them."""
