@@ -1,3 +1,5 @@
+"""`virtual_devices`: DataParallel on the CPU must compute what the plain model computes."""
+
 import copy
 import threading
 
@@ -23,23 +25,25 @@ class Model(nn.Module):
 @pytest.mark.parametrize("count", [1, 2, 3, 8])
 def test_gradients_equal_the_plain_models(count):
     plain = Model()
-    twin = copy.deepcopy(plain)
+    replicated = copy.deepcopy(plain)
     batches = [torch.arange(24.0).view(8, 3).div(9).requires_grad_() for _ in range(2)]
     with virtual_devices(count):
-        for model, batch in zip((plain, nn.DataParallel(twin)), batches, strict=True):
+        for model, batch in zip((plain, nn.DataParallel(replicated)), batches, strict=True):
             output = model(batch, scale=2)
             (output["out"].sum() + output["more"][0].sum()).backward()
     torch.testing.assert_close(batches[0].grad, batches[1].grad)
     for name in ("first.weight", "first.bias", "second.bias"):
-        torch.testing.assert_close(plain.get_parameter(name).grad, twin.get_parameter(name).grad)
+        torch.testing.assert_close(
+            plain.get_parameter(name).grad, replicated.get_parameter(name).grad
+        )
 
 
 def assert_same_gradients(plain, loss):
-    twin = copy.deepcopy(plain)
+    replicated = copy.deepcopy(plain)
     loss(plain).backward()
     with virtual_devices(3):
-        loss(nn.DataParallel(twin)).backward()
-    for ours, theirs in zip(twin.parameters(), plain.parameters(), strict=True):
+        loss(nn.DataParallel(replicated)).backward()
+    for ours, theirs in zip(replicated.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad)
 
 
@@ -79,13 +83,16 @@ def test_replicas_follow_autocast(mode):
 
 
 def test_replicas_run_backward_side_by_side():
-    meeting = threading.Barrier(3)
+    barrier = threading.Barrier(3)
     model = nn.Linear(2, 2)
 
-    def meet(grad):
-        meeting.wait(60)
+    def wait_for_the_other_replicas(grad):
+        barrier.wait(60)
 
-    model.register_forward_hook(lambda module, args, output: output.register_hook(meet) and None)
+    def add_backward_hook(module, args, output):
+        output.register_hook(wait_for_the_other_replicas)
+
+    model.register_forward_hook(add_backward_hook)
     with virtual_devices(3):
         nn.DataParallel(model)(torch.ones(3, 2)).sum().backward()
     assert model.bias.grad.tolist() == [3, 3]

@@ -111,7 +111,7 @@ def test_bad_input():
         assert_in_sync(1, rtol=-1)
 
 
-# check_sync.
+# The rest of this file tests check_sync.
 
 
 def accumulate():
@@ -123,14 +123,14 @@ def accumulate():
     optimizer.step()
 
 
-def zero():
+def with_zero_redundancy():
     model = DDP(mlp())
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.1)
     for _ in range(2):
         step(model, optimizer)
 
 
-def uneven():
+def with_uneven_inputs():
     model = DDP(mlp())
     with model.join():
         train(model, steps=2 + dist.get_rank())
@@ -150,7 +150,8 @@ def tied_and_compiled():
 
 @pytest.mark.ddp(check_sync=True)
 @pytest.mark.parametrize(
-    "training", [accumulate, zero, uneven, with_a_private_model, tied_and_compiled]
+    "training",
+    [accumulate, with_zero_redundancy, with_uneven_inputs, with_a_private_model, tied_and_compiled],
 )
 def test_sound_training_passes(training):
     training()
@@ -215,7 +216,7 @@ def test_equal_master_copies_pass():
     master_copies(scale=0)
 
 
-def with_a_stray(start):
+def with_a_parameter_outside_ddp(start):
     model, scale = DDP(mlp()), nn.Parameter(start)
     optimizer = torch.optim.SGD([*model.parameters(), scale], lr=0.1)
     step(lambda batch: model(batch) * scale, optimizer)
@@ -223,7 +224,7 @@ def with_a_stray(start):
 
 @pytest.mark.ddp(check_sync=True)
 def test_a_ranks_own_shard_may_share_the_optimizer():
-    with_a_stray(torch.randn(2))
+    with_a_parameter_outside_ddp(torch.randn(2))
 
 
 def unseeded_hybrid_shards():
@@ -235,11 +236,14 @@ def unseeded_hybrid_shards():
     ("training", "message"),
     [
         (through_the_module_later, r"after optimizer step 3 .*0\.weight differs by.*never reduced"),
-        (step_under_no_sync, r"after optimizer step 1 \(test_checks_sync.py:.*never reduced"),
+        (step_under_no_sync, r"after optimizer step 1 \(test_replicas.py:.*never reduced"),
         (own_learning_rate, "lr is 0.1 on rank 0 and 0.2 on rank 1"),
         (load_on_one_rank, "before optimizer step 1.*started apart"),
         (step_on_one_rank, "rank 0 took 1 and rank 1 took 0"),
-        (lambda: with_a_stray(torch.ones(2)), "the optimizer's number 4, outside DDP> differs"),
+        (
+            lambda: with_a_parameter_outside_ddp(torch.ones(2)),
+            "the optimizer's number 4, outside DDP> differs",
+        ),
         (master_copies, "replicas differ"),
         (unseeded_hybrid_shards, "before optimizer step 1.*broadcasts nothing"),
     ],

@@ -30,7 +30,7 @@ GENERATED = {
     "openmpi": RankEnvironment("openmpi"),
     "hydra": RankEnvironment("hydra"),
 }
-EVERY = [
+SMALL_LAUNCHES = [
     launch
     for name in LAUNCHERS
     for size in range(1, 5)
@@ -46,7 +46,7 @@ def recorded(name):
 
 
 def comparable(env):
-    """Without what differs from one run to the next."""
+    """Blank or drop the variables that differ from one run to the next."""
     return {
         name: "" if name in ("MASTER_PORT", "SLURM_JOB_ID", "SLURM_JOBID") else value
         for name, value in env.items()
@@ -54,7 +54,7 @@ def comparable(env):
     }
 
 
-def under(env):
+def launcher_variables(env):
     return patch.dict(os.environ, without_launcher(os.environ) | env, clear=True)
 
 
@@ -79,7 +79,7 @@ def resolved(env):
 
 
 def test_the_resolver_is_right_exactly_where_the_variables_determine_the_rank():
-    for launch in EVERY:
+    for launch in SMALL_LAUNCHES:
         answers = [resolved(rank.env) for rank in launch.ranks]
         assert (answers == list(range(launch.world_size))) == launch.determines_rank, launch
 
@@ -91,12 +91,12 @@ def test_lightning_on_several_nodes_gives_two_ranks_the_same_variables():
 
 def test_env_init_is_what_torch_does():
     def join(env):
-        with under(env | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}):
+        with launcher_variables(env | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}):
             return next(rendezvous.rendezvous("env://"))[1:]
 
     rendezvous = importlib.import_module("torch.distributed.rendezvous")
     with patch.object(rendezvous, "TCPStore"):
-        for launch in EVERY:
+        for launch in SMALL_LAUNCHES:
             try:
                 joined = [join(rank.env) for rank in launch.ranks]
             except ValueError:
@@ -105,7 +105,7 @@ def test_env_init_is_what_torch_does():
                 true = [(rank.rank, launch.world_size) for rank in launch.ranks]
                 outcome = "correct" if joined == true else "silently wrong"
             assert outcome == launch.env_init, launch
-    assert {launch.env_init for launch in EVERY} == {"correct", "error", "silently wrong"}
+    assert {launch.env_init for launch in SMALL_LAUNCHES} == {"correct", "error", "silently wrong"}
 
 
 @given(rank_environments(min_world_size=1))
@@ -126,8 +126,11 @@ def test_bounds_hold(launch):
 
 @pytest.mark.parametrize("name", LAUNCHERS)
 def test_every_launcher_is_drawn_and_shrinks_to_two_ranks(name):
-    patient = settings(max_examples=1000)
-    assert find(rank_environments(), lambda x: x.launcher == name, settings=patient).world_size == 2
+    many_examples = settings(max_examples=1000)
+    assert (
+        find(rank_environments(), lambda x: x.launcher == name, settings=many_examples).world_size
+        == 2
+    )
 
 
 def test_cyclic_and_uneven_layouts_break_the_usual_arithmetic():

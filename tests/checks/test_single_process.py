@@ -141,7 +141,7 @@ def test_unfair(reason):
         assert_matches_single_process(make_model, mean, make_batch(rows))
 
 
-def test_the_fixture_follows_the_world_of_one(ddp):
+def test_the_fixture_follows_the_single_rank_world(ddp):
     def scaled_sum(model, batch):
         return errors(model, batch).sum() * ddp.world_size
 

@@ -1,11 +1,8 @@
-"""`assert_partitions` and `assert_single_writer`."""
-
-import subprocess
+"""`assert_partitions`, on loaders that divide the data correctly and on the usual mistakes."""
 
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -17,7 +14,7 @@ from torch.utils.data import (
     random_split,
 )
 
-from pytest_ddp.checks import assert_partitions, assert_single_writer
+from pytest_ddp.checks import assert_partitions
 
 pytestmark = pytest.mark.ddp(backend="gloo")
 
@@ -28,7 +25,7 @@ def loader(data=DATA, batch_size=2, **options):
     return DataLoader(data, batch_size, sampler=DistributedSampler(data, **options))
 
 
-def own(items):
+def own_shard(items):
     return items[dist.get_rank() :: dist.get_world_size()]
 
 
@@ -37,7 +34,7 @@ class Stream(IterableDataset):
         self.by_rank, self.by_worker = by_rank, by_worker
 
     def __iter__(self):
-        numbers = own(range(12)) if self.by_rank else range(12)
+        numbers = own_shard(range(12)) if self.by_rank else range(12)
         if (worker := get_worker_info()) and self.by_worker:
             numbers = numbers[worker.id :: worker.num_workers]
         return ({"number": number, "text": f"row {number}"} for number in numbers)
@@ -59,7 +56,7 @@ SOUND = {
     "in order": lambda: loader(shuffle=False),
     "random and equal samples": lambda: loader([*torch.randn(6, 2), *torch.zeros(6, 2)]),
     "a common subset": lambda: loader(Subset(DATA, range(6))),
-    "a subset for each": lambda: DataLoader(Subset(DATA, own(range(12))), 2, shuffle=True),
+    "a subset for each": lambda: DataLoader(Subset(DATA, own_shard(range(12))), 2, shuffle=True),
     "a bare sampler": lambda: DistributedSampler(DATA),
     "batches": lambda: DataLoader(DATA, batch_sampler=BatchSampler(loader().sampler, 4, False)),
     "a stream": lambda: DataLoader(Stream(), 2, num_workers=2),
@@ -76,7 +73,10 @@ BROKEN = {
     "own orders": (lambda: loader(torch.randperm(40).tolist()), "shuffle, split or list"),
     "own samples": (lambda: loader(torch.randperm(50).tolist()[:40]), "data sets differ"),
     "too many ranks": (lambda: loader(num_replicas=4, batch_size=1), "more ranks than there"),
-    "steps": (lambda: DataLoader(range(5), sampler=own(range(5))), "3 on rank 0, 2 on rank 1"),
+    "steps": (
+        lambda: DataLoader(range(5), sampler=own_shard(range(5))),
+        "3 on rank 0, 2 on rank 1",
+    ),
     "epoch ignored": (lambda: DataLoader(DATA, sampler=Unshuffled(DATA)), "the same order"),
     "epoch not set": (lambda: lambda epoch: loader(), "call sampler.set_epoch"),
     "stream": (lambda: DataLoader(Stream(by_rank=False), 2), r"\(0; 'row 0'\).*nothing shares"),
@@ -100,18 +100,18 @@ def test_no_partition(name):
 def test_allowances():
     assert_partitions(loader(range(7)), exact=False)
     assert_partitions(loader(range(7), drop_last=True), exact=False)
-    assert_partitions(DataLoader(range(5), sampler=own(range(5))), equal_steps=False)
+    assert_partitions(DataLoader(range(5), sampler=own_shard(range(5))), equal_steps=False)
     with pytest.raises(AssertionError, match="nothing shares"):
         assert_partitions(DataLoader(DATA, 12), exact=False)
 
 
 def test_a_shard_made_by_hand_needs_the_whole():
     rows = torch.arange(24.0).view(12, 2)
-    assert_partitions(DataLoader(own(rows), 2), dataset=rows)
+    assert_partitions(DataLoader(own_shard(rows), 2), dataset=rows)
     with pytest.raises(AssertionError, match=r"Never read: \(20 21\), \(22 23\)"):
-        assert_partitions(DataLoader(own(rows[:10]), 2), dataset=rows)
+        assert_partitions(DataLoader(own_shard(rows[:10]), 2), dataset=rows)
     with pytest.warns(UserWarning, match="finds repeats but no gaps"):
-        assert_partitions(list(own(rows).split(2)))
+        assert_partitions(list(own_shard(rows).split(2)))
 
 
 def test_the_loader_is_left_as_it_was():
@@ -119,56 +119,3 @@ def test_the_loader_is_left_as_it_was():
     before = [batch[0].tolist() for batch in checked]
     assert_partitions(checked)
     assert [batch[0].tolist() for batch in checked] == before
-
-
-def save_safetensors(path):
-    pytest.importorskip("safetensors.torch").save_file({"x": torch.ones(1)}, path)
-
-
-def save_atomically(path):
-    draft = path.parent.parent / f"draft-{dist.get_rank()}"
-    draft.write_text("weights")
-    draft.replace(path)
-
-
-@pytest.mark.parametrize(
-    "write",
-    [
-        lambda path: torch.save(1, path),
-        lambda p: p.write_text(""),
-        save_atomically,
-        save_safetensors,
-    ],
-)
-@pytest.mark.parametrize("watched", ["out", "out/model.pt"])
-def test_writers(ddp, ddp_tmp_path, write, watched):
-    path = ddp_tmp_path / "out" / "model.pt"
-    with assert_single_writer(ddp_tmp_path / watched):
-        path.parent.mkdir(exist_ok=True)
-        if ddp.rank == 1:
-            write(path)
-        dist.barrier()
-        path.read_bytes()
-    both = pytest.raises(AssertionError, match=r"ranks 0-1 wrote to .*model\.pt by ranks 0-1")
-    with both, assert_single_writer(ddp_tmp_path / watched):
-        write(path)
-
-
-def test_a_log_that_was_open_before(ddp, ddp_tmp_path):
-    with (ddp_tmp_path / f"{ddp.rank}.log").open("w") as log, assert_single_writer(ddp_tmp_path):
-        log.write("step 1" * (ddp.rank == 0))
-        log.flush()
-
-
-def test_a_file_for_each_rank(ddp_tmp_path):
-    with assert_single_writer(ddp_tmp_path, per_file=True):
-        dcp.save({"x": torch.ones(1)}, checkpoint_id=ddp_tmp_path / "first")
-    with pytest.raises(AssertionError, match="per_file=True"), assert_single_writer(ddp_tmp_path):
-        dcp.save({"x": torch.ones(1)}, checkpoint_id=ddp_tmp_path / "second")
-
-
-def test_no_writer_and_an_unknown_one(ddp_tmp_path):
-    with pytest.raises(AssertionError, match="no rank wrote"), assert_single_writer(ddp_tmp_path):
-        pass
-    with pytest.raises(AssertionError, match="cannot tell"), assert_single_writer(ddp_tmp_path):
-        subprocess.run(["touch", ddp_tmp_path / "log"], check=True, timeout=60)

@@ -15,7 +15,7 @@ from pytest_ddp.strategies import CheckpointLayout, checkpoint_layouts
 
 REENTRANT = CheckpointLayout(reentrant=True)
 LEAF_INPUT = replace(REENTRANT, frozen_stem=True, input_requires_grad=True)
-#: Each rule, and the nearest layout that escapes it.
+#: For each rule of the prediction, a layout that it applies to and a similar one that it does not.
 EDGES = [
     (CheckpointLayout(static_graph=True, no_sync="first"), "error"),
     (CheckpointLayout(static_graph=True, no_sync="later"), "correct"),

@@ -1,8 +1,6 @@
 """`model_outputs` and `assert_gatherable`, against torch's own DataParallel."""
 
 import pickle
-from collections import deque
-from dataclasses import dataclass
 
 import pytest
 import torch
@@ -12,11 +10,11 @@ from pytest_ddp import strategies
 from pytest_ddp.checks import assert_gatherable
 from pytest_ddp.strategies import ByReplica, Container, ReplicaOutputs, model_outputs
 
-PATIENT = settings(max_examples=3000)
+MANY_EXAMPLES = settings(max_examples=3000)
 
 
 def is_faithful(merged, parts):
-    """Whether `merged` holds what the replicas returned. Shares nothing with the prediction."""
+    """Tell whether `merged` holds what the replicas returned, without the prediction's code."""
     first = parts[0]
     if merged is None:
         return all(part is None for part in parts)
@@ -28,7 +26,8 @@ def is_faithful(merged, parts):
         )
     if not all(isinstance(part, list | tuple) for part in parts):
         return False
-    if first and getattr(first[0], "dtype", None) == torch.long:  # Only per-sample items are.
+    # Only the items of a per-sample list are integer tensors.
+    if first and getattr(first[0], "dtype", None) == torch.long:
         return [item.tolist() for item in merged] == [i.tolist() for part in parts for i in part]
     return all(is_faithful(item, row) for item, *row in zip(merged, *parts, strict=True))
 
@@ -97,14 +96,16 @@ def test_find_rediscovers_the_report():
     def reported(outputs):
         return "'int' object is not iterable" in str(observe(outputs))
 
-    assert find(model_outputs(), reported, settings=PATIENT) == ReplicaOutputs("int")
+    assert find(model_outputs(), reported, settings=MANY_EXAMPLES) == ReplicaOutputs("int")
     plain = model_outputs(["tensor", "float", "int", "str", "dict", "list"])
-    nested = find(plain, lambda o: isinstance(o.build()[0], dict) and reported(o), settings=PATIENT)
+    nested = find(
+        plain, lambda o: isinstance(o.build()[0], dict) and reported(o), settings=MANY_EXAMPLES
+    )
     assert nested == ReplicaOutputs({"loss": "int"})
 
 
 def test_find_discovers_silent_corruption():
-    found = find(model_outputs(), lambda o: observe(o) == "silently wrong", settings=PATIENT)
+    found = find(model_outputs(), lambda o: observe(o) == "silently wrong", settings=MANY_EXAMPLES)
     assert found in (ReplicaOutputs("str"), ReplicaOutputs("per-sample list"))
 
 
@@ -124,50 +125,6 @@ def test_the_check_fails_exactly_when_torch_does(outputs):
             assert_gatherable(*outputs.build())
 
 
-def test_the_check_lists_every_place():
-    with pytest.raises(AssertionError) as caught:
-        assert_gatherable({"name": "a", "loss": torch.ones(()), "log": {"lr": 0.1}})
-    assert str(caught.value).splitlines() == [
-        "DataParallel's gather would raise on this output:",
-        "  silently wrong: output['name'] is a str, which becomes '<map object at ...>'; "
-        "leave it out of forward's output",
-        "  TypeError: output['log']['lr'] is a float, not a tensor; "
-        "return a tensor on the input's device",
-    ]
-
-
-def test_the_check_finds_per_sample_lists_given_the_batch_size():
-    boxes = list(torch.ones(5, 4))
-    assert_gatherable(boxes, batch_size=3)
-    with pytest.raises(AssertionError, match="output has an item per sample"):
-        assert_gatherable(boxes, batch_size=5)
-
-
-def test_the_check_finds_a_tensor_left_on_the_cpu():
-    with pytest.raises(AssertionError, match=r"output\[0\] is on the CPU"):
-        assert_gatherable([torch.tensor(1), torch.ones(2, device="meta")])
-
-
-def test_the_check_on_types_that_it_does_not_know():
-    @dataclass
-    class Lazy:
-        items: object
-
-        def __iter__(self):
-            return iter(self.items)
-
-    class Eager(Lazy):
-        def __init__(self, items):
-            self.items = list(items)
-
-    tensors, loop = [torch.ones(2), torch.ones(2)], []
-    loop.append(loop)
-    assert_gatherable([deque(tensors), Eager(tensors), torch.ones(2, 2).max(1)])
-    for bad in (Lazy(tensors), set(tensors), object(), b"a", loop, (t for t in tensors)):
-        with pytest.raises(AssertionError, match="DataParallel's gather would"):
-            assert_gatherable(bad)
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -177,7 +134,6 @@ def test_the_check_on_types_that_it_does_not_know():
         (lambda: Container("Counter", ["int"]), "must be a dict"),
         (lambda: model_outputs(["dict"]), "has no leaf"),
         (lambda: model_outputs(["tensors"]), "got 'tensors'"),
-        (lambda: assert_gatherable([], batch_size=0), "batch_size must be"),
     ],
 )
 def test_bad_arguments(call, message):

@@ -1,0 +1,65 @@
+"""`assert_single_writer`, with each way of writing a file that it can see."""
+
+import subprocess
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+from pytest_ddp.checks import assert_single_writer
+
+pytestmark = pytest.mark.ddp(backend="gloo")
+
+
+def save_safetensors(path):
+    pytest.importorskip("safetensors.torch").save_file({"x": torch.ones(1)}, path)
+
+
+def save_atomically(path):
+    draft = path.parent.parent / f"draft-{dist.get_rank()}"
+    draft.write_text("weights")
+    draft.replace(path)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda path: torch.save(1, path),
+        lambda p: p.write_text(""),
+        save_atomically,
+        save_safetensors,
+    ],
+)
+@pytest.mark.parametrize("checked", ["out", "out/model.pt"])
+def test_writers(ddp, ddp_tmp_path, write, checked):
+    path = ddp_tmp_path / "out" / "model.pt"
+    with assert_single_writer(ddp_tmp_path / checked):
+        path.parent.mkdir(exist_ok=True)
+        if ddp.rank == 1:
+            write(path)
+        dist.barrier()
+        path.read_bytes()
+    both = pytest.raises(AssertionError, match=r"ranks 0-1 wrote to .*model\.pt by ranks 0-1")
+    with both, assert_single_writer(ddp_tmp_path / checked):
+        write(path)
+
+
+def test_a_log_that_was_open_before(ddp, ddp_tmp_path):
+    with (ddp_tmp_path / f"{ddp.rank}.log").open("w") as log, assert_single_writer(ddp_tmp_path):
+        log.write("step 1" if ddp.rank == 0 else "")
+        log.flush()
+
+
+def test_a_file_for_each_rank(ddp_tmp_path):
+    with assert_single_writer(ddp_tmp_path, per_file=True):
+        dcp.save({"x": torch.ones(1)}, checkpoint_id=ddp_tmp_path / "first")
+    with pytest.raises(AssertionError, match="per_file=True"), assert_single_writer(ddp_tmp_path):
+        dcp.save({"x": torch.ones(1)}, checkpoint_id=ddp_tmp_path / "second")
+
+
+def test_no_writer_and_an_unknown_one(ddp_tmp_path):
+    with pytest.raises(AssertionError, match="no rank wrote"), assert_single_writer(ddp_tmp_path):
+        pass
+    with pytest.raises(AssertionError, match="cannot tell"), assert_single_writer(ddp_tmp_path):
+        subprocess.run(["touch", ddp_tmp_path / "log"], check=True, timeout=60)
