@@ -135,8 +135,8 @@ def _parameter(error: BaseException) -> str:
     """DDP's message has a name for some errors, and only indices for others."""
     from torch.nn.parallel import DistributedDataParallel
 
+    from pytest_ddp._common.text import abbreviate_list
     from pytest_ddp._compat.torch.replicas import ignored_by_ddp
-    from pytest_ddp.checks.support.failures import few
 
     if named := re.search(r"with name (\S+) has been marked", str(error)):
         return named[1].lstrip(".")
@@ -147,4 +147,4 @@ def _parameter(error: BaseException) -> str:
         return "a parameter"
     ignored, named_ones = ignored_by_ddp(models[-1]), models[-1].named_parameters()
     names = [name for name, one in named_ones if one.requires_grad and id(one) not in ignored]
-    return few([names[int(index)] for index in listed[1].split()])
+    return abbreviate_list([names[int(index)] for index in listed[1].split()])

@@ -57,3 +57,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
         "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
         for line in lines
     )
+
+
+def abbreviate_list(items: Sequence[str], limit: int = 4) -> str:
+    """Join the first `limit` items and count the rest, as in `a, b, c, d and 3 more`."""
+    rest = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + rest

@@ -33,6 +33,7 @@ from pytest_ddp._compat.torch.groups import live_groups
 from pytest_ddp.checks.replicas.compare_histories import Log, first_fork
 from pytest_ddp.checks.replicas.step_history import Track, stepped_by
 from pytest_ddp.checks.support import tensors
+from pytest_ddp.checks.support.digests import digest_tensor
 
 _models: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
 #: How many watches each group has seen begin. Its members agree on that without talking.
@@ -175,7 +176,7 @@ class _Watch:
         for number, one in enumerate(stepped_by(optimizer)):
             if id(one) not in known and type(one) is nn.Parameter:
                 strays.register_parameter(f"<the optimizer's number {number}, outside DDP>", one)
-        if starts := [tensors.digest(tensors.plain(one)) for one in strays.parameters()]:
+        if starts := [digest_tensor(tensors.local_copy(one)) for one in strays.parameters()]:
             home.tracks.append(track := Track(strays, lambda: True, sharded=False))
             track.log.signature += "".join(starts)
 

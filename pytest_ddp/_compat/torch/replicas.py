@@ -17,7 +17,7 @@ T = TypeVar("T")
 _INNER = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module")
 
 
-def is_wrapping(parent: nn.Module, child: str) -> bool:
+def is_wrapper_attribute(parent: nn.Module, child: str) -> bool:
     """Whether the name of this child only stands for a wrapper in the parameters' names."""
     data_parallel = isinstance(parent, DistributedDataParallel | nn.DataParallel)
     return child in _INNER or (data_parallel and child == "module")

@@ -13,28 +13,31 @@ import numpy
 import torch
 from torch import Tensor
 
+from pytest_ddp._common.arguments import require_count, require_function, require_tolerance
 from pytest_ddp._common.random_state import RandomState
-from pytest_ddp._common.text import first_line, name_ranks
+from pytest_ddp._common.text import abbreviate_list, first_line, name_ranks
 from pytest_ddp._compat import notices
 from pytest_ddp._compat.torch import replicas
 from pytest_ddp.checks.support import tensors
-from pytest_ddp.checks.support.failures import Cause, failure, few
-from pytest_ddp.checks.support.peers import (
-    Peers,
-    require_count,
-    require_functions,
-    require_tolerances,
+from pytest_ddp.checks.support.failures import LikelyCause, failure
+from pytest_ddp.checks.support.gaps import LargestGap, distance, rms
+from pytest_ddp.checks.support.name_patterns import as_patterns, without_ignored
+from pytest_ddp.checks.support.peers import Peers
+from pytest_ddp.checks.support.state_entries import (
+    EntryKind,
+    StateEntry,
+    comparable_copy,
+    state_entries,
 )
-from pytest_ddp.checks.support.state_entries import Kind, Leaf, as_patterns, leaves_of, without
 
 _CHECK = "assert_resumes"
-_KINDS: list[Kind] = ["parameter", "buffer", "optimizer state", "optimizer setting"]
+_KINDS: list[EntryKind] = ["parameter", "buffer", "optimizer state", "optimizer setting"]
 _KINDS += ["value", "attribute"]
 _OPTIMIZER = (
     "save and load the optimizer too; with torch.distributed.checkpoint, use get_state_dict and "
     "set_state_dict, since a new optimizer has no state to load into"
 )
-_REMEDIES: dict[Kind, str] = {
+_REMEDIES: dict[EntryKind, str] = {
     "parameter": "save the unwrapped model, and load strictly: `module.` and `_orig_mod.` "
     "prefixes make a lenient load match nothing",
     "buffer": "make the buffer persistent, and load strictly",
@@ -47,17 +50,17 @@ _PER_RANK = (
     "give each rank's value a key or a file of its own; torch.distributed.checkpoint takes equal "
     "keys for replicas, and saves one"
 )
-_RANDOM = Cause(
+_RANDOM = LikelyCause(
     "the steps draw random numbers, and the load does not restore this rank's generators",
     "save each rank's torch.get_rng_state(); or pass carry_rng=True, if an exact replay of "
     "dropout and shuffling is not the aim",
 )
-_HIDDEN = Cause(
+_HIDDEN = LikelyCause(
     "what the check can see was loaded, so the run depends on something else: a position in the "
     "data, accumulated gradients, a global, or a change that `save` makes",
     "put that into what `make` returns, and into the checkpoint",
 )
-_UNSTEADY = Cause(
+_UNSTEADY = LikelyCause(
     "two uninterrupted runs differ as well",
     "let `make` build all state anew, and `step` depend on its arguments alone; for kernels that "
     "are not deterministic, pass rtol=",
@@ -65,7 +68,7 @@ _UNSTEADY = Cause(
 
 
 class _Seen(NamedTuple):
-    kind: Kind
+    kind: EntryKind
     value: Tensor | str
 
 
@@ -74,7 +77,7 @@ Snapshot = dict[str, _Seen]
 
 class _Gap(NamedTuple):
     label: str
-    kind: Kind
+    kind: EntryKind
     text: str
 
 
@@ -101,10 +104,13 @@ def assert_resumes(
     """
     __tracebackhide__ = True
     peers = Peers.of(_CHECK)
-    require_functions(_CHECK, make=make, step=step, save=save, load=load)
-    require_count(_CHECK, "before", before)
-    require_count(_CHECK, "after", after)
-    require_tolerances(_CHECK, rtol=rtol)
+    require_function(f"{_CHECK}: make", make)
+    require_function(f"{_CHECK}: step", step)
+    require_function(f"{_CHECK}: save", save)
+    require_function(f"{_CHECK}: load", load)
+    require_count(f"{_CHECK}: before", before)
+    require_count(f"{_CHECK}: after", after)
+    require_tolerance(f"{_CHECK}: rtol", rtol)
     runs = _Runs(peers, make, step, save, load, before, after, as_patterns(ignore), rtol)
     with ExitStack() as stack:
         with notices.optional("the fixing of DDP's buckets, without which sums round differently"):
@@ -208,10 +214,10 @@ class _Runs:
         return found
 
     def _snapshot(self, state: Any, result: object = None) -> Snapshot:
-        leaves = leaves_of(state, _KINDS)
+        leaves = state_entries(state, _KINDS)
         if isinstance(result, Tensor | float | dict | tuple):
-            leaves += leaves_of({"returned by the step": result}, ["value"])
-        return {f.label: _Seen(f.kind, _read(f)) for f in without(leaves, self.ignore)}
+            leaves += state_entries({"returned by the step": result}, ["value"])
+        return {f.label: _Seen(f.kind, _read(f)) for f in without_ignored(leaves, self.ignore)}
 
     def _first_gap(
         self, got: list[Snapshot], wanted: list[Snapshot]
@@ -236,31 +242,35 @@ class _Runs:
             return "is missing" if got is None else "is there only after the resume"
         one, other = got.value, wanted.value
         if not (isinstance(one, Tensor) and isinstance(other, Tensor) and one.shape == other.shape):
-            shown = [tensors.form(v) if isinstance(v, Tensor) else v for v in (one, other)]
+            shown = [
+                tensors.dtype_and_shape(v) if isinstance(v, Tensor) else v for v in (one, other)
+            ]
             return "is {}, not {}".format(*map(first_line, shown)) * (shown[0] != shown[1])
-        allowed = self.rtol * tensors.rms(other.nan_to_num(0, 0, 0)) if self.rtol else 0
-        if (tensors.distance(one, other) <= allowed).all():
+        allowed = self.rtol * rms(other.nan_to_num(0, 0, 0)) if self.rtol else 0
+        if (distance(one, other) <= allowed).all():
             return ""
-        return f"differs {tensors.Gap.between(one, other).describe('resumed', 'uninterrupted')}"
+        return f"differs {LargestGap.between(one, other).describe('resumed', 'uninterrupted')}"
 
-    def _cause(self, loaded: Snapshot, saved: Snapshot) -> Cause:
+    def _cause(self, loaded: Snapshot, saved: Snapshot) -> LikelyCause:
         __tracebackhide__ = True
         found = self._first_gap([loaded], [saved])
         if found is None:
             return _HIDDEN
         gaps = found[1]
         own = next(iter(gaps.values()))
-        cause = Cause(f"right after the load, {_sentence(gaps)}", _REMEDIES[own[0].kind])
+        cause = LikelyCause(f"right after the load, {_sentence(gaps)}", _REMEDIES[own[0].kind])
         if len(own) > 1:
-            cause = replace(cause, text=f"{cause.text}. Also: {few([g.label for g in own[1:]], 3)}")
+            cause = replace(
+                cause, text=f"{cause.text}. Also: {abbreviate_list([g.label for g in own[1:]], 3)}"
+            )
         label = own[0].label
         pairs = self.peers.gather((loaded.get(label), saved.get(label)))
         is_anothers = any(not self._compare(pairs[min(gaps)][0], was) for _, was in pairs.values())
         return replace(cause, remedy=_PER_RANK) if is_anothers else cause
 
 
-def _read(leaf: Leaf) -> Tensor | str:
-    return "a path" if isinstance(leaf.value, PathLike) else leaf.read()
+def _read(leaf: StateEntry) -> Tensor | str:
+    return "a path" if isinstance(leaf.value, PathLike) else comparable_copy(leaf.value)
 
 
 def _sentence(gaps: dict[int, list[_Gap]]) -> str:
@@ -279,7 +289,7 @@ def _shared_folder(peers: Peers, parent: str | PathLike[str] | None) -> Iterator
                 "", "ddp-resume-", parent, ignore_cleanup_errors=True
             )
             name = stack.enter_context(made)
-        path = Path(peers.share(name))
+        path = Path(peers.broadcast(name))
         if blind := [rank for rank, sees in peers.gather(path.is_dir()).items() if not sees]:
             raise ValueError(
                 f"{_CHECK}: {name_ranks(blind)} cannot see {path}; pass folder= on a file system "

@@ -8,18 +8,18 @@ from pathlib import Path
 import psutil
 import torch.distributed as dist
 
-from pytest_ddp._common.text import name_ranks
+from pytest_ddp._common.text import abbreviate_list, name_ranks
 from pytest_ddp._compat.file_writes import noting_writes
-from pytest_ddp.checks.support.failures import Cause, failure, few
+from pytest_ddp.checks.support.failures import LikelyCause, failure
 from pytest_ddp.checks.support.peers import Peers
 
 _CHECK = "assert_single_writer"
 _GATE = "write on global rank 0 only (dist.get_rank() == 0), and let the others wait at a barrier"
-_NOBODY = Cause(
+_NOBODY = LikelyCause(
     "no rank passed the condition for writing, or the files went elsewhere",
     "check the path, and let global rank 0 write",
 )
-_UNSEEN = Cause(
+_UNSEEN = LikelyCause(
     "native code or another process wrote it. The check sees Python's own file calls, "
     "torch.save and safetensors",
     "write through an open() file",
@@ -50,7 +50,9 @@ def assert_single_writer(
     shared = [name for name, ranks in writers.items() if len(ranks) > 1]
     ranks = writers[shared[0]] if shared else sorted({r for rs in writers.values() for r in rs})
     if shared or (len(ranks) > 1 and not per_file):
-        listed = few([f"{_shown(n, root)} by {name_ranks(writers[n])}" for n in shared or writers])
+        listed = abbreviate_list(
+            [f"{_shown(n, root)} by {name_ranks(writers[n])}" for n in shared or writers]
+        )
         cause = _cause(ranks, {rank: found[2] for rank, found in gathered.items()}, bool(shared))
         raise failure(f"{name_ranks(ranks)} wrote to {root}: {listed}", cause)
     unseen = sorted(
@@ -59,18 +61,20 @@ def assert_single_writer(
         if not any(Path(name).is_relative_to(known) for known in writers)
     )
     if unseen:
-        raise failure(f"cannot tell which rank wrote {few(unseen)} in {root}", _UNSEEN)
+        raise failure(f"cannot tell which rank wrote {abbreviate_list(unseen)} in {root}", _UNSEEN)
     if not writers:
         raise failure(f"no rank wrote to {root}", _NOBODY)
 
 
-def _cause(ranks: list[int], local_ranks: dict[int, str | None], same_file: bool) -> Cause:
+def _cause(ranks: list[int], local_ranks: dict[int, str | None], same_file: bool) -> LikelyCause:
     firsts = [rank for rank, local in local_ranks.items() if local == "0"]
     if ranks == firsts:
-        return Cause("each is local rank 0 of its node, so every node writes", _GATE)
+        return LikelyCause("each is local rank 0 of its node, so every node writes", _GATE)
     if same_file:
-        return Cause("several ranks write one file at once, which can corrupt it", _GATE)
-    return Cause("they write different files", f"{_GATE}; if that is meant, pass per_file=True")
+        return LikelyCause("several ranks write one file at once, which can corrupt it", _GATE)
+    return LikelyCause(
+        "they write different files", f"{_GATE}; if that is meant, pass per_file=True"
+    )
 
 
 def _shown(name: str, root: Path) -> str:

@@ -7,45 +7,46 @@ from typing import Any
 
 import torch.distributed as dist
 
-from pytest_ddp._common.text import name_ranks
+from pytest_ddp._common.arguments import require_count
+from pytest_ddp._common.text import abbreviate_list, name_ranks
 from pytest_ddp.checks.data import samples as shards
 from pytest_ddp.checks.data.samples import Epoch
-from pytest_ddp.checks.support.failures import Cause, failure, few
-from pytest_ddp.checks.support.peers import Peers, require_count
+from pytest_ddp.checks.support.failures import LikelyCause, failure
+from pytest_ddp.checks.support.peers import Peers
 
 _CHECK = "assert_partitions"
 #: A true shuffle of two samples keeps their order this often in a row once in a million.
 _ORDER_TRIES = 21
 
-_UNSHARDED = Cause(
+_UNSHARDED = LikelyCause(
     "nothing shares the data out, so every rank reads all of it",
     "give the DataLoader a DistributedSampler, or let an IterableDataset skip by rank and worker. "
     "If each rank holds a shard of its own already, pass the whole as dataset=",
 )
-_PADDED = Cause(
+_PADDED = LikelyCause(
     "the sampler pads the shards to one length with repeats, which a metric then counts twice",
     "for evaluation, leave the repeats out and pass equal_steps=False; for training, pass "
     "exact=False",
 )
-_DROPPED = Cause(
+_DROPPED = LikelyCause(
     "the remainder that does not fill a step on every rank is dropped",
     "for evaluation, turn drop_last off; for training, pass exact=False",
 )
-_WORKERS = Cause(
+_WORKERS = LikelyCause(
     "the shards are apart, but a rank reads its own several times, as each DataLoader worker does "
     "with an IterableDataset",
     "let the data set skip by get_worker_info() too",
 )
-_GAP = Cause(
+_GAP = LikelyCause(
     "the shares leave a gap; the sampler may assume more ranks than there are",
     "take the rank and the world size from torch.distributed",
 )
-_EMPTY = Cause("it is empty, used up, or smaller than one step", "give it more data")
-_STEPS = Cause(
+_EMPTY = LikelyCause("it is empty, used up, or smaller than one step", "give it more data")
+_STEPS = LikelyCause(
     "the shards differ in size, so under DDP the rank with more batches waits for ever",
     "pad or drop to one count, or train inside join(); for evaluation, pass equal_steps=False",
 )
-_SAME_ORDER = Cause(
+_SAME_ORDER = LikelyCause(
     "the shuffle does not depend on the epoch",
     "call sampler.set_epoch(epoch) before each epoch, and let the sampler's seed include it",
 )
@@ -71,7 +72,7 @@ def assert_partitions(
     """
     __tracebackhide__ = True
     peers = Peers.of(_CHECK, group)
-    require_count(_CHECK, "epochs", epochs)
+    require_count(f"{_CHECK}: epochs", epochs)
     if not (isinstance(loader, Iterable) or callable(loader)):
         raise TypeError(
             f"{_CHECK} takes a DataLoader, a sampler, or a function from an epoch to one of them; "
@@ -113,7 +114,7 @@ class _Coverage:
 
     def _cause(
         self, extra: Counter[Hashable], lost: Counter[Hashable], wanted: Counter[Hashable]
-    ) -> Cause | None:
+    ) -> LikelyCause | None:
         steps = self.epoch.steps
         one_step = sum(max(map(len, own), default=0) for own in steps.values())
         shards_alike = all(set(self.epoch.shard(rank)) >= wanted.keys() for rank in steps)
@@ -139,7 +140,7 @@ class _Coverage:
         return f"Never read: {self._names(lost)}." if lost else ""
 
     def _names(self, samples: Iterable[Hashable]) -> str:
-        return few([self.epoch.names.get(one, f"index {one}") for one in samples])
+        return abbreviate_list([self.epoch.names.get(one, f"index {one}") for one in samples])
 
 
 def _by(counts: Mapping[int, int]) -> str:

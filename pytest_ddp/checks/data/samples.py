@@ -20,10 +20,14 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 
 from pytest_ddp._common.text import first_line
 from pytest_ddp.checks.single_rank_world import world_of_one
-from pytest_ddp.checks.support import batches, tensors
-from pytest_ddp.checks.support.failures import Cause, failure
+from pytest_ddp.checks.support import batches
+from pytest_ddp.checks.support.digests import digest_tensor
+from pytest_ddp.checks.support.failures import LikelyCause, failure
 from pytest_ddp.checks.support.peers import Peers
-from pytest_ddp.checks.support.state_entries import leaves_of
+from pytest_ddp.checks.support.state_entries import (
+    comparable_copy,
+    state_entries,
+)
 
 _DATA_ATTRIBUTES = ("dataset", "data_source")
 _MAX_STEPS = 1_000_000
@@ -32,7 +36,7 @@ _IN_PROCESS = {"num_workers": 0, "timeout": 0, "pin_memory": False}
 _MAX_COMPARED = 2000
 #: Small random numbers may be equal by chance.
 _COINCIDENCES = 10
-REORDERED = Cause(
+REORDERED = LikelyCause(
     "the ranks shuffle, split or list the data differently before each takes its share",
     "sort the listing, and give samplers and splits one seed on all ranks",
 )
@@ -168,7 +172,7 @@ def _by_content(peers: Peers, loader: Any, dataset: Iterable[Any] | None) -> Epo
         return [key for key, _ in found]
 
     steps = peers.gather([identify(samples) for samples in _steps(loader)])
-    whole = None if dataset is None else peers.share(identify(_bounded(dataset)))
+    whole = None if dataset is None else peers.broadcast(identify(_bounded(dataset)))
     if whole is None and isinstance(getattr(loader, "dataset", None), IterableDataset):
         with world_of_one():
             alone = identify(_bounded(loader.dataset))
@@ -198,15 +202,19 @@ def _alone(sample: Any) -> list[Any]:
 
 
 def _rows(batch: Any) -> list[Any]:
-    sizes = batches.lengths(batch)
-    return [batches.rows(batch, n, n + 1) for n in range(sizes[0])] if len(sizes) == 1 else [batch]
+    sizes = batches.row_counts(batch)
+    return (
+        [batches.copy_rows(batch, n, n + 1) for n in range(sizes[0])]
+        if len(sizes) == 1
+        else [batch]
+    )
 
 
 def _identify(sample: Any) -> tuple[str, str]:
     """A key for its content, and a few words."""
-    values = [leaf.read() for leaf in leaves_of(sample, ["value"])]
+    values = [comparable_copy(leaf.value) for leaf in state_entries(sample, ["value"])]
     flat = [v.double().reshape(-1) if isinstance(v, Tensor) else v for v in values]
-    keys = (tensors.digest(one) if isinstance(one, Tensor) else one for one in flat)
+    keys = (digest_tensor(one) if isinstance(one, Tensor) else one for one in flat)
     words = (
         " ".join(f"{number:g}" for number in one[:4].tolist()) if isinstance(one, Tensor) else one
         for one in flat

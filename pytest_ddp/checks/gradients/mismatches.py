@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pytest_ddp.checks.support import tensors
-from pytest_ddp.checks.support.failures import Cause, few
+from pytest_ddp._common.text import abbreviate_list
+from pytest_ddp.checks.support.failures import LikelyCause
+from pytest_ddp.checks.support.gaps import LargestGap, distance, rms, scale_factor, to_double
 
 Gradients = Mapping[str, Tensor | None]
 
@@ -56,7 +57,7 @@ def mismatches(
     ours: Gradients, theirs: Gradients, shares: Mapping[str, float], tolerance: Tolerance
 ) -> list[Mismatch]:
     """`shares` has the size of each gradient before the reduction, in which it may cancel."""
-    sizes = {name: 0.0 if one is None else tensors.rms(one) for name, one in theirs.items()}
+    sizes = {name: 0.0 if one is None else rms(one) for name, one in theirs.items()}
     largest = max(sizes.values(), default=0.0)
     found = []
     for name, right in theirs.items():
@@ -64,7 +65,7 @@ def mismatches(
         if got is None and right is None:
             continue
         pair = _filled(got, right), _filled(right, got)
-        error = tensors.rms(tensors.distance(*pair))
+        error = rms(distance(*pair))
         floor_scale = max(largest, shares.get(name, 0.0))
         if error <= tolerance.relative * sizes[name] + tolerance.floor * floor_scale:
             continue
@@ -74,13 +75,13 @@ def mismatches(
             text = f"is {'missing' if got is None else 'zero'}, where one process has one"
             found.append(Mismatch(name, f"{text} of norm {_norm(right)}", share, small, True))
             continue
-        gap = tensors.Gap.between(*pair).describe("on the ranks", "in one process")
-        factor = tensors.factor(*pair, tolerance.relative * 2)
+        gap = LargestGap.between(*pair).describe("on the ranks", "in one process")
+        factor = scale_factor(*pair, tolerance.relative * 2)
         found.append(Mismatch(name, f"differs {gap}", share, small, factor=factor))
     return found
 
 
-def scaling(found: list[Mismatch], sized: int, world_size: int, slack: float) -> Cause | None:
+def scaling(found: list[Mismatch], sized: int, world_size: int, slack: float) -> LikelyCause | None:
     """The cause, if the wrong gradients are the right ones times one factor.
 
     `sized` counts their elements: a single number is a multiple of any other.
@@ -92,7 +93,7 @@ def scaling(found: list[Mismatch], sized: int, world_size: int, slack: float) ->
     for power in (1, 2):
         said = f"the world size ({world_size}){' squared' * (power == 2)}"
         if _near(factor, world_size**power, slack):
-            return Cause(
+            return LikelyCause(
                 f"it is {world_size**power} times too large, a factor of {said}: the gradients "
                 "are summed over the ranks rather than averaged, or the loss is scaled up, "
                 "as by accumulating that many micro-batches without dividing",
@@ -100,7 +101,7 @@ def scaling(found: list[Mismatch], sized: int, world_size: int, slack: float) ->
                 "and FSDP average already",
             )
         if _near(factor, world_size**-power, slack):
-            return Cause(
+            return LikelyCause(
                 f"it is {world_size**power} times too small, a factor of {said}: the loss is a "
                 "sum over the rows or is divided by the world size, and DDP then averages; or a "
                 "plain all_gather or all_reduce in the loss drops the other ranks' gradients",
@@ -109,22 +110,23 @@ def scaling(found: list[Mismatch], sized: int, world_size: int, slack: float) ->
             )
     if sized < 2:
         return None
-    return Cause(
+    return LikelyCause(
         f"it is {factor:.4g} times the right one",
         "look for a scale that depends on the world size, or on the rows of one rank",
     )
 
 
-def missing(found: list[Mismatch]) -> Cause:
-    return Cause(
-        f"a missing gradient: the loss does not reach {few([m.name for m in found if m.missing])} "
+def missing(found: list[Mismatch]) -> LikelyCause:
+    return LikelyCause(
+        f"a missing gradient: the loss does not reach "
+        f"{abbreviate_list([m.name for m in found if m.missing])} "
         "when there are several ranks",
         "plain collectives and detach() cut the graph; in a loss, use the collectives of "
         "torch.distributed.nn.functional",
     )
 
 
-OTHER = Cause(
+OTHER = LikelyCause(
     "the mean of the ranks' losses is not the loss of the whole batch. Either the loss mixes "
     "rows (negatives, statistics, a maximum), or it divides by a count that differs by rank "
     "(tokens, a mask), or a collective in it passes no gradient back",
@@ -145,4 +147,4 @@ def _filled(gradient: Tensor | None, like: Tensor | None) -> Tensor:
 
 
 def _norm(gradient: Tensor) -> str:
-    return f"{float(tensors.widen(gradient).norm()):.3g}"
+    return f"{float(to_double(gradient).norm()):.3g}"

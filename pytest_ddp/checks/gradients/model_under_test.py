@@ -9,7 +9,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from pytest_ddp.checks.support import batches, tensors
-from pytest_ddp.checks.support.state_entries import Leaf, leaves_of, named_modules
+from pytest_ddp.checks.support.state_entries import (
+    StateEntry,
+    named_modules,
+    state_entries,
+)
 
 Loss = Callable[[Any, Any], Any]
 
@@ -37,15 +41,17 @@ class Trainee:
         model = inner if wrapped is None else wrapped
         module = model if isinstance(model, nn.Module) else inner
         # The names within the model hold also if the wrapper depends on the world size.
-        names = {id(leaf.value): leaf.name for leaf in leaves_of(inner, ["parameter"])}
-        found = {names.get(id(f.value), f.name): f.value for f in leaves_of(module, ["parameter"])}
+        names = {id(leaf.value): leaf.name for leaf in state_entries(inner, ["parameter"])}
+        found = {
+            names.get(id(f.value), f.name): f.value for f in state_entries(module, ["parameter"])
+        }
         return cls(model, module, found, device)
 
-    def leaves(self) -> list[Leaf]:
-        return [Leaf("parameter", name, one) for name, one in self.parameters.items()]
+    def leaves(self) -> list[StateEntry]:
+        return [StateEntry("parameter", name, one) for name, one in self.parameters.items()]
 
-    def gradient_leaves(self) -> list[Leaf]:
-        return [Leaf("gradient", name, one.grad) for name, one in self.parameters.items()]
+    def gradient_leaves(self) -> list[StateEntry]:
+        return [StateEntry("gradient", name, one.grad) for name, one in self.parameters.items()]
 
     def backward(self, loss: Loss, batch: Any) -> None:
         """A loss that has run its own backward passes may return None, or a detached value."""
@@ -60,13 +66,17 @@ class Trainee:
             if value.requires_grad:
                 value.backward()
         elif not isinstance(value, float | None):
-            got = tensors.form(value) if isinstance(value, Tensor) else type(value).__name__
+            got = (
+                tensors.dtype_and_shape(value)
+                if isinstance(value, Tensor)
+                else type(value).__name__
+            )
             raise TypeError(f"loss(model, batch) must return a scalar tensor, got {got}")
 
     def gradients(self) -> dict[str, Tensor | None]:
         """Whole ones. All ranks must call it, if the model is sharded."""
         return {
-            name: None if one.grad is None else tensors.whole(one.grad)
+            name: None if one.grad is None else tensors.full_copy(one.grad)
             for name, one in self.parameters.items()
         }
 
@@ -78,12 +88,12 @@ class Trainee:
 
     def copy_weights(self, source: "Trainee") -> None:
         for name, parameter in self.parameters.items():
-            tensors.assign(parameter, tensors.whole(source.parameters[name]))
+            tensors.assign(parameter, tensors.full_copy(source.parameters[name]))
 
     def copy_buffers(self, source: "Trainee") -> None:
         for own, given in zip(self.module.buffers(), source.module.buffers(), strict=False):
             if own.shape == given.shape and not torch.equal(own, given):
-                tensors.assign(own, tensors.whole(given))
+                tensors.assign(own, tensors.full_copy(given))
 
     def batch_norms(self) -> list[str]:
         """The layers that normalise by the statistics of one rank's rows."""

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from pytest_ddp._common.arguments import require_count, require_function, require_tolerance
 from pytest_ddp._common.random_state import RandomState
-from pytest_ddp._common.text import first_line, name_ranks
+from pytest_ddp._common.text import abbreviate_list, first_line, name_ranks
 from pytest_ddp._compat.torch.precision import dtypes_used
 from pytest_ddp.checks.gradients import mismatches as mismatch
 from pytest_ddp.checks.gradients.mismatches import Gradients, Mismatch, Tolerance
@@ -25,19 +26,18 @@ from pytest_ddp.checks.gradients.model_under_test import Loss, Trainee
 from pytest_ddp.checks.replicas.comparison import Comparison, Difference
 from pytest_ddp.checks.single_rank_world import world_of_one
 from pytest_ddp.checks.support import batches, tensors
-from pytest_ddp.checks.support.failures import Cause, failure, few
-from pytest_ddp.checks.support.peers import (
-    Peers,
-    require_count,
-    require_functions,
-    require_tolerances,
+from pytest_ddp.checks.support.failures import LikelyCause, failure
+from pytest_ddp.checks.support.gaps import rms, to_double
+from pytest_ddp.checks.support.name_patterns import as_patterns, matches_any, without_ignored
+from pytest_ddp.checks.support.peers import Peers
+from pytest_ddp.checks.support.state_entries import (
+    state_entries,
 )
-from pytest_ddp.checks.support.state_entries import as_patterns, leaves_of, matches, without
 
 _CHECK = "assert_matches_single_process"
 #: How far a step moves the weight with the largest gradient.
 _STRIDE = 0.01
-_STARTS_APART = Cause(
+_STARTS_APART = LikelyCause(
     "nothing made the replicas equal at the start; each rank has its own random seed",
     "broadcast rank 0's parameters in `wrap`, as DDP does, or seed inside `make_model`",
 )
@@ -64,9 +64,10 @@ def assert_matches_single_process(
     """
     __tracebackhide__ = True
     peers = Peers.of(_CHECK)
-    require_functions(_CHECK, make_model=make_model, wrap=wrap)
-    require_count(_CHECK, "steps", steps)
-    require_tolerances(_CHECK, rtol=rtol)
+    require_function(f"{_CHECK}: make_model", make_model)
+    require_function(f"{_CHECK}: wrap", wrap)
+    require_count(f"{_CHECK}: steps", steps)
+    require_tolerance(f"{_CHECK}: rtol", rtol)
     batch = _common_batch(peers, batch)
     plan = _Plan(peers, make_model, wrap, loss, reference or loss, batch, as_patterns(ignore), rtol)
     try:
@@ -107,14 +108,14 @@ class _Plan:
 
     @property
     def shares(self) -> list[range]:
-        return batches.shares(batches.lengths(self.batch)[0], self.peers.size)
+        return batches.split_rows(batches.row_counts(self.batch)[0], self.peers.size)
 
     def shard(self) -> Any:
         share = self.shares[self.peers.rank]
-        return batches.rows(self.batch, share.start, share.stop)
+        return batches.copy_rows(self.batch, share.start, share.stop)
 
     def whole(self) -> Any:
-        return batches.rows(self.batch, 0, self.shares[-1].stop)
+        return batches.copy_rows(self.batch, 0, self.shares[-1].stop)
 
 
 class _Trial:
@@ -127,7 +128,7 @@ class _Trial:
             self._single = Trainee.build(plan.make_model, plan.wrap)
         self._require_same_parameters()
         self._start_gap = self._equalize()
-        buffers = leaves_of(self._ours.module, ["buffer"])
+        buffers = state_entries(self._ours.module, ["buffer"])
         self._buffer_gap = Comparison(self._peers, buffers).first()
         self._single.copy_buffers(self._ours)
         self._dtypes = {p.dtype for p in self._ours.parameters.values() if p.requires_grad}
@@ -155,7 +156,7 @@ class _Trial:
         with _replayed_alone(before):
             self._single.backward(plan.reference, plan.whole())
         ours, theirs = self._ours.gradients(), self._single.gradients()
-        theirs = {name: one for name, one in theirs.items() if not matches(name, plan.ignore)}
+        theirs = {name: one for name, one in theirs.items() if not matches_any(name, plan.ignore)}
         gathered = self._peers.gather((shares, _peaks(theirs)))
         peaks = [own for _, own in gathered.values()]
         self._require_gradients(step, peaks)
@@ -179,7 +180,7 @@ class _Trial:
         dtype = tensors.dtype_name(max(self._dtypes, key=lambda kind: torch.finfo(kind).eps))
         details = [
             f"{len(wrong)} of {len(peaks[0])} gradients differ from one process's: "
-            f"{few([one.name for one in wrong])}.",
+            f"{abbreviate_list([one.name for one in wrong])}.",
             f"The error is {100 * first.error:.3g}% of that gradient; "
             f"{100 * self._tolerance.relative:.3g}% is allowed for {dtype}."
             * math.isfinite(first.error),
@@ -190,20 +191,26 @@ class _Trial:
         if unfair := self._unfairness(peaks):
             text, remedy = ("; ".join(p) for p in zip(*map(_parts, unfair), strict=True))
             lead = "the comparison with one process is not fair, so this shows no bug"
-            return failure(f"{lead}: {unfair[0].text}", Cause(text, remedy), f"Seen {headline}.")
+            return failure(
+                f"{lead}: {unfair[0].text}", LikelyCause(text, remedy), f"Seen {headline}."
+            )
         if self._buffer_gap is not None:
             remedy = "let DDP broadcast the buffers, or seed inside `make_model`"
-            return failure(headline, Cause(f"at the start, {self._buffer_gap}", remedy), *details)
+            return failure(
+                headline, LikelyCause(f"at the start, {self._buffer_gap}", remedy), *details
+            )
         return failure(headline, mismatch.OTHER, *details)
 
-    def _proven_cause(self, wrong: list[Mismatch]) -> Cause | None:
+    def _proven_cause(self, wrong: list[Mismatch]) -> LikelyCause | None:
         """What neither BatchNorm nor dropout nor an uneven split could bring about."""
         __tracebackhide__ = True
-        leaves = without([*self._ours.leaves(), *self._ours.gradient_leaves()], self._plan.ignore)
+        leaves = without_ignored(
+            [*self._ours.leaves(), *self._ours.gradient_leaves()], self._plan.ignore
+        )
         comparison = Comparison(self._peers, leaves, rtol=self._tolerance.relative)
         if gradient := comparison.first("gradient"):
             cause = gradient.symptom or comparison.unreduced()
-            return Cause(f"{cause.text}. Between the ranks, {gradient}", cause.remedy)
+            return LikelyCause(f"{cause.text}. Between the ranks, {gradient}", cause.remedy)
         drew = any(self._peers.gather(self._drew).values())
         if any(one.missing for one in wrong) and not drew:
             return mismatch.missing(wrong)
@@ -211,24 +218,30 @@ class _Trial:
         slack = max(1e-3, self._tolerance.relative)
         return mismatch.scaling(wrong, sized, self._peers.size, slack)
 
-    def _unfairness(self, peaks: list[dict[str, float]]) -> list[Cause]:
+    def _unfairness(self, peaks: list[dict[str, float]]) -> list[LikelyCause]:
         __tracebackhide__ = True
         causes, sizes = [], [len(share) for share in self._plan.shares]
         if norms := self._ours.batch_norms():
-            text = f"BatchNorm ({few(norms)}) takes its statistics from one rank's rows"
-            causes.append(Cause(text, "put BatchNorm in eval() mode, or use SyncBatchNorm"))
+            text = f"BatchNorm ({abbreviate_list(norms)}) takes its statistics from one rank's rows"
+            causes.append(LikelyCause(text, "put BatchNorm in eval() mode, or use SyncBatchNorm"))
         if any(self._peers.gather(self._drew).values()):
             dropouts = self._ours.dropouts()
-            who = f"dropout ({few(dropouts)})" if dropouts else "the code, as dropout does,"
+            who = (
+                f"dropout ({abbreviate_list(dropouts)})"
+                if dropouts
+                else "the code, as dropout does,"
+            )
             text = f"{who} draws random numbers, and other ones for a part of the batch"
-            causes.append(Cause(text, "turn dropout off, and put any noise into the batch"))
+            causes.append(LikelyCause(text, "turn dropout off, and put any noise into the batch"))
         elif not all(_alike(peaks[0], own, self._tolerance) for own in peaks):
             text = "even alone and on one batch, the ranks compute different gradients"
             remedy = "put all data into `batch`, and ask torch.distributed for the rank"
-            causes += [Cause(text, remedy)] * (self._buffer_gap is None)
+            causes += [LikelyCause(text, remedy)] * (self._buffer_gap is None)
         if len(set(sizes)) > 1:
             text = f"the split is uneven ({sum(sizes)} rows as {sizes}), and ranks count equally"
-            causes.append(Cause(text, f"use a batch whose size is a multiple of {len(sizes)}"))
+            causes.append(
+                LikelyCause(text, f"use a batch whose size is a multiple of {len(sizes)}")
+            )
         return causes
 
     def _require_gradients(self, step: int, peaks: list[dict[str, float]]) -> None:
@@ -238,12 +251,14 @@ class _Trial:
             raise failure(
                 f"at step {step} the gradient of {broken[0]} is NaN or infinite even in one "
                 "process, so nothing can be compared",
-                Cause("the loss or its scale, not the ranks", "make it finite in one process"),
+                LikelyCause(
+                    "the loss or its scale, not the ranks", "make it finite in one process"
+                ),
             )
         if step == 1 and not any(peak for own in peaks for peak in own.values()):
             raise failure(
                 "the loss gives no parameter a gradient, even in one process",
-                Cause(
+                LikelyCause(
                     "a missing gradient: the loss is constant, or cut off from the model",
                     "plain collectives, detach() and no_grad() cut the graph; in a loss, use the "
                     "collectives of torch.distributed.nn.functional",
@@ -258,8 +273,9 @@ class _Trial:
         )
         if odd := set().union(*self._peers.gather(ours ^ single).values()):
             raise failure(
-                f"the model has other parameters in a world of one rank: {few(sorted(odd))}",
-                Cause(
+                f"the model has other parameters in a world of one rank: "
+                f"{abbreviate_list(sorted(odd))}",
+                LikelyCause(
                     "`make_model` or `wrap` depends on the rank or the world size",
                     "build the same model everywhere, and shard it with fully_shard",
                 ),
@@ -268,10 +284,10 @@ class _Trial:
     def _equalize(self) -> Difference | None:
         """Give every replica rank 0's weights, and say whether that was needed."""
         __tracebackhide__ = True
-        leaves = without(self._ours.leaves(), self._plan.ignore)
+        leaves = without_ignored(self._ours.leaves(), self._plan.ignore)
         gap = Comparison(self._peers, leaves).first()
         for leaf in leaves if gap else ():
-            tensors.assign(leaf.value, self._peers.share(tensors.whole(leaf.value)))
+            tensors.assign(leaf.value, self._peers.broadcast(tensors.full_copy(leaf.value)))
         return gap
 
     def _nudge(self) -> None:
@@ -279,7 +295,7 @@ class _Trial:
         for parameter in self._ours.parameters.values():
             if parameter.requires_grad:
                 noise = torch.randn(parameter.shape, generator=generator, device="cpu")
-                values = tensors.whole(parameter)
+                values = tensors.full_copy(parameter)
                 tensors.assign(parameter, (values * (1 + _STRIDE * noise)).to(values.dtype))
 
 
@@ -295,7 +311,7 @@ def _replayed_alone(start: RandomState) -> Iterator[None]:
     except Exception as error:
         raise failure(
             f"the code fails in a world of one rank: {first_line(repr(error), 200)}",
-            Cause(
+            LikelyCause(
                 "it ran on the ranks, so it may hold on to their number or their group",
                 "ask torch.distributed for the rank and the world size inside the function",
             ),
@@ -310,7 +326,7 @@ def _measuring_shares(trainee: Trainee) -> Iterator[dict[str, float]]:
     sizes: dict[str, float] = {}
 
     def note(name: str, gradient: Tensor | None) -> None:
-        if gradient is not None and math.isfinite(size := tensors.rms(tensors.plain(gradient))):
+        if gradient is not None and math.isfinite(size := rms(tensors.local_copy(gradient))):
             sizes[name] = max(sizes.get(name, 0.0), size)
 
     with ExitStack() as hooks:
@@ -324,7 +340,7 @@ def _common_batch(peers: Peers, batch: Any) -> Any:
     """Rank 0's, since ranks are seeded differently. Its tensors stay on this rank's devices."""
     __tracebackhide__ = True
     own = batches.columns(batch)
-    shared = peers.share([c.detach().cpu() if isinstance(c, Tensor) else c for c in own])
+    shared = peers.broadcast([c.detach().cpu() if isinstance(c, Tensor) else c for c in own])
     if len(set(peers.gather(len(own)).values())) > 1:
         raise ValueError(f"{_CHECK}: batch has another structure on some ranks; pass the same one")
     given = iter(shared)
@@ -335,7 +351,7 @@ def _common_batch(peers: Peers, batch: Any) -> Any:
         return next(given)
 
     batch = batches.map_columns(batch, take)
-    sizes = batches.lengths(batch)
+    sizes = batches.row_counts(batch)
     if len(sizes) != 1 or sizes[0] < peers.size:
         raise ValueError(
             f"{_CHECK}: batch must hold tensors of one size along dim 0, with a row for each of "
@@ -346,7 +362,7 @@ def _common_batch(peers: Peers, batch: Any) -> Any:
 
 def _peaks(gradients: Gradients) -> dict[str, float]:
     return {
-        name: float(tensors.widen(one).abs().max())
+        name: float(to_double(one).abs().max())
         for name, one in gradients.items()
         if one is not None and one.numel()
     }
@@ -357,5 +373,5 @@ def _alike(one: dict[str, float], other: dict[str, float], tolerance: Tolerance)
     return all(abs(peak - other.get(name, 0.0)) <= slack for name, peak in one.items())
 
 
-def _parts(cause: Cause) -> tuple[str, str]:
+def _parts(cause: LikelyCause) -> tuple[str, str]:
     return cause.text, cause.remedy

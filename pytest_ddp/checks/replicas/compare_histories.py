@@ -15,8 +15,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pytest_ddp._common.text import name_ranks
-from pytest_ddp.checks.support.failures import Cause, failure, few, never_reduced
+from pytest_ddp._common.text import abbreviate_list, name_ranks
+from pytest_ddp.checks.replicas.unreduced import explain_unreduced
+from pytest_ddp.checks.support.failures import LikelyCause, failure
 
 
 class Mark(NamedTuple):
@@ -179,7 +180,7 @@ def _gap(ours: dict[str, Mark], theirs: dict[str, Mark], ranks: tuple[int, int])
         values, what = (one.total, other.total), "its sum is "
         size = f" by {_distance(values):.3g} in all"
     sides = ", ".join(f"{v:.6g} on rank {rank}" for v, rank in zip(values, ranks, strict=True))
-    tally = f"{len(names)} of {len(ours)} parameters are not identical: {few(names)}."
+    tally = f"{len(names)} of {len(ours)} parameters are not identical: {abbreviate_list(names)}."
     return [f"parameter {names[0]} differs{size}: {what}{sides}", tally * (len(names) > 1)]
 
 
@@ -189,10 +190,10 @@ def _distance(pair: tuple[float, float]) -> float:
     return math.inf if math.isnan(apart := abs(pair[0] - pair[1])) else apart
 
 
-def _cause(fork: _Fork, early: bool) -> Cause:
+def _cause(fork: _Fork, early: bool) -> LikelyCause:
     steps, counts = fork.steps, [len(log.steps) for log in fork.logs]
     if early:
-        return Cause(
+        return LikelyCause(
             "the replicas started apart, or were changed outside the optimizer on some ranks only",
             "load and initialise on every rank alike, and add no layer after wrapping"
             + "; fully_shard, unlike DDP, broadcasts nothing" * fork.logs[0].sharded,
@@ -200,21 +201,21 @@ def _cause(fork: _Fork, early: bool) -> Cause:
     same_gradients = len(steps) == 2 and steps[0].gradients == steps[1].gradients
     if len(steps) < 2 or (counts[0] != counts[1] and not same_gradients):
         took = " and ".join(f"rank {r} took {n}" for r, n in zip(fork.ranks, counts, strict=True))
-        return Cause(
+        return LikelyCause(
             f"the ranks took different numbers of optimizer steps: {took}",
             "step on every rank, and let all ranks decide together whether to skip a step",
         )
     if not same_gradients:
         unused = list(dict.fromkeys(name for step in steps for name in step.unused))
-        return never_reduced(unused, sharded=fork.logs[0].sharded)
+        return explain_unreduced(unused, sharded=fork.logs[0].sharded)
     for name, value in steps[0].settings.items():
         if (other := steps[1].settings.get(name)) != value:
-            return Cause(
+            return LikelyCause(
                 f"the optimizer's {name} is {value} on rank {fork.ranks[0]} and {other} on rank "
                 f"{fork.ranks[1]}",
                 "give the optimizer the same settings everywhere, and a scheduler a reduced metric",
             )
-    return Cause(
+    return LikelyCause(
         "equal weights and gradients gave different updates, so the optimizers differ in their "
         "state or draw random numbers",
         "load the optimizer's state on every rank; after uneven inputs under join(), broadcast it",

@@ -4,21 +4,26 @@ from collections.abc import Iterable
 
 import torch.distributed as dist
 
+from pytest_ddp._common.arguments import require_tolerance
 from pytest_ddp.checks.replicas.comparison import Comparison, Difference, disagreeing
-from pytest_ddp.checks.support.failures import Cause, failure
-from pytest_ddp.checks.support.peers import Peers, require_tolerances
-from pytest_ddp.checks.support.state_entries import Kind, leaves_of, without
+from pytest_ddp.checks.support.failures import LikelyCause, failure
+from pytest_ddp.checks.support.name_patterns import without_ignored
+from pytest_ddp.checks.support.peers import Peers
+from pytest_ddp.checks.support.state_entries import (
+    EntryKind,
+    state_entries,
+)
 
-_BUFFERS = Cause(
+_BUFFERS = LikelyCause(
     "each rank updates its own buffers; DDP copies rank 0's only at the start of a forward",
     "that is normal for BatchNorm: leave buffers out, or use SyncBatchNorm; otherwise reduce "
     "what goes into the buffer",
 )
-_VALUES = Cause(
+_VALUES = LikelyCause(
     "each rank computed its own",
     "all_reduce or broadcast it, or derive it only from what all ranks share",
 )
-_PARAMETERS = Cause(
+_PARAMETERS = LikelyCause(
     "the replicas started apart, took a step on gradients that were not reduced, or were "
     "changed on some ranks only",
     "wrap the model in DDP and call the wrapper; load, initialise and step on every rank alike",
@@ -48,11 +53,12 @@ def assert_in_sync(
     """
     __tracebackhide__ = True
     peers = Peers.of("assert_in_sync", group)
-    require_tolerances("assert_in_sync", rtol=rtol, atol=atol)
-    kinds: list[Kind] = ["parameter", "optimizer state", "optimizer setting", "value"]
+    require_tolerance("assert_in_sync: rtol", rtol)
+    require_tolerance("assert_in_sync: atol", atol)
+    kinds: list[EntryKind] = ["parameter", "optimizer state", "optimizer setting", "value"]
     kinds += ["gradient"] if gradients else []
     kinds += ["buffer"] if buffers else []
-    leaves = without(leaves_of(obj, kinds, replicated=True), ignore)
+    leaves = without_ignored(state_entries(obj, kinds, replicated_only=True), ignore)
     if len(leaves) == 1 and leaves[0].value is obj and repr(obj) == object.__repr__(obj):
         leaves = []  # An object that shows nothing of itself would equal any other.
     comparison = Comparison(peers, leaves, rtol, atol)
@@ -67,7 +73,7 @@ def assert_in_sync(
         raise failure(f"ranks are out of sync: {difference}", cause, *details)
 
 
-def _cause(difference: Difference, comparison: Comparison) -> Cause:
+def _cause(difference: Difference, comparison: Comparison) -> LikelyCause:
     __tracebackhide__ = True
     if difference.kind == "buffer":
         return difference.symptom or _BUFFERS
@@ -80,7 +86,7 @@ def _cause(difference: Difference, comparison: Comparison) -> Cause:
     if gradient := comparison.first("gradient"):
         return gradient.symptom or comparison.unreduced()
     if setting := comparison.first("optimizer setting"):
-        return Cause(str(setting), _SETTINGS)
+        return LikelyCause(str(setting), _SETTINGS)
     if state := comparison.first("optimizer state"):
-        return Cause(f"the optimizers have different histories: {state}", _STATE)
+        return LikelyCause(f"the optimizers have different histories: {state}", _STATE)
     return difference.symptom or _PARAMETERS

@@ -10,7 +10,11 @@ from torch.optim import Optimizer
 
 from pytest_ddp.checks.replicas.compare_histories import Log, Mark, Step
 from pytest_ddp.checks.support import tensors
-from pytest_ddp.checks.support.state_entries import Leaf, leaves_of
+from pytest_ddp.checks.support.digests import digest_tensor
+from pytest_ddp.checks.support.state_entries import (
+    comparable_copy,
+    state_entries,
+)
 
 _SAMPLES = 32
 #: How many marks a log keeps. Later states are known by their digest alone.
@@ -82,7 +86,7 @@ class Track:
 
     def _parameters(self) -> dict[str, Tensor]:
         """Read anew each time: replacing or unfreezing one after wrapping is a usual fault."""
-        found = leaves_of(self.module, ["parameter"], replicated=True)
+        found = state_entries(self.module, ["parameter"], replicated_only=True)
         self._trainable |= {leaf.name for leaf in found if leaf.value.requires_grad}
         return {
             leaf.name: leaf.value
@@ -110,13 +114,13 @@ def stepped_by(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _mark(tensor: Tensor | None) -> Mark:
-    value = Leaf("value", "", tensor).read()
+    value = comparable_copy(tensor)
     if isinstance(value, str):
         return Mark(value, (), 0.0, True)
     flat = (torch.view_as_real(value) if value.is_complex() else value).reshape(-1)
     samples = flat[:: max(1, -(-len(flat) // _SAMPLES))].double().tolist()
     total = float(flat.double().sum())
-    return Mark(tensors.digest(value), tuple(samples), total, len(samples) == len(flat))
+    return Mark(digest_tensor(value), tuple(samples), total, len(samples) == len(flat))
 
 
 def _settings(optimizer: Optimizer) -> dict[str, str]:

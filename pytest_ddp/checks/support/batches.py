@@ -1,67 +1,71 @@
-"""Cutting a batch into rows, whatever containers hold its tensors."""
+"""Cutting a batch into rows, whatever containers hold its tensors.
+
+A *column* of a batch is a tensor, a NumPy array, or a list or tuple of strings and numbers. Its
+first dimension usually has one *row* for each sample.
+"""
 
 import copy
-import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy
 from torch import Tensor
 
-
-def map_columns(batch: Any, change: Callable[[Any], Any]) -> Any:
-    """The same containers, with `change` applied to each tensor, array and list of plain values."""
-    if isinstance(batch, Tensor | numpy.ndarray) or _is_plain_list(batch):
-        return change(batch)
-    if isinstance(batch, Mapping):
-        mapping = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
-        for key, value in batch.items():
-            mapping[key] = map_columns(value, change)
-        return mapping
-    if isinstance(batch, list | tuple):
-        items = [map_columns(item, change) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        twin = copy.copy(batch)
-        for field in dataclasses.fields(batch):
-            object.__setattr__(twin, field.name, map_columns(getattr(batch, field.name), change))
-        return twin
-    return batch
+from pytest_ddp._common.containers import Children, children_of, map_leaves, walk_leaves
 
 
 def columns(batch: Any) -> list[Any]:
-    found: list[Any] = []
-    map_columns(batch, lambda column: found.append(column) or column)  # type: ignore[func-returns-value]
-    return found
+    """Return the columns of `batch`, in the order in which `map_columns` visits them."""
+    return [leaf for _, leaf in walk_leaves(batch, _children) if _is_column(leaf)]
 
 
-def lengths(batch: Any) -> list[int]:
-    """The distinct sizes along dim 0 of its tensors or, if it has none, of its lists."""
-    found = columns(batch)
-    arrays = [column for column in found if getattr(column, "ndim", 0)]
-    return sorted({len(c) for c in arrays or found if getattr(c, "ndim", 1)})
+def map_columns(batch: Any, convert: Callable[[Any], Any]) -> Any:
+    """Return a copy of the containers of `batch`, with `convert` applied to each column."""
+    return map_leaves(batch, lambda leaf: convert(leaf) if _is_column(leaf) else leaf, _children)
 
 
-def rows(batch: Any, start: int, stop: int) -> Any:
-    """A copy of these rows. What does not have a row for each sample is passed whole."""
-    (size,) = lengths(batch)
+def row_counts(batch: Any) -> list[int]:
+    """Return the distinct sizes along dim 0 of the batch's tensors and arrays, in order.
+
+    Lists count only in a batch that has no tensor or array with a dimension.
+    """
+    with_rows = [column for column in columns(batch) if _has_rows(column)]
+    arrays = [column for column in with_rows if isinstance(column, Tensor | numpy.ndarray)]
+    return sorted({len(column) for column in arrays or with_rows})
+
+
+def copy_rows(batch: Any, start: int, stop: int) -> Any:
+    """Return a copy of the batch that has only these rows. It must have a single row count.
+
+    A column that does not have a row for each sample is copied whole.
+    """
+    (row_count,) = row_counts(batch)
 
     def cut(column: Any) -> Any:
-        part = column[start:stop] if getattr(column, "ndim", 1) and len(column) == size else column
-        if isinstance(part, Tensor):
-            return part.detach().clone().requires_grad_(part.requires_grad)
-        return copy.copy(part)
+        rows = column[start:stop] if _has_rows(column) and len(column) == row_count else column
+        if isinstance(rows, Tensor):
+            return rows.detach().clone().requires_grad_(rows.requires_grad)
+        return copy.copy(rows)
 
     return map_columns(batch, cut)
 
 
-def shares(size: int, parts: int) -> list[range]:
-    """Consecutive rows for each part; the first parts take the remainder."""
-    each, extra = divmod(size, parts)
-    starts = [part * each + min(part, extra) for part in range(parts + 1)]
+def split_rows(row_count: int, parts: int) -> list[range]:
+    """Divide the rows into consecutive ranges. Each of the first takes one row of the remainder."""
+    each, remainder = divmod(row_count, parts)
+    starts = [part * each + min(part, remainder) for part in range(parts + 1)]
     return [range(starts[part], starts[part + 1]) for part in range(parts)]
 
 
-def _is_plain_list(batch: object) -> bool:
-    plain = str | bytes | int | float
-    return type(batch) in (list, tuple) and bool(batch) and all(isinstance(i, plain) for i in batch)  # type: ignore[attr-defined]
+def _children(value: Any) -> Children:
+    return None if _is_column(value) else children_of(value)
+
+
+def _is_column(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return bool(value) and all(isinstance(item, str | bytes | int | float) for item in value)
+    return isinstance(value, Tensor | numpy.ndarray)
+
+
+def _has_rows(column: Any) -> bool:
+    return isinstance(column, list | tuple) or column.ndim > 0

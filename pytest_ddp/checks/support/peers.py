@@ -1,4 +1,4 @@
-"""The ranks that take part in a check, and the arguments that it accepts."""
+"""Exchanging Python objects between the ranks that take part in a check."""
 
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -6,25 +6,29 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from pytest_ddp._common.arguments import require_process_group
+
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Peers:
-    """A process group. Ranks are always given by their global number."""
+    """The ranks of one process group, always given by their global numbers.
 
+    `gather`, `broadcast` and `barrier` are collectives: every member must call them in one order.
+    """
+
+    #: None for the default group.
     group: dist.ProcessGroup | None
+    #: The rank of this process.
     rank: int
     ranks: tuple[int, ...]
 
     @classmethod
     def of(cls, check: str, group: dist.ProcessGroup | None = None) -> "Peers":
+        """Return the members of `group`, or raise an error that names the function `check`."""
         __tracebackhide__ = True
-        if not dist.is_initialized():
-            raise RuntimeError(
-                f"{check} found no process group; call it on every rank, in a test that takes "
-                "the `ddp` fixture or in a function given to `ddp_group.run`"
-            )
+        require_process_group(check)
         if dist.get_rank(group) < 0:
             raise ValueError(
                 f"{check} was given a group that rank {dist.get_rank()} is not in; "
@@ -37,38 +41,24 @@ class Peers:
         return len(self.ranks)
 
     def gather(self, obj: T) -> dict[int, T]:
-        """Each rank's `obj`. Tensors in it must be on the CPU."""
+        """Return each rank's `obj`, by rank. Tensors in it must be on the CPU."""
         __tracebackhide__ = True
         gathered: list[Any] = [None] * self.size
-        with torch.inference_mode(False):  # Gloo's threads cannot write to inference tensors.
+        # Under inference mode, all_gather_object would allocate inference tensors, and Gloo's
+        # threads cannot write to those.
+        with torch.inference_mode(False):
             dist.all_gather_object(gathered, obj, self.group)
         return dict(zip(self.ranks, gathered, strict=True))
 
-    def share(self, obj: T) -> T:
-        """The first rank's `obj`."""
+    def broadcast(self, obj: T) -> T:
+        """Return the first rank's `obj` on every rank."""
         __tracebackhide__ = True
-        shared: Any = self.gather(obj if self.rank == self.ranks[0] else None)[self.ranks[0]]
-        return shared  # type: ignore[no-any-return]
+        first = self.ranks[0]
+        gathered: dict[int, Any] = self.gather(obj if self.rank == first else None)
+        received: T = gathered[first]
+        return received
 
-
-def require_count(check: str, name: str, value: object) -> None:
-    __tracebackhide__ = True
-    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
-        raise ValueError(f"{check}: {name} must be a whole number of at least 1, got {value!r}")
-
-
-def require_functions(check: str, **functions: object) -> None:
-    __tracebackhide__ = True
-    for name, function in functions.items():
-        if not callable(function) or isinstance(function, torch.nn.Module):
-            raise TypeError(
-                f"{check}: {name} must be a function, got a {type(function).__name__}; "
-                "the check calls it once for each run"
-            )
-
-
-def require_tolerances(check: str, **tolerances: float | None) -> None:
-    __tracebackhide__ = True
-    for name, value in tolerances.items():
-        if value is not None and not (isinstance(value, int | float) and value >= 0):
-            raise ValueError(f"{check}: {name} must be a number, 0 or more, got {value!r}")
+    def barrier(self) -> None:
+        """Wait until every rank has called this."""
+        __tracebackhide__ = True
+        self.gather(None)

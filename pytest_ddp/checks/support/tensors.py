@@ -1,9 +1,6 @@
-"""Reading tensors of any kind, and putting the gap between two into numbers."""
+"""Reading and writing tensors of any kind: sharded (DTensor), sparse, quantized or on a GPU."""
 
-import hashlib
-import math
 import sys
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,46 +9,58 @@ from torch import Tensor
 
 
 def is_sharded(tensor: object) -> bool:
-    """Whether it is a DTensor. Importing that class is slow, and needless if nobody has."""
+    """Tell whether `tensor` is a DTensor.
+
+    Importing that class is slow, and no instance can exist until someone else has imported it.
+    """
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def local(tensor: Any) -> Tensor:
-    """This rank's part. It shares the tensor's memory."""
-    part: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
-    return part
+def local_copy(tensor: Tensor) -> Tensor:
+    """Return a dense copy of this rank's shard, or of an unsharded tensor, on the CPU."""
+    shard = _local_view(tensor)
+    if shard.is_quantized:
+        shard = shard.dequantize()
+    if shard.layout != torch.strided:
+        shard = shard.to_dense()
+    return torch.empty(shard.shape, dtype=shard.dtype, device="cpu").copy_(shard)
 
 
-def whole(tensor: Any) -> Tensor:
-    """All parts, which for a DTensor is a collective."""
-    spread = is_sharded(tensor) and tensor.device_mesh.size() > 1
-    return plain(tensor.detach().full_tensor() if spread else tensor)
+def full_copy(tensor: Any) -> Tensor:
+    """Return a dense copy of the whole tensor on the CPU. For a DTensor this is a collective."""
+    return local_copy(tensor.detach().full_tensor() if _spans_ranks(tensor) else tensor)
 
 
 def assign(tensor: Any, values: Tensor) -> None:
-    """Overwrite this rank's part of `tensor` with its part of `values`."""
-    if is_sharded(tensor) and tensor.device_mesh.size() > 1:
+    """Overwrite this rank's shard of `tensor` with the same shard of the whole tensor `values`."""
+    if _spans_ranks(tensor):
         from torch.distributed.tensor import distribute_tensor
 
-        layout = tensor.device_mesh, tensor.placements
-        values = distribute_tensor(values, *layout, src_data_rank=None).to_local()
-    local(tensor).copy_(values)
+        mesh, placements = tensor.device_mesh, tensor.placements
+        values = distribute_tensor(values, mesh, placements, src_data_rank=None).to_local()
+    _local_view(tensor).copy_(values)
 
 
 def shard_position(tensor: Any) -> tuple[int, ...] | None:
-    """Equal on the ranks that hold the same part; None on a rank that holds none."""
+    """Identify this rank's shard by a value that is equal on all ranks that hold the same shard.
+
+    It is () for what is not sharded, and None on a rank outside the tensor's device mesh.
+    """
     if not is_sharded(tensor):
         return ()
     coordinate = tensor.device_mesh.get_coordinate()
     if coordinate is None:
         return None
-    places = zip(coordinate, tensor.placements, strict=True)
-    return tuple(index for index, placement in places if not placement.is_replicate())
+    dimensions = zip(coordinate, tensor.placements, strict=True)
+    return tuple(index for index, placement in dimensions if not placement.is_replicate())
 
 
 def replica_group(tensor: Any) -> dist.ProcessGroup | None:
-    """The ranks that hold the same part of an FSDP2 parameter, if there are several."""
+    """Return the group of ranks that hold the same shard of an FSDP2 parameter.
+
+    It is None if no other rank holds that shard, or if the tensor is not sharded.
+    """
     if (
         is_sharded(tensor)
         and tensor.placements[0].is_replicate()
@@ -62,23 +71,8 @@ def replica_group(tensor: Any) -> dist.ProcessGroup | None:
     return None
 
 
-def plain(tensor: Tensor) -> Tensor:
-    """A dense copy of this rank's part, on the CPU."""
-    part = local(tensor)
-    if part.is_quantized:
-        part = part.dequantize()
-    if part.layout != torch.strided:
-        part = part.to_dense()
-    return torch.empty(part.shape, dtype=part.dtype, device="cpu").copy_(part)
-
-
-def digest(tensor: Tensor) -> str:
-    """Of a tensor that `plain` returned."""
-    data = tensor.reshape(-1).view(torch.uint8).numpy().data if tensor.numel() else b""
-    return hashlib.sha256(data).hexdigest()[:16]
-
-
-def form(tensor: Tensor) -> str:
+def dtype_and_shape(tensor: Tensor) -> str:
+    """Describe a tensor as in `float32[2, 3]`."""
     return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
 
 
@@ -86,56 +80,11 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def widen(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+def _local_view(tensor: Any) -> Tensor:
+    """Return this rank's shard, detached but in the tensor's own memory."""
+    view: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+    return view
 
 
-def rms(tensor: Tensor) -> float:
-    return float(widen(tensor).norm()) / math.sqrt(max(1, tensor.numel()))
-
-
-def distance(one: Tensor, other: Tensor) -> Tensor:
-    """By element. NaN is as good as NaN, and infinitely far from a number."""
-    first, second = widen(one), widen(other)
-    apart = (first - second).abs().nan_to_num(math.inf, math.inf)
-    if not (one.is_floating_point() or one.is_complex()):
-        return apart.maximum((one != other).double())  # Large integers round to one float.
-    return apart.masked_fill((first == second) | (first.isnan() & second.isnan()), 0)
-
-
-@dataclass(frozen=True)
-class Gap:
-    """Where two tensors of one shape are furthest apart."""
-
-    size: float
-    index: list[int]
-    values: tuple[Any, Any]
-
-    @classmethod
-    def between(cls, one: Tensor, other: Tensor) -> "Gap":
-        apart = distance(one, other)
-        index = [int(i) for i in torch.unravel_index(apart.argmax(), apart.shape)]
-        values = one[tuple(index)].item(), other[tuple(index)].item()
-        return cls(float(apart.max()), index, values)
-
-    def describe(self, first: str, second: str) -> str:
-        """`first` and `second` say whose the values are, such as "on rank 0"."""
-        one, other = (_number(value, exact=not self.index) for value in self.values)
-        size = f"by {'up to ' * bool(self.index)}{self.size:.3g}: " * math.isfinite(self.size)
-        place = f" at {self.index}" if self.index else ""
-        return f"{size or 'in finiteness: '}{one} {first}, {other} {second}{place}"
-
-
-def factor(values: Tensor, base: Tensor, tolerance: float) -> float | None:
-    """The number that turns `base` into `values`, if there is one."""
-    first, second = widen(values).reshape(-1), widen(base).reshape(-1)
-    if not float(second.norm()) > 0:
-        return None
-    ratio = float((torch.vdot(second, first) / torch.vdot(second, second)).real)
-    return ratio if (first - ratio * second).norm() <= tolerance * first.norm() else None
-
-
-def _number(value: Any, *, exact: bool) -> str:
-    if isinstance(value, float):
-        return "NaN" if math.isnan(value) else f"{value:.{10 if exact else 6}g}"
-    return str(value)
+def _spans_ranks(tensor: Any) -> bool:
+    return is_sharded(tensor) and bool(tensor.device_mesh.size() > 1)

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
-from pytest_ddp._common.arguments import require_choice, require_count
+from pytest_ddp._common.arguments import require_choice, require_count, require_process_group
 from pytest_ddp.strategies.layouts import rules as layout_rules
 from pytest_ddp.strategies.layouts.model import MultiCropModel, Sharing, make_crops
 from pytest_ddp.strategies.outcome import Outcome
 from pytest_ddp.strategies.support.description import Description
 from pytest_ddp.strategies.support.fixed_fields import as_strategies
-from pytest_ddp.strategies.support.on_ranks import fail_together, own_device, require_group
+from pytest_ddp.strategies.support.on_ranks import fail_together, own_device
 
 NoSync = Literal["never", "later", "first"]
 Gradients = dict[str, Tensor]
@@ -91,7 +91,7 @@ class CheckpointLayout(Description):
         Raises what torch raises, or AssertionError on every rank if any rank's gradients differ.
         """
         __tracebackhide__ = True
-        require_group("CheckpointLayout.train")
+        require_process_group("CheckpointLayout.train")
         device = own_device(device)
         rank, everyone = dist.get_rank(), range(dist.get_world_size())
         model, plain = self.model(checkpoint), replace(self, checkpointed=False).model()

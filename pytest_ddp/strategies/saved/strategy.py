@@ -14,14 +14,19 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.optim import Optimizer
 
-from pytest_ddp._common.arguments import require_choice, require_count, require_flags
+from pytest_ddp._common.arguments import (
+    require_choice,
+    require_count,
+    require_flags,
+    require_process_group,
+)
 from pytest_ddp.strategies.outcome import Outcome
 from pytest_ddp.strategies.saved import rules as saved_rules
 from pytest_ddp.strategies.saved import training as saved_state
 from pytest_ddp.strategies.saved.training import WRAPPERS, Training
 from pytest_ddp.strategies.support.description import Description
 from pytest_ddp.strategies.support.fixed_fields import as_strategies
-from pytest_ddp.strategies.support.on_ranks import fail_together, own_device, require_group
+from pytest_ddp.strategies.support.on_ranks import fail_together, own_device
 
 StrPath = str | os.PathLike[str]
 Format = Literal["torch.save", "dcp"]
@@ -154,7 +159,7 @@ class SavedCheckpoint(Description):
 
 def _require_ranks(method: str, size: int) -> None:
     __tracebackhide__ = True
-    require_group(f"SavedCheckpoint.{method}")
+    require_process_group(f"SavedCheckpoint.{method}")
     if dist.get_world_size() != size:
         raise RuntimeError(
             f"this checkpoint's {method} is for {size} ranks, not {dist.get_world_size()}; "

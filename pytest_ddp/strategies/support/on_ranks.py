@@ -4,15 +4,6 @@ import torch
 import torch.distributed as dist
 
 
-def require_group(caller: str) -> None:
-    __tracebackhide__ = True
-    if not dist.is_initialized():
-        raise RuntimeError(
-            f"{caller} needs a process group; call it in a test that takes the `ddp` fixture, "
-            "or through `ddp_group.run`"
-        )
-
-
 def own_device(device: torch.device | str | None) -> torch.device:
     """`device`, or else the one that the default process group works on."""
     if device is not None:
