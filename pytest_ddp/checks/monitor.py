@@ -1,18 +1,19 @@
-"""`check_sync`: noticing in an unchanged test that replicas differ after an optimizer step.
+"""`check_sync` notices, in an unchanged test, that replicas differ after an optimizer step.
 
-No rank ever waits for another here, and no collective is added to the test's own. Each rank keeps
-a log of digests, and leaves it in the process group's store when the test ends. The rank that ends
-last finds all the logs there, and judges them.
+No rank ever waits for another here, and no collective is added to the test's own. This module finds
+the models and hooks into every optimizer. The rest is in `checks.replicas`, in this order:
+
+1. `recorder` keeps a history of digests for each replica, as the optimizer steps.
+2. `history_exchange` collects all ranks' histories on the rank whose test ends last.
+3. `compare_histories` finds where replicas diverged, and `divergence_report` words the error.
 """
 
 import functools
 import inspect
-import json
 import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -30,99 +31,58 @@ from pytest_ddp._common.stacks import is_users
 from pytest_ddp._compat import notices
 from pytest_ddp._compat.torch import replicas, world
 from pytest_ddp._compat.torch.groups import live_groups
-from pytest_ddp.checks.replicas.compare_histories import Log, first_fork
-from pytest_ddp.checks.replicas.step_history import Track, stepped_by
+from pytest_ddp.checks.replicas.history_exchange import HistoryExchange
+from pytest_ddp.checks.replicas.recorder import StepRecorder, optimizer_parameters
 from pytest_ddp.checks.support import tensors
 from pytest_ddp.checks.support.digests import digest_tensor
 
-_models: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
-#: How many watches each group has seen begin. Its members agree on that without talking.
-_watch_counts: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
-_watches: list["_Watch"] = []
+_ddp_models: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
+#: How many monitors have started during the life of each group. Its members count alike without
+#: communicating, so the count gives each monitor keys of its own in the group's store.
+_monitor_counts: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
+#: The monitors that are running, innermost last.
+_monitors: list["_ReplicaMonitor"] = []
 
 
 @contextmanager
 def watching_replicas() -> Iterator[Callable[[], None]]:
     """Fail if DDP or FSDP2 replicas differ after an optimizer step. Every rank must enter it.
 
-    It gives a function with which one rank calls the judgement off. Of nested watches, as around
-    a property and its example, only the inner one looks.
+    It yields a function with which any one rank can cancel the check. When these blocks are nested,
+    as around a Hypothesis test and each of its examples, only the innermost records steps.
     """
     __tracebackhide__ = True
-    try:
-        _learn_of_models()
-        groups = [group for group in live_groups() if world.store_of(group) is not None]
-    except notices.MOVED as error:
-        notices.turn_off("check_sync", error)
-        groups = None
+    groups = _prepare_torch()
     if groups is None:
         yield lambda: None
         return
     for group in groups:
-        _watch_counts[group] = _watch_counts.get(group, 0) + 1
-    watch = _Watch()
-    for model in list(_models):
-        watch.add(model)
-    watch.older = [track for circle in watch.circles.values() for track in circle.tracks]
+        _monitor_counts[group] = _monitor_counts.get(group, 0) + 1
+    monitor = _ReplicaMonitor(existing_models=list(_ddp_models))
     with ExitStack() as stack:
-        _watches.append(watch)
-        stack.callback(_watches.remove, watch)
-        stack.enter_context(register_optimizer_step_pre_hook(watch.before_step))
-        stack.enter_context(register_optimizer_step_post_hook(watch.after_step))
-        yield watch.circles.clear
-    found = [fork for circle in watch.circles.values() if (fork := circle.hand_in())]
-    if found:
-        raise ReplicasDiffer(*found[0].args)
+        _monitors.append(monitor)
+        stack.callback(_monitors.remove, monitor)
+        stack.enter_context(register_optimizer_step_pre_hook(monitor.before_step))
+        stack.enter_context(register_optimizer_step_post_hook(monitor.after_step))
+        yield monitor.cancel
+    if errors := monitor.finish():
+        raise ReplicasDiffer(*errors[0].args)
 
 
-@functools.cache
-def _learn_of_models() -> None:
-    def note(model: DistributedDataParallel) -> None:
-        _models.add(model)
-        for watch in _watches[-1:]:
-            watch.add(model)
+class _ReplicaMonitor:
+    """Gives each replica on this rank a recorder, and passes each optimizer step on to them."""
 
-    _models.update(replicas.live(DistributedDataParallel))
-    replicas.after_each_construction(note)
+    def __init__(self, existing_models: list[DistributedDataParallel]) -> None:
+        self._exchanges: dict[dist.ProcessGroup, HistoryExchange] = {}
+        self._depth, self._counts_at_start = len(_monitors), _monitor_counts.copy()
+        self._seen_sharded_ids: set[int] = set()
+        self._seen_optimizers: set[Optimizer] = set()
+        for model in existing_models:
+            self.add_ddp_model(model)
+        self._recorders_of_existing_models = self._recorders()
 
-
-@dataclass
-class _Circle:
-    """The members of one process group. The store outlasts `destroy_process_group`."""
-
-    store: dist.Store
-    rank: int
-    ranks: list[int]
-    tracks: list[Track] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, group: dist.ProcessGroup, watch: str) -> "_Circle":
-        ranks = dist.get_process_group_ranks(group)
-        prefix = f"pytest-ddp check_sync {ranks} {watch}"
-        return cls(dist.PrefixStore(prefix, world.store_of(group)), dist.get_rank(), ranks)
-
-    def hand_in(self) -> AssertionError | None:
-        logs = json.dumps([asdict(track.close()) for track in self.tracks])
-        try:
-            self.store.set(str(self.rank), logs)
-            if self.store.add("ended", 1) != len(self.ranks):
-                return None
-            found = {rank: json.loads(self.store.get(str(rank))) for rank in self.ranks}
-        except dist.DistError:  # A store of the test's own, whose host has closed it.
-            return None
-        return first_fork({rank: list(map(Log.revive, own)) for rank, own in found.items()})
-
-
-class _Watch:
-    def __init__(self) -> None:
-        self.circles: dict[dist.ProcessGroup, _Circle] = {}
-        #: Those of models that were built before the watch began.
-        self.older: list[Track] = []
-        self._looked_up: set[int] = set()
-        self._optimizers: set[Optimizer] = set()
-        self._depth, self._counts = len(_watches), _watch_counts.copy()
-
-    def add(self, model: DistributedDataParallel) -> None:
+    def add_ddp_model(self, model: DistributedDataParallel) -> None:
+        """Record `model`, if it has replicas on other ranks."""
         reference = weakref.ref(model)
 
         def is_replica() -> bool:
@@ -131,68 +91,128 @@ class _Watch:
 
         group = getattr(model, "process_group", None)
         if group in live_groups() and group.size() > 1:
-            self._circle(group).tracks.append(Track(model.module, is_replica, sharded=False))
+            recorder = StepRecorder(model.module, is_replica, sharded=False)
+            self._exchange_for(group).recorders.append(recorder)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if self is not _watches[-1]:
+        """Find out what `optimizer` updates, and record the state before its step."""
+        if self is not _monitors[-1]:
             return
-        self._add_sharded(optimizer)
-        place = _users_place()
-        if not any(track.is_stepped_by(optimizer) for track in self._tracks()):
-            # An older model may be garbage, which one rank has collected and another has not.
-            for track in (track for track in self._tracks() if track not in self.older):
-                track.adopt_if_alike(optimizer)
-        self._add_strays(optimizer)
-        for track in self._tracks():
-            track.before_step(optimizer, place)
+        self._add_sharded_models(optimizer)
+        call_site = _user_call_site()
+        self._look_for_master_copies(optimizer)
+        self._add_parameters_outside_ddp(optimizer)
+        for recorder in self._recorders():
+            recorder.before_step(optimizer, call_site)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        for track in self._tracks():
-            track.after_step(optimizer)
-
-    def _tracks(self) -> list[Track]:
-        circles = self.circles.values() if self is _watches[-1] else ()
-        return [track for circle in circles for track in circle.tracks]
-
-    def _circle(self, group: dist.ProcessGroup) -> _Circle:
-        if group not in self.circles:
-            self.circles[group] = _Circle.of(group, f"{self._depth} {self._counts.get(group, 0)}")
-        return self.circles[group]
-
-    def _add_strays(self, optimizer: Optimizer) -> None:
-        """Parameters outside DDP that share its optimizer, such as a loss's temperature.
-
-        They count as replicas only if they begin equal: a rank's own shard of a head does not.
-        """
-        circles = self.circles.values()
-        home = next((c for c in circles if any(t.is_stepped_by(optimizer) for t in c.tracks)), None)
-        if home is None or optimizer in self._optimizers:
+        """Record the state after `optimizer`'s step."""
+        if self is not _monitors[-1]:
             return
-        self._optimizers.add(optimizer)
-        known = {id(one) for track in self._tracks() for one in track.module.parameters()}
-        strays = nn.Module()
-        for number, one in enumerate(stepped_by(optimizer)):
-            if id(one) not in known and type(one) is nn.Parameter:
-                strays.register_parameter(f"<the optimizer's number {number}, outside DDP>", one)
-        if starts := [digest_tensor(tensors.local_copy(one)) for one in strays.parameters()]:
-            home.tracks.append(track := Track(strays, lambda: True, sharded=False))
-            track.log.signature += "".join(starts)
+        for recorder in self._recorders():
+            recorder.after_step(optimizer)
 
-    def _add_sharded(self, optimizer: Optimizer) -> None:
-        """FSDP2 has replicas only on a mesh of two dimensions."""
-        for parameter in stepped_by(optimizer):
+    def cancel(self) -> None:
+        """Drop what was recorded. Without this rank's histories, no rank compares any."""
+        self._exchanges.clear()
+
+    def finish(self) -> list[AssertionError]:
+        """Submit the histories to each group, and return the errors that this rank found."""
+        return [error for exchange in self._exchanges.values() if (error := exchange.submit())]
+
+    def _recorders(self) -> list[StepRecorder]:
+        return [one for exchange in self._exchanges.values() for one in exchange.recorders]
+
+    def _exchange_for(self, group: dist.ProcessGroup) -> HistoryExchange:
+        if group not in self._exchanges:
+            key = f"{self._depth} {self._counts_at_start.get(group, 0)}"
+            self._exchanges[group] = HistoryExchange.of(group, key)
+        return self._exchanges[group]
+
+    def _add_sharded_models(self, optimizer: Optimizer) -> None:
+        """Record the FSDP2 models that `optimizer` updates, if their mesh has replicas.
+
+        Only a mesh of two dimensions does.
+        """
+        for parameter in optimizer_parameters(optimizer):
             group = tensors.replica_group(parameter)
-            if group is None or id(parameter) in self._looked_up:
+            if group is None or id(parameter) in self._seen_sharded_ids:
                 continue
-            self._looked_up.add(id(parameter))
+            self._seen_sharded_ids.add(id(parameter))
             if (root := _outermost_sharded_owner(parameter)) is not None:
-                self._looked_up.update(map(id, root.parameters()))
-                self._circle(group).tracks.append(Track(root, lambda: True, sharded=True))
+                self._seen_sharded_ids.update(map(id, root.parameters()))
+                recorder = StepRecorder(root, is_replica=lambda: True, sharded=True)
+                self._exchange_for(group).recorders.append(recorder)
+
+    def _look_for_master_copies(self, optimizer: Optimizer) -> None:
+        """If `optimizer` updates no known model, find the models that it may hold copies of."""
+        recorders = self._recorders()
+        if any(recorder.is_updated_by(optimizer) for recorder in recorders):
+            return
+        for recorder in recorders:
+            # An older model may be garbage, which one rank has collected and another has not.
+            if recorder not in self._recorders_of_existing_models:
+                recorder.adopt_if_master_copies(optimizer)
+
+    def _add_parameters_outside_ddp(self, optimizer: Optimizer) -> None:
+        """Record the parameters that share a model's optimizer, such as a loss's temperature.
+
+        They count as replicas only if they begin equal, which a rank's own shard of a head does
+        not. So their first values go into the signature by which histories are paired.
+        """
+        exchange = self._exchange_of_optimizer(optimizer)
+        if exchange is None or optimizer in self._seen_optimizers:
+            return
+        self._seen_optimizers.add(optimizer)
+        known = {id(one) for recorder in self._recorders() for one in recorder.module.parameters()}
+        outside = nn.Module()
+        for number, one in enumerate(optimizer_parameters(optimizer)):
+            if id(one) not in known and type(one) is nn.Parameter:
+                outside.register_parameter(f"<the optimizer's number {number}, outside DDP>", one)
+        first_values = [digest_tensor(tensors.local_copy(one)) for one in outside.parameters()]
+        if first_values:
+            recorder = StepRecorder(outside, is_replica=lambda: True, sharded=False)
+            recorder.history.signature += "".join(first_values)
+            exchange.recorders.append(recorder)
+
+    def _exchange_of_optimizer(self, optimizer: Optimizer) -> HistoryExchange | None:
+        """Return the first exchange that has a model which `optimizer` updates."""
+        for exchange in self._exchanges.values():
+            if any(recorder.is_updated_by(optimizer) for recorder in exchange.recorders):
+                return exchange
+        return None
+
+
+def _prepare_torch() -> list[dist.ProcessGroup] | None:
+    """Start to track DDP models, and return the process groups that exist.
+
+    If a private API of torch that this needs has moved, it turns the check off and returns None.
+    """
+    try:
+        _track_ddp_models()
+        return [group for group in live_groups() if world.store_of(group) is not None]
+    except notices.MOVED as error:
+        notices.turn_off("check_sync", error)
+        return None
+
+
+@functools.cache
+def _track_ddp_models() -> None:
+    """Keep every DDP model, present and future, in `_ddp_models`. It runs once in a process."""
+
+    def add(model: DistributedDataParallel) -> None:
+        _ddp_models.add(model)
+        if _monitors:
+            _monitors[-1].add_ddp_model(model)
+
+    _ddp_models.update(replicas.live(DistributedDataParallel))
+    replicas.after_each_construction(add)
 
 
 def _outermost_sharded_owner(parameter: torch.Tensor) -> nn.Module | None:
+    """Return the largest module that `fully_shard` was applied to and that holds `parameter`."""
     from torch.distributed.fsdp import FSDPModule
 
     modules: list[Any] = replicas.live(FSDPModule)
@@ -200,7 +220,8 @@ def _outermost_sharded_owner(parameter: torch.Tensor) -> nn.Module | None:
     return max(owners, key=lambda module: len(list(module.modules())), default=None)
 
 
-def _users_place() -> str:
+def _user_call_site() -> str:
+    """Return the innermost line of the user's code on this stack, as in "train.py:41", or ""."""
     frame = inspect.currentframe()
     while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back

@@ -23,7 +23,7 @@ from pytest_ddp._compat.torch.precision import dtypes_used
 from pytest_ddp.checks.gradients import mismatches as mismatch
 from pytest_ddp.checks.gradients.mismatches import Gradients, Mismatch, Tolerance
 from pytest_ddp.checks.gradients.model_under_test import Loss, Trainee
-from pytest_ddp.checks.replicas.comparison import Comparison, Difference
+from pytest_ddp.checks.replicas.comparison import RankComparison, RankDifference
 from pytest_ddp.checks.single_rank_world import world_of_one
 from pytest_ddp.checks.support import batches, tensors
 from pytest_ddp.checks.support.failures import LikelyCause, failure
@@ -129,7 +129,7 @@ class _Trial:
         self._require_same_parameters()
         self._start_gap = self._equalize()
         buffers = state_entries(self._ours.module, ["buffer"])
-        self._buffer_gap = Comparison(self._peers, buffers).first()
+        self._buffer_gap = RankComparison(self._peers, buffers).first_difference()
         self._single.copy_buffers(self._ours)
         self._dtypes = {p.dtype for p in self._ours.parameters.values() if p.requires_grad}
         self._dtypes |= plan.dtypes or set()
@@ -207,9 +207,9 @@ class _Trial:
         leaves = without_ignored(
             [*self._ours.leaves(), *self._ours.gradient_leaves()], self._plan.ignore
         )
-        comparison = Comparison(self._peers, leaves, rtol=self._tolerance.relative)
-        if gradient := comparison.first("gradient"):
-            cause = gradient.symptom or comparison.unreduced()
+        comparison = RankComparison(self._peers, leaves, rtol=self._tolerance.relative)
+        if gradient := comparison.first_difference("gradient"):
+            cause = comparison.explain_gradients(gradient)
             return LikelyCause(f"{cause.text}. Between the ranks, {gradient}", cause.remedy)
         drew = any(self._peers.gather(self._drew).values())
         if any(one.missing for one in wrong) and not drew:
@@ -281,11 +281,11 @@ class _Trial:
                 ),
             )
 
-    def _equalize(self) -> Difference | None:
+    def _equalize(self) -> RankDifference | None:
         """Give every replica rank 0's weights, and say whether that was needed."""
         __tracebackhide__ = True
         leaves = without_ignored(self._ours.leaves(), self._plan.ignore)
-        gap = Comparison(self._peers, leaves).first()
+        gap = RankComparison(self._peers, leaves).first_difference()
         for leaf in leaves if gap else ():
             tensors.assign(leaf.value, self._peers.broadcast(tensors.full_copy(leaf.value)))
         return gap

@@ -1,208 +1,223 @@
-"""Finding what differs between the ranks: digests first, and then one tensor at a time."""
+"""Finding which state entries differ between the ranks, and by how much.
 
-import hashlib
+The ranks first exchange only a digest of each entry. A tensor itself is sent only once its digests
+differ, one tensor at a time, so comparing equal replicas costs little however large they are.
+"""
+
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pytest_ddp._common.text import abbreviate_list, first_line, name_ranks
+from pytest_ddp._common.text import abbreviate_list, first_line, group_ranks, name_ranks
 from pytest_ddp.checks.replicas.unreduced import explain_unreduced
 from pytest_ddp.checks.support import tensors
-from pytest_ddp.checks.support.digests import digest_tensor
+from pytest_ddp.checks.support.digests import digest_tensor, digest_texts
 from pytest_ddp.checks.support.failures import LikelyCause
 from pytest_ddp.checks.support.gaps import LargestGap, distance, scale_factor, to_double
 from pytest_ddp.checks.support.peers import Peers
-from pytest_ddp.checks.support.state_entries import (
-    EntryKind,
-    StateEntry,
-    comparable_copy,
-)
+from pytest_ddp.checks.support.state_entries import EntryKind, StateEntry, comparable_copy
 
+#: The outlines of an entry that a rank does not have, and of one whose value is None.
 _ABSENT, _NONE = "absent", "None"
 
 
-class Print(NamedTuple):
-    """What a rank tells the others about one leaf."""
+class _EntrySummary(NamedTuple):
+    """What a rank tells the others about one entry."""
 
     kind: EntryKind
     name: str
-    #: The dtype and shape, or the start of a value's text.
-    form: str
+    #: A tensor's dtype and shape, or the start of another value's text.
+    outline: str
     digest: str
-    #: Only ranks that hold the same part of a sharded tensor should agree.
-    part: tuple[int, ...] | None = ()
+    #: See `tensors.shard_position`. Only ranks that hold the same shard are compared.
+    shard: tuple[int, ...] | None = ()
 
 
 @dataclass(frozen=True)
-class Difference:
+class RankDifference:
+    """An entry that is not the same on all ranks. It prints as a sentence that says how."""
+
     label: str
     kind: EntryKind
-    name: str
-    #: What follows the label in a sentence.
+    #: What follows the label in that sentence.
     text: str
-    #: The ranks that agree with each other.
-    camps: list[list[int]]
-    #: What sets this difference apart, where its size or its kind tells.
-    symptom: LikelyCause | None = None
-    #: The ranks do not even agree on its dtype, its shape or its presence.
+    #: The ranks, in one list for each distinct value.
+    ranks_by_value: list[list[int]]
+    #: The cause, if the values themselves point to one.
+    evident_cause: LikelyCause | None = None
+    #: Whether the ranks disagree even on the entry's dtype, its shape or its presence.
     structural: bool = False
 
     def __str__(self) -> str:
         return f"{self.label} {self.text}"
 
 
-def fingerprint(leaf: StateEntry) -> Print:
-    value = comparable_copy(leaf.value)
-    if isinstance(value, str):
-        digest = hashlib.sha256(value.encode(errors="replace")).hexdigest()[:16]
-        return Print(leaf.kind, leaf.name, first_line(value, 60), digest)
-    shape = tensors.dtype_and_shape(leaf.value) if isinstance(leaf.value, Tensor) else "a number"
-    part = tensors.shard_position(leaf.value)
-    return Print(leaf.kind, leaf.name, shape, digest_tensor(value), part)
+class RankComparison:
+    """A comparison of each rank's entries with those of the other ranks.
 
-
-class Comparison:
-    """All ranks must make it, and call its methods, alike. They all get the same answers."""
+    Creating it and calling its methods are collectives, so all ranks must do both in one order.
+    They all get the same answers.
+    """
 
     def __init__(
-        self, peers: Peers, leaves: Sequence[StateEntry], rtol: float = 0, atol: float = 0
-    ):
+        self, peers: Peers, entries: Sequence[StateEntry], rtol: float = 0, atol: float = 0
+    ) -> None:
         __tracebackhide__ = True
         self._peers, self._rtol, self._atol = peers, rtol, atol
-        self._own = {leaf.label: leaf for leaf in leaves}
-        gathered = peers.gather({label: fingerprint(leaf) for label, leaf in self._own.items()})
-        self._prints: dict[str, dict[int, Print]] = {}
-        for rank, prints in gathered.items():
-            for label, one in prints.items():
-                self._prints.setdefault(label, {})[rank] = one
-        camps = {label: self._camps(prints) for label, prints in self._prints.items()}
-        self._suspects = {label: found for label, found in camps.items() if found}
+        self._own_entries = {entry.label: entry for entry in entries}
+        own = {label: _summarize(entry) for label, entry in self._own_entries.items()}
+        #: By label, the summary from each rank that has the entry.
+        self._summaries: dict[str, dict[int, _EntrySummary]] = {}
+        for rank, summaries in peers.gather(own).items():
+            for label, summary in summaries.items():
+                self._summaries.setdefault(label, {})[rank] = summary
+        #: By label, the ranks that hold each value of an entry that is not identical everywhere.
+        self._not_identical = {
+            label: ranks_by_value
+            for label, by_rank in self._summaries.items()
+            if (ranks_by_value := self._split_disagreeing_ranks(by_rank))
+        }
 
     @property
     def is_empty(self) -> bool:
-        return not self._prints
+        """Whether no rank had any entry."""
+        return not self._summaries
 
-    def first(self, *kinds: EntryKind) -> Difference | None:
-        """The first leaf, of these kinds or of any, that differs by more than the tolerance."""
+    def first_difference(self, kind: EntryKind | None = None) -> RankDifference | None:
+        """Return the first entry, of this kind or any, that differs by more than the tolerance."""
         __tracebackhide__ = True
-        for label in self._suspects:
-            wanted = not kinds or self._any(label).kind in kinds
-            if wanted and (found := self._measure(label)):
-                return found
+        for label in self._not_identical:
+            is_wanted = kind is None or self._any_summary(label).kind == kind
+            if is_wanted and (difference := self._measure(label)):
+                return difference
         return None
 
-    def tally(self, kind: EntryKind) -> str:
-        """How far the difference has spread."""
-        names = [self._any(label).name for label in self._suspects if self._any(label).kind == kind]
-        total = sum(self._any(label).kind == kind for label in self._prints)
+    def describe_extent(self, kind: EntryKind) -> str:
+        """Say how many entries of this kind are not identical. It is empty unless several are."""
+        differing = map(self._any_summary, self._not_identical)
+        names = [summary.name for summary in differing if summary.kind == kind]
+        if len(names) < 2:
+            return ""
+        total = sum(self._any_summary(label).kind == kind for label in self._summaries)
         listed = abbreviate_list(list(dict.fromkeys(names)))
-        return f"{len(names)} of {total} {kind}s are not identical: {listed}." * (len(names) > 1)
+        return f"{len(names)} of {total} {kind}s are not identical: {listed}."
 
-    def unreduced(self) -> LikelyCause:
-        """Why gradients differ between the ranks."""
+    def explain_gradients(self, difference: RankDifference) -> LikelyCause:
+        """Name the likely cause of a difference between the ranks' gradients."""
         __tracebackhide__ = True
-        own = {f.name: f.value for f in self._own.values() if f.kind == "parameter"}
-        gathered = self._peers.gather(
-            [name for name, one in own.items() if one.requires_grad and one.grad is None]
+        if difference.evident_cause:
+            return difference.evident_cause
+        entries = self._own_entries.values()
+        parameters = {entry.name: entry.value for entry in entries if entry.kind == "parameter"}
+        unused_by_rank = self._peers.gather(
+            [name for name, one in parameters.items() if one.requires_grad and one.grad is None]
         )
-        unused = list(dict.fromkeys(name for names in gathered.values() for name in names))
-        return explain_unreduced(unused, sharded=any(map(tensors.is_sharded, own.values())))
+        unused = list(dict.fromkeys(name for names in unused_by_rank.values() for name in names))
+        return explain_unreduced(unused, sharded=any(map(tensors.is_sharded, parameters.values())))
 
-    def _any(self, label: str) -> Print:
-        return next(iter(self._prints[label].values()))
+    def _any_summary(self, label: str) -> _EntrySummary:
+        return next(iter(self._summaries[label].values()))
 
-    def _camps(self, prints: Mapping[int, Print]) -> list[list[int]]:
-        """The ranks by what they hold, or nothing if they agree."""
-        forms = _fold((r, prints[r].form if r in prints else _ABSENT) for r in self._peers.ranks)
-        if len(forms) > 1:
-            return forms
-        for holders in _fold((r, one.part) for r, one in prints.items() if one.part is not None):
-            if len(camps := _fold((rank, prints[rank].digest) for rank in holders)) > 1:
-                return camps
+    def _split_disagreeing_ranks(self, summaries: Mapping[int, _EntrySummary]) -> list[list[int]]:
+        """Return one list of ranks for each value of an entry, or no list if the ranks agree."""
+        by_outline = group_ranks({rank: _outline(summaries, rank) for rank in self._peers.ranks})
+        if len(by_outline) > 1:
+            return list(by_outline.values())
+        shards = {rank: one.shard for rank, one in summaries.items() if one.shard is not None}
+        for holders in group_ranks(shards).values():
+            by_digest = group_ranks({rank: summaries[rank].digest for rank in holders})
+            if len(by_digest) > 1:
+                return list(by_digest.values())
         return []
 
-    def _measure(self, label: str) -> Difference | None:
+    def _measure(self, label: str) -> RankDifference | None:
+        """Describe how an entry differs. Return None if that is within the tolerance."""
         __tracebackhide__ = True
-        prints, camps, first = self._prints[label], self._suspects[label], self._any(label)
-        forms = [prints[camp[0]].form if camp[0] in prints else _ABSENT for camp in camps]
-        if len(set(forms)) > 1:
-            text, symptom = _unlike(first.kind, forms, camps)
-            return Difference(label, first.kind, first.name, text, camps, symptom, True)
-        speaks = any(camp[0] == self._peers.rank for camp in camps)
-        gathered = self._peers.gather(comparable_copy(self._own[label].value) if speaks else None)
-        base, *others = (gathered[camp[0]] for camp in camps)
-        for camp, other in zip(camps[1:], others, strict=True):
-            sides = f"on {name_ranks(camps[0])}", f"on {name_ranks(camp)}"
+        kind, ranks_by_value = self._any_summary(label).kind, self._not_identical[label]
+        senders = [ranks[0] for ranks in ranks_by_value]
+        outlines = [_outline(self._summaries[label], rank) for rank in senders]
+        if len(set(outlines)) > 1:
+            return _structural_difference(label, kind, outlines, ranks_by_value)
+        is_sender = self._peers.rank in senders
+        own_value = comparable_copy(self._own_entries[label].value) if is_sender else None
+        values = self._peers.gather(own_value)
+        base, on_base_ranks = values[senders[0]], f"on {name_ranks(ranks_by_value[0])}"
+        for ranks in ranks_by_value[1:]:
+            other, on_other_ranks = values[ranks[0]], f"on {name_ranks(ranks)}"
             if not (isinstance(base, Tensor) and isinstance(other, Tensor)):
-                text = f"differs {sides[0]} and {sides[1]}; both begin {forms[0]}"
-                return Difference(label, first.kind, first.name, text, camps)
+                text = f"differs {on_base_ranks} and {on_other_ranks}; both begin {outlines[0]}"
+                return RankDifference(label, kind, text, ranks_by_value)
             if not self._is_close(base, other):
                 gap = LargestGap.between(base, other)
-                symptom = _symptom(base, other, gap, self._peers.size)
-                text = f"differs {gap.describe(*sides)}"
-                return Difference(label, first.kind, first.name, text, camps, symptom)
+                cause = _evident_cause(base, other, gap, self._peers.size)
+                text = f"differs {gap.describe(on_base_ranks, on_other_ranks)}"
+                return RankDifference(label, kind, text, ranks_by_value, cause)
         return None
 
     def _is_close(self, base: Tensor, other: Tensor) -> bool:
-        allowed = self._atol + self._rtol * to_double(base).abs().nan_to_num(0, 0)
+        allowed = self._atol + self._rtol * to_double(base).abs().nan_to_num(nan=0, posinf=0)
         return bool((distance(base, other) <= allowed).all())
 
 
-def disagreeing(difference: Difference) -> str:
-    """All camps, where the headline's two are not all."""
-    camps = difference.camps
-    return f"They disagree as {' | '.join(map(name_ranks, camps))}." if len(camps) > 2 else ""
+def _summarize(entry: StateEntry) -> _EntrySummary:
+    value = comparable_copy(entry.value)
+    if isinstance(value, str):
+        return _EntrySummary(entry.kind, entry.name, first_line(value, 60), digest_texts([value]))
+    is_tensor = isinstance(entry.value, Tensor)
+    outline = tensors.dtype_and_shape(entry.value) if is_tensor else "a number"
+    shard = tensors.shard_position(entry.value)
+    return _EntrySummary(entry.kind, entry.name, outline, digest_tensor(value), shard)
 
 
-def _unlike(
-    kind: EntryKind, forms: list[str], camps: list[list[int]]
-) -> tuple[str, LikelyCause | None]:
-    missing = kind == "gradient" and _NONE in forms
-    words = ["missing" if missing and form == _NONE else form for form in forms]
-    text = "is " + ", ".join(f"{w} on {name_ranks(c)}" for w, c in zip(words, camps, strict=True))
-    if missing:
-        return text, LikelyCause(
+def _outline(summaries: Mapping[int, _EntrySummary], rank: int) -> str:
+    return summaries[rank].outline if rank in summaries else _ABSENT
+
+
+def _structural_difference(
+    label: str, kind: EntryKind, outlines: list[str], ranks_by_value: list[list[int]]
+) -> RankDifference:
+    """Describe an entry whose outline is not the same on all ranks."""
+    cause = None
+    if kind == "gradient" and _NONE in outlines:
+        outlines = ["missing" if outline == _NONE else outline for outline in outlines]
+        cause = LikelyCause(
             "a missing gradient: some ranks did not use the parameter, or ran no backward",
             "use every parameter on every rank, or pass find_unused_parameters=True to DDP",
         )
-    if kind in ("parameter", "buffer"):
-        return text, LikelyCause(
-            "the ranks built different models", "build the same one on every rank"
-        )
-    return text, None
+    elif kind in ("parameter", "buffer"):
+        cause = LikelyCause("the ranks built different models", "build the same one on every rank")
+    pairs = zip(outlines, ranks_by_value, strict=True)
+    text = "is " + ", ".join(f"{outline} on {name_ranks(ranks)}" for outline, ranks in pairs)
+    return RankDifference(label, kind, text, ranks_by_value, cause, structural=True)
 
 
-def _symptom(base: Tensor, other: Tensor, gap: LargestGap, world_size: int) -> LikelyCause | None:
+def _evident_cause(
+    base: Tensor, other: Tensor, gap: LargestGap, world_size: int
+) -> LikelyCause | None:
+    """Recognise a NaN or an infinity, a factor of the world size, or a rounding error."""
     if not math.isfinite(gap.size):
         return LikelyCause(
             "a NaN or an infinity arose on some ranks only, where no reduction spread it",
             "find it with torch.autograd.set_detect_anomaly(True), and let all ranks decide "
             "together whether to skip a step",
         )
-    ratio = scale_factor(other, base, 1e-2) if base.numel() > 1 else None
-    if ratio and math.isclose(max(ratio, 1 / ratio), world_size, rel_tol=1e-2):
+    factor = scale_factor(other, base, rtol=1e-2) if base.numel() > 1 else None
+    if factor and math.isclose(max(factor, 1 / factor), world_size, rel_tol=1e-2):
         return LikelyCause(
             f"they differ by a factor of the world size ({world_size}): some ranks hold a sum "
             "where the others hold a mean, or their own share",
             "use all_reduce rather than reduce, and divide on every rank",
         )
-    # In a coarse dtype a whole optimizer step can be as small as a rounding error.
-    precise = base.dtype in (torch.float32, torch.float64) and base.ndim
-    if precise and gap.size <= 4 * torch.finfo(base.dtype).eps * float(base.abs().max()):
+    # In float16 or bfloat16, a whole optimizer step can be as small as a rounding error.
+    is_precise = base.dtype in (torch.float32, torch.float64) and base.ndim > 0
+    if is_precise and gap.size <= 4 * torch.finfo(base.dtype).eps * float(base.abs().max()):
         return LikelyCause(
             "the gap is as small as a rounding error: the ranks may add in different orders, or "
             "have just begun to drift",
             "compute it once and broadcast it; assert_in_sync accepts such a gap with rtol=",
         )
     return None
-
-
-def _fold(pairs: Iterable[tuple[int, object]]) -> list[list[int]]:
-    camps: dict[object, list[int]] = {}
-    for rank, key in pairs:
-        camps.setdefault(key, []).append(rank)
-    return list(camps.values())

@@ -1,35 +1,36 @@
-"""Whether the ranks hold the same model, optimizer or tensors."""
+"""`assert_in_sync` checks that the ranks hold the same model, optimizer or tensors right now."""
 
 from collections.abc import Iterable
 
 import torch.distributed as dist
 
 from pytest_ddp._common.arguments import require_tolerance
-from pytest_ddp.checks.replicas.comparison import Comparison, Difference, disagreeing
+from pytest_ddp._common.text import name_ranks
+from pytest_ddp.checks.replicas.comparison import RankComparison, RankDifference
 from pytest_ddp.checks.support.failures import LikelyCause, failure
 from pytest_ddp.checks.support.name_patterns import without_ignored
 from pytest_ddp.checks.support.peers import Peers
-from pytest_ddp.checks.support.state_entries import (
-    EntryKind,
-    state_entries,
-)
+from pytest_ddp.checks.support.state_entries import EntryKind, state_entries
 
-_BUFFERS = LikelyCause(
+_CHECK = "assert_in_sync"
+_BUFFERS_DIFFER = LikelyCause(
     "each rank updates its own buffers; DDP copies rank 0's only at the start of a forward",
     "that is normal for BatchNorm: leave buffers out, or use SyncBatchNorm; otherwise reduce "
     "what goes into the buffer",
 )
-_VALUES = LikelyCause(
+_VALUES_DIFFER = LikelyCause(
     "each rank computed its own",
     "all_reduce or broadcast it, or derive it only from what all ranks share",
 )
-_PARAMETERS = LikelyCause(
+_PARAMETERS_DIFFER = LikelyCause(
     "the replicas started apart, took a step on gradients that were not reduced, or were "
     "changed on some ranks only",
     "wrap the model in DDP and call the wrapper; load, initialise and step on every rank alike",
 )
-_SETTINGS = "give the optimizer the same settings everywhere, and a scheduler a reduced metric"
-_STATE = (
+_SETTINGS_REMEDY = (
+    "give the optimizer the same settings everywhere, and a scheduler a reduced metric"
+)
+_STATE_REMEDY = (
     "step, and load the optimizer's state, on every rank; uneven inputs under join() also leave "
     "it different"
 )
@@ -48,45 +49,59 @@ def assert_in_sync(
     """Fail unless `obj` is equal on all ranks. Every rank must call it.
 
     `obj` is a module, an optimizer, a tensor, anything with a `state_dict()`, or any nesting of
-    these and plain values. `ignore` takes patterns of names, such as "head.*". Replicas are equal
-    to the bit in every dtype, so there is no tolerance unless `rtol` or `atol` gives one.
+    these and plain values. `ignore` takes patterns of names, such as "head.*". Correct replicas are
+    bitwise equal in every dtype, so there is no tolerance unless `rtol` or `atol` gives one.
     """
     __tracebackhide__ = True
-    peers = Peers.of("assert_in_sync", group)
-    require_tolerance("assert_in_sync: rtol", rtol)
-    require_tolerance("assert_in_sync: atol", atol)
+    peers = Peers.of(_CHECK, group)
+    require_tolerance(f"{_CHECK}: rtol", rtol)
+    require_tolerance(f"{_CHECK}: atol", atol)
     kinds: list[EntryKind] = ["parameter", "optimizer state", "optimizer setting", "value"]
-    kinds += ["gradient"] if gradients else []
-    kinds += ["buffer"] if buffers else []
-    leaves = without_ignored(state_entries(obj, kinds, replicated_only=True), ignore)
-    if len(leaves) == 1 and leaves[0].value is obj and repr(obj) == object.__repr__(obj):
-        leaves = []  # An object that shows nothing of itself would equal any other.
-    comparison = Comparison(peers, leaves, rtol, atol)
+    if gradients:
+        kinds.append("gradient")
+    if buffers:
+        kinds.append("buffer")
+    entries = without_ignored(state_entries(obj, kinds, replicated_only=True), ignore)
+    if len(entries) == 1 and entries[0].value is obj and repr(obj) == object.__repr__(obj):
+        # Only its default repr could be compared, and that is equal for any two instances.
+        entries = []
+    comparison = RankComparison(peers, entries, rtol, atol)
     if comparison.is_empty:
         raise ValueError(
-            f"assert_in_sync found nothing to compare in this {type(obj).__name__}; pass a module "
+            f"{_CHECK} found nothing to compare in this {type(obj).__name__}; pass a module "
             "with parameters (or buffers=True), an optimizer or tensors, and check `ignore`"
         )
-    if difference := comparison.first():
-        cause = _cause(difference, comparison)
-        details = disagreeing(difference), comparison.tally(difference.kind)
-        raise failure(f"ranks are out of sync: {difference}", cause, *details)
+    if difference := comparison.first_difference():
+        raise failure(
+            f"ranks are out of sync: {difference}",
+            _likely_cause(difference, comparison),
+            _describe_all_ranks(difference),
+            comparison.describe_extent(difference.kind),
+        )
 
 
-def _cause(difference: Difference, comparison: Comparison) -> LikelyCause:
+def _likely_cause(difference: RankDifference, comparison: RankComparison) -> LikelyCause:
     __tracebackhide__ = True
     if difference.kind == "buffer":
-        return difference.symptom or _BUFFERS
+        return difference.evident_cause or _BUFFERS_DIFFER
     if difference.kind == "value":
-        return difference.symptom or _VALUES
+        return difference.evident_cause or _VALUES_DIFFER
     if difference.kind == "gradient":
-        return difference.symptom or comparison.unreduced()
+        return comparison.explain_gradients(difference)
     if difference.kind == "parameter" and difference.structural:
-        return difference.symptom or _PARAMETERS
-    if gradient := comparison.first("gradient"):
-        return gradient.symptom or comparison.unreduced()
-    if setting := comparison.first("optimizer setting"):
-        return LikelyCause(str(setting), _SETTINGS)
-    if state := comparison.first("optimizer state"):
-        return LikelyCause(f"the optimizers have different histories: {state}", _STATE)
-    return difference.symptom or _PARAMETERS
+        return difference.evident_cause or _PARAMETERS_DIFFER
+    # A parameter or the optimizer differs. Look for a difference in what goes into an update.
+    if gradient := comparison.first_difference("gradient"):
+        return comparison.explain_gradients(gradient)
+    if setting := comparison.first_difference("optimizer setting"):
+        return LikelyCause(str(setting), _SETTINGS_REMEDY)
+    if state := comparison.first_difference("optimizer state"):
+        return LikelyCause(f"the optimizers have different histories: {state}", _STATE_REMEDY)
+    return difference.evident_cause or _PARAMETERS_DIFFER
+
+
+def _describe_all_ranks(difference: RankDifference) -> str:
+    """Say which ranks hold each value, if there are more values than the headline's two."""
+    if len(difference.ranks_by_value) <= 2:
+        return ""
+    return f"They disagree as {' | '.join(map(name_ranks, difference.ranks_by_value))}."
