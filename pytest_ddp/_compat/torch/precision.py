@@ -1,4 +1,4 @@
-"""Finding the coarsest arithmetic that some code uses, by watching its operators."""
+"""Finding the floating-point dtypes that some code computes in, by intercepting its operators."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,14 +9,22 @@ from torch.utils._pytree import tree_leaves
 
 
 def dtypes_used(action: Callable[[], object]) -> set[torch.dtype]:
-    """It sees through autocast, FSDP's policies and DDP's hooks. TF32 counts as float16."""
-    watcher = _Watcher()
-    with torch.compiler.set_stance("force_eager"), watcher:
+    """Run `action`, and return the floating-point dtypes of all its operators' results.
+
+    That includes the casts of autocast, FSDP's mixed precision and DDP's communication hooks.
+    TF32 counts as float16, which has as many bits of mantissa.
+    """
+    recorder = _DtypeRecorder()
+    # Compiled code runs eagerly, since a fused kernel would not show its operators.
+    with torch.compiler.set_stance("force_eager"), recorder:
         action()
-    return watcher.dtypes
+    return recorder.dtypes
 
 
-class _Watcher(TorchDispatchMode):
+class _DtypeRecorder(TorchDispatchMode):
+    """A dispatch mode that runs each operator unchanged, and records the dtypes of its results."""
+
+    #: Without this, torch refuses to run operators such as `torch.cond` under the mode.
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
@@ -33,6 +41,7 @@ class _Watcher(TorchDispatchMode):
 
 
 def _allows_tf32(operator: str) -> bool:
+    """Tell whether torch's settings let this CUDA operator compute float32 values in TF32."""
     backends: Any = torch.backends
     if "convolution" in operator:
         return bool(backends.cudnn.conv.fp32_precision == "tf32")

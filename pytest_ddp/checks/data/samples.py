@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, Sampler, Subset
 
 from pytest_ddp._common.text import first_line
-from pytest_ddp.checks.single_rank_world import world_of_one
+from pytest_ddp.checks.single_rank_world import single_rank_world
 from pytest_ddp.checks.support import batches
 from pytest_ddp.checks.support.digests import digest_tensor
 from pytest_ddp.checks.support.failures import LikelyCause, failure
@@ -174,7 +174,7 @@ def _by_content(peers: Peers, loader: Any, dataset: Iterable[Any] | None) -> Epo
     steps = peers.gather([identify(samples) for samples in _steps(loader)])
     whole = None if dataset is None else peers.broadcast(identify(_bounded(dataset)))
     if whole is None and isinstance(getattr(loader, "dataset", None), IterableDataset):
-        with world_of_one():
+        with single_rank_world():
             alone = identify(_bounded(loader.dataset))
         whole = alone if _is_common(peers, sorted(map(str, alone))) and alone else None
     if whole is None:

@@ -1,7 +1,10 @@
-"""One of the two runs that `assert_matches_single_process` compares."""
+"""The user's model, as `assert_matches_single_process` builds, trains and inspects it."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,108 +12,149 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from pytest_ddp.checks.support import batches, tensors
+from pytest_ddp.checks.support.gaps import rms
 from pytest_ddp.checks.support.state_entries import (
+    EntryKind,
     StateEntry,
     named_modules,
     state_entries,
 )
 
+#: The user's `loss(model, batch)`.
 Loss = Callable[[Any, Any], Any]
 
 
 @dataclass(frozen=True)
-class Trainee:
-    #: What `wrap` returned.
+class ModelUnderTest:
+    """One instance of the user's model: a rank's replica, or the single-process reference."""
+
+    #: What `wrap` returned, which is what the loss receives.
     model: Any
-    #: The outermost module in it.
+    #: `model` if that is a module, and otherwise the module that was wrapped.
     module: nn.Module
     parameters: dict[str, Tensor]
-    #: Where the check has moved the model, and so must move the batch.
+    #: The GPU that the check moved the model to, if it did. The batch must then follow.
     moved_to: torch.device | None
 
     @classmethod
-    def build(cls, make_model: Callable[[], nn.Module], wrap: Callable[[Any], Any]) -> "Trainee":
+    def build(
+        cls, make_model: Callable[[], nn.Module], wrap: Callable[[Any], Any]
+    ) -> "ModelUnderTest":
+        """Build `wrap(make_model())`. Under NCCL, a model on the CPU moves to this rank's GPU."""
         __tracebackhide__ = True
         inner = make_model()
         if not isinstance(inner, nn.Module):
             raise TypeError(f"make_model must return a module, got a {type(inner).__name__}")
         device = None
         if dist.get_backend() == "nccl" and all(p.is_cpu for p in inner.parameters()):
-            inner.to(device := torch.device("cuda", torch.cuda.current_device()))
+            device = torch.device("cuda", torch.cuda.current_device())
+            inner.to(device)
         wrapped = wrap(inner)
         model = inner if wrapped is None else wrapped
         module = model if isinstance(model, nn.Module) else inner
-        # The names within the model hold also if the wrapper depends on the world size.
-        names = {id(leaf.value): leaf.name for leaf in state_entries(inner, ["parameter"])}
-        found = {
-            names.get(id(f.value), f.name): f.value for f in state_entries(module, ["parameter"])
+        # Names come from the inner model, since `wrap` may differ with the world size.
+        names = {id(entry.value): entry.name for entry in state_entries(inner, ["parameter"])}
+        parameters = {
+            names.get(id(entry.value), entry.name): entry.value
+            for entry in state_entries(module, ["parameter"])
         }
-        return cls(model, module, found, device)
+        return cls(model, module, parameters, device)
 
-    def leaves(self) -> list[StateEntry]:
+    def parameter_entries(self) -> list[StateEntry]:
         return [StateEntry("parameter", name, one) for name, one in self.parameters.items()]
 
-    def gradient_leaves(self) -> list[StateEntry]:
+    def gradient_entries(self) -> list[StateEntry]:
         return [StateEntry("gradient", name, one.grad) for name, one in self.parameters.items()]
 
     def backward(self, loss: Loss, batch: Any) -> None:
-        """A loss that has run its own backward passes may return None, or a detached value."""
+        """Replace the gradients by those of `loss` on `batch`.
+
+        A loss that has run its own backward passes may return None, or a detached value.
+        """
         __tracebackhide__ = True
         for parameter in self.parameters.values():
             parameter.grad = None
         if self.moved_to is not None:
-            batch = batches.map_columns(batch, self._move)
+            batch = batches.map_columns(batch, self._move_to_gpu)
         with torch.enable_grad():
             value = loss(self.model, batch)
         if isinstance(value, Tensor) and value.numel() == 1:
             if value.requires_grad:
                 value.backward()
         elif not isinstance(value, float | None):
-            got = (
-                tensors.dtype_and_shape(value)
-                if isinstance(value, Tensor)
-                else type(value).__name__
-            )
+            is_tensor = isinstance(value, Tensor)
+            got = tensors.dtype_and_shape(value) if is_tensor else type(value).__name__
             raise TypeError(f"loss(model, batch) must return a scalar tensor, got {got}")
 
     def gradients(self) -> dict[str, Tensor | None]:
-        """Whole ones. All ranks must call it, if the model is sharded."""
+        """Return each parameter's gradient, with shards gathered into whole tensors.
+
+        If the model is sharded, all ranks must call it.
+        """
         return {
             name: None if one.grad is None else tensors.full_copy(one.grad)
             for name, one in self.parameters.items()
         }
 
-    def descend(self, rate: float) -> None:
+    @contextmanager
+    def measuring_unreduced_gradients(self) -> Iterator[dict[str, float]]:
+        """Yield a dict that backward passes fill with the size of this rank's own gradients.
+
+        A size is the largest root mean square that was seen before the reduction over the ranks.
+        """
+        sizes: dict[str, float] = {}
+
+        def measure(name: str, gradient: Tensor | None) -> None:
+            if gradient is not None and math.isfinite(size := rms(tensors.local_copy(gradient))):
+                sizes[name] = max(sizes.get(name, 0.0), size)
+
+        with ExitStack() as hooks:
+            for name, parameter in self.parameters.items():
+                if parameter.requires_grad:
+                    hooks.enter_context(parameter.register_hook(partial(measure, name)))
+            yield sizes
+
+    def sgd_step(self, learning_rate: float) -> None:
         with torch.no_grad():
             for parameter in self.parameters.values():
                 if parameter.grad is not None:
-                    parameter.add_(parameter.grad, alpha=-rate)
+                    parameter.add_(parameter.grad, alpha=-learning_rate)
 
-    def copy_weights(self, source: "Trainee") -> None:
+    def perturb_weights(self, fraction: float) -> None:
+        """Change each trainable weight by about this fraction, in the same way on every rank."""
+        generator = torch.Generator().manual_seed(0)
+        for parameter in self.parameters.values():
+            if parameter.requires_grad:
+                noise = torch.randn(parameter.shape, generator=generator, device="cpu")
+                values = tensors.full_copy(parameter)
+                tensors.assign(parameter, (values * (1 + fraction * noise)).to(values.dtype))
+
+    def copy_weights_from(self, source: "ModelUnderTest") -> None:
         for name, parameter in self.parameters.items():
             tensors.assign(parameter, tensors.full_copy(source.parameters[name]))
 
-    def copy_buffers(self, source: "Trainee") -> None:
+    def copy_buffers_from(self, source: "ModelUnderTest") -> None:
         for own, given in zip(self.module.buffers(), source.module.buffers(), strict=False):
             if own.shape == given.shape and not torch.equal(own, given):
                 tensors.assign(own, tensors.full_copy(given))
 
-    def batch_norms(self) -> list[str]:
-        """The layers that normalise by the statistics of one rank's rows."""
+    def unsynced_batch_norms(self) -> list[str]:
+        """Name the layers that normalise by the statistics of one rank's rows."""
         return [
             name or type(layer).__name__
             for name, layer in named_modules(self.module)
-            if any("BatchNorm" in kind.__name__ for kind in type(layer).__mro__)
+            if any("BatchNorm" in base.__name__ for base in type(layer).__mro__)
             if not any(word in type(layer).__name__ for word in ("Sync", "Frozen"))
             if layer.training or getattr(layer, "running_mean", None) is None
         ]
 
-    def dropouts(self) -> list[str]:
+    def active_dropouts(self) -> list[str]:
+        """Name the dropout layers that are in training mode with a probability above zero."""
         return [
             name or type(layer).__name__
             for name, layer in named_modules(self.module)
             if "Drop" in type(layer).__name__ and layer.training and vars(layer).get("p", 1)
         ]
 
-    def _move(self, column: Any) -> Any:
+    def _move_to_gpu(self, column: Any) -> Any:
         return column.to(self.moved_to) if isinstance(column, Tensor) else column
