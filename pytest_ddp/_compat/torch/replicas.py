@@ -1,4 +1,4 @@
-"""Private parts of DistributedDataParallel, and of torch's other model wrappers."""
+"""Reading and patching private parts of DistributedDataParallel and of other model wrappers."""
 
 import functools
 import gc
@@ -13,38 +13,48 @@ from torch.nn.parallel import DistributedDataParallel
 
 T = TypeVar("T")
 
-#: Under these names a wrapper of torch's or Lightning's holds the user's module.
-_INNER = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module")
+#: The attributes in which torch.compile, the activation checkpoint wrapper, FSDP and Lightning
+#: keep the module that they wrap.
+_WRAPPER_ATTRIBUTES = (
+    "_orig_mod",
+    "_checkpoint_wrapped_module",
+    "_fsdp_wrapped_module",
+    "_forward_module",
+)
 
 
 def is_wrapper_attribute(parent: nn.Module, child: str) -> bool:
-    """Whether the name of this child only stands for a wrapper in the parameters' names."""
+    """Tell whether `parent` is a wrapper, and `child` the attribute that holds what it wraps."""
     data_parallel = isinstance(parent, DistributedDataParallel | nn.DataParallel)
-    return child in _INNER or (data_parallel and child == "module")
+    return child in _WRAPPER_ATTRIBUTES or (data_parallel and child == "module")
 
 
 def ignored_by_ddp(module: nn.Module) -> set[int]:
-    """The ids of the parameters and buffers that DDP was told to leave to each rank."""
+    """Return the ids of the parameters and buffers that DDP was told not to synchronize."""
     found = set()
     for owner in module.modules():
         if names := vars(owner).get("_ddp_params_and_buffers_to_ignore"):
             tensors: list[tuple[str, Tensor]] = [*owner.named_parameters(), *owner.named_buffers()]
-            # The reducer spells a top-level parameter with a leading dot.
+            # For its reducer, DDP names a parameter f"{module_name}.{param_name}", which gives
+            # a top-level one a leading dot.
             found |= {id(tensor) for name, tensor in tensors if {name, f".{name}"} & {*names}}
     return found
 
 
 def live(base: type[T]) -> list[T]:
-    """Every instance of a class in this process. It scans the heap, so it is slow."""
-    kinds: list[type] = [base]
-    for kind in kinds:
-        kinds.extend(kind.__subclasses__())
-    # An instance refers to its class. `isinstance` would run the code of lazy proxies.
-    return [found for found in gc.get_referrers(*kinds) if type(found) in kinds]
+    """Return every instance of `base` in this process. It scans the heap, so it is slow."""
+    classes: list[type] = [base]
+    for cls in classes:  # The list grows as the loop runs.
+        classes.extend(cls.__subclasses__())
+    # Each instance refers to its class. `isinstance` would run the code of lazy proxy objects.
+    return [found for found in gc.get_referrers(*classes) if type(found) in classes]
 
 
 def after_each_construction(notify: Callable[[DistributedDataParallel], None]) -> None:
-    """From now on, tell of each DDP model that is built, copied or unpickled."""
+    """From now on, call `notify` with each DDP model that is built, copied or unpickled.
+
+    torch has no hook for that, but both `__init__` and `__setstate__` call `_ddp_init_helper`.
+    """
     original = DistributedDataParallel._ddp_init_helper
 
     @functools.wraps(original)
@@ -56,7 +66,10 @@ def after_each_construction(notify: Callable[[DistributedDataParallel], None]) -
 
 
 def in_local_sgd_phase(model: DistributedDataParallel) -> bool:
-    """Whether the post-local-SGD hook has stopped reducing over the whole group."""
+    """Tell whether `post_localSGD_hook` has stopped reducing over the whole group.
+
+    From then on the replicas are meant to differ.
+    """
     states = [state for _, state in getattr(model, "_comm_hooks", ())]
     return any(
         state.iter >= state.start_localSGD_iter
@@ -66,12 +79,14 @@ def in_local_sgd_phase(model: DistributedDataParallel) -> bool:
 
 
 def fixed_buckets() -> AbstractContextManager[object]:
-    """Keep DDP from rearranging its buckets after the first step.
+    """Keep DDP's `Reducer._rebuild_buckets` from rearranging the buckets after the first step.
 
-    The arrangement decides the order in which three or more ranks add, and so the rounding.
+    The arrangement decides the order in which three or more ranks add, and so the rounding. A newly
+    built model would otherwise round its first step differently from one that has been training.
     """
 
     def check_only(reducer: Any) -> bool:
+        # The real method also raises if the last backward pass left a reduction unfinished.
         reducer._check_reducer_finalized()
         return False
 

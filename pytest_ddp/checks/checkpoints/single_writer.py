@@ -1,29 +1,46 @@
-"""Whether one rank alone writes to a place."""
+"""`assert_single_writer` checks that only one rank writes to a file or into a folder.
+
+Each rank records its own writes. The files' metadata before and after the block also shows which
+files changed, so a write that no rank recorded is noticed too.
+"""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch.distributed as dist
 
 from pytest_ddp._common.text import abbreviate_list, name_ranks
-from pytest_ddp._compat.file_writes import noting_writes
+from pytest_ddp._compat.file_writes import recording_writes
 from pytest_ddp.checks.support.failures import LikelyCause, failure
 from pytest_ddp.checks.support.peers import Peers
 
 _CHECK = "assert_single_writer"
-_GATE = "write on global rank 0 only (dist.get_rank() == 0), and let the others wait at a barrier"
-_NOBODY = LikelyCause(
+_USE_RANK_0 = (
+    "write on global rank 0 only (dist.get_rank() == 0), and let the others wait at a barrier"
+)
+_NO_WRITER = LikelyCause(
     "no rank passed the condition for writing, or the files went elsewhere",
     "check the path, and let global rank 0 write",
 )
-_UNSEEN = LikelyCause(
+_UNKNOWN_WRITER = LikelyCause(
     "native code or another process wrote it. The check sees Python's own file calls, "
     "torch.save and safetensors",
     "write through an open() file",
 )
+
+
+class _RankWrites(NamedTuple):
+    """What one rank saw during the block. Files are named as by `_names_under`."""
+
+    #: The files that this rank wrote.
+    written: set[str]
+    #: The files whose metadata changed, whoever wrote them.
+    changed: set[str]
+    local_rank: str | None
 
 
 @contextmanager
@@ -37,71 +54,94 @@ def assert_single_writer(
     """
     __tracebackhide__ = True
     root = Path(os.path.realpath(path))
-    before, already_open = _common_stamps(root, group), _open_for_writing()
-    with noting_writes() as written:
+    before, already_open = _metadata_between_barriers(root, group), _files_open_for_writing()
+    with recording_writes() as recorded:
         yield
-    changed = {name for name, _ in _common_stamps(root, group).items() - before.items()}
-    own = _names(written, root) | (_names(already_open, root) & changed)
-    gathered = Peers.of(_CHECK, group).gather((own, changed, os.environ.get("LOCAL_RANK")))
+    after = _metadata_between_barriers(root, group)
+    changed = {name for name in after if after[name] != before.get(name)}
+    # Writing to a file that was opened earlier is not recorded, so a change to it counts.
+    written = _names_under(root, recorded) | (_names_under(root, already_open) & changed)
+    own = _RankWrites(written, changed, os.environ.get("LOCAL_RANK"))
+    _judge(root, Peers.of(_CHECK, group).gather(own), per_file=per_file)
+
+
+def _judge(root: Path, by_rank: Mapping[int, _RankWrites], *, per_file: bool) -> None:
+    """Fail if there were several writers, an unknown one, or none."""
+    __tracebackhide__ = True
     writers: dict[str, list[int]] = {}
-    for rank, (names, _, _) in gathered.items():
-        for name in sorted(names):
+    for rank, writes in by_rank.items():
+        for name in sorted(writes.written):
             writers.setdefault(name, []).append(rank)
-    shared = [name for name, ranks in writers.items() if len(ranks) > 1]
-    ranks = writers[shared[0]] if shared else sorted({r for rs in writers.values() for r in rs})
-    if shared or (len(ranks) > 1 and not per_file):
-        listed = abbreviate_list(
-            [f"{_shown(n, root)} by {name_ranks(writers[n])}" for n in shared or writers]
-        )
-        cause = _cause(ranks, {rank: found[2] for rank, found in gathered.items()}, bool(shared))
-        raise failure(f"{name_ranks(ranks)} wrote to {root}: {listed}", cause)
-    unseen = sorted(
+    contested = [name for name, ranks in writers.items() if len(ranks) > 1]
+    if contested:
+        ranks = writers[contested[0]]
+    else:
+        ranks = sorted(rank for rank, writes in by_rank.items() if writes.written)
+    if contested or (len(ranks) > 1 and not per_file):
+        files = [f"{_within(root, n)} by {name_ranks(writers[n])}" for n in contested or writers]
+        cause = _explain_several_writers(ranks, by_rank, same_file=bool(contested))
+        raise failure(f"{name_ranks(ranks)} wrote to {root}: {abbreviate_list(files)}", cause)
+    changed = set().union(*(writes.changed for writes in by_rank.values()))
+    # A file is also accounted for if a rank renamed a folder that contains it.
+    unexplained = [
         name
-        for name in set().union(*(found[1] for found in gathered.values()))
-        if not any(Path(name).is_relative_to(known) for known in writers)
-    )
-    if unseen:
-        raise failure(f"cannot tell which rank wrote {abbreviate_list(unseen)} in {root}", _UNSEEN)
+        for name in sorted(changed)
+        if not any(Path(name).is_relative_to(written) for written in writers)
+    ]
+    if unexplained:
+        listed = abbreviate_list(unexplained)
+        raise failure(f"cannot tell which rank wrote {listed} in {root}", _UNKNOWN_WRITER)
     if not writers:
-        raise failure(f"no rank wrote to {root}", _NOBODY)
+        raise failure(f"no rank wrote to {root}", _NO_WRITER)
 
 
-def _cause(ranks: list[int], local_ranks: dict[int, str | None], same_file: bool) -> LikelyCause:
-    firsts = [rank for rank, local in local_ranks.items() if local == "0"]
-    if ranks == firsts:
-        return LikelyCause("each is local rank 0 of its node, so every node writes", _GATE)
+def _explain_several_writers(
+    ranks: list[int], by_rank: Mapping[int, _RankWrites], *, same_file: bool
+) -> LikelyCause:
+    if ranks == [rank for rank, writes in by_rank.items() if writes.local_rank == "0"]:
+        return LikelyCause("each is local rank 0 of its node, so every node writes", _USE_RANK_0)
     if same_file:
-        return LikelyCause("several ranks write one file at once, which can corrupt it", _GATE)
-    return LikelyCause(
-        "they write different files", f"{_GATE}; if that is meant, pass per_file=True"
-    )
+        text = "several ranks write one file at once, which can corrupt it"
+        return LikelyCause(text, _USE_RANK_0)
+    remedy = f"{_USE_RANK_0}; if that is meant, pass per_file=True"
+    return LikelyCause("they write different files", remedy)
 
 
-def _shown(name: str, root: Path) -> str:
+def _names_under(root: Path, paths: Iterable[str]) -> set[str]:
+    """Keep the paths at or under `root`, except lock files, and make them start at its name."""
+    candidates = (Path(path) for path in paths if not path.endswith(".lock"))
+    return {str(path.relative_to(root.parent)) for path in candidates if path.is_relative_to(root)}
+
+
+def _within(root: Path, name: str) -> str:
+    """Shorten a name from `_names_under` to the part inside the folder `root`."""
     return name.removeprefix(os.path.join(root.name, ""))
 
 
-def _names(paths: Iterable[str], root: Path) -> set[str]:
-    inside = (Path(path) for path in paths if not path.endswith(".lock"))
-    return {str(path.relative_to(root.parent)) for path in inside if path.is_relative_to(root)}
-
-
-def _open_for_writing() -> list[str]:
+def _files_open_for_writing() -> list[str]:
     return [
         file.path for file in psutil.Process().open_files() if getattr(file, "mode", "r") != "r"
     ]
 
 
-def _common_stamps(root: Path, group: dist.ProcessGroup | None) -> dict[str, tuple[int, int, int]]:
-    """Taken while no rank writes. The code in the block may be what makes the process group."""
+def _metadata_between_barriers(
+    root: Path, group: dist.ProcessGroup | None
+) -> dict[str, tuple[int, int, int]]:
+    """Return each file's inode, size and modification time, read while no rank is writing."""
     __tracebackhide__ = True
-    meet = Peers.of(_CHECK, group).gather if dist.is_initialized() else bool
-    meet(None)
-    found = {}
+    _barrier_if_initialized(group)
+    metadata = {}
     files = [os.path.join(folder, name) for folder, _, names in os.walk(root) for name in names]
-    for name in _names([str(root)] if root.is_file() else files, root):
+    for name in _names_under(root, [str(root)] if root.is_file() else files):
         with suppress(OSError):
             status = (root.parent / name).lstat()
-            found[name] = status.st_ino, status.st_size, status.st_mtime_ns
-    meet(None)
-    return found
+            metadata[name] = status.st_ino, status.st_size, status.st_mtime_ns
+    _barrier_if_initialized(group)
+    return metadata
+
+
+def _barrier_if_initialized(group: dist.ProcessGroup | None) -> None:
+    """Wait for all ranks, if there is a process group yet: the block may be what creates it."""
+    __tracebackhide__ = True
+    if dist.is_initialized():
+        Peers.of(_CHECK, group).barrier()
