@@ -1,4 +1,8 @@
-"""One-line checks for your own training code. Each raises AssertionError, with a remedy."""
+"""One-line checks for your own training code. Each raises AssertionError, with a remedy.
+
+`_HOMES` below gives the module of each check, which is the place to start reading it. `check_sync`
+is a marker argument rather than a function, and starts in `monitor`.
+"""
 
 from typing import TYPE_CHECKING
 

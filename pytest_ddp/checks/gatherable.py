@@ -1,15 +1,15 @@
-"""The `assert_gatherable` check."""
+"""`assert_gatherable` checks that DataParallel could merge a forward's outputs."""
 
 from typing import Any
 
 from pytest_ddp._common.arguments import require_count
 from pytest_ddp.strategies.outputs.gather_rules import find_faults
 
-_MOST_SHOWN = 10
+_MAX_FAULTS_SHOWN = 10
 
 
 def assert_gatherable(output: Any, *other_replicas: Any, batch_size: int | None = None) -> None:
-    """DataParallel's gather would neither raise on `output` nor corrupt it. Needs no GPU.
+    """Fail if DataParallel's gather would raise on `output` or corrupt it. It needs no GPU.
 
     `output` is what the plain module's forward returned. Give the outputs for other parts of the
     batch as well to find structures that depend on the data. Given the `batch_size` that
@@ -18,13 +18,14 @@ def assert_gatherable(output: Any, *other_replicas: Any, batch_size: int | None 
     __tracebackhide__ = True
     if batch_size is not None:
         require_count("batch_size", batch_size)
-    outputs = [output, *(other_replicas or [output])]
+    # An output on its own stands for two replicas that return the same.
+    outputs = [output, *other_replicas] if other_replicas else [output, output]
     faults = find_faults(outputs, lambda items: len(items) == batch_size)
     if not faults:
         return
     verb = "raise on" if any(fault.error for fault in faults) else "silently corrupt"
     lines = [f"DataParallel's gather would {verb} this output:"]
-    lines += [f"  {fault}" for fault in faults[:_MOST_SHOWN]]
-    if len(faults) > _MOST_SHOWN:
-        lines.append(f"  and {len(faults) - _MOST_SHOWN} more")
+    lines += [f"  {fault}" for fault in faults[:_MAX_FAULTS_SHOWN]]
+    if len(faults) > _MAX_FAULTS_SHOWN:
+        lines.append(f"  and {len(faults) - _MAX_FAULTS_SHOWN} more")
     raise AssertionError("\n".join(lines))

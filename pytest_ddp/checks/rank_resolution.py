@@ -1,4 +1,8 @@
-"""The `assert_resolves_rank` check."""
+"""`assert_resolves_rank` checks a function that reads the global rank from the environment.
+
+No process is started. The function is called here, once for each process of each launch, with
+`os.environ` set to what that process would have.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -6,20 +10,24 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from pytest_ddp._common.arguments import require_count
-from pytest_ddp._common.environment import without_launcher
+from pytest_ddp._common.environment import replace_environ, without_launcher
 from pytest_ddp._common.text import first_line, table
 from pytest_ddp.strategies.launchers.catalog import LAUNCHERS, select
 from pytest_ddp.strategies.launchers.environment import RankEnvironment, layouts, variants
 
-#: Enough for uneven and cyclic layouts to tell a rank from every other number.
+#: Every placement of up to this many ranks is tried. That is enough for the uneven and cyclic ones
+#: to tell the global rank from every other number in the environment.
 _MAX_WORLD_SIZE = 5
-#: Ranks of two digits, for code that compares or slices text.
-_LARGE = ((12,), (6, 6), (1,) * 12)
-_RANK_WORDS = ("RANK", "PROCID", "LOCALID", "NODEID")
+#: These have ranks of two digits, to catch code that compares or slices the text of a variable.
+_LARGE_PLACEMENTS = ((12,), (6, 6), (1,) * 12)
+#: The report shows the variables whose names end in one of these.
+_RANK_SUFFIXES = ("RANK", "PROCID", "LOCALID", "NODEID")
 
 
 @dataclass(frozen=True)
-class _Miss:
+class _Counterexample:
+    """A launch in which the function did not return the global rank in every process."""
+
     launch: RankEnvironment
     #: What the function returned or raised in each process.
     answers: list[object]
@@ -31,89 +39,93 @@ def assert_resolves_rank(
     *,
     max_nodes: int | None = None,
 ) -> None:
-    """`fn()`, which reads `os.environ`, returns the global rank in every process of a launch.
+    """Fail unless `fn()`, which reads `os.environ`, returns the global rank in every process.
 
-    By default that is every launch whose variables determine the rank. Named `launchers` are
-    tried on all their layouts. `fn` is called in this process, many times.
+    By default it tries every launch whose variables determine the rank. Launchers that are named in
+    `launchers` are tried on all placements of ranks. `fn` is called in this process, many times.
     """
     __tracebackhide__ = True
     if not callable(fn):
         raise TypeError(f"assert_resolves_rank takes a function, got {fn!r}; pass it uncalled")
     if max_nodes is not None:
         require_count("max_nodes", max_nodes)
-    names = select(launchers)
-    groups = [list(_launches(name, max_nodes, only_determined=launchers is None)) for name in names]
-    before = dict(os.environ)
+    counterexamples = []
+    original = dict(os.environ)
     try:
-        misses = [m for group in groups if (m := _first_miss(fn, group, without_launcher(before)))]
+        for name in select(launchers):
+            launches = _launches(name, max_nodes, only_determined=launchers is None)
+            if found := _first_counterexample(fn, launches, without_launcher(original)):
+                counterexamples.append(found)
     finally:
-        _become(before)
-    if misses:
-        raised = (answer for answer in misses[0].answers if isinstance(answer, BaseException))
-        raise AssertionError(_report(fn, misses)) from next(raised, None)
+        replace_environ(original)
+    if counterexamples:
+        errors = (one for one in counterexamples[0].answers if isinstance(one, BaseException))
+        raise AssertionError(_report(fn, counterexamples)) from next(errors, None)
 
 
 def _launches(name: str, max_nodes: int | None, only_determined: bool) -> Iterator[RankEnvironment]:
-    sizes = (*range(2, _MAX_WORLD_SIZE + 1), 1)
-    small = [counts for size in sizes for n in range(size) for counts in layouts(size, n + 1)]
-    for counts in (*small, *_LARGE):
-        if max_nodes is None or len(counts) <= max_nodes:
-            found = variants(name, counts)
-            yield from (one for one in found if one.determines_rank or not only_determined)
+    """Yield the launches to try for one launcher, those that make the clearest report first."""
+    small = [
+        placement
+        for world_size in (*range(2, _MAX_WORLD_SIZE + 1), 1)
+        for nodes in range(1, world_size + 1)
+        for placement in layouts(world_size, nodes)
+    ]
+    for placement in (*small, *_LARGE_PLACEMENTS):
+        if max_nodes is None or len(placement) <= max_nodes:
+            for launch in variants(name, placement):
+                if launch.determines_rank or not only_determined:
+                    yield launch
 
 
-def _first_miss(
-    fn: Callable[[], object], launches: list[RankEnvironment], base: dict[str, str]
-) -> _Miss | None:
+def _first_counterexample(
+    fn: Callable[[], object], launches: Iterable[RankEnvironment], base_environ: dict[str, str]
+) -> _Counterexample | None:
     for launch in launches:
-        answers = [_ask(fn, base | rank.env) for rank in launch.ranks]
+        answers = [_call_with_environ(fn, base_environ | process.env) for process in launch.ranks]
         if not all(_is_rank(answer, rank) for rank, answer in enumerate(answers)):
-            return _Miss(launch, answers)
+            return _Counterexample(launch, answers)
     return None
 
 
-def _is_rank(answer: object, rank: int) -> bool:
-    return isinstance(answer, Integral) and not isinstance(answer, bool) and int(answer) == rank
-
-
-def _ask(fn: Callable[[], object], environ: Mapping[str, str]) -> object:
-    _become(environ)
+def _call_with_environ(fn: Callable[[], object], environ: Mapping[str, str]) -> object:
+    """Return what `fn()` returns, or the exception that it raises."""
+    replace_environ(environ)
     try:
         return fn()
     except (Exception, SystemExit) as error:
         return error
 
 
-def _become(wanted: Mapping[str, str]) -> None:
-    """Touch only what differs: other threads may be reading the rest."""
-    current = dict(os.environ)
-    for name in current.keys() - wanted.keys():
-        del os.environ[name]
-    os.environ.update(wanted.items() - current.items())
+def _is_rank(answer: object, rank: int) -> bool:
+    return isinstance(answer, Integral) and not isinstance(answer, bool) and int(answer) == rank
 
 
-def _report(fn: Callable[[], object], misses: list[_Miss]) -> str:
-    first, others = misses[0], misses[1:]
+def _report(fn: Callable[[], object], counterexamples: list[_Counterexample]) -> str:
+    """Show the first counterexample in full, each other one in a line, and then a remedy."""
+    first, *others = counterexamples
     name, summary = getattr(fn, "__name__", repr(fn)), LAUNCHERS[first.launch.launcher].summary
-    lines = [f"{name}() is not the global rank under {summary}: {first.launch!r}"]
-    lines += ["", _processes(first), ""]
+    paragraphs = [
+        f"{name}() is not the global rank under {summary}: {first.launch!r}",
+        _table_of_processes(first),
+    ]
     if others:
-        rows = [(repr(miss.launch), _briefly(miss.answers)) for miss in others]
-        lines += [table(("Also wrong under", "Returned, in rank order"), rows), ""]
-    return "\n".join([*lines, _remedy(misses)])
+        rows = [(repr(other.launch), _list_answers(other.answers)) for other in others]
+        paragraphs.append(table(("Also wrong under", "Returned, in rank order"), rows))
+    return "\n\n".join([*paragraphs, _remedy(counterexamples)])
 
 
-def _processes(miss: _Miss) -> str:
+def _table_of_processes(counterexample: _Counterexample) -> str:
     rows = [
-        (
-            str(rank.rank),
-            str(rank.node_rank),
-            _show(answer),
-            " ".join(f"{k}={v}" for k, v in rank.env.items() if k.endswith(_RANK_WORDS)) or "none",
-        )
-        for rank, answer in zip(miss.launch.ranks, miss.answers, strict=True)
+        (str(process.rank), str(process.node_rank), _show(answer), _rank_variables(process.env))
+        for process, answer in zip(counterexample.launch.ranks, counterexample.answers, strict=True)
     ]
     return table(("Rank", "Node", "Returned", "Rank variables"), rows)
+
+
+def _rank_variables(environ: Mapping[str, str]) -> str:
+    shown = [f"{name}={value}" for name, value in environ.items() if name.endswith(_RANK_SUFFIXES)]
+    return " ".join(shown) or "none"
 
 
 def _show(answer: object) -> str:
@@ -121,14 +133,15 @@ def _show(answer: object) -> str:
     return first_line(shown, 60)
 
 
-def _briefly(answers: list[object]) -> str:
+def _list_answers(answers: list[object]) -> str:
     return ", ".join(
-        type(a).__name__ if isinstance(a, BaseException) else _show(a) for a in answers
+        type(one).__name__ if isinstance(one, BaseException) else _show(one) for one in answers
     )
 
 
-def _remedy(misses: list[_Miss]) -> str:
-    first = misses[0]
+def _remedy(counterexamples: list[_Counterexample]) -> str:
+    """Recognise the usual mistakes from the wrong answers."""
+    first = counterexamples[0]
     if not first.launch.determines_rank:
         return (
             "These variables do not determine the rank. Export RANK in each process, "
@@ -136,11 +149,13 @@ def _remedy(misses: list[_Miss]) -> str:
         )
     if first.answers == [str(rank) for rank in range(len(first.answers))]:
         return "It returns text, which never equals 0; convert it with int()."
-    if first.answers == [rank.local_rank for rank in first.launch.ranks]:
+    if first.answers == [process.local_rank for process in first.launch.ranks]:
         return "It returns the local rank, which is 0 once on every node. Read RANK first."
-    if all(m.answers == [first.answers[0]] * len(m.answers) for m in misses) and any(
-        miss.launch.launcher == "torchrun" for miss in misses
-    ):
+    is_constant = all(
+        one.answers == [first.answers[0]] * len(one.answers) for one in counterexamples
+    )
+    # A function that only lacks support for some launchers would still be right under torchrun.
+    if is_constant and any(one.launch.launcher == "torchrun" for one in counterexamples):
         return "It gave every process one answer. Read os.environ in the call, with no cache."
     return (
         "Ask the innermost launcher first: RANK; OMPI_COMM_WORLD_RANK, PMI_RANK or "

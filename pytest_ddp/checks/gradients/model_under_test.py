@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from pytest_ddp.checks.support import batches, tensors
 from pytest_ddp.checks.support.gaps import rms
 from pytest_ddp.checks.support.state_entries import (
-    EntryKind,
     StateEntry,
     named_modules,
     state_entries,
