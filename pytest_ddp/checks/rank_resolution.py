@@ -12,8 +12,9 @@ from numbers import Integral
 from pytest_ddp._common.arguments import require_count
 from pytest_ddp._common.environment import replace_environ, without_launcher
 from pytest_ddp._common.text import first_line, table
-from pytest_ddp.strategies.launchers.catalog import LAUNCHERS, select
-from pytest_ddp.strategies.launchers.environment import RankEnvironment, layouts, variants
+from pytest_ddp.strategies.launchers.catalog import LAUNCHERS, select_launchers
+from pytest_ddp.strategies.launchers.environment import RankEnvironment, launch_variants
+from pytest_ddp.strategies.launchers.placement import all_placements
 
 #: Every placement of up to this many ranks is tried. That is enough for the uneven and cyclic ones
 #: to tell the global rank from every other number in the environment.
@@ -52,7 +53,7 @@ def assert_resolves_rank(
     counterexamples = []
     original = dict(os.environ)
     try:
-        for name in select(launchers):
+        for name in select_launchers(launchers):
             launches = _launches(name, max_nodes, only_determined=launchers is None)
             if found := _first_counterexample(fn, launches, without_launcher(original)):
                 counterexamples.append(found)
@@ -69,11 +70,11 @@ def _launches(name: str, max_nodes: int | None, only_determined: bool) -> Iterat
         placement
         for world_size in (*range(2, _MAX_WORLD_SIZE + 1), 1)
         for nodes in range(1, world_size + 1)
-        for placement in layouts(world_size, nodes)
+        for placement in all_placements(world_size, nodes)
     ]
     for placement in (*small, *_LARGE_PLACEMENTS):
         if max_nodes is None or len(placement) <= max_nodes:
-            for launch in variants(name, placement):
+            for launch in launch_variants(name, placement):
                 if launch.determines_rank or not only_determined:
                     yield launch
 

@@ -1,35 +1,39 @@
-"""Hypothesis strategies. Each value builds the real thing and predicts what torch does with it."""
+"""Hypothesis strategies. Each value builds the real thing and predicts what torch does with it.
+
+Each strategy has a sub-package, in which `strategy` draws the values. `_HOMES` below gives the
+module of each exported name.
+"""
 
 from typing import TYPE_CHECKING
 
 from pytest_ddp._common.exports import lazily
 
 if TYPE_CHECKING:
-    from pytest_ddp.strategies.launchers.strategy import RankEnvironment as RankEnvironment
+    from pytest_ddp.strategies.launchers.environment import RankEnvironment as RankEnvironment
+    from pytest_ddp.strategies.launchers.resolver import resolve_rank as resolve_rank
     from pytest_ddp.strategies.launchers.strategy import rank_environments as rank_environments
-    from pytest_ddp.strategies.launchers.strategy import resolve_rank as resolve_rank
-    from pytest_ddp.strategies.layouts.strategy import CheckpointLayout as CheckpointLayout
+    from pytest_ddp.strategies.layouts.layout import CheckpointLayout as CheckpointLayout
     from pytest_ddp.strategies.layouts.strategy import checkpoint_layouts as checkpoint_layouts
     from pytest_ddp.strategies.outcome import Outcome as Outcome
-    from pytest_ddp.strategies.outputs.strategy import ReplicaOutputs as ReplicaOutputs
+    from pytest_ddp.strategies.outputs.replica_outputs import ReplicaOutputs as ReplicaOutputs
     from pytest_ddp.strategies.outputs.strategy import model_outputs as model_outputs
     from pytest_ddp.strategies.outputs.templates import ByReplica as ByReplica
     from pytest_ddp.strategies.outputs.templates import Container as Container
-    from pytest_ddp.strategies.saved.strategy import SavedCheckpoint as SavedCheckpoint
+    from pytest_ddp.strategies.saved.checkpoint import SavedCheckpoint as SavedCheckpoint
     from pytest_ddp.strategies.saved.strategy import saved_checkpoints as saved_checkpoints
 
 _HOMES = {
     "ByReplica": "outputs.templates",
-    "CheckpointLayout": "layouts.strategy",
+    "CheckpointLayout": "layouts.layout",
     "Container": "outputs.templates",
     "Outcome": "outcome",
-    "RankEnvironment": "launchers.strategy",
-    "ReplicaOutputs": "outputs.strategy",
-    "SavedCheckpoint": "saved.strategy",
+    "RankEnvironment": "launchers.environment",
+    "ReplicaOutputs": "outputs.replica_outputs",
+    "SavedCheckpoint": "saved.checkpoint",
     "checkpoint_layouts": "layouts.strategy",
     "model_outputs": "outputs.strategy",
     "rank_environments": "launchers.strategy",
-    "resolve_rank": "launchers.strategy",
+    "resolve_rank": "launchers.resolver",
     "saved_checkpoints": "saved.strategy",
 }
 __all__ = list(_HOMES)

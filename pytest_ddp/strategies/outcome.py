@@ -1,15 +1,16 @@
-"""What a drawn value says will happen."""
+"""The prediction that a drawn value makes about what torch will do with it."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from pytest_ddp.strategies.support.description import Kind
+OutcomeKind = Literal["correct", "error", "silently wrong"]
 
 
 @dataclass(frozen=True)
 class Outcome:
     """What torch does with a value, why, and what to do about it."""
 
-    kind: Kind
+    kind: OutcomeKind
     cause: str = ""
     remedy: str = ""
     #: If the kind is "error": the exception's type, and a piece of its text.
@@ -21,8 +22,10 @@ class Outcome:
         return f"{what}: {self.cause}; {self.remedy}" if self.cause else what
 
     def matches(self, error: BaseException) -> bool:
-        """Whether `error` is the predicted one."""
-        return isinstance(error, self.error or ()) and self.message in str(error)
+        """Tell whether `error` is the predicted exception."""
+        if self.error is None:
+            return False
+        return isinstance(error, self.error) and self.message in str(error)
 
 
 CORRECT = Outcome("correct")

@@ -13,7 +13,8 @@ from hypothesis import find, given, settings
 from pytest_ddp._common.environment import without_launcher
 from pytest_ddp.strategies import RankEnvironment, rank_environments, resolve_rank
 from pytest_ddp.strategies.launchers.catalog import LAUNCHERS
-from pytest_ddp.strategies.launchers.environment import layouts, variants
+from pytest_ddp.strategies.launchers.environment import launch_variants
+from pytest_ddp.strategies.launchers.placement import all_placements
 
 RECORDED = json.loads((Path(__file__).parents[1] / "data/launcher-environments.json").read_text())
 GENERATED = {
@@ -35,8 +36,8 @@ SMALL_LAUNCHES = [
     for name in LAUNCHERS
     for size in range(1, 5)
     for nodes in range(1, size + 1)
-    for counts in layouts(size, nodes)
-    for launch in variants(name, counts)
+    for placement in all_placements(size, nodes)
+    for launch in launch_variants(name, placement)
 ]
 
 
@@ -133,7 +134,7 @@ def test_every_launcher_is_drawn_and_shrinks_to_two_ranks(name):
     )
 
 
-def test_cyclic_and_uneven_layouts_break_the_usual_arithmetic():
+def test_cyclic_and_uneven_placements_break_the_usual_arithmetic():
     def miscounts(launch):
         size = launch.ranks_per_node
         return any(r.node_rank * size[r.node_rank] + r.local_rank != r.rank for r in launch.ranks)

@@ -1,193 +1,101 @@
-"""The launchers, each with its variables and the layouts that it can start."""
+"""The table of launchers, each with its variables and the placements that it can start."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from pytest_ddp._common.arguments import require_choice
-from pytest_ddp.strategies.launchers import slurm
-from pytest_ddp.strategies.launchers.placement import Place
-from pytest_ddp.strategies.launchers.slurm import Variables
-
-# Loopback on every layout, so that code which acts on these reaches no other host.
-_RENDEZVOUS = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500}
-
-
-def _nothing(process: Place) -> Variables:
-    return {}
-
-
-def _torchrun(process: Place) -> Variables:
-    return {
-        **_RENDEZVOUS,
-        **dict.fromkeys(("RANK", "ROLE_RANK"), process.rank),
-        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), process.world_size),
-        **({"OMP_NUM_THREADS": 1} if process.local_size > 1 else {}),
-        "LOCAL_RANK": process.local_rank,
-        "LOCAL_WORLD_SIZE": process.local_size,
-        "GROUP_RANK": process.node_rank,
-        "GROUP_WORLD_SIZE": len(process.nodes),
-        "ROLE_NAME": "default",
-        "TORCHELASTIC_MAX_RESTARTS": 0,
-        "TORCHELASTIC_RESTART_COUNT": 0,
-        "TORCHELASTIC_RUN_ID": "none",
-        "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
-        "TORCHELASTIC_USE_AGENT_STORE": True,
-    }
-
-
-def _openmpi(process: Place) -> Variables:
-    return {
-        **dict.fromkeys(("OMPI_COMM_WORLD_RANK", "PMIX_RANK"), process.rank),
-        **dict.fromkeys(("OMPI_COMM_WORLD_SIZE", "OMPI_UNIVERSE_SIZE"), process.world_size),
-        "OMPI_COMM_WORLD_LOCAL_RANK": process.local_rank,
-        "OMPI_COMM_WORLD_LOCAL_SIZE": process.local_size,
-        # Despite its name, a position within the node.
-        "OMPI_COMM_WORLD_NODE_RANK": process.local_rank,
-        "OMPI_COMMAND": "python",
-    }
-
-
-def _hydra(process: Place) -> Variables:
-    return {
-        "PMI_RANK": process.rank,
-        "PMI_SIZE": process.world_size,
-        "MPI_LOCALRANKID": process.local_rank,
-        "MPI_LOCALNRANKS": process.local_size,
-    }
-
-
-def _jsrun(process: Place) -> Variables:
-    return {
-        "JSM_NAMESPACE_RANK": process.rank,
-        "JSM_NAMESPACE_SIZE": process.world_size,
-        "JSM_NAMESPACE_LOCAL_RANK": process.local_rank,
-        "JSM_NAMESPACE_LOCAL_SIZE": process.local_size,
-        "LSB_JOBID": 1000,
-    }
-
-
-def _kubeflow(process: Place) -> Variables:
-    return {**_RENDEZVOUS, "RANK": process.node_rank, "WORLD_SIZE": len(process.nodes)}
-
-
-def _deepspeed(process: Place) -> Variables:
-    return {
-        **_RENDEZVOUS,
-        "RANK": process.rank,
-        "WORLD_SIZE": process.world_size,
-        "LOCAL_RANK": process.local_rank,
-        "LOCAL_SIZE": process.local_size,
-        "CROSS_RANK": process.node_rank,
-        "CROSS_SIZE": len(process.nodes),
-    }
-
-
-def _lightning_nodes(process: Place) -> Variables:
-    """What the user exports for Lightning on each of several nodes."""
-    exported = {**_RENDEZVOUS, "NODE_RANK": process.node_rank, "WORLD_SIZE": process.world_size}
-    return exported if len(process.nodes) > 1 else {}
-
-
-def _lightning(process: Place) -> Variables:
-    return {
-        **_RENDEZVOUS,
-        "NODE_RANK": process.node_rank,
-        "LOCAL_RANK": process.local_rank,
-        "WORLD_SIZE": process.world_size,
-    }
-
-
-def _batch_tasks(process: Place) -> Variables:
-    asked = {"SLURM_NTASKS_PER_NODE": process.local_size} if process.local_size > 1 else {}
-    return {**slurm.batch_script(process.counts), **asked}
+from pytest_ddp.strategies.launchers import slurm, variables
+from pytest_ddp.strategies.launchers.placement import (
+    ANY,
+    EVEN,
+    ONE_NODE,
+    ONE_PER_NODE,
+    ONE_RANK,
+    PlacementRule,
+    ProcessPosition,
+)
+from pytest_ddp.strategies.launchers.variables import Variables
 
 
 @dataclass(frozen=True)
-class Shape:
-    """A limit on the number of ranks on each node."""
+class LauncherSpec:
+    """What is known about one launcher, or about one launcher nested in another."""
 
-    words: str
-    allows: Callable[[tuple[int, ...]], bool]
-
-
-ANY = Shape("any layout", lambda counts: True)
-EVEN = Shape("the same number of ranks on every node", lambda counts: len(set(counts)) == 1)
-ONE_NODE = Shape("one node", lambda counts: len(counts) == 1)
-ONE_PER_NODE = Shape("one rank on each node", lambda counts: set(counts) == {1})
-ONE_RANK = Shape("one rank", lambda counts: counts == (1,))
-
-
-@dataclass(frozen=True)
-class Launcher:
+    #: The words by which a report refers to it.
     summary: str
-    #: What the innermost launcher sets.
-    own: Callable[[Place], Variables]
-    #: What the process inherits from around that launcher.
-    outer: Callable[[Place], Variables] = _nothing
-    starts: Shape = ANY
-    #: Where the variables alone give every process its global rank.
-    determined_on: Shape = ANY
+    #: The variables that the innermost launcher sets.
+    own_variables: Callable[[ProcessPosition], Variables]
+    #: The variables that the process inherits from around that launcher.
+    inherited_variables: Callable[[ProcessPosition], Variables] = variables.nothing
+    #: The placements that it can start.
+    can_start: PlacementRule = ANY
+    #: The placements on which the variables alone give every process its global rank.
+    determines_rank_on: PlacementRule = ANY
+    #: Whether it can deal the ranks to the nodes in turn.
     can_cycle: bool = False
-    #: The first process of a node is the launcher itself.
+    #: Whether the first process of each node is the launcher itself.
     self_launching: bool = False
 
 
-#: Simplest first: drawn values shrink towards the top.
+#: The simplest come first, because drawn values shrink towards the top.
 LAUNCHERS = {
-    "torchrun": Launcher("torchrun", _torchrun),
-    "srun": Launcher("srun, one task per rank", slurm.srun, can_cycle=True),
-    "openmpi": Launcher("Open MPI's mpirun", _openmpi, can_cycle=True),
-    "hydra": Launcher("MPICH's mpiexec", _hydra, can_cycle=True),
-    "jsrun": Launcher("LSF's jsrun", _jsrun),
-    "deepspeed": Launcher("DeepSpeed's launcher", _deepspeed),
-    "kubeflow": Launcher("a Kubeflow PyTorchJob", _kubeflow, starts=ONE_PER_NODE),
-    "lightning": Launcher(
+    "torchrun": LauncherSpec("torchrun", variables.torchrun),
+    "srun": LauncherSpec("srun, one task per rank", slurm.srun, can_cycle=True),
+    "openmpi": LauncherSpec("Open MPI's mpirun", variables.openmpi, can_cycle=True),
+    "hydra": LauncherSpec("MPICH's mpiexec", variables.hydra, can_cycle=True),
+    "jsrun": LauncherSpec("LSF's jsrun", variables.jsrun),
+    "deepspeed": LauncherSpec("DeepSpeed's launcher", variables.deepspeed),
+    "kubeflow": LauncherSpec("a Kubeflow PyTorchJob", variables.kubeflow, can_start=ONE_PER_NODE),
+    "lightning": LauncherSpec(
         "Lightning's own launcher",
-        _lightning,
-        _lightning_nodes,
-        starts=EVEN,
-        determined_on=ONE_NODE,
+        variables.lightning,
+        variables.exported_for_lightning,
+        can_start=EVEN,
+        determines_rank_on=ONE_NODE,
         self_launching=True,
     ),
-    "sbatch-lightning": Launcher(
+    "sbatch-lightning": LauncherSpec(
         "a batch script in which Lightning starts its own children",
-        _lightning,
+        variables.lightning,
         lambda process: slurm.batch_script_with_cpus(process.local_size),
-        starts=ONE_NODE,
+        can_start=ONE_NODE,
         self_launching=True,
     ),
-    "sbatch-torchrun": Launcher(
+    "sbatch-torchrun": LauncherSpec(
         "torchrun in a batch script",
-        _torchrun,
+        variables.torchrun,
         lambda process: slurm.batch_script([1]),
-        starts=ONE_NODE,
+        can_start=ONE_NODE,
     ),
-    "srun-torchrun": Launcher("torchrun under srun", _torchrun, slurm.srun_per_node),
-    "sbatch-openmpi": Launcher(
-        "Open MPI's mpirun in a batch script", _openmpi, slurm.under_mpirun, can_cycle=True
+    "srun-torchrun": LauncherSpec("torchrun under srun", variables.torchrun, slurm.srun_per_node),
+    "sbatch-openmpi": LauncherSpec(
+        "Open MPI's mpirun in a batch script", variables.openmpi, slurm.under_mpirun, can_cycle=True
     ),
-    "spawn": Launcher(
-        "torch.multiprocessing.spawn", _nothing, starts=ONE_NODE, determined_on=ONE_RANK
+    "spawn": LauncherSpec(
+        "torch.multiprocessing.spawn",
+        variables.nothing,
+        can_start=ONE_NODE,
+        determines_rank_on=ONE_RANK,
     ),
-    "sbatch-spawn": Launcher(
+    "sbatch-spawn": LauncherSpec(
         "torch.multiprocessing.spawn in a batch script",
-        _nothing,
-        _batch_tasks,
-        starts=ONE_NODE,
-        determined_on=ONE_RANK,
+        variables.nothing,
+        slurm.batch_script_with_tasks,
+        can_start=ONE_NODE,
+        determines_rank_on=ONE_RANK,
     ),
-    "kubeflow-spawn": Launcher(
+    "kubeflow-spawn": LauncherSpec(
         "torch.multiprocessing.spawn in each Kubeflow pod",
-        _nothing,
-        _kubeflow,
-        starts=EVEN,
-        determined_on=ONE_PER_NODE,
+        variables.nothing,
+        variables.kubeflow,
+        can_start=EVEN,
+        determines_rank_on=ONE_PER_NODE,
     ),
 }
 
 
-def select(launchers: str | Iterable[str] | None) -> list[str]:
-    """The names that a `launchers=` argument stands for, in the catalog's order."""
+def select_launchers(launchers: str | Iterable[str] | None) -> list[str]:
+    """Validate a `launchers=` argument, and return its names in the order of the table."""
     if launchers is None:
         return list(LAUNCHERS)
     is_list = isinstance(launchers, Iterable) and not isinstance(launchers, str)

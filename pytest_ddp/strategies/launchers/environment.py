@@ -1,17 +1,18 @@
-"""A launch, described by its launcher and its layout."""
+"""`RankEnvironment` describes a launch by its launcher and the number of ranks on each node."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from pytest_ddp._common.arguments import require_choice, require_count, require_flags
 from pytest_ddp.strategies.launchers.catalog import LAUNCHERS
-from pytest_ddp.strategies.launchers.placement import Place, place
-from pytest_ddp.strategies.support.description import Description, Kind
+from pytest_ddp.strategies.launchers.placement import Placement, ProcessPosition, positions_in
+from pytest_ddp.strategies.outcome import OutcomeKind
+from pytest_ddp.strategies.support.description import Description
 
 
 @dataclass(frozen=True)
 class LaunchedRank:
-    """Who a process truly is, and the variables that its launcher gives it."""
+    """The true ranks of one process, and the variables that its launcher gives it."""
 
     rank: int
     local_rank: int
@@ -45,14 +46,15 @@ class RankEnvironment(Description):
         before_launch: bool = False,
     ) -> None:
         several = isinstance(ranks_per_node, list | tuple)
+        # Through `vars`, because the dataclass is frozen.
         vars(self).update(
             launcher=launcher,
             ranks_per_node=tuple(ranks_per_node) if several else (ranks_per_node,),  # type: ignore[arg-type]
             cyclic=cyclic,
             before_launch=before_launch,
         )
-        self._check_arguments()
-        self._check_launcher_can()
+        self._require_valid_arguments()
+        self._require_launcher_support()
 
     @property
     def world_size(self) -> int:
@@ -63,29 +65,32 @@ class RankEnvironment(Description):
         """The processes, in order of their true global rank."""
         return tuple(
             LaunchedRank(process.rank, process.local_rank, process.node_rank, self._env(process))
-            for process in place(self.ranks_per_node, cyclic=self.cyclic)
+            for process in positions_in(self.ranks_per_node, cyclic=self.cyclic)
         )
 
     @property
     def determines_rank(self) -> bool:
         """Whether every process can read its global rank from its variables alone."""
-        return LAUNCHERS[self.launcher].determined_on.allows(self.ranks_per_node)
+        return LAUNCHERS[self.launcher].determines_rank_on.allows(self.ranks_per_node)
 
     @property
-    def env_init(self) -> Kind:
+    def env_init(self) -> OutcomeKind:
         """What `init_process_group` makes of these variables, given no rank or world size."""
         seen = [(rank.env.get("RANK"), rank.env.get("WORLD_SIZE")) for rank in self.ranks]
         if any(None in pair for pair in seen):
             return "error"
-        true = [(str(rank), str(self.world_size)) for rank in range(self.world_size)]
-        return "correct" if seen == true else "silently wrong"
+        right = [(str(rank), str(self.world_size)) for rank in range(self.world_size)]
+        return "correct" if seen == right else "silently wrong"
 
-    def _env(self, process: Place) -> dict[str, str]:
+    def _env(self, process: ProcessPosition) -> dict[str, str]:
         launcher = LAUNCHERS[self.launcher]
-        own = {} if self.before_launch and process.local_rank == 0 else launcher.own(process)
-        return {name: str(value) for name, value in sorted((launcher.outer(process) | own).items())}
+        variables = launcher.inherited_variables(process)
+        has_yet_to_launch = self.before_launch and process.local_rank == 0
+        if not has_yet_to_launch:
+            variables = variables | launcher.own_variables(process)
+        return {name: str(value) for name, value in sorted(variables.items())}
 
-    def _check_arguments(self) -> None:
+    def _require_valid_arguments(self) -> None:
         require_choice("launcher", self.launcher, LAUNCHERS)
         require_flags(self, "cyclic", "before_launch")
         if not self.ranks_per_node:
@@ -93,11 +98,11 @@ class RankEnvironment(Description):
         for count in self.ranks_per_node:
             require_count("the number of ranks on a node", count)
 
-    def _check_launcher_can(self) -> None:
+    def _require_launcher_support(self) -> None:
         launcher = LAUNCHERS[self.launcher]
-        if not launcher.starts.allows(self.ranks_per_node):
+        if not launcher.can_start.allows(self.ranks_per_node):
             raise ValueError(
-                f"{self.launcher!r} needs {launcher.starts.words}, "
+                f"{self.launcher!r} needs {launcher.can_start.description}, "
                 f"got ranks_per_node={self.ranks_per_node}"
             )
         for option, ability in (("cyclic", "can_cycle"), ("before_launch", "self_launching")):
@@ -106,23 +111,15 @@ class RankEnvironment(Description):
                 raise ValueError(f"{option}=True is for {able}; not for {self.launcher!r}")
 
 
-def layouts(world_size: int, nodes: int) -> Iterator[tuple[int, ...]]:
-    """Every way to put `world_size` ranks on `nodes` nodes, leaving none empty."""
-    if nodes == 1:
-        yield (world_size,)
-        return
-    for first in range(world_size - nodes + 1, 0, -1):
-        yield from ((first, *rest) for rest in layouts(world_size - first, nodes - 1))
-
-
-def variants(name: str, counts: tuple[int, ...]) -> list[RankEnvironment]:
-    """The launches of one layout by one launcher; none if it cannot start that layout."""
+def launch_variants(name: str, placement: Placement) -> list[RankEnvironment]:
+    """List the distinct launches of one placement by one launcher; none if it cannot start it."""
     launcher = LAUNCHERS[name]
-    if not launcher.starts.allows(counts):
+    if not launcher.can_start.allows(placement):
         return []
-    found = [RankEnvironment(name, counts)]
-    if launcher.can_cycle and max(counts[:-1], default=1) > 1:
-        found.append(RankEnvironment(name, counts, cyclic=True))
+    found = [RankEnvironment(name, placement)]
+    # A cyclic launch differs only if some node before the last has several ranks.
+    if launcher.can_cycle and max(placement[:-1], default=1) > 1:
+        found.append(RankEnvironment(name, placement, cyclic=True))
     if launcher.self_launching:
-        found.append(RankEnvironment(name, counts, before_launch=True))
+        found.append(RankEnvironment(name, placement, before_launch=True))
     return found

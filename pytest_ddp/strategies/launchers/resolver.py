@@ -13,33 +13,34 @@ _MPI_RANKS = (
 
 
 def resolve_rank(environ: Mapping[str, str] | None = None) -> int:
-    """The global rank according to `environ` (by default `os.environ`); 0 with no launcher.
+    """Return the global rank according to `environ`, or `os.environ`. With no launcher it is 0.
 
     Raises LookupError where the variables show several nodes but no global rank.
     """
     environ = os.environ if environ is None else environ
     if environ.get("RANK"):
-        return _number(environ, "RANK")
+        return _read_number(environ, "RANK")
     for name in _MPI_RANKS:
         if environ.get(name):
-            return _number(environ, name)
+            return _read_number(environ, name)
     if environ.get("SLURM_PROCID") and _is_one_of_several_tasks(environ):
-        return _number(environ, "SLURM_PROCID")
-    if _number(environ, "NODE_RANK"):
+        return _read_number(environ, "SLURM_PROCID")
+    if _read_number(environ, "NODE_RANK"):
         raise LookupError(
             f"NODE_RANK={environ['NODE_RANK']} gives no global rank without the number of "
             "processes on each earlier node; export RANK"
         )
-    return _number(environ, "LOCAL_RANK" if environ.get("LOCAL_RANK") else "SLURM_PROCID")
+    return _read_number(environ, "LOCAL_RANK" if environ.get("LOCAL_RANK") else "SLURM_PROCID")
 
 
 def _is_one_of_several_tasks(environ: Mapping[str, str]) -> bool:
-    """Whether srun started this process itself, rather than a parent that numbers its children."""
-    tasks = _number(environ, "SLURM_STEP_NUM_TASKS")
-    return tasks > 1 and _number(environ, "WORLD_SIZE") in (0, tasks)
+    """Tell whether srun started this process itself, and not a parent that numbers its children."""
+    tasks = _read_number(environ, "SLURM_STEP_NUM_TASKS")
+    return tasks > 1 and _read_number(environ, "WORLD_SIZE") in (0, tasks)
 
 
-def _number(environ: Mapping[str, str], name: str) -> int:
+def _read_number(environ: Mapping[str, str], name: str) -> int:
+    """Read a variable as a whole number. One that is unset or empty counts as 0."""
     value = environ.get(name) or "0"
     if not value.isdecimal():
         raise ValueError(f"{name}={value!r} is not a whole number; correct it or unset it")

@@ -1,67 +1,70 @@
-"""What DDP does with a `CheckpointLayout`. The first rule that applies decides.
+"""Predicting what DDP does with a `CheckpointLayout`.
 
 A reentrant checkpoint hides its block from the forward graph, and runs a backward pass of its
 own. DDP expects each parameter's hook to fire once per step, and is done when all have fired.
 """
 
-from typing import TYPE_CHECKING
-
+from pytest_ddp.strategies.layouts.fields import LayoutFields
 from pytest_ddp.strategies.outcome import CORRECT, Outcome
 
-if TYPE_CHECKING:
-    from pytest_ddp.strategies.layouts.strategy import CheckpointLayout
+_USE_NON_REENTRANT = "pass use_reentrant=False"
+_USE_NON_REENTRANT_OR_STATIC = f"{_USE_NON_REENTRANT}, or static_graph=True"
+_READY_TWICE_MESSAGE = "Expected to mark a variable ready only once"
+_NO_GRADIENT_FOR_BLOCK = "a reentrant checkpoint whose input needs no gradient gives its block none"
 
-_NON_REENTRANT = "pass use_reentrant=False"
-_OR_STATIC = f"{_NON_REENTRANT}, or static_graph=True"
-_TWICE = "Expected to mark a variable ready only once"
-_CUT_OFF = "a reentrant checkpoint whose input needs no gradient gives its block none"
-
-_NO_FIRST_STEP = Outcome(
+_STATIC_GRAPH_UNDER_NO_SYNC = Outcome(
     "error",
     "static_graph reduces after the first backward pass, even under no_sync",
     "synchronize the first backward pass",
     RuntimeError,
     "expect_autograd_hooks_",
 )
-_LOST = Outcome("silently wrong", _CUT_OFF, _NON_REENTRANT)
-_UNFINISHED = Outcome(
-    "error", _CUT_OFF, _NON_REENTRANT, RuntimeError, "Expected to have finished reduction"
+_GRADIENT_LOST = Outcome("silently wrong", _NO_GRADIENT_FOR_BLOCK, _USE_NON_REENTRANT)
+_REDUCTION_UNFINISHED = Outcome(
+    "error",
+    _NO_GRADIENT_FOR_BLOCK,
+    _USE_NON_REENTRANT,
+    RuntimeError,
+    "Expected to have finished reduction",
 )
-_THOUGHT_UNUSED = Outcome(
+_MARKED_UNUSED = Outcome(
     "error",
     "find_unused_parameters cannot see into a reentrant checkpoint, and marks its block unused",
-    _OR_STATIC,
+    _USE_NON_REENTRANT_OR_STATIC,
     RuntimeError,
-    _TWICE,
+    _READY_TWICE_MESSAGE,
 )
 _REDUCED_EARLY = Outcome(
     "silently wrong",
     "DDP finishes after the block's first backward pass, so its others are never reduced",
-    _OR_STATIC,
+    _USE_NON_REENTRANT_OR_STATIC,
 )
 _READY_TWICE = Outcome(
     "error",
     "each reentrant checkpoint tells DDP anew that the block's gradients are ready",
-    _OR_STATIC,
+    _USE_NON_REENTRANT_OR_STATIC,
     RuntimeError,
-    _TWICE,
+    _READY_TWICE_MESSAGE,
 )
 
 
-def predict(layout: "CheckpointLayout") -> Outcome:
+def predict(layout: LayoutFields) -> Outcome:
+    """Return the outcome of training on several ranks. The first rule that applies decides."""
     if layout.static_graph and layout.no_sync == "first":
-        return _NO_FIRST_STEP
+        return _STATIC_GRAPH_UNDER_NO_SYNC
     if not (layout.checkpointed and layout.reentrant) or layout.frozen_block:
         return CORRECT
     if layout.frozen_stem and not layout.input_requires_grad:
-        tolerant = layout.find_unused_parameters or layout.static_graph
-        return _LOST if tolerant or layout.shared == "outside" else _UNFINISHED
+        allows_unused = layout.find_unused_parameters or layout.static_graph
+        return (
+            _GRADIENT_LOST if allows_unused or layout.shared == "outside" else _REDUCTION_UNFINISHED
+        )
     if layout.static_graph:
         return CORRECT
     if layout.find_unused_parameters and layout.shared != "outside":
-        return _THOUGHT_UNUSED
-    passes = layout.crops * (2 if layout.shared in ("in two checkpoints", "outside") else 1)
-    if passes == 1:
+        return _MARKED_UNUSED
+    reaches_block_once = layout.crops == 1 and layout.shared in ("no", "in one checkpoint")
+    if reaches_block_once:
         return CORRECT
     # With a frozen stem the block is the last to be ready. If that happens inside a checkpoint,
     # DDP finishes with the inner backward pass, and ignores the hooks that fire after it.

@@ -1,11 +1,11 @@
-"""What the values that run on ranks have in common."""
+"""Helpers for the methods of drawn values that run on every rank."""
 
 import torch
 import torch.distributed as dist
 
 
-def own_device(device: torch.device | str | None) -> torch.device:
-    """`device`, or else the one that the default process group works on."""
+def device_or_default(device: torch.device | str | None) -> torch.device:
+    """Return `device` or, if it is None, the device that the default process group works on."""
     if device is not None:
         return torch.device(device)
     on_gpu = dist.get_backend() == "nccl"
@@ -13,7 +13,7 @@ def own_device(device: torch.device | str | None) -> torch.device:
 
 
 def fail_together(problem: str | None) -> None:
-    """Raise on every rank if any has a problem, so that none goes on alone."""
+    """Raise AssertionError on every rank if any has a problem, so that none goes on alone."""
     __tracebackhide__ = True
     problems: list[str | None] = [None] * dist.get_world_size()
     dist.all_gather_object(problems, problem)
