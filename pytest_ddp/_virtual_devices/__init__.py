@@ -1,1 +1,1 @@
-"""torch's own DataParallel, run on CPU stand-ins for GPUs."""
+"""Running torch's own DataParallel on the CPU, as if there were several GPUs."""

@@ -1,8 +1,8 @@
-"""One backward thread per replica.
+"""Giving each replica of a DataParallel a backward thread of its own, as it has on GPUs.
 
-Autograd has a thread for each GPU, but runs CPU work in its caller's. So each replica's graph
-is cut loose at its inputs and parameters, and one node stands for all replicas in the outer
-graph. That node's backward runs the replicas' own, side by side.
+Autograd has a thread for each GPU, but runs CPU work in the thread that called `backward`. So each
+replica's graph is detached from the outer graph at its inputs and parameters, and one node stands
+for all replicas in the outer graph. That node's backward runs the replicas' own, concurrently.
 """
 
 import copy
@@ -16,84 +16,102 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pytest_ddp._common.containers import Children, children_of, map_leaves
 from pytest_ddp._compat.torch.data_parallel import backward_keeps_graph
 
+#: How many seconds the backward threads wait for each other to start.
 _START_TIMEOUT = 60.0
 
 Grads = Sequence[Tensor | None]
 
 
 class _Replica:
-    """The graph of one device, from its `_leaves` to its `results`."""
+    """The detached autograd graph of one replica, from its leaf tensors to its `results`."""
 
     def __init__(self, module: nn.Module) -> None:
-        # Backward hooks hold their module weakly, so it has to be kept until they have run.
+        # torch's module backward hooks refer to their module weakly, so it must be kept alive here.
         self._module = module
         self._in_backward = threading.Event()
+        #: Whether a graph from `create_graph=True` is built on this one, and so still needs it.
         self._shares_graph = False
         self._leaves: list[Tensor] = []
         #: For each leaf, the tensor of the outer graph that it stands for.
         self.sources: list[Tensor] = []
+        #: The tensors in the replica's output that need gradients.
         self.results: list[Tensor] = []
 
-    def cut_loose(self, inputs: Any) -> Any:
-        """Give the module leaves for parameters, and return the inputs to call it with."""
+    def detach_graph(self, inputs: Any) -> Any:
+        """Replace the module's parameters by new leaves, and return `inputs` detached likewise."""
         leaves: dict[Tensor, Tensor] = {}
 
-        def leaf(source: Tensor) -> Tensor:
+        def leaf_for(source: Tensor) -> Tensor:
             if source not in leaves:
-                leaves[source] = self._cut(source)
+                leaves[source] = self._new_leaf(source)
             return leaves[source]
 
-        # A replica holds its copies of the parameters as plain attributes.
-        for part in self._module.modules():
-            for name, value in list(vars(part).items()):
+        # torch's `replicate` stores the copies of the parameters as plain attributes.
+        for submodule in self._module.modules():
+            for name, value in list(vars(submodule).items()):
                 if isinstance(value, Tensor) and value.requires_grad:
-                    setattr(part, name, leaf(value))
-        return _map_differentiable(inputs, lambda tensor: leaf(tensor).clone())
+                    setattr(submodule, name, leaf_for(value))
+        # The inputs are cloned, since a forward may change them in place, which a leaf forbids.
+        return _map_differentiable(inputs, lambda tensor: leaf_for(tensor).clone())
 
-    def keep_result(self, tensor: Tensor) -> Tensor:
+    def add_result(self, tensor: Tensor) -> Tensor:
         self.results.append(tensor)
         return tensor
 
     def backward(self, grads: Grads, keep_graph: bool) -> Grads:
-        # Not `autograd.grad`, which reentrant checkpoints refuse.
+        """Return the gradient of each leaf, given that of each result."""
         self._in_backward.set()
         keep_graph = keep_graph or self._shares_graph
         try:
-            torch.autograd.backward(*self._used(grads), retain_graph=keep_graph)
+            # Not `autograd.grad`, which a reentrant `torch.utils.checkpoint` refuses.
+            torch.autograd.backward(*self._results_with_grads(grads), retain_graph=keep_graph)
             return [leaf.grad for leaf in self._leaves]
         finally:
             self._in_backward.clear()
             for leaf in self._leaves:
                 leaf.grad = None
 
-    def differentiate(self, grads: Grads) -> tuple["_Replica", Grads]:
-        """For `create_graph=True`: the gradients, and a replica that has them as its results."""
+    def backward_with_graph(self, grads: Grads) -> tuple["_Replica", Grads]:
+        """Do `backward` for `create_graph=True`, so that the gradients can be differentiated too.
+
+        It returns a replica that has the gradients as its results, and the gradients.
+        """
         self._shares_graph = True
         derived = copy.copy(self)
         derived._leaves, derived.sources, derived.results = [*self._leaves], [*self.sources], []
-        results, used = self._used(_map_differentiable(grads, derived._cut))
+        results, result_grads = self._results_with_grads(
+            _map_differentiable(grads, derived._new_leaf)
+        )
         if not results or not self._leaves:
             return derived, [None] * len(self._leaves)
         found = torch.autograd.grad(
-            results, self._leaves, used, create_graph=True, allow_unused=True
+            results, self._leaves, result_grads, create_graph=True, allow_unused=True
         )
-        return derived, _map_differentiable(found, derived.keep_result)
+        return derived, _map_differentiable(found, derived.add_result)
 
-    def _used(self, grads: Grads) -> tuple[list[Tensor], list[Tensor]]:
+    def _results_with_grads(self, grads: Grads) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the results whose gradient is not None, and those gradients."""
         pairs = [(r, grad) for r, grad in zip(self.results, grads, strict=True) if grad is not None]
         return [result for result, _ in pairs], [grad for _, grad in pairs]
 
-    def _cut(self, source: Tensor) -> Tensor:
+    def _new_leaf(self, source: Tensor) -> Tensor:
         leaf = source.detach().requires_grad_()
-        leaf.register_post_accumulate_grad_hook(partial(_refuse_stray_gradient, self._in_backward))
+        leaf.register_post_accumulate_grad_hook(
+            partial(_refuse_outside_backward, self._in_backward)
+        )
         self.sources.append(source)
         self._leaves.append(leaf)
         return leaf
 
 
-def _refuse_stray_gradient(in_backward: threading.Event, leaf: Tensor) -> None:
+def _refuse_outside_backward(in_backward: threading.Event, leaf: Tensor) -> None:
+    """Raise if a gradient reaches a leaf by another route than the replica's output.
+
+    Nothing would pass that gradient on to the outer graph, so it would be lost silently.
+    """
     if not in_backward.is_set():
         raise RuntimeError(
             "virtual_devices cannot pass on the gradient of a tensor that left a replica "
@@ -102,6 +120,8 @@ def _refuse_stray_gradient(in_backward: threading.Event, leaf: Tensor) -> None:
 
 
 class _Replicas(torch.autograd.Function):
+    """The node that stands for all replicas in the outer graph."""
+
     @staticmethod
     def forward(ctx: Any, replicas: Sequence[_Replica], *sources: Tensor) -> tuple[Tensor, ...]:
         ctx.replicas = replicas
@@ -111,17 +131,20 @@ class _Replicas(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         remaining = iter(grads)
-        shares = [(replica, [next(remaining) for _ in replica.results]) for replica in ctx.replicas]
+        pairs = [(replica, [next(remaining) for _ in replica.results]) for replica in ctx.replicas]
+        # Autograd turns grad mode on during a backward pass only for `create_graph=True`.
         if torch.is_grad_enabled():
-            passes = _side_by_side([partial(one.differentiate, own) for one, own in shares])
-            found = _join(*zip(*passes, strict=True))
+            passes = _run_concurrently([partial(r.backward_with_graph, own) for r, own in pairs])
+            derived_replicas, leaf_grads = zip(*passes, strict=True)
+            source_grads = _attach_to_outer_graph(derived_replicas, leaf_grads)
         else:
             keep = backward_keeps_graph()
-            found = _side_by_side([partial(one.backward, own, keep) for one, own in shares])
-        return None, *chain.from_iterable(found)
+            source_grads = _run_concurrently([partial(r.backward, own, keep) for r, own in pairs])
+        return None, *chain.from_iterable(source_grads)
 
 
-def _side_by_side(calls: Sequence[Callable[[], Any]]) -> list[Any]:
+def _run_concurrently(calls: Sequence[Callable[[], Any]]) -> list[Any]:
+    """Start all calls together, each in a thread of its own, and return their results."""
     start = threading.Barrier(len(calls), timeout=_START_TIMEOUT)
 
     def run(call: Callable[[], Any]) -> Any:
@@ -132,23 +155,29 @@ def _side_by_side(calls: Sequence[Callable[[], Any]]) -> list[Any]:
         return list(threads.map(run, calls))
 
 
-def _join(replicas: Sequence[_Replica], outputs: Sequence[Any]) -> list[Any]:
-    """`outputs`, which hold the replicas' results, as part of the outer graph."""
+def _attach_to_outer_graph(replicas: Sequence[_Replica], outputs: Sequence[Any]) -> list[Any]:
+    """Return `outputs` with each replica's results replaced by tensors of the outer graph."""
     sources = [source for replica in replicas for source in replica.sources]
-    joined = iter(_Replicas.apply(replicas, *sources) if sources else ())
-    return [_map_differentiable(output, lambda own: next(joined, own)) for output in outputs]
+    attached = iter(_Replicas.apply(replicas, *sources) if sources else ())
+    return [_map_differentiable(output, lambda own: next(attached, own)) for output in outputs]
 
 
 def with_backward_threads(parallel_apply: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+    """Wrap torch's `parallel_apply` so that each replica gets a backward thread of its own."""
+
     def apply(modules: Any, inputs: Any, kwargs: Any, devices: Any) -> list[Any]:
         if not torch.is_grad_enabled():
             return parallel_apply(modules, inputs, kwargs, devices)
         replicas = [_Replica(module) for module in modules]
-        calls = [one.cut_loose(call) for one, *call in zip(replicas, inputs, kwargs, strict=True)]
-        outputs = parallel_apply(modules, *zip(*calls, strict=True), devices)
+        arguments = [
+            replica.detach_graph([own_inputs, own_kwargs])
+            for replica, own_inputs, own_kwargs in zip(replicas, inputs, kwargs, strict=True)
+        ]
+        detached_inputs, detached_kwargs = zip(*arguments, strict=True)
+        outputs = parallel_apply(modules, detached_inputs, detached_kwargs, devices)
         for replica, output in zip(replicas, outputs, strict=True):
-            _map_differentiable(output, replica.keep_result)
-        return _join(replicas, outputs)
+            _map_differentiable(output, replica.add_result)
+        return _attach_to_outer_graph(replicas, outputs)
 
     return apply
 
@@ -156,7 +185,7 @@ def with_backward_threads(parallel_apply: Callable[..., list[Any]]) -> Callable[
 def with_backward_check(
     gather: Callable[..., Any], check: Callable[[], None]
 ) -> Callable[..., Any]:
-    """`gather`, with `check()` as the first step of a backward pass through its result."""
+    """Wrap torch's `gather` so that a backward pass through its result first calls `check()`."""
 
     def add_check(tensor: Tensor) -> Tensor:
         tensor.register_hook(lambda grad: check())
@@ -166,18 +195,14 @@ def with_backward_check(
 
 
 def _map_differentiable(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
-    """`value` with its tensors that need gradients converted. Containers keep their types."""
-    if isinstance(value, Tensor):
-        return convert(value) if value.requires_grad else value
-    if not isinstance(value, dict | list | tuple):
-        return value
-    old = dict(value.items() if isinstance(value, dict) else enumerate(value))
-    new = {key: _map_differentiable(child, convert) for key, child in old.items()}
-    if all(new[key] is old[key] for key in old):
-        return value
-    if isinstance(value, tuple):
-        return getattr(type(value), "_make", type(value))(new.values())
-    rebuilt = copy.copy(value)
-    for key, child in new.items():
-        rebuilt[key] = child
-    return rebuilt
+    """Return `value` with `convert` applied to each tensor in it that needs a gradient."""
+
+    def convert_if_differentiable(item: Any) -> Any:
+        return convert(item) if isinstance(item, Tensor) and item.requires_grad else item
+
+    return map_leaves(value, convert_if_differentiable, _builtin_children, reuse_unchanged=True)
+
+
+def _builtin_children(value: Any) -> Children:
+    """Look only into dicts, lists and tuples, as torch's `scatter` does."""
+    return children_of(value) if isinstance(value, dict | list | tuple) else None

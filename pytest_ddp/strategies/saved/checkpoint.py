@@ -12,9 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from pytest_ddp._common.arguments import (
-    require_process_group,
-)
+from pytest_ddp._common.arguments import require_process_group
 from pytest_ddp.strategies.outcome import Outcome
 from pytest_ddp.strategies.saved import rules
 from pytest_ddp.strategies.saved.fields import SavedFields
