@@ -115,7 +115,7 @@ def _refuse_outside_backward(in_backward: threading.Event, leaf: Tensor) -> None
     if not in_backward.is_set():
         raise RuntimeError(
             "virtual_devices cannot pass on the gradient of a tensor that left a replica "
-            "other than in its output; return it in a dict, a list or a tuple"
+            "other than in its output; return it from forward, in a dict, a list or a tuple"
         )
 
 

@@ -151,13 +151,13 @@ def _remedy(counterexamples: list[_Counterexample]) -> str:
     if first.answers == [str(rank) for rank in range(len(first.answers))]:
         return "It returns text, which never equals 0; convert it with int()."
     if first.answers == [process.local_rank for process in first.launch.ranks]:
-        return "It returns the local rank, which is 0 once on every node. Read RANK first."
+        return "It returns the local rank, which starts at 0 on every node. Read RANK first."
     is_constant = all(
         one.answers == [first.answers[0]] * len(one.answers) for one in counterexamples
     )
     # A function that only lacks support for some launchers would still be right under torchrun.
     if is_constant and any(one.launch.launcher == "torchrun" for one in counterexamples):
-        return "It gave every process one answer. Read os.environ in the call, with no cache."
+        return "It gave every process the same answer. Read os.environ in each call, with no cache."
     return (
         "Ask the innermost launcher first: RANK; OMPI_COMM_WORLD_RANK, PMI_RANK or "
         "JSM_NAMESPACE_RANK; LOCAL_RANK; and only then SLURM_PROCID, which children inherit. "

@@ -29,11 +29,15 @@ from pytest_ddp.checks.support.peers import Peers
 from pytest_ddp.checks.support.state_entries import EntryKind
 
 _CHECK = "assert_resumes"
+#: How a warning names this feature if it has to be turned off.
+_FIXED_BUCKETS = "the freezing of DDP's buckets, without which a resumed run may round differently"
 #: What to do about an entry of each kind that the load did not restore.
 _REMEDIES: dict[EntryKind, str] = {
-    "parameter": "save the unwrapped model, and load strictly: `module.` and `_orig_mod.` "
-    "prefixes make a lenient load match nothing",
-    "buffer": "make the buffer persistent, and load strictly",
+    "parameter": (
+        "save the unwrapped model, and load with strict=True: with strict=False, keys that start "
+        "with `module.` or `_orig_mod.` are skipped silently"
+    ),
+    "buffer": "make the buffer persistent, and load with strict=True",
     "optimizer state": "save and load the optimizer too; with torch.distributed.checkpoint, use "
     "get_state_dict and set_state_dict, since a new optimizer has no state to load into",
     "optimizer setting": "load the optimizer, and do so after making its scheduler",
@@ -41,8 +45,8 @@ _REMEDIES: dict[EntryKind, str] = {
     "value": "put it into the checkpoint, and load it on every rank",
 }
 _PER_RANK_REMEDY = (
-    "give each rank's value a key or a file of its own; torch.distributed.checkpoint takes equal "
-    "keys for replicas, and saves one"
+    "give each rank's value a key or a file of its own; torch.distributed.checkpoint assumes that "
+    "ranks with the same key hold the same value, and saves only one"
 )
 _RANDOM_STATE_LOST = LikelyCause(
     "the steps draw random numbers, and the load does not restore this rank's generators",
@@ -50,9 +54,9 @@ _RANDOM_STATE_LOST = LikelyCause(
     "dropout and shuffling is not the aim",
 )
 _HIDDEN_STATE = LikelyCause(
-    "what the check can see was loaded, so the run depends on something else: a position in the "
-    "data, accumulated gradients, a global, or a change that `save` makes",
-    "put that into what `make` returns, and into the checkpoint",
+    "all the state that the check can see was loaded, so the run depends on something else: a "
+    "position in the data, accumulated gradients, a global, or a change that `save` makes",
+    "add that state to what `make` returns, and to the checkpoint",
 )
 _NOT_REPEATABLE = LikelyCause(
     "two uninterrupted runs differ as well",
@@ -93,7 +97,7 @@ def assert_resumes(
         peers, make, step, save, load, before, after, as_patterns(ignore), SnapshotComparer(rtol)
     )
     with ExitStack() as stack:
-        with notices.optional("the fixing of DDP's buckets, without which sums round differently"):
+        with notices.optional(_FIXED_BUCKETS):
             stack.enter_context(replicas.fixed_buckets())
         path = stack.enter_context(_shared_folder(peers, folder))
         _compare_runs(runs, path, carry_rng=carry_rng)
@@ -143,7 +147,7 @@ def _compare_runs(runs: TrainingRuns, path: Path, *, carry_rng: bool) -> None:
     headline = f"at step {step}, after a resume from step {runs.before}, {difference}"
     if _first_difference(runs, repeated.snapshots, expected.snapshots):
         unfair = f"the comparison is not fair, so this shows no bug: {_NOT_REPEATABLE.text}"
-        raise failure(unfair, _NOT_REPEATABLE, f"Seen {headline}.")
+        raise failure(unfair, _NOT_REPEATABLE, f"The difference: {headline}.")
     if not carry_rng:
         with_random_state = runs.load_and_run(path, random_state_at_save)
         if not _first_difference(runs, with_random_state.after_steps, expected.after_steps):

@@ -29,7 +29,7 @@ _NO_WRITER = LikelyCause(
 _UNKNOWN_WRITER = LikelyCause(
     "native code or another process wrote it. The check sees Python's own file calls, "
     "torch.save and safetensors",
-    "write through an open() file",
+    "open the file with Python's open(), and write through that file object",
 )
 
 

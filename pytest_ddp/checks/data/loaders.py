@@ -81,7 +81,7 @@ def iterate_with_limit(items: Any) -> Iterator[Any]:
     iterator = iter(items)
     yield from islice(iterator, _MAX_STEPS)
     if list(islice(iterator, 1)):
-        raise RuntimeError(f"the loader has not ended after {_MAX_STEPS} steps; give it an end")
+        raise RuntimeError(f"the loader has not ended after {_MAX_STEPS} steps; pass a finite one")
 
 
 class _IndexDataset(Dataset[Any]):

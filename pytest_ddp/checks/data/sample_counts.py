@@ -9,8 +9,9 @@ from pytest_ddp.checks.support.failures import LikelyCause, failure
 
 _UNSHARDED = LikelyCause(
     "nothing shares the data out, so every rank reads all of it",
-    "give the DataLoader a DistributedSampler, or let an IterableDataset skip by rank and worker. "
-    "If each rank holds a shard of its own already, pass the whole as dataset=",
+    "give the DataLoader a DistributedSampler, or make an IterableDataset yield only this rank's "
+    "and this worker's samples. If each rank already holds a shard of its own, pass the whole "
+    "data set as dataset=",
 )
 _PADDED = LikelyCause(
     "the sampler pads the shards to one length with repeats, which a metric then counts twice",
@@ -22,18 +23,22 @@ _DROPPED = LikelyCause(
     "for evaluation, turn drop_last off; for training, pass exact=False",
 )
 _REPEATED_BY_WORKERS = LikelyCause(
-    "the shards are apart, but a rank reads its own several times, as each DataLoader worker does "
-    "with an IterableDataset",
-    "let the data set skip by get_worker_info() too",
+    "the shards do not overlap, but a rank reads its shard several times, as happens when every "
+    "DataLoader worker runs through the same IterableDataset",
+    "make the data set also divide its samples between the workers, with get_worker_info()",
 )
 _UNCOVERED = LikelyCause(
-    "the shares leave a gap; the sampler may assume more ranks than there are",
+    "some samples are in no rank's shard; the sampler may assume more ranks than there are",
     "take the rank and the world size from torch.distributed",
 )
-_EMPTY = LikelyCause("it is empty, used up, or smaller than one step", "give it more data")
+_EMPTY = LikelyCause(
+    "the loader is empty, is an iterator that was used up, or has less than one batch",
+    "give the loader more data",
+)
 _UNEQUAL_SHARDS = LikelyCause(
     "the shards differ in size, so under DDP the rank with more batches waits for ever",
-    "pad or drop to one count, or train inside join(); for evaluation, pass equal_steps=False",
+    "pad or drop samples until all ranks have as many batches, or train inside join(); for "
+    "evaluation, pass equal_steps=False",
 )
 
 
@@ -96,7 +101,9 @@ def _describe_surplus(
     first = next(iter(surplus))
     readers = name_ranks(rank for rank in samples.steps if first in samples.read_by(rank))
     problem = "Read too often" if first in expected else "Not in the data set"
-    return f"{problem}: {_list_samples(samples, surplus)}; the first by {readers}."
+    return (
+        f"{problem}: {_list_samples(samples, surplus)}; the first of these was read by {readers}."
+    )
 
 
 def _list_samples(samples: EpochSamples, keys: Iterable[Hashable]) -> str:

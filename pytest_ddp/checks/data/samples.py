@@ -28,8 +28,8 @@ _MAX_COMPARED = 2000
 #: are equal by chance.
 _ENOUGH_MOVED = 10
 ORDERED_DIFFERENTLY = LikelyCause(
-    "the ranks shuffle, split or list the data differently before each takes its share",
-    "sort the listing, and give samplers and splits one seed on all ranks",
+    "the ranks shuffle, split or list the data differently before each takes its shard",
+    "sort any list of files, and give samplers and random splits the same seed on all ranks",
 )
 
 
@@ -122,7 +122,7 @@ def _keyed_by_content(peers: Peers, loader: Any, dataset: Iterable[Any] | None) 
     if whole is None:
         warnings.warn(
             "assert_partitions cannot see the whole data set, so it finds repeats but no gaps; "
-            "pass dataset=",
+            "pass the whole data set as dataset=",
             stacklevel=4,  # The caller of assert_partitions.
         )
     for other_previews in peers.gather(previews).values():

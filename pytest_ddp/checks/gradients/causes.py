@@ -12,8 +12,8 @@ LOSS_DOES_NOT_AVERAGE = LikelyCause(
     "the mean of the ranks' losses is not the loss of the whole batch. Either the loss mixes "
     "rows (negatives, statistics, a maximum), or it divides by a count that differs by rank "
     "(tokens, a mask), or a collective in it passes no gradient back",
-    "gather what the rows share with torch.distributed.nn.functional; all_reduce the count, "
-    "divide this rank's sum by it, and multiply by the world size",
+    "if the loss mixes rows, gather them with torch.distributed.nn.functional; if it divides by a "
+    "count, all_reduce the count, divide this rank's sum by it, and multiply by the world size",
 )
 STARTED_APART = LikelyCause(
     "nothing made the replicas equal at the start; each rank has its own random seed",
@@ -54,8 +54,8 @@ def explain_common_factor(
     if element_count < 2:
         return None
     return LikelyCause(
-        f"it is {factor:.4g} times the right one",
-        "look for a scale that depends on the world size, or on the rows of one rank",
+        f"it is {factor:.4g} times the single process's gradient",
+        "look for a scale that depends on the world size, or on one rank's number of rows",
     )
 
 

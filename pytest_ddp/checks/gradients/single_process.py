@@ -87,7 +87,10 @@ def _broadcast_batch(peers: Peers, batch: Any) -> Any:
     on_cpu = [column.detach().cpu() if isinstance(column, Tensor) else column for column in own]
     received = iter(peers.broadcast(on_cpu))
     if len(set(peers.gather(len(own)).values())) > 1:
-        raise ValueError(f"{_CHECK}: batch has another structure on some ranks; pass the same one")
+        raise ValueError(
+            f"{_CHECK}: batch has a different structure on some ranks; pass the same containers "
+            "and keys on every rank"
+        )
 
     def replace_column(column: Any) -> Any:
         if isinstance(column, Tensor):
@@ -103,5 +106,6 @@ def _require_splittable(batch: Any, world_size: int) -> None:
     if len(sizes) != 1 or sizes[0] < world_size:
         raise ValueError(
             f"{_CHECK}: batch must hold tensors of one size along dim 0, with a row for each of "
-            f"the {world_size} ranks; got the sizes {sizes}. Let `loss` close over anything else"
+            f"the {world_size} ranks; got the sizes {sizes}. Keep any other tensor out of batch, "
+            "and let `loss` refer to it directly"
         )

@@ -204,16 +204,19 @@ class Trial:
         references_agree = all(_peaks_agree(peaks[0], own, self._tolerance) for own in peaks)
         if self._any_rank_drew_random_numbers():
             names = abbreviate_list(self._replica.active_dropouts())
-            who = f"dropout ({names})" if names else "the code, as dropout does,"
-            text = f"{who} draws random numbers, and other ones for a part of the batch"
+            who = f"dropout ({names})" if names else "the code, like dropout,"
+            text = f"{who} draws random numbers, which change when the batch is split"
             reasons.append(LikelyCause(text, "turn dropout off, and put any noise into the batch"))
         elif not references_agree and self._initial_buffer_difference is None:
-            text = "even alone and on one batch, the ranks compute different gradients"
+            text = "the ranks compute different gradients even when each runs the whole batch alone"
             remedy = "put all data into `batch`, and ask torch.distributed for the rank"
             reasons.append(LikelyCause(text, remedy))
         sizes = [len(rows) for rows in self._inputs.rows_by_rank]
         if len(set(sizes)) > 1:
-            text = f"the split is uneven ({sum(sizes)} rows as {sizes}), and ranks count equally"
+            text = (
+                f"the split is uneven ({sum(sizes)} rows as {sizes}), and the reduction gives "
+                "every rank the same weight however many rows it has"
+            )
             remedy = f"use a batch whose size is a multiple of {len(sizes)}"
             reasons.append(LikelyCause(text, remedy))
         return reasons
@@ -232,7 +235,7 @@ class Trial:
         if unmatched := set().union(*self._peers.gather(in_replica ^ in_reference).values()):
             listed = abbreviate_list(sorted(unmatched))
             raise failure(
-                f"the model has other parameters in a world of one rank: {listed}",
+                f"the model's parameters are not the same in a world of one rank: {listed}",
                 LikelyCause(
                     "`make_model` or `wrap` depends on the rank or the world size",
                     "build the same model everywhere, and shard it with fully_shard",
@@ -266,7 +269,8 @@ def _as_single_process(random_state: RandomState) -> Iterator[None]:
         raise failure(
             f"the code fails in a world of one rank: {first_line(repr(error), 200)}",
             LikelyCause(
-                "it ran on the ranks, so it may hold on to their number or their group",
+                "the same code ran on several ranks, so it may use a world size, a rank or a "
+                "process group that it stored earlier",
                 "ask torch.distributed for the rank and the world size inside the function",
             ),
         ) from error
@@ -281,7 +285,10 @@ def _require_usable_gradients(step: int, peaks: list[_Peaks]) -> None:
         raise failure(
             f"at step {step} the gradient of {not_finite[0]} is NaN or infinite even in one "
             "process, so nothing can be compared",
-            LikelyCause("the loss or its scale, not the ranks", "make it finite in one process"),
+            LikelyCause(
+                "the fault is in the loss or in its scaling, and not in the use of several ranks",
+                "make the gradient finite in one process first",
+            ),
         )
     if step == 1 and not any(peak for own in peaks for peak in own.values()):
         raise failure(
@@ -300,7 +307,7 @@ def _unfair_comparison(reasons: list[LikelyCause], observation: str) -> Assertio
     return failure(
         f"the comparison with one process is not fair, so this shows no bug: {texts[0]}",
         LikelyCause("; ".join(texts), "; ".join(remedies)),
-        f"Seen {observation}.",
+        f"The difference: {observation}.",
     )
 
 

@@ -149,7 +149,9 @@ class RankComparison:
         for ranks in ranks_by_value[1:]:
             other, on_other_ranks = values[ranks[0]], f"on {name_ranks(ranks)}"
             if not (isinstance(base, Tensor) and isinstance(other, Tensor)):
-                text = f"differs {on_base_ranks} and {on_other_ranks}; both begin {outlines[0]}"
+                text = (
+                    f"differs {on_base_ranks} and {on_other_ranks}; both start with {outlines[0]}"
+                )
                 return RankDifference(label, kind, text, ranks_by_value)
             if not self._is_close(base, other):
                 gap = LargestGap.between(base, other)
@@ -189,7 +191,9 @@ def _structural_difference(
             "use every parameter on every rank, or pass find_unused_parameters=True to DDP",
         )
     elif kind in ("parameter", "buffer"):
-        cause = LikelyCause("the ranks built different models", "build the same one on every rank")
+        cause = LikelyCause(
+            "the ranks built different models", "build the same model on every rank"
+        )
     pairs = zip(outlines, ranks_by_value, strict=True)
     text = "is " + ", ".join(f"{outline} on {name_ranks(ranks)}" for outline, ranks in pairs)
     return RankDifference(label, kind, text, ranks_by_value, cause, structural=True)
@@ -201,7 +205,7 @@ def _evident_cause(
     """Recognise a NaN or an infinity, a factor of the world size, or a rounding error."""
     if not math.isfinite(gap.size):
         return LikelyCause(
-            "a NaN or an infinity arose on some ranks only, where no reduction spread it",
+            "a NaN or an infinity arose on some ranks only, and was not reduced to the others",
             "find it with torch.autograd.set_detect_anomaly(True), and let all ranks decide "
             "together whether to skip a step",
         )
@@ -209,15 +213,16 @@ def _evident_cause(
     if factor and math.isclose(max(factor, 1 / factor), world_size, rel_tol=1e-2):
         return LikelyCause(
             f"they differ by a factor of the world size ({world_size}): some ranks hold a sum "
-            "where the others hold a mean, or their own share",
+            "where the others hold a mean, or only their own term of the sum",
             "use all_reduce rather than reduce, and divide on every rank",
         )
     # In float16 or bfloat16, a whole optimizer step can be as small as a rounding error.
     is_precise = base.dtype in (torch.float32, torch.float64) and base.ndim > 0
     if is_precise and gap.size <= 4 * torch.finfo(base.dtype).eps * float(base.abs().max()):
         return LikelyCause(
-            "the gap is as small as a rounding error: the ranks may add in different orders, or "
-            "have just begun to drift",
-            "compute it once and broadcast it; assert_in_sync accepts such a gap with rtol=",
+            "the gap is as small as a rounding error: the ranks may add the same numbers in "
+            "different orders, or may have just begun to diverge",
+            "compute the value on one rank and broadcast it, or pass rtol= to assert_in_sync to "
+            "accept such a gap",
         )
     return None

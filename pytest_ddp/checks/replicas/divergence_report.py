@@ -66,7 +66,7 @@ def _describe_gap(one: ParameterSummary, other: ParameterSummary, ranks: tuple[i
         bound = "up to" if one.complete else "at least"
         return f"by {bound} {_distance(values):.3g}: {_by_rank(values, ranks)}"
     totals = one.total, other.total
-    return f"by {_distance(totals):.3g} in all: its sum is {_by_rank(totals, ranks)}"
+    return f"by {_distance(totals):.3g} in the sum of its elements: {_by_rank(totals, ranks)}"
 
 
 def _by_rank(values: tuple[float, float], ranks: tuple[int, int]) -> str:
@@ -86,7 +86,7 @@ def _describe_other_ranks(first: Divergence, divergences: Sequence[Divergence]) 
     others = {one.ranks[1] for one in divergences if one.histories[0] is first.histories[0]}
     if len(others) < 2:
         return ""
-    return f"The replica of rank {first.ranks[0]} parted from {name_ranks(others)}."
+    return f"The replica of rank {first.ranks[0]} diverged from {name_ranks(others)}."
 
 
 def _likely_cause(divergence: Divergence) -> LikelyCause:
@@ -111,7 +111,8 @@ def _likely_cause(divergence: Divergence) -> LikelyCause:
             return LikelyCause(
                 f"the optimizer's {name} is {value} on rank {rank} and {other_value} on rank "
                 f"{other_rank}",
-                "give the optimizer the same settings everywhere, and a scheduler a reduced metric",
+                "give the optimizer the same settings on every rank; if a scheduler follows a "
+                "metric, all_reduce that metric first",
             )
     return LikelyCause(
         "equal weights and gradients gave different updates, so the optimizers differ in their "
@@ -121,7 +122,10 @@ def _likely_cause(divergence: Divergence) -> LikelyCause:
 
 
 def _changed_outside_optimizer(*, sharded: bool) -> LikelyCause:
-    remedy = "load and initialise on every rank alike, and add no layer after wrapping"
+    remedy = (
+        "load and initialise the model in the same way on every rank, and add no layer after "
+        "wrapping"
+    )
     if sharded:
         remedy += "; fully_shard, unlike DDP, broadcasts nothing"
     return LikelyCause(

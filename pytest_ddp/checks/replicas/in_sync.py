@@ -15,11 +15,11 @@ from pytest_ddp.checks.support.state_entries import EntryKind, state_entries
 _CHECK = "assert_in_sync"
 _BUFFERS_DIFFER = LikelyCause(
     "each rank updates its own buffers; DDP copies rank 0's only at the start of a forward",
-    "that is normal for BatchNorm: leave buffers out, or use SyncBatchNorm; otherwise reduce "
-    "what goes into the buffer",
+    "that is normal for BatchNorm, so pass buffers=False or use SyncBatchNorm; for another "
+    "buffer, all_reduce the values that update it",
 )
 _VALUES_DIFFER = LikelyCause(
-    "each rank computed its own",
+    "each rank computed its own value",
     "all_reduce or broadcast it, or derive it only from what all ranks share",
 )
 _PARAMETERS_DIFFER = LikelyCause(
@@ -28,11 +28,12 @@ _PARAMETERS_DIFFER = LikelyCause(
     "wrap the model in DDP and call the wrapper; load, initialise and step on every rank alike",
 )
 _SETTINGS_REMEDY = (
-    "give the optimizer the same settings everywhere, and a scheduler a reduced metric"
+    "give the optimizer the same settings on every rank; if a scheduler follows a metric, "
+    "all_reduce that metric first"
 )
 _STATE_REMEDY = (
-    "step, and load the optimizer's state, on every rank; uneven inputs under join() also leave "
-    "it different"
+    "step the optimizer, and load its state, on every rank; after uneven inputs under join(), "
+    "broadcast its state"
 )
 
 
@@ -104,4 +105,5 @@ def _describe_all_ranks(difference: RankDifference) -> str:
     """Say which ranks hold each value, if there are more values than the headline's two."""
     if len(difference.ranks_by_value) <= 2:
         return ""
-    return f"They disagree as {' | '.join(map(name_ranks, difference.ranks_by_value))}."
+    listed = " | ".join(map(name_ranks, difference.ranks_by_value))
+    return f"The ranks, grouped by their value: {listed}."

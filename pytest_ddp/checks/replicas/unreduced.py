@@ -20,12 +20,11 @@ def explain_unreduced(unused: Sequence[str], *, sharded: bool = False) -> Likely
     if unused:
         return LikelyCause(
             f"the gradient was never reduced. {abbreviate_list(unused)} got no gradient, and DDP "
-            "reduces nothing of a bucket until all its parameters have one",
+            "reduces a bucket of gradients only once every parameter in it has one",
             "pass find_unused_parameters=True to DDP, or freeze what the loss does not use",
         )
     return LikelyCause(
         "the gradient was never reduced, so each rank has its own; or a rank changed it afterwards",
         "call the DDP wrapper and not .module, run the last forward and backward before a step "
-        "outside no_sync(), and have every trained parameter in the model, unfrozen, as it is "
-        "wrapped",
+        "outside no_sync(), and add or unfreeze every trained parameter before wrapping the model",
     )
