@@ -87,6 +87,14 @@ class Ledger:
         found = [*queues.open_calls(self._queues), *messages]
         return sorted(found, key=lambda call: call.entry.time)
 
+    def may_need(self, ranks: Collection[int]) -> bool:
+        """Say whether a call needs one of these ranks, also one that has only just begun."""
+        calls = self.open_calls()
+        offered = {call.entry.call.group for call in calls if call.entry.rank in ranks}
+        begun = {entry.call.group for record in self.ranks for entry in record.begun.values()}
+        needed = [*(call.missing for call in calls), *(g.members for g in begun - offered)]
+        return any(rank in ranks for members in needed for rank in members)
+
     def stream_cycle(self) -> dict[int, OpenCall]:
         """Return the calls that ranks have queued in orders which can never run."""
         return queues.stream_cycle(self._queues)

@@ -6,7 +6,9 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
+from io import FileIO
 
+_FALLOC_FL_KEEP_SIZE, _FALLOC_FL_PUNCH_HOLE = 1, 2
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -39,6 +41,21 @@ def polite_new_threads() -> Iterator[None]:
         yield
     finally:
         _set_policy(os.SCHED_OTHER)
+
+
+def memory_file() -> FileIO | None:
+    """Return a new file with no name that lives in memory, if the system has such files."""
+    try:
+        return FileIO(os.memfd_create("pytest-ddp"), "r+")
+    except (AttributeError, OSError):
+        return None
+
+
+def free_start_of_file(fd: int, size: int) -> None:
+    """Give back the space of a file's first `size` bytes. The rest stays at its offsets."""
+    if sys.platform == "linux":
+        mode = _FALLOC_FL_KEEP_SIZE | _FALLOC_FL_PUNCH_HOLE
+        ctypes.CDLL(None).fallocate(fd, mode, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def _set_policy(policy: int) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,11 +10,10 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from pytest_ddp._controller.limits import Deadline
-from pytest_ddp._controller.monitor import CollectiveMonitor
+from pytest_ddp._controller.monitor import CollectiveMonitor, ReadEvents
 from pytest_ddp._controller.state import Change, GroupState
 from pytest_ddp._controller.waiter import Answers, StepWaiter, WhileWaiting
 from pytest_ddp._gpu.leases import Lease
-from pytest_ddp._observe.events import Event
 from pytest_ddp._observe.journal import JournalReader
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol.encoding import Message
@@ -123,7 +122,7 @@ class RankGroup:
     def join(self, requests: Sequence[Join], deadline: Deadline) -> StepResult:
         """Send each of the new ranks its own first request, and wait until they are connected."""
         if self.kind.check_collectives:
-            journals = [partial(_read_events, p.journal, JournalReader()) for p in self.ranks]
+            journals = [_events_of(process.journal) for process in self.ranks]
             self._monitor = CollectiveMonitor(journals)
         result = self._step(requests, deadline, WhileWaiting())
         self._begin_test()
@@ -267,6 +266,6 @@ class RankGroup:
         self.state = self.state.after(change)
 
 
-def _read_events(journal: Stream, reader: JournalReader) -> Iterator[Event]:
-    chunks = journal.chunks(whole_lines=True)
-    return itertools.chain.from_iterable(map(reader.read, chunks))
+def _events_of(journal: Stream) -> ReadEvents:
+    reader = JournalReader(with_past_waits=False)
+    return lambda: itertools.chain.from_iterable(map(reader.read, journal.chunks(whole_lines=True)))

@@ -115,8 +115,7 @@ class CollectiveMonitor:
 
     def may_need(self, answered: Collection[int]) -> bool:
         """Say whether any open call needs one of these ranks."""
-        calls = self._ledger.open_calls()
-        return not self._ledger.usable or any(call.missing & set(answered) for call in calls)
+        return not self._ledger.usable or self._ledger.may_need(answered)
 
     def awaited_calls(self) -> dict[int, OpenCall] | None:
         """Return the call that each waiting rank waits for; None if the journals cannot say."""

@@ -4,7 +4,7 @@ from enum import Enum, auto
 from functools import lru_cache
 from itertools import takewhile
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from pytest_ddp._common.stacks import Frame, is_harness, is_rank_loop, is_standard_library, is_users
 from pytest_ddp._compat.torch import files
@@ -24,23 +24,17 @@ class Owner(Enum):
     LIBRARY = auto()
 
 
-class Caller(NamedTuple):
-    """The frames that led to a call."""
-
-    #: Innermost first, without the harness's.
-    frames: list[FrameType]
-    #: Equal for two calls that come from the same lines.
-    key: tuple[Any, ...]
-    #: Whether one of the frames is a `WRAPPER`'s.
-    in_wrapper: bool
-
-
-_USER, _HARNESS, _RANK_LOOP, _WRAPPER = Owner.USER, Owner.HARNESS, Owner.RANK_LOOP, Owner.WRAPPER
+# Looking a member up on its enum is slow, and `frames_from` runs for every call.
+_USER, _HARNESS, _RANK_LOOP = Owner.USER, Owner.HARNESS, Owner.RANK_LOOP
+#: The files of the harness that have been met so far.
+_harness_files: set[str] = set()
 
 
 @lru_cache(maxsize=4096)
 def owner_of(path: str) -> Owner:
     """Say whose code the file at `path` holds."""
+    if is_harness(path):
+        _harness_files.add(path)
     if is_rank_loop(path):
         return Owner.RANK_LOOP
     if path.startswith(files.WRAPPERS):
@@ -52,32 +46,41 @@ def owner_of(path: str) -> Owner:
     return Owner.HARNESS if is_harness(path) else Owner.LIBRARY
 
 
-def trace(frame: FrameType | None) -> Caller:
-    """Follow the stack outwards from `frame`, as far as the user's code reaches."""
-    frames: list[FrameType] = []
-    key: list[Any] = []
-    seen_user = in_wrapper = False
+def frames_from(frame: FrameType | None) -> list[FrameType]:
+    """Return the frames from this one outwards as far as the user's reach, less the harness's."""
+    frames, seen_user = [], False
     while frame is not None:
-        path = frame.f_code.co_filename
-        owner = owner_of(path)
+        owner = owner_of(frame.f_code.co_filename)
         if owner is _RANK_LOOP or (owner is _HARNESS and seen_user):
             break
         if owner is not _HARNESS:
             frames.append(frame)
-            key += path, frame.f_lineno
-            if owner is _USER:
-                seen_user = True
-            elif owner is _WRAPPER:
-                in_wrapper = True
+            seen_user = seen_user or owner is _USER
         frame = frame.f_back
-    return Caller(frames, tuple(key), in_wrapper)
+    return frames
 
 
-def stack_of(caller: Caller) -> tuple[Frame, ...]:
-    """Describe the caller's frames, outermost first."""
+def fingerprint(frame: FrameType | None) -> tuple[Any, ...]:
+    """Return what is equal for calls from the same instructions, up to a frame of the harness."""
+    parts: list[Any] = []
+    while frame is not None and (code := frame.f_code).co_filename not in _harness_files:
+        parts += code.co_filename, code.co_firstlineno, frame.f_lasti
+        frame = frame.f_back
+    return tuple(parts)
+
+
+def is_plain(caller: FrameType | None, frames: list[FrameType]) -> bool:
+    """Say whether the caller's `fingerprint` covers all its frames, and none is a wrapper's."""
+    covered = len(fingerprint(caller)) == 3 * len(frames)
+    owners = {owner_of(frame.f_code.co_filename) for frame in frames}
+    return covered and Owner.USER in owners and Owner.WRAPPER not in owners
+
+
+def stack_of(frames: list[FrameType]) -> tuple[Frame, ...]:
+    """Describe these frames, outermost first."""
     return tuple(
         Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
-        for frame in reversed(caller.frames)
+        for frame in reversed(frames)
     )
 
 
@@ -111,5 +114,5 @@ def site_of(frame: FrameType | None) -> Frame | None:
 
     Where no file is the user's own, as for installed tests, the outermost line serves.
     """
-    stack = stack_of(trace(frame))
+    stack = stack_of(frames_from(frame))
     return users_frame(stack) or next(iter(stack), None)

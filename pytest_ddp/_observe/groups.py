@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from pytest_ddp._compat.torch import groups as compat
+from pytest_ddp._compat.torch import work
 from pytest_ddp._observe.calls import DEFAULT_GROUP, GroupId
 
 #: Backends whose calls only join a stream of the device, and return before they have run.
@@ -23,6 +24,11 @@ class KnownGroup:
         self.first_timeout = first_timeout
         self._torch_name = torch_name
         self._backends: dict[str, Backend] = {}
+        self._queueing_devices: list[str] = []
+
+    def current_streams(self) -> tuple[int, ...]:
+        """Return this thread's stream on each type of device for which the group queues calls."""
+        return tuple(map(work.current_stream, self._queueing_devices))
 
     def backend(self, device: str) -> "Backend":
         """Describe the backend that serves tensors on this type of device."""
@@ -30,6 +36,8 @@ class KnownGroup:
             name = compat.backend_name(self._torch_name, device).lower()
             queues = any(known in name for known in _QUEUEING_BACKENDS)
             self._backends[device] = Backend(queues, may_block=name != "gloo")
+            if queues:
+                self._queueing_devices.append(device)
         return self._backends[device]
 
     def timeout(self, device: str) -> float | None:

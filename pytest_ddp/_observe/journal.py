@@ -2,6 +2,7 @@
 
 The events of every call have short forms, since a loop may make a million calls:
 
+    O offset              added to each time, this gives nanoseconds since the epoch
     D7 {...}              number 7 now stands for this `Call` or `Model`
     C time thread serial call tag model
     R time serial
@@ -13,9 +14,10 @@ run, and has no version.
 """
 
 import itertools
+import re
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from json import JSONDecoder, JSONEncoder
 from os import write
@@ -26,63 +28,60 @@ from pytest_ddp._observe import events
 from pytest_ddp._observe.calls import BuildOrder, Call, GroupId, Model, TensorSpec
 
 #: The numbers of definitions are used again in rotation, which bounds the reader's memory.
-_MAX_DEFINITIONS = 4096
+_MAX_DEFINITIONS = 2048
 _NO_MODEL = -1
 _EVENT_TYPES = {kind.__name__: kind for kind in get_args(events.Event)}
 # Bound once, since a test may patch the json and time modules.
 _encode, _decode = JSONEncoder(separators=(",", ":")).encode, JSONDecoder().decode
-monotonic_ns = partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)
-_EPOCH_OFFSET = time.time_ns() - monotonic_ns()
-
-
-def now() -> int:
-    """Return the time for an event. It never runs backwards, even if the system's clock is set."""
-    return monotonic_ns() + _EPOCH_OFFSET
+#: Returns the time for an event. freezegun and time-machine leave this clock alone.
+now = partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)
+_ENDED_WAIT = re.compile(rb"\nW \d+ (\d+) \d+\nE \d+ \1(?=\n)")
 
 
 class JournalWriter:
     """Writes events from any thread.
 
-    Calls go to the file at once, so that they are there even if Gloo aborts the process. Waits stay
-    in a buffer until the next write or `flush`.
+    That a call begins goes to the file at once, so that it is there even if Gloo aborts the
+    process. Most other events stay in a buffer until the next write, or the sampler's next look.
     """
 
     def __init__(self, fd: int) -> None:
         self._fd: int | None = fd
         self._buffer: list[bytes] = []
         self._lock = threading.RLock()  # A signal handler may make a call in the midst of another.
-        self._numbers: dict[Hashable, int] = {}
         self._counter = itertools.count()
+        self._caches: list[dict[Any, Any]] = []
+        self._models: dict[Model | None, int] = self.new_cache()
+        self._buffer.append(b"O %d\n" % (time.time_ns() - now()))
 
-    def number_of(self, key: Hashable) -> int | None:
-        """Return the number that was defined under `key`, if it is still known."""
-        return self._numbers.get(key)
+    def new_cache(self) -> dict[Any, Any]:
+        """Return a table for the numbers from `define`. It is emptied before any is used again."""
+        self._caches.append({})
+        return self._caches[-1]
 
-    def define(self, key: Hashable, value: Call | Model) -> int:
+    def define(self, value: Call | Model) -> int:
         """Give `value` a number by which later events can refer to it."""
+        number = next(self._counter) % _MAX_DEFINITIONS
+        if number % (_MAX_DEFINITIONS // 2) == 0:
+            for cache in self._caches:
+                cache.clear()
         text = _encode(vars(value) if isinstance(value, Call) else value).encode()
-        with self._lock:
-            if len(self._numbers) >= _MAX_DEFINITIONS // 2:
-                self._numbers.clear()  # Long before a number is used again.
-            number = next(self._counter) % _MAX_DEFINITIONS
-            self._buffer.append(b"D%d %s\n" % (number, text))
-            self._numbers[key] = number
+        self._buffer.append(b"D%d %s\n" % (number, text))
         return number
 
     def call_began(
         self, at: int, thread: int, serial: int, call: int, tag: int, model: Model | None
     ) -> None:
         """Write a `CallBegan` for the call that was defined as number `call`."""
-        number = _NO_MODEL if model is None else self._numbers.get(model)
-        if number is None:
-            assert model is not None
-            number = self.define(model, model)
+        if model is None:
+            number = _NO_MODEL
+        elif (number := self._models.get(model, _NO_MODEL)) == _NO_MODEL:
+            number = self._models[model] = self.define(model)
         self._buffer.append(b"C %d %d %d %d %d %d\n" % (at, thread, serial, call, tag, number))
         self.flush()
 
     def call_returned(self, serial: int) -> None:
         self._buffer.append(b"R %d %d\n" % (now(), serial))
-        self.flush()
 
     def wait_began(self, at: int, thread: int, serial: int) -> None:
         """Buffer a `WaitBegan` for one call."""
@@ -115,33 +114,41 @@ class JournalWriter:
 class JournalReader:
     """Turns the lines of one process's journal back into events."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, with_past_waits: bool = True) -> None:
+        """Without `with_past_waits`, a wait that has already ended may be left out, for speed."""
+        self._with_past_waits = with_past_waits
+        self._offset = 0
         self._defined: dict[bytes, Any] = {b"%d" % _NO_MODEL: None}
 
     def read(self, lines: bytes) -> Iterator[events.Event]:
         """Yield the events in the next whole lines of the journal."""
-        defined = self._defined
+        if not self._with_past_waits:
+            lines = _ENDED_WAIT.sub(b"", lines)
+        defined, offset = self._defined, self._offset
         for line in lines.splitlines():
             code = line[:1]
             if code == b"C":
                 _, at, thread, serial, call, tag, model = line.split()
-                fields = int(at), int(thread), int(serial), defined[call], int(tag), defined[model]
-                yield _new(events.CallBegan, fields)
+                numbers = int(at) + offset, int(thread), int(serial)
+                yield _new(events.CallBegan, (*numbers, defined[call], int(tag), defined[model]))
             elif code == b"R":
                 _, at, serial = line.split()
-                yield _new(events.CallReturned, (int(at), int(serial)))
+                yield _new(events.CallReturned, (int(at) + offset, int(serial)))
             elif code == b"W":
                 _, at, thread, serial = line.split()
-                yield _new(events.WaitBegan, (int(at), int(thread), (int(serial),), False))
+                yield _new(events.WaitBegan, (int(at) + offset, int(thread), (int(serial),), False))
             elif code == b"E":
                 _, at, thread = line.split()
-                yield _new(events.WaitEnded, (int(at), int(thread)))
+                yield _new(events.WaitEnded, (int(at) + offset, int(thread)))
             elif code == b"D":
                 number, _, text = line[1:].partition(b" ")
                 value = _decode(text.decode())
                 defined[number] = _call(value) if isinstance(value, dict) else _model(*value)
+            elif code == b"O":
+                offset = self._offset = int(line[2:])
             else:
-                yield _event(*_decode(line.decode()))
+                name, at, *fields = _decode(line.decode())
+                yield _event(name, at + offset, *fields)
 
 
 #: Makes a named tuple in a third of the time that its own constructor takes.

@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from inspect import currentframe
-from itertools import takewhile
 from types import FrameType
 
 from torch import nn
@@ -14,6 +13,8 @@ from pytest_ddp._common.stacks import short_place
 from pytest_ddp._compat.torch import files, replicas, wrappers
 from pytest_ddp._observe import callers
 from pytest_ddp._observe.calls import DDP_BACKWARD, DDP_CONSTRUCTOR, DDP_FORWARD, BuildOrder, Model
+
+_USER, _WRAPPER = callers.Owner.USER, callers.Owner.WRAPPER
 
 
 @dataclass
@@ -61,7 +62,19 @@ class Models:
 
     def identify(self, frames: list[FrameType]) -> tuple[str, Model | None]:
         """Return the `Call.via` and the model of a call with these frames, innermost first."""
-        inner = list(takewhile(_is_inside_wrapper, frames))
+        inner = []
+        for frame in frames:
+            path = frame.f_code.co_filename
+            # A call by the user's code, or by a module that a wrapper runs, is not the wrapper's.
+            if (owner := callers.owner_of(path)) is _USER or path == files.MODULE:
+                break
+            if owner is _WRAPPER:
+                inner.append(frame)
+        return self._identify_in_wrapper(inner, frames) if inner else ("", None)
+
+    def _identify_in_wrapper(
+        self, inner: list[FrameType], frames: list[FrameType]
+    ) -> tuple[str, Model | None]:
         for frame in inner:
             if unit := wrappers.fsdp_unit_at(frame):
                 return "", self._fsdp_model(unit, frames)
@@ -111,12 +124,6 @@ class Models:
         path = self._names[key] if unit.path is None else unit.path
         order = root.order if root else None
         return Model("FSDP", order, path, name, _describe(unit.root, root))
-
-
-def _is_inside_wrapper(frame: FrameType) -> bool:
-    """A call from the user's code, or from a module that a wrapper runs, is not the wrapper's."""
-    path = frame.f_code.co_filename
-    return callers.owner_of(path) is not callers.Owner.USER and path != files.MODULE
 
 
 def _describe(module: nn.Module, built: _Built | None) -> str:

@@ -2,23 +2,26 @@
 
 import itertools
 import os
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from inspect import currentframe
+from sys import exc_info
+from types import FrameType
 from typing import Any
 
 from pytest_ddp._compat import notices, stdlib
-from pytest_ddp._compat.torch import dispatcher, files, operators, wrappers
-from pytest_ddp._compat.torch import work as work_compat
+from pytest_ddp._compat.torch import dispatcher, operators, wrappers
+from pytest_ddp._compat.torch.dispatcher import Operator
 from pytest_ddp._compat.torch.groups import NewGroup
-from pytest_ddp._observe import callers, events, handling
-from pytest_ddp._observe.calls import GATHER_GROUP, Call, GroupId, Payload, TensorSpec
+from pytest_ddp._observe import callers, events
+from pytest_ddp._observe.calls import GATHER_GROUP, GroupId, Model
 from pytest_ddp._observe.groups import Groups, KnownGroup
 from pytest_ddp._observe.journal import JournalWriter, now
 from pytest_ddp._observe.models import Models
+from pytest_ddp._observe.notes import CallSite, MadeCall
 from pytest_ddp._observe.sampler import Sampler
-from pytest_ddp._observe.threads import MadeCall, ThreadNotes, Threads
+from pytest_ddp._observe.sites import Sites
+from pytest_ddp._observe.threads import Threads
 from pytest_ddp._observe.waits import Waits
 
 _FEATURE = "the diagnosis of collectives"
@@ -36,6 +39,7 @@ class Observer:
         self._models = Models()
         self._waits = Waits(self._journal, self._threads)
         self._sampler = Sampler(self._journal, self._threads, self._waits)
+        self._sites = Sites(self._journal)
         self._serials = itertools.count(1)
         self._recording = True
 
@@ -92,14 +96,15 @@ class Observer:
         if new.backend == "fake" or (new.is_default and not own_world):
             self._journal.write(events.RecordingStopped(now()))
         group = self._groups.add(new)
+        self._sites.plain.clear()  # They know a group by its name, which may be an old one's.
         if self._rank not in new.members:
             return nullcontext()
         kind = "init_process_group" if new.is_default else "new_group"
-        return self._blocking(kind, group, new.timeout)
+        return self._meeting(kind, group, new.timeout)
 
     def gathering(self) -> AbstractContextManager[None]:
         """Record `ddp.gather`, whose group bypasses the dispatcher, as one collective."""
-        return self._blocking("ddp.gather", self._gather_group, None)
+        return self._meeting("ddp.gather", self._gather_group, None)
 
     def forget_groups(self) -> None:
         """Prepare for connecting anew, after every group was destroyed."""
@@ -113,125 +118,73 @@ class Observer:
     def _note_reduction(self) -> None:
         self._journal.add(events.ReductionPrepared(now()))
 
-    def _blocking(
+    def _meeting(
         self, kind: str, group: KnownGroup, timeout: float | None
     ) -> AbstractContextManager[None]:
         if not self._recording:
             return nullcontext()
-        thread = self._threads.current()
-        call = MadeCall(next(self._serials), now(), thread, group, kind, "cpu", timeout)
-        self._announce(call, operators.Request(kind), self._caller(thread), None)
-        return self._waits.inside(call)
+        frames = callers.frames_from(currentframe())
+        site = self._sites.of_meeting(kind, group, self._threads.current(), frames, timeout)
+        return self._waits.inside(self._announce(site, None))
 
     def _run_operator(
-        self, name: str, arguments: dict[str, Any], proceed: Callable[[], Any]
+        self, operator: Operator, keyset: Any, args: tuple[Any, ...], caller: FrameType | None
     ) -> Any:
         """Carry out one of torch's `c10d` operators, and record it."""
         __tracebackhide__ = True
         try:
-            call = self._begin(name, arguments) if self._recording else None
+            call = self._begin(operator, keyset, args, caller) if self._recording else None
         except notices.MOVED as error:
             self.stop(error)
             call = None
         if call is None:
-            return proceed()
-        if name == "monitored_barrier_":
+            return operator.run(keyset, args)
+        if operator.name == "monitored_barrier_":
             with self._waits.inside(call):
-                return proceed()
-        call.thread.calling = call
+                return operator.run(keyset, args)
+        serial, _, site = call
+        site.thread.calling = call
         try:
-            result = proceed()
+            result = operator.run(keyset, args)
         except Exception:
-            self._journal.write(events.CallRefused(now(), call.serial))
+            self._journal.write(events.CallRefused(now(), serial))
             raise
         finally:
-            call.thread.calling = None
+            site.thread.calling = None
+        self._journal.call_returned(serial)
         try:
-            self._finish(call, arguments, result)
+            self._waits.expect(call, args[0], result)
         except notices.MOVED as error:
             self.stop(error)
         return result
 
-    def _begin(self, name: str, arguments: dict[str, Any]) -> MadeCall | None:
+    def _begin(
+        self, operator: Operator, keyset: Any, args: tuple[Any, ...], caller: FrameType | None
+    ) -> MadeCall | None:
         """Write that a call begins. Return None for one that cannot be paired with any other."""
-        group = self._groups.find(dispatcher.unbox_group(arguments["process_group"]))
-        request = None if group is None else operators.read(name, arguments, group.id.members)
-        if group is None or request is None:
+        thread = self._threads.current()
+        key = operator.signature(keyset, args), thread, thread.scope, callers.fingerprint(caller)
+        site = self._sites.plain.get(key)
+        if site is not None and exc_info()[1] is None:
+            return self._announce(site, None)
+        group = self._groups.find(operator.group(args))
+        if group is None or operator.is_traced(keyset):
             return None
-        thread, device = self._threads.current(), operators.device_type(arguments)
-        timeout = operators.timeout(arguments)
-        call = MadeCall(next(self._serials), now(), thread, group, name, device, timeout)
-        caller, stream, tag = self._caller(thread), None, arguments.get("tag", 0)
-        if group.backend(device).queues:
-            stream, tag = work_compat.current_stream(device), 0  # NCCL ignores tags.
-        self._announce(call, request, caller, stream, tag)
-        if caller.frames:
-            self._file_for_waits(call, arguments, caller)
+        frames = callers.frames_from(caller)
+        if thread.native and not frames:  # It is autograd's, and works for the main thread.
+            frames = callers.frames_from(stdlib.thread_frames().get(self._threads.main_ident))
+        via, model = self._models.identify(frames)
+        site = self._sites.of_operator(key, operator, args, group, thread, frames, via)
+        if site is None:
+            return None
+        call = self._announce(site, model)
+        if site.waiting == "native":
+            self._waits.file_native(call, frames[0])
+        elif site.stream is None and exc_info()[1] is None and callers.is_plain(caller, frames):
+            self._sites.plain[key] = site
         return call
 
-    def _finish(self, call: MadeCall, arguments: dict[str, Any], result: Any) -> None:
-        self._journal.call_returned(call.serial)
-        if call.group.backend(call.device).queues and not arguments.get("async_op", True):
-            stream = work_compat.current_stream(call.device)
-            self._journal.write(events.StreamWaits(now(), stream, call.serial))
-        if (work := dispatcher.unbox_work(result)) is not None:
-            self._waits.file_work(call, work)
-
-    def _file_for_waits(
-        self, call: MadeCall, arguments: dict[str, Any], caller: callers.Caller
-    ) -> None:
-        """Prepare for the waits that do not go through the call's `Work`."""
-        path = caller.frames[0].f_code.co_filename
-        if path != files.COLLECTIVES:
-            self._waits.file_results(call, operators.result_tensors(arguments))
-            if path not in files.C10D:
-                self._waits.file_native(call, caller.frames[0])
-
-    def _caller(self, thread: ThreadNotes) -> callers.Caller:
-        caller = callers.trace(currentframe())
-        if thread.native and not caller.frames:  # It is autograd's, and works for the main thread.
-            return callers.trace(stdlib.thread_frames().get(self._threads.main_ident))
-        return caller
-
-    def _announce(
-        self,
-        call: MadeCall,
-        request: operators.Request,
-        caller: callers.Caller,
-        stream: int | None,
-        tag: int = 0,
-    ) -> None:
-        """Write the `CallBegan`. Most calls repeat an earlier one, and reuse its description."""
-        thread, error = call.thread, sys.exc_info()[1]
-        via, model = self._models.identify(caller.frames) if caller.in_wrapper else ("", None)
-        handled = "" if error is None else handling.describe(error)
-        key = request, call.group, caller.key, via, stream, handled, thread, thread.scope
-        number = self._journal.number_of(key)
-        if number is None:
-            stack = callers.stack_of(caller)
-            described = Call(
-                kind=request.kind,
-                group=call.group.id,
-                gives=_payloads(request.gives),
-                takes=_payloads(request.takes),
-                reduce_op=request.reduce_op,
-                peer=request.peer,
-                stack=callers.without_plumbing(stack),
-                site=callers.users_frame(stack) or thread.started_at or next(iter(stack), None),
-                direct=callers.is_direct(stack),
-                via=via or callers.object_collective(stack),
-                thread_name=thread.name,
-                scope=thread.scope,
-                stream=stream,
-                handling=handled,
-                exception_escapes=error is not None and handling.escapes(error, caller.frames),
-            )
-            number = self._journal.define(key, described)
-        self._journal.call_began(call.time, thread.id, call.serial, number, tag, model)
-
-
-def _payloads(side: operators.Side) -> tuple[Payload, ...]:
-    return tuple(
-        tuple(TensorSpec(str(dtype).replace("torch.", ""), tuple(dims)) for dtype, dims in payload)
-        for payload in side
-    )
+    def _announce(self, site: CallSite, model: Model | None) -> MadeCall:
+        at, serial = now(), next(self._serials)
+        self._journal.call_began(at, site.thread.id, serial, site.number, site.tag, model)
+        return serial, at, site

@@ -10,7 +10,8 @@ from pytest_ddp._compat import stdlib
 from pytest_ddp._observe import scheduler
 from pytest_ddp._observe.events import Activity, ThreadSample, ThreadsSampled
 from pytest_ddp._observe.journal import JournalWriter, now
-from pytest_ddp._observe.threads import MadeCall, OpenWait, ThreadNotes, Threads
+from pytest_ddp._observe.notes import MadeCall, ThreadNotes
+from pytest_ddp._observe.threads import Threads
 from pytest_ddp._observe.waits import Waits
 
 _INTERVAL = 0.1
@@ -111,9 +112,9 @@ class Sampler:
         lock = scheduler.read_lock_wait(thread.id or self._threads.main_native_id)
         sample = _sample_of(thread, "spinning" if not sleeps else "locked" if lock else "asleep")
         if waits := thread.waits[-1:]:
-            return sample._replace(gives_up_in=_gives_up_in(waits[0]))
+            return sample._replace(gives_up_in=_gives_up_in(*waits[0]))
         calling = thread.calling
-        if calling is not None and calling.group.backend(calling.device).may_block:
+        if calling is not None and calling[2].may_block:
             return _in_native_wait(sample, (calling,))._replace(inside_call=True)
         if sleeps and (calls := self._waits.native_calls(thread, frame)):
             return _in_native_wait(sample, calls)
@@ -127,21 +128,21 @@ def _sample_of(thread: ThreadNotes, activity: Activity) -> ThreadSample:
 def _look_at(thread: ThreadNotes, frame: FrameType) -> _Look:
     calling, waits = thread.calling, thread.waits[-1:]
     return _Look(
-        (id(frame), frame.f_lasti), calling.serial if calling else 0, waits[0].time if waits else 0
+        (id(frame), frame.f_lasti), calling[0] if calling else 0, waits[0][1] if waits else 0
     )
 
 
 def _in_native_wait(sample: ThreadSample, calls: tuple[MadeCall, ...]) -> ThreadSample:
     return sample._replace(
-        native_waits=tuple(call.serial for call in calls),
-        gives_up_in=_gives_up_in(OpenWait(calls[-1:], calls[-1].time)),
+        native_waits=tuple(serial for serial, _, _ in calls),
+        gives_up_in=_gives_up_in(calls[-1:], calls[-1][1], None),
     )
 
 
-def _gives_up_in(wait: OpenWait) -> float | None:
+def _gives_up_in(calls: tuple[MadeCall, ...], began: int, timeout: float | None) -> float | None:
     """Return the seconds until the first timeout, of the wait or of one of its calls."""
-    limits = [call.time_allowed() for call in wait.calls]
-    if wait.timeout is not None and wait.calls[0].is_point_to_point:
+    limits = [site.time_allowed() for _, _, site in calls]
+    if timeout is not None and all(site.is_point_to_point for _, _, site in calls):
         limits = []  # Gloo's `waitSend` and `waitRecv` take it in place of the group's.
-    known = [limit for limit in (wait.timeout, *limits) if limit is not None]
-    return min(known) - (now() - wait.time) / 1e9 if known else None
+    known = [limit for limit in (timeout, *limits) if limit is not None]
+    return min(known) - (now() - began) / 1e9 if known else None

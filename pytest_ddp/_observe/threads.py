@@ -1,72 +1,15 @@
-"""The observer's notes on each thread: whose it is, and which call or wait it is in."""
+"""Keeping track of a process's threads, and of who started each."""
 
 import functools
 import threading
 import weakref
-from dataclasses import dataclass, field
 from inspect import currentframe
 from threading import get_ident, get_native_id
-from typing import NamedTuple
 
-from pytest_ddp._common.stacks import Frame
 from pytest_ddp._compat import stdlib
 from pytest_ddp._observe import callers
-from pytest_ddp._observe.calls import TEST_SCOPE
 from pytest_ddp._observe.events import MAIN_THREAD
-from pytest_ddp._observe.groups import KnownGroup
-
-
-class MadeCall(NamedTuple):
-    """What the observer keeps of a call, for as long as somebody may wait for it."""
-
-    serial: int
-    time: int
-    thread: "ThreadNotes"
-    group: KnownGroup
-    #: The name of torch's operator.
-    operator: str
-    #: The type of the device that its tensors are on.
-    device: str
-    #: The seconds of a timeout that was passed to this call; None for the group's own.
-    timeout: float | None = None
-
-    @property
-    def is_point_to_point(self) -> bool:
-        return self.operator in ("send", "recv_", "recv_any_source_")
-
-    def time_allowed(self) -> float | None:
-        """Return the seconds after which the backend gives this call up, if it does."""
-        if self.is_point_to_point and not self.group.backend(self.device).queues:
-            return self.group.first_timeout  # Gloo's `set_timeout` reaches collectives alone.
-        return self.timeout or self.group.timeout(self.device)
-
-
-class OpenWait(NamedTuple):
-    """A wait that a thread is in."""
-
-    calls: tuple[MadeCall, ...]
-    time: int
-    #: The seconds of a timeout that was passed to the wait itself.
-    timeout: float | None = None
-
-
-@dataclass(eq=False)
-class ThreadNotes:
-    """One thread. Only that thread changes its notes; the sampler reads them."""
-
-    #: As events name it.
-    id: int
-    #: Empty for the main thread and for native ones.
-    name: str = ""
-    #: Started by C++, as autograd's and Gloo's threads are. It works for some other thread.
-    native: bool = False
-    scope: int = TEST_SCOPE
-    #: The step in which it was started, and the user's line that did so.
-    started_in: int = 0
-    started_at: Frame | None = None
-    #: The call whose operator it is in.
-    calling: MadeCall | None = None
-    waits: list[OpenWait] = field(default_factory=list)
+from pytest_ddp._observe.notes import ThreadNotes
 
 
 class Threads:

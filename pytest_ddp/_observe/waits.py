@@ -7,7 +7,7 @@ does, cannot be; its calls are filed under the instruction that entered the C++,
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from inspect import currentframe
@@ -18,15 +18,18 @@ import torch
 import torch.distributed as dist
 
 from pytest_ddp._common.text import first_line
-from pytest_ddp._compat.torch import dispatcher, files
+from pytest_ddp._compat.torch import dispatcher, files, operators
 from pytest_ddp._compat.torch import work as compat
 from pytest_ddp._observe import callers, events
 from pytest_ddp._observe.journal import JournalWriter, now
-from pytest_ddp._observe.threads import MadeCall, OpenWait, ThreadNotes, Threads
+from pytest_ddp._observe.notes import MadeCall, ThreadNotes
+from pytest_ddp._observe.threads import Threads
 
 #: Handles that Python never waits for are forgotten, oldest first, beyond this many.
 _MAX_HANDLES = 8192
 _MAX_NATIVE_CALLS = 256
+#: In nanoseconds. Asking torch for a group's timeout is too slow to do for every call.
+_SHORTEST_TIMEOUT = 10_000_000
 
 
 class Waits:
@@ -52,14 +55,19 @@ class Waits:
         )
         dispatcher.intercept("_c10d_functional", ["wait_tensor"], self._wait_tensor)
 
-    def file_work(self, call: MadeCall, work: dist.Work) -> None:
-        """Remember the handle that a call returned."""
-        _remember(self._by_work, compat.address_of(work), call)
-
-    def file_results(self, call: MadeCall, tensors: Iterable[torch.Tensor]) -> None:
-        """Remember the tensors on which `wait_tensor` would wait for a call."""
-        for tensor in tensors:
-            _remember(self._by_storage, compat.storage_address(tensor), call)
+    def expect(self, call: MadeCall, outputs: Any, result: Any) -> None:
+        """Prepare for any wait for a call, whose operator has just returned `result`."""
+        serial, _, site = call
+        if site.holds_stream and site.stream is not None:
+            self._journal.write(events.StreamWaits(now(), site.stream, serial))
+        if site.waiting == "at_once" and site.stream is None:
+            site.thread.about_to_wait = call  # Much quicker than finding it by its `Work`.
+            return
+        if (work := dispatcher.unbox_work(result)) is not None:
+            _remember(self._by_work, compat.address_of(work), call)
+        if site.waiting in ("tensor", "native"):
+            for tensor in operators.result_tensors(outputs):
+                _remember(self._by_storage, compat.storage_address(tensor), call)
 
     def file_native(self, call: MadeCall, frame: FrameType) -> None:
         """Remember that the native function which `frame` is calling may wait for this call."""
@@ -71,30 +79,31 @@ class Waits:
     def native_calls(self, thread: ThreadNotes, frame: FrameType) -> tuple[MadeCall, ...]:
         """Return the calls made by the native function that `thread` is calling from `frame`."""
         calls = tuple(self._by_instruction.get(_instruction(frame), ()))
-        return tuple(call for call in calls if call.thread is thread or call.thread.native)
+        return tuple(call for call in calls if call[2].thread is thread or call[2].thread.native)
 
     def end_step(self) -> None:
         """Tell of native calls that have outlasted their timeout, and forget the main thread's."""
         filed, self._by_instruction = self._by_instruction, {}
         for key, calls in filed.items():
-            timeouts: dict[object, float | None] = {}
-            for call in tuple(calls):
-                if call.thread.name:
-                    self._by_instruction.setdefault(key, deque(maxlen=calls.maxlen)).append(call)
-                    continue
-                if call.group not in timeouts:
-                    timeouts[call.group] = call.group.timeout(call.device)
-                timeout = timeouts[call.group]
-                if timeout is not None and (expiry := call.time + int(timeout * 1e9)) < now():
-                    self._journal.add(events.CallExpired(expiry, call.serial))
+            for serial, began, site in tuple(calls):
+                if site.thread.name:
+                    kept = self._by_instruction.setdefault(key, deque(maxlen=calls.maxlen))
+                    kept.append((serial, began, site))
+                elif now() - began > _SHORTEST_TIMEOUT and (timeout := site.time_allowed()):
+                    self._note_expiry(serial, began + int(timeout * 1e9))
+
+    def _note_expiry(self, serial: int, expiry: int) -> None:
+        if expiry < now():
+            self._journal.add(events.CallExpired(expiry, serial))
 
     @contextmanager
     def inside(self, call: MadeCall) -> Iterator[None]:
         """Record a call that waits for its partners before it returns."""
         __tracebackhide__ = True
-        thread = call.thread
-        self._journal.write(events.WaitBegan(call.time, thread.id, (call.serial,), True))
-        thread.waits.append(OpenWait((call,), call.time))
+        serial, began, site = call
+        thread = site.thread
+        self._journal.write(events.WaitBegan(began, thread.id, (serial,), True))
+        thread.waits.append(((call,), began, None))
         try:
             yield
         except Exception as error:
@@ -106,26 +115,33 @@ class Waits:
 
     def _work_wait(self, original: Any, work: dist.Work, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
+        thread = self._threads.current()
+        if (call := thread.about_to_wait) is not None:
+            thread.about_to_wait = None
+            return self._wait(thread, (call,), None, original, work, *args, **kwargs)
         address = compat.address_of(work)
         call = self._by_work.get(address)
         if call is None:
             return original(work, *args, **kwargs)
-        timeout = _seconds(*args, *kwargs.values()) if args or kwargs else None
-        result = self._wait((call,), lambda: original(work, *args, **kwargs), timeout, work)
+        timeout = _seconds(*args, *kwargs.values())
+        result = self._wait(thread, (call,), timeout, original, work, *args, **kwargs)
         self._by_work.pop(address, None)
-        if call.is_point_to_point and not call.group.backend(call.device).queues:
-            from_any = call.operator == "recv_any_source_"
-            source = call.group.id.members[compat.source_of(work)] if from_any else None
-            self._journal.add(events.MessagePassed(now(), call.serial, source))
+        serial, _, site = call
+        if site.is_point_to_point and site.stream is None:
+            source = site.group.id.members[compat.source_of(work)] if site.from_any_source else None
+            self._journal.add(events.MessagePassed(now(), serial, source))
         return result
 
-    def _wait_tensor(self, _: str, arguments: dict[str, Any], proceed: Callable[[], Any]) -> Any:
+    def _wait_tensor(
+        self, operator: dispatcher.Operator, keyset: Any, args: tuple[Any, ...], _: object
+    ) -> Any:
         __tracebackhide__ = True
-        tensor = arguments["tensor"]
-        if tensor.layout is not torch.strided:
-            return proceed()
-        call = self._by_storage.pop(compat.storage_address(tensor), None)
-        return proceed() if call is None else self._wait((call,), proceed)
+        call = None
+        if args[0].layout is torch.strided and not operator.is_traced(keyset):
+            call = self._by_storage.pop(compat.storage_address(args[0]), None)
+        if call is None:
+            return operator.run(keyset, args)
+        return self._wait(self._threads.current(), (call,), None, operator.run, keyset, args)
 
     def _get_future(self, original: Any, work: dist.Work) -> Any:
         __tracebackhide__ = True
@@ -133,7 +149,7 @@ class Waits:
         if call := self._by_work.get(compat.address_of(work)):
             self._by_future[future] = (call,)
             # DDP's reducer waits for the future that a communication hook returns.
-            frames = callers.trace(currentframe()).frames
+            frames = callers.frames_from(currentframe())
             engine = [frame for frame in frames if frame.f_code.co_filename == files.AUTOGRAD]
             if engine:
                 self.file_native(call, engine[0])
@@ -142,7 +158,9 @@ class Waits:
     def _future_wait(self, original: Any, future: Any) -> Any:
         __tracebackhide__ = True
         calls = self._by_future.get(future)
-        return self._wait(calls, lambda: original(future)) if calls else original(future)
+        if not calls:
+            return original(future)
+        return self._wait(self._threads.current(), calls, None, original, future)
 
     def _future_then(self, original: Any, future: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -159,27 +177,30 @@ class Waits:
 
     def _wait(
         self,
+        thread: ThreadNotes,
         calls: tuple[MadeCall, ...],
-        block: Callable[[], Any],
-        timeout: float | None = None,
-        work: dist.Work | None = None,
+        timeout: float | None,
+        block: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
-        """Run `block`, which returns once the calls have completed, and record it as a wait."""
+        """Call `block`, which returns once the calls have completed, and record it as a wait."""
         __tracebackhide__ = True
-        journal, thread, began = self._journal, self._threads.current(), now()
+        journal, began = self._journal, now()
         if len(calls) == 1:
-            journal.wait_began(began, thread.id, calls[0].serial)
+            journal.wait_began(began, thread.id, calls[0][0])
         else:
-            journal.add(events.WaitBegan(began, thread.id, tuple(call.serial for call in calls)))
-        for call in calls:
-            if call.group.backend(call.device).queues:
-                stream = compat.current_stream(call.device)
-                journal.add(events.StreamWaits(began, stream, call.serial))
-        thread.waits.append(OpenWait(calls, began, timeout))
+            journal.add(events.WaitBegan(began, thread.id, tuple(serial for serial, _, _ in calls)))
+        for serial, _, site in calls:
+            if site.stream is not None:
+                journal.add(events.StreamWaits(began, compat.current_stream(site.device), serial))
+        thread.waits.append((calls, began, timeout))
         try:
-            return block()
+            return block(*args, **kwargs)
         except Exception as error:
-            self._failed(calls, error, final=work is None or work.is_completed())
+            is_pending = isinstance(args[0], dist.Work) and not args[0].is_completed()
+            self._failed(calls, error, final=not is_pending)
             raise
         finally:
             thread.waits.pop()
@@ -187,8 +208,8 @@ class Waits:
 
     def _failed(self, calls: tuple[MadeCall, ...], error: Exception, *, final: bool) -> None:
         if isinstance(error, RuntimeError):  # Anything else comes from a bad argument or a signal.
-            for call in calls:
-                failure = events.CallFailed(now(), call.serial, first_line(str(error)), final)
+            for serial, _, _ in calls:
+                failure = events.CallFailed(now(), serial, first_line(str(error)), final)
                 self._journal.write(failure)
 
 

@@ -20,7 +20,7 @@ class RankProcess:
         self.rank = rank
         self.server = server
         self.killed = False
-        self.streams = tuple(Stream() for _ in range(5))
+        self.streams = (Stream(), Stream(), Stream(), Stream(), Stream(in_memory=True))
         self.stdout, self.stderr, self.terminal, self.stacks, self.journal = self.streams
         requests, their_requests = socket.socketpair()
         interrupts, their_interrupts = socket.socketpair()

@@ -11,6 +11,8 @@ import tempfile
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from pytest_ddp._common import linux
+
 _CHUNK = 1 << 20
 # Real-time signals where there are any: training code uses SIGUSR1 and SIGUSR2.
 #: Makes a rank write its stacks, even while it holds the GIL.
@@ -30,8 +32,12 @@ class RankFds(NamedTuple):
 
 
 class Stream:
-    def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    """One such file, and how far it has been read."""
+
+    def __init__(self, *, in_memory: bool = False) -> None:
+        """A file `in_memory` is quicker to write, and suits a stream that is read as it grows."""
+        self._file = (in_memory and linux.memory_file()) or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._freed = 0
         self.fd = self._file.fileno()
         fcntl.fcntl(self.fd, fcntl.F_SETFL, os.O_APPEND)
         self._offset = 0
@@ -50,6 +56,9 @@ class Stream:
                 return
             self._offset += len(chunk)
             remaining -= len(chunk)
+            if self._offset - self._freed > _CHUNK:
+                linux.free_start_of_file(self.fd, self._offset)
+                self._freed = self._offset
             yield chunk
 
     def text(self) -> str:
@@ -59,7 +68,7 @@ class Stream:
         """Give the disk space back. Call it while the writer is idle."""
         if self._offset > _CHUNK and not self.unread():
             os.ftruncate(self.fd, 0)
-            self._offset = 0
+            self._offset = self._freed = 0
 
     def close(self) -> None:
         self._file.close()

@@ -65,16 +65,18 @@ HARNESSES = {
     "one process": (PYTEST, IN_PROCESS, 50),
     "torchrun": ([*TORCHRUN, *PYTEST[1:]], IN_PROCESS, 50),
     "MultiProcContinuousTest": (PYTEST, CONTINUOUS, 50),
+    "forked Pool": (PYTEST, POOL, 50),
     "pytest-ddp, fresh": ([*OURS, "--ddp-fresh"], OWN, 50),
     "pytest-ddp, 500": (OURS, OWN, 500),
     "forked Pool, 500": (PYTEST, POOL, 500),
 }
 TARGETS = [
-    ("pytest-ddp", "one process", 1.3),
+    ("pytest-ddp", "one process", 1.1),
+    ("pytest-ddp", "forked Pool", 1.1),
     ("pytest-ddp", "torchrun", 0.75),
     ("pytest-ddp", "MultiProcContinuousTest", 0.5),
-    ("pytest-ddp, fresh", "one process", 2.3),
-    ("pytest-ddp, 500", "forked Pool, 500", 1.25),
+    ("pytest-ddp, fresh", "one process", 1.6),
+    ("pytest-ddp, 500", "forked Pool, 500", 1.05),
 ]
 
 

@@ -37,12 +37,12 @@ def test_events_survive_the_journal(journal):
         events.WaitBegan(3, 5, (1, 2), True),
         events.ThreadsSampled(4, (thread,), True),
     ]
-    writer.call_began(1, 5, 1, writer.define("key", CALL), -7, model)
+    writer.call_began(1, 5, 1, writer.define(CALL), -7, model)
     for event in others:
         writer.write(event)
     began, *rest = read()
-    assert began._replace(call=vars(began.call)) == (1, 5, 1, vars(CALL), -7, model)
-    assert rest == others
+    assert began._replace(call=vars(began.call))[1:] == (5, 1, vars(CALL), -7, model)
+    assert [event._replace(time=event.time - began.time + 1) for event in rest] == others
     assert type(rest[2].threads[0]) is events.ThreadSample
 
 
@@ -50,18 +50,18 @@ def test_a_call_is_written_at_once_and_a_wait_with_the_next_write(journal):
     writer, read = journal
     writer.wait_began(1, 0, 1)
     assert read() == []
-    writer.call_returned(2)
-    assert [type(event) for event in read()] == [events.WaitBegan, events.CallReturned]
+    writer.call_began(2, 0, 2, writer.define(CALL), 0, None)
+    assert [type(event) for event in read()] == [events.WaitBegan, events.CallBegan]
 
 
 def test_definitions_are_used_again_without_confusion(journal):
     writer, read = journal
+    numbers = writer.new_cache()
     for number in range(10_000):
         key = number if number % 2 else "the same"
-        defined = writer.number_of(key)
-        if defined is None:
-            defined = writer.define(key, Call(str(key), CALL.group))
-        writer.call_began(1, 0, number, defined, 0, None)
+        if key not in numbers:
+            numbers[key] = writer.define(Call(str(key), CALL.group))
+        writer.call_began(1, 0, number, numbers[key], 0, None)
     assert all(e.call.kind == (str(e.serial) if e.serial % 2 else "the same") for e in read())
 
 
@@ -97,7 +97,7 @@ def test_the_kernel_tells_what_a_thread_sleeps_on():
 
 
 def escapes():
-    return handling.escapes(sys.exc_info()[1], callers.trace(currentframe()).frames)
+    return handling.escapes(sys.exc_info()[1], callers.frames_from(currentframe()))
 
 
 def in_finally(found):

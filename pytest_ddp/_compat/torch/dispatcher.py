@@ -5,34 +5,76 @@ backend through the `c10d` operators. A kernel under the BackendSelect key, whic
 do not use, runs just before the backend's own.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from sys import _getframe
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-#: Takes the place of an operator. It is given the operator's name, its arguments by name, and a
-#: function that carries it out.
-Interceptor = Callable[[str, dict[str, Any], Callable[[], Any]], Any]
 F = TypeVar("F", bound=Callable[..., Any])
 
 _libraries: list[torch.library.Library] = []
 _REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 
+class Operator:
+    """One of torch's operators, as a kernel sees it: with a set of dispatch keys and arguments."""
+
+    def __init__(self, name: str, overload: Any) -> None:
+        self.name = name
+        self._redispatch = overload._handle.redispatch_boxed
+        self._below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+        self._names = [argument.name for argument in overload._schema.arguments]
+        # Tensors come first, then the group and perhaps a reduce op, and then plain values.
+        self._group_at = self._names.index("process_group") if "process_group" in self._names else 1
+        self._has_op = "reduce_op" in self._names
+
+    def run(self, keyset: Any, args: tuple[Any, ...]) -> Any:
+        """Carry the operator out."""
+        __tracebackhide__ = True
+        return self._redispatch(keyset & self._below, *args)
+
+    def is_traced(self, keyset: Any) -> bool:
+        """Say whether its tensors are fake or on the meta device, so that nothing is sent."""
+        return bool(keyset.has(torch._C.DispatchKey.Meta))
+
+    def by_name(self, args: tuple[Any, ...]) -> dict[str, Any]:
+        """Name the arguments. The dispatcher leaves out trailing ones that have their defaults."""
+        return dict(zip(self._names, args, strict=False))
+
+    def group(self, args: tuple[Any, ...]) -> dist.ProcessGroup:
+        return dist.ProcessGroup.unbox(args[self._group_at])
+
+    def signature(self, keyset: Any, args: tuple[Any, ...]) -> Hashable:
+        """Return what is equal for two calls with like arguments."""
+        at = self._group_at
+        rest = args[at + 1 :]
+        if self._has_op:
+            rest = rest[0]._get_method("op")(), *rest[1:]
+        # The keys tell the device and the layout of the tensors.
+        return (
+            self,
+            keyset.raw_repr(),
+            dist.ProcessGroup.unbox(args[at]).group_name,
+            _summary(args[:at] + rest),
+        )
+
+
+#: Takes the place of an operator. It is given the `Operator`, the keys, the arguments and the
+#: caller's frame, if the thread has one.
+Interceptor = Callable[[Operator, Any, tuple[Any, ...], FrameType | None], Any]
+
+
 def intercept(namespace: str, names: Iterable[str], interceptor: Interceptor) -> None:
-    """Send each call of these operators through `interceptor`, unless it is only being traced."""
+    """Send each call of these operators through `interceptor`."""
     library, operators = torch.library.Library(namespace, "IMPL"), getattr(torch.ops, namespace)
     for name in names:
         if hasattr(operators, name):
-            kernel = _kernel(name, getattr(operators, name).default, interceptor)
+            kernel = _kernel(Operator(name, getattr(operators, name).default), interceptor)
             library.impl(name, kernel, "BackendSelect", with_keyset=True)
     _libraries.append(library)  # The kernels last as long as it does.
-
-
-def unbox_group(boxed: Any) -> dist.ProcessGroup:
-    """Return the process group that an operator was given."""
-    return dist.ProcessGroup.unbox(boxed)
 
 
 def unbox_work(result: Any) -> dist.Work | None:
@@ -55,18 +97,22 @@ def hide_from_compiler(function: F) -> F:
     return function
 
 
-def _kernel(name: str, operator: Any, interceptor: Interceptor) -> Callable[..., Any]:
-    parameters = [argument.name for argument in operator._schema.arguments]
-    redispatch = operator._handle.redispatch_boxed
-    keys = torch._C.DispatchKey
-    below, meta = torch._C._dispatch_keyset_full_after(keys.BackendSelect), keys.Meta
-
+def _kernel(operator: Operator, interceptor: Interceptor) -> Callable[..., Any]:
     def kernel(keyset: Any, *args: Any) -> Any:
         __tracebackhide__ = True
-        if keyset.has(meta):
-            return redispatch(keyset & below, *args)
-        # The dispatcher leaves out trailing arguments that have their default values.
-        arguments = dict(zip(parameters, args, strict=False))
-        return interceptor(name, arguments, lambda: redispatch(keyset & below, *args))
+        return interceptor(operator, keyset, args, _getframe().f_back)
 
     return hide_from_compiler(kernel)
+
+
+def _summary(values: Iterable[Any]) -> tuple[Any, ...]:
+    """Replace each tensor, in lists of any depth, by its dtype and its shape."""
+    parts = []
+    for value in values:
+        if type(value) is list:
+            parts.append(_summary(value))
+        elif isinstance(value, torch.Tensor):
+            parts.append((value.dtype, value.shape))
+        else:
+            parts.append(value)
+    return tuple(parts)

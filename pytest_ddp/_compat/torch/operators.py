@@ -47,9 +47,9 @@ def timeout(arguments: Arguments) -> float | None:
     return milliseconds / 1000 if milliseconds > 0 else None
 
 
-def result_tensors(arguments: Arguments) -> list[Tensor]:
+def result_tensors(first_argument: Any) -> list[Tensor]:
     """Return the tensors that a call writes to, which every operator takes first."""
-    return [tensor for tensor in _tensors_in(next(iter(arguments.values()))) if _is_dense(tensor)]
+    return [tensor for tensor in _tensors_in(first_argument) if _is_dense(tensor)]
 
 
 def device_type(arguments: Arguments) -> str:
