@@ -11,6 +11,18 @@ import psutil
 _POLL_INTERVAL = 0.002
 
 
+def child_pids() -> list[int]:
+    """Return the ids of this process's children. Only its main thread may have started them.
+
+    Linux can list them at once, where psutil has to read about every process on the machine.
+    """
+    try:
+        with open(f"/proc/self/task/{os.getpid()}/children") as listing:
+            return [int(pid) for pid in listing.read().split()]
+    except OSError:
+        return [child.pid for child in psutil.Process().children()]
+
+
 def kill_tree(pid: int) -> None:
     """Send SIGKILL to a process and to all of its descendants. Any of them may be gone already."""
     with suppress(psutil.Error):

@@ -170,6 +170,16 @@ def as_subtest(report: pytest.TestReport, context: dict[str, Any]) -> pytest.Tes
 # A rank's copy of pytest.
 
 
+class HooksOnly:
+    """Base of a plugin that every new rank registers, and that should register quickly.
+
+    pluggy and pytest's `parsefactories` examine each name that `dir` lists.
+    """
+
+    def __dir__(self) -> list[str]:
+        return [name for name in vars(type(self)) if name.startswith("pytest_")]
+
+
 def silence_hooks(config: pytest.Config, names: Iterable[str]) -> None:
     """Remove every implementation of these hooks, and leave their plugins otherwise working."""
     for name in names:

@@ -2,8 +2,8 @@
 
 import itertools
 import signal
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from time import monotonic
@@ -119,12 +119,15 @@ class RankGroup:
     def has_open_calls(self) -> bool:
         return self._monitor is not None and not self._monitor.is_settled
 
-    def join(self, requests: Sequence[Join], deadline: Deadline) -> StepResult:
-        """Send each of the new ranks its own first request, and wait until they are connected."""
+    def send_joins(self, requests: Sequence[Join]) -> None:
+        """Send each of the new ranks its own first request. They connect in their own time."""
         if self.kind.check_collectives:
-            journals = [_events_of(process.journal) for process in self.ranks]
-            self._monitor = CollectiveMonitor(journals)
-        result = self._step(requests, deadline, WhileWaiting())
+            self._monitor = CollectiveMonitor([_events_of(p.journal) for p in self.ranks])
+        self._send(requests, WhileWaiting())
+
+    def await_joins(self, deadline: Deadline) -> StepResult:
+        """Wait until the ranks are connected."""
+        result = self._await_answers(deadline)
         self._begin_test()
         return result
 
@@ -132,7 +135,8 @@ class RankGroup:
         """Send all ranks a request, and merge their answers."""
         if isinstance(request, Resume):
             self._change(Change.RESUMED)
-        return self._step([request] * len(self.ranks), deadline, self._duties)
+        self._send([request] * len(self.ranks), self._duties)
+        return self._await_answers(deadline)
 
     def run_example(
         self,
@@ -144,7 +148,8 @@ class RankGroup:
     ) -> StepResult:
         """Like `step`, for paused ranks that will ask for the choices of an example."""
         duties = replace(self._duties, answer_draw=answer_draw, hurried=hurried)
-        return self._step([request] * len(self.ranks), deadline, duties)
+        self._send([request] * len(self.ranks), duties)
+        return self._await_answers(deadline)
 
     def tear_down(self, request: Teardown, seconds: float) -> StepResult:
         """End a test, and find out whether the ranks can take another."""
@@ -209,9 +214,8 @@ class RankGroup:
         if self.lease is not None:
             self.lease.close()
 
-    def _step(
-        self, requests: Sequence[Request], deadline: Deadline, duties: WhileWaiting
-    ) -> StepResult:
+    def _send(self, requests: Sequence[Request], duties: WhileWaiting) -> None:
+        """Begin a step."""
         connected, request_id = self.state.is_connected, next(self._request_ids)
         # A rank that was lost in an earlier step has had its failure reported.
         ranks = [process for process in self.ranks if connected or process.alive]
@@ -219,10 +223,19 @@ class RankGroup:
         if monitor is not None:
             monitor.begin_step(requests[0])
         self._waiter = StepWaiter(ranks, request_id, monitor, duties, disconnected=not connected)
-        try:
+        with self._noting_interruption():
             for process in ranks:
                 process.requests.send(replace(requests[process.rank], id=request_id))
+
+    def _await_answers(self, deadline: Deadline) -> StepResult:
+        assert self._waiter is not None
+        with self._noting_interruption():
             return self._conclude(self._waiter.wait(deadline))
+
+    @contextmanager
+    def _noting_interruption(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException:
             self._change(Change.WAIT_INTERRUPTED)
             raise

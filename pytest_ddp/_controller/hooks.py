@@ -7,6 +7,7 @@ import pytest
 
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import ON_RANKS, SETTINGS
+from pytest_ddp._config.settings import Settings
 from pytest_ddp._controller import remote, reports
 from pytest_ddp._controller.driver import Driver
 from pytest_ddp._controller.hosts import Hosts
@@ -31,6 +32,7 @@ class Controller:
         self._pool = Pool(session, self._hosts, self._output)
         self.driver = Driver(session.config, self._pool, self._hosts, self._output)
         self._running: RemoteTest | None = None
+        self._next_settings: Settings | None = None
         self._header: list[str] = []
 
     def start(self, cluster: Cluster | None) -> None:
@@ -56,12 +58,23 @@ class Controller:
         item.stash[PYTEST_TIMEOUT] = TimeLimit(settings.timeout, not settings.func_only)
         return True if item.stash.get(ON_RANKS, False) else None
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(
+        self, nextitem: pytest.Item | None
+    ) -> Generator[None, object, object]:
+        on_ranks = nextitem is not None and nextitem.stash.get(ON_RANKS, False)
+        self._next_settings = nextitem.stash[SETTINGS] if nextitem and on_ranks else None
+        return (yield)
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if SETTINGS in item.stash and item.get_closest_marker("skipif"):
             self._hosts.require_any_gpu(item.stash[SETTINGS], driven=not item.stash[ON_RANKS])
         if item.stash.get(ON_RANKS, False):
-            self._running = RemoteTest(item, self._pool, self._hosts, self._output)
+            alike = self._next_settings == item.stash[SETTINGS]
+            self._running = RemoteTest(
+                item, self._pool, self._hosts, self._output, next_is_alike=alike
+            )
             compat.replace_phases(item, self._running.setup, self._running.call)
         else:
             self._pool.await_exits()

@@ -9,11 +9,12 @@ from pytest_ddp._config.keys import OPTIONS
 from pytest_ddp._config.settings import DEFAULT_TIMEOUT, Settings
 from pytest_ddp._controller.group import GroupKind, RankGroup, StepResult
 from pytest_ddp._controller.hosts import Hosts
-from pytest_ddp._controller.limits import time_limit
+from pytest_ddp._controller.limits import Deadline, time_limit
 from pytest_ddp._controller.output import Output
 from pytest_ddp._controller.starter import Starter
 from pytest_ddp._controller.state import GroupState
 from pytest_ddp._gpu.leases import GpuLocks, Lease, LeaseError
+from pytest_ddp._process.client import START_TIMEOUT
 from pytest_ddp._protocol.requests import Teardown
 
 _MAX_IDLE_GROUPS = 4
@@ -41,6 +42,8 @@ class Pool:
         #: The most recently used is last.
         self._idle: list[RankGroup] = []
         self._lent: list[RankGroup] = []
+        #: Started for the next test, and not yet waited for.
+        self._spare: RankGroup | None = None
         #: Ranks take as long to exit as to start, so the next group starts meanwhile.
         self._exiting: list[RankGroup] = []
 
@@ -54,15 +57,24 @@ class Pool:
             self._lent.append(group)
             self.await_exits()
             return group
-        group = RankGroup(kind, self._output.follow, single_use=single_use)
-        if not kind.spread:  # Under a launcher, the scheduler has given the GPUs to this job.
-            group.lease = self.lease(kind.gpus)
-        self._lent.append(group)
-        result = self._starter.start(group, time_limit(item, settings).seconds)
+        group = (single_use and self._take_spare(kind)) or self._start(kind, single_use=single_use)
+        seconds = max(time_limit(item, settings).seconds, START_TIMEOUT)
+        result = group.await_joins(Deadline.after(seconds))
         self.await_exits()
         if result.verdict.status != "passed":
             raise StartFailed(group, result)
         return group
+
+    def start_spare(self, like: RankGroup) -> None:
+        """Start the ranks of the next `fresh` test while this one runs, if they are cheap to hold.
+
+        Ranks that collect again are told of one test only, and so cannot be started ahead.
+        """
+        kind = like.kind
+        is_cheap = not (kind.gpus or kind.spread or kind.env) and self._hosts.sources.forks
+        if is_cheap and self._spare is None and 2 * kind.world_size <= self._options.max_world_size:
+            self._spare = RankGroup(kind, self._output.follow, single_use=True)
+            self._starter.start(self._spare)
 
     def give_back(self, group: RankGroup) -> None:
         """Keep the group for another test if it is fit for one, and else dismiss it."""
@@ -107,12 +119,33 @@ class Pool:
         """End every group. After an interrupt or an early stop, some still run or hold fixtures."""
         hurried = any(group.state is GroupState.INTERRUPTED for group in self._lent)
         groups, self._lent, self._idle = [*self._lent, *self._idle], [], []
+        spare, self._spare = self._spare, None
         try:
+            if spare is not None:
+                spare.close(timeout=0)
             self.await_exits()
             for group in groups:
                 _shut_down(group, hurried=hurried)
         finally:
             self._hosts.sources.close()
+
+    def _start(self, kind: GroupKind, *, single_use: bool) -> RankGroup:
+        __tracebackhide__ = True
+        group = RankGroup(kind, self._output.follow, single_use=single_use)
+        if not kind.spread:  # Under a launcher, the scheduler has given the GPUs to this job.
+            group.lease = self.lease(kind.gpus)
+        self._lent.append(group)
+        self._starter.start(group)
+        return group
+
+    def _take_spare(self, kind: GroupKind) -> RankGroup | None:
+        spare, self._spare = self._spare, None
+        if spare is not None and spare.kind == kind and spare.is_intact:
+            self._lent.append(spare)
+            return spare
+        if spare is not None:
+            spare.close(timeout=0)
+        return None
 
     def _lease(self, count: int) -> Lease:
         gpus, wait = self._hosts.sources.inventory.gpus, self._options.gpu_wait

@@ -34,8 +34,12 @@ VERDICT = pytest.StashKey[Verdict]()
 class RemoteTest:
     """One run of one ddp test, from its setup to its teardown."""
 
-    def __init__(self, item: pytest.Item, pool: Pool, hosts: Hosts, output: Output) -> None:
+    def __init__(
+        self, item: pytest.Item, pool: Pool, hosts: Hosts, output: Output, *, next_is_alike: bool
+    ) -> None:
         self.item = item
+        #: The next test runs on ranks with the same settings.
+        self._next_is_alike = next_is_alike
         self.deadline = Deadline.after(0)
         self._pool, self._hosts, self._output = pool, hosts, output
         self._group: RankGroup | None = None
@@ -126,6 +130,8 @@ class RemoteTest:
             self._pool.give_back(failure.group)
             return failure.result.verdict
         self._group.held = item.listchain()
+        if self._next_is_alike and self._group.single_use:
+            self._pool.start_spare(like=self._group)
         if seconds is not None:
             self.deadline = Deadline.after(seconds)
         if self._setup is None:

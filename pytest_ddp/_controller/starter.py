@@ -10,11 +10,9 @@ import pytest
 from pytest_ddp._common.environment import loopback_variables
 from pytest_ddp._compat import coverage
 from pytest_ddp._config.keys import CURRENT_ITEM, SETTINGS, file_key
-from pytest_ddp._controller.group import RankGroup, StepResult
+from pytest_ddp._controller.group import RankGroup
 from pytest_ddp._controller.hosts import Hosts
-from pytest_ddp._controller.limits import Deadline
 from pytest_ddp._process.assignments import RankAssignment, local_assignments
-from pytest_ddp._process.client import START_TIMEOUT
 from pytest_ddp._process.rendezvous import hosted_store, reserve_port
 from pytest_ddp._process.sources import Source
 from pytest_ddp._protocol.requests import Join, Recollect
@@ -39,8 +37,8 @@ class Starter:
         contexts = session.config.getoption("cov_context", "") == "test"
         self._coverage = coverage.describe(contexts=contexts)
 
-    def start(self, group: RankGroup, timeout: float) -> StepResult:
-        """Start the ranks, and wait until they are connected."""
+    def start(self, group: RankGroup) -> None:
+        """Start the ranks, without waiting for them."""
         kind, number = group.kind, next(self._numbers)
         port = group.resources.enter_context(reserve_port()).getsockname()[1]
         plan = self._spread(group) if kind.spread else self._local(group, number)
@@ -66,7 +64,7 @@ class Starter:
                     recollect=self._recollect(source, group.single_use),
                 )
             )
-        return group.join(joins, Deadline.after(max(timeout, START_TIMEOUT)))
+        group.send_joins(joins)
 
     def _local(self, group: RankGroup, number: int) -> _Plan:
         """Plan ranks that are all on this machine, and meet through a file."""

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from inspect import currentframe
 from sys import exc_info
 from types import FrameType
@@ -22,9 +22,21 @@ from pytest_ddp._observe.notes import CallSite, MadeCall
 from pytest_ddp._observe.sampler import Sampler
 from pytest_ddp._observe.sites import Sites
 from pytest_ddp._observe.threads import Threads
-from pytest_ddp._observe.waits import Waits
+from pytest_ddp._observe.waits import WAIT_TENSOR, Waits
 
 _FEATURE = "the diagnosis of collectives"
+
+
+def prepare_for_forks() -> None:
+    """Do the slow part of `Observer.start` once, in a process whose forks will be observed."""
+    with suppress(*notices.MOVED, RuntimeError):  # Each fork tries again, and reports it.
+        dispatcher.add_kernels("c10d", operators.OPERATORS)
+        dispatcher.add_kernels(*WAIT_TENSOR)
+
+
+def stay_unobserved() -> None:
+    """Undo `prepare_for_forks` in a fork that will have no observer."""
+    dispatcher.remove_kernels()
 
 
 class Observer:

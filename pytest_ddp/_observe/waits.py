@@ -25,6 +25,8 @@ from pytest_ddp._observe.journal import JournalWriter, now
 from pytest_ddp._observe.notes import MadeCall, ThreadNotes
 from pytest_ddp._observe.threads import Threads
 
+#: The namespace and the name of the operator that waits for a functional collective.
+WAIT_TENSOR = "_c10d_functional", ("wait_tensor",)
 #: Handles that Python never waits for are forgotten, oldest first, beyond this many.
 _MAX_HANDLES = 8192
 _MAX_NATIVE_CALLS = 256
@@ -53,7 +55,7 @@ class Waits:
             future_then=self._future_then,
             collect_futures=self._collect_futures,
         )
-        dispatcher.intercept("_c10d_functional", ["wait_tensor"], self._wait_tensor)
+        dispatcher.intercept(*WAIT_TENSOR, self._wait_tensor)
 
     def expect(self, call: MadeCall, outputs: Any, result: Any) -> None:
         """Prepare for any wait for a call, whose operator has just returned `result`."""

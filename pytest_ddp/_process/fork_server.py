@@ -20,7 +20,12 @@ import psutil
 
 from pytest_ddp._common import linux
 from pytest_ddp._common.environment import replace_environ
-from pytest_ddp._common.process_trees import kill_descendants, kill_process_group, kill_tree
+from pytest_ddp._common.process_trees import (
+    child_pids,
+    kill_descendants,
+    kill_process_group,
+    kill_tree,
+)
 from pytest_ddp._process import template
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.processes import Exited, ForkServerReady, Signal, Start, Started
@@ -173,18 +178,16 @@ class ForkServer:
 
     def _kill_orphans(self) -> None:
         """End what dead ranks left. An orphan of unknown origin may be a live rank's daemon."""
-        for child in psutil.Process().children():
-            if child.pid not in self._tokens and (
-                not self._tokens or _owner(child) in self._dead_tokens
-            ):
-                kill_tree(child.pid)
+        for pid in child_pids():
+            if pid not in self._tokens and (not self._tokens or _owner(pid) in self._dead_tokens):
+                kill_tree(pid)
         if not self._tokens:
             self._dead_tokens.clear()
 
 
-def _owner(process: psutil.Process) -> str | None:
+def _owner(pid: int) -> str | None:
     try:
-        return process.environ().get(OWNER_VARIABLE)
+        return psutil.Process(pid).environ().get(OWNER_VARIABLE)
     except psutil.Error:
         return None
 

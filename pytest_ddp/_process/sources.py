@@ -67,6 +67,11 @@ class Sources:
     def inventory(self) -> Inventory:
         return devices.take_inventory(self._environ)
 
+    @property
+    def forks(self) -> bool:
+        """Whether ranks are forks of the template, which know all tests without collecting."""
+        return self._warm is not None and self._warm.server.check()
+
     def start_template(
         self, prepare: Callable[[], None], become_rank: Callable[[], object]
     ) -> None:

@@ -7,12 +7,13 @@ from typing import Any
 import pytest
 
 from pytest_ddp._common.random_state import RandomState
+from pytest_ddp._compat.pytest import HooksOnly
 from pytest_ddp._observe.observer import Observer
 from pytest_ddp._rank.membership import Membership
 from pytest_ddp._rank.state import Generators, Snapshot
 
 
-class Isolation:
+class Isolation(HooksOnly):
     """The plugin that restores process-wide state after each test.
 
     Pytest sets fixtures up widest first, and tears them down in reverse:

@@ -54,8 +54,10 @@ class _Arrival:
 
 def prepare_template(session: pytest.Session) -> None:
     """Do once, in the template, what each forked rank would otherwise repeat."""
+    from pytest_ddp._observe.observer import prepare_for_forks
     from pytest_ddp._rank import worker
 
+    prepare_for_forks()
     takeover.quieten(session.config)
     session.config.stash[_ITEMS] = worker.index(session.items)
     if any("wandb_server" in getattr(item, "fixturenames", ()) for item in session.items):

@@ -38,7 +38,7 @@ _UNKNOWN_HYPOTHESIS = (
 )
 
 
-class Runner:
+class Runner(compat.HooksOnly):
     """The plugin that takes the place of pytest's protocol in a rank."""
 
     def __init__(

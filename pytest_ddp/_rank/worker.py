@@ -15,7 +15,7 @@ from pytest_ddp._compat import pytest as compat
 from pytest_ddp._compat import stdlib
 from pytest_ddp._compat.coverage import RankCoverage
 from pytest_ddp._config.keys import CONTEXT, item_key
-from pytest_ddp._observe.observer import Observer
+from pytest_ddp._observe.observer import Observer, stay_unobserved
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import Exit, Join, RunFunction, Setup, Teardown
@@ -55,9 +55,7 @@ def _work(
     config: pytest.Config, items: dict[str, pytest.Item], join: Join, channel: Channel, fds: RankFds
 ) -> None:
     _adopt_settings(config, join)
-    observer = Observer(fds.journal, join.rank, join.world_size) if join.check_collectives else None
-    if observer is not None:
-        observer.start()
+    observer = _start_observer(join, fds)
     membership = Membership(join, observer)
     config.stash[CONTEXT] = membership.context
     single_rank_world.follow(membership.context)
@@ -83,6 +81,15 @@ def _adopt_settings(config: pytest.Config, join: Join) -> None:
     torch.set_num_threads(max(1, int(threads)) if threads.isdecimal() else 1)
     if join.basetemp is not None:
         compat.set_basetemp(config, Path(join.basetemp))
+
+
+def _start_observer(join: Join, fds: RankFds) -> Observer | None:
+    if not join.check_collectives:
+        stay_unobserved()
+        return None
+    observer = Observer(fds.journal, join.rank, join.world_size)
+    observer.start()
+    return observer
 
 
 def _answer_requests(link: Link, runner: Runner, executor: Executor) -> None:

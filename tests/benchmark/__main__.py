@@ -14,6 +14,7 @@ SECTIONS = {
     "collectives": scale.collectives,
     "sizes": scale.world_sizes,
     "soak": scale.soak,
+    "long-tests": scale.long_tests,
     "faults": faults.latency,
     "volume": faults.volume,
     "wandb": wandb_service.against_offline,

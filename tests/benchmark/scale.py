@@ -4,11 +4,12 @@ import statistics
 import sys
 from pathlib import Path
 
-from common import OURS, marked, run, write
+from common import OURS, PYTEST, marked, run, write
 
 #: Lets the generated tests measure memory as the benchmark does.
 IMPORTS = f"""
     import sys, time
+    import psutil
     sys.path.append({str(Path(__file__).parent)!r})
     from common import family_pss
 """
@@ -37,21 +38,37 @@ def world_sizes(folder, rounds):
 
 
 def soak(folder, rounds):
-    body = """
+    """pytest keeps every report, so the growth of one process on the same tests is the baseline."""
+    report = """
+    def report(number, *processes):
+        if number in (1000, 5000):
+            print("RESULT", time.perf_counter(), *(p.memory_info().rss / 1e6 for p in processes))
+    """
+    ours = """
     @pytest.mark.parametrize("number", range(5001))
     def test_step(ddp, number):
         step()
-        if number % 1000 == 0 and ddp.rank == 0:
-            import psutil
-            rank = psutil.Process()
-            sizes = (one.memory_info().rss / 1e6 for one in (rank.parents()[1], rank))
-            print("RESULT", time.perf_counter(), *sizes)
+        if ddp.rank == 0 and number % 1000 == 0:
+            report(number, psutil.Process().parents()[1], psutil.Process())
     """
-    rows = marked(run(folder, [*OURS, "-s", write(folder, "soak", IMPORTS + body)])[1], "RESULT")
-    print("tests  ms per test  RSS of the controller  RSS of rank 0")
-    for index, (now, total, ranks) in enumerate(rows[1:]):
-        each = now - rows[index][0]
-        print(f"{(index + 1) * 1000:5}  {each:11.2f}  {total:18.0f} MB  {ranks:10.0f} MB")
+    plain = """
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+    @pytest.mark.parametrize("number", range(5001))
+    def test_step(number):
+        step()
+        report(number, psutil.Process())
+    """
+    print("From test 1,000 to test 5,000:")
+    for command, body, names in (
+        (OURS, ours, ["the controller", "rank 0"]),
+        (PYTEST, plain, ["plain pytest"]),
+    ):
+        path = write(folder, "soak", IMPORTS + report + body)
+        (start, *before), (end, *after) = marked(run(folder, [*command, "-s", path])[1], "RESULT")
+        for name, first, last in zip(names, before, after, strict=True):
+            each = f"{(last - first) / 4:.1f} kB and {(end - start) / 4:.1f} ms a test"
+            print(f"{name}: RSS from {first:.0f} to {last:.0f} MB, {last / first:.2f}x; {each}")
 
 
 def collectives(folder, rounds):
@@ -63,14 +80,39 @@ def collectives(folder, rounds):
         return (time.perf_counter() - start) / count * 1e6
 
     def test_cost(ddp_group):
-        for _ in range({rounds}):
-            groups = [ddp_group.using(check_collectives=c) for c in (True, False)]
-            print("COST", *(group.run(loop, 2000)[0] for group in groups))
-        before = family_pss(os.getpid())
-        ddp_group.run(loop, 50_000)
-        print("GROWTH", family_pss(os.getpid()) - before)
+        groups = [ddp_group.using(check_collectives=check) for check in (True, False)]
+        for _ in range({5 * rounds}):
+            print("COST", *(group.run(loop, 1000)[0] for group in groups))
     """
     output = run(folder, [*OURS, "-s", write(folder, "calls", IMPORTS + body)])[1]
     on, off = map(statistics.median, zip(*marked(output, "COST"), strict=True))
-    print(f"a tiny all_reduce: {on:.0f} us with diagnosis, {off:.0f} us without: {on / off:.2f}x")
-    print(f"PSS growth over 50,000 of them: {marked(output, 'GROWTH')[0][0]:.1f} MB")
+    print(f"a small all_reduce: {on:.0f} us with diagnosis, {off:.0f} us without")
+    print(f"ratio: {on / off:.2f} (target 1.3: {'met' if on / off <= 1.3 else 'MISSED'})")
+
+
+def long_tests(folder, rounds):
+    body = """
+    def calls(start, stop):
+        tensor = torch.zeros(1)
+        for _ in range(start, stop):
+            dist.broadcast(tensor, 0)
+
+    def tags(start, stop):
+        tensor, rank = torch.zeros(1), dist.get_rank()
+        for tag in range(start, stop):
+            (dist.recv if rank else dist.send)(tensor, 1 - rank, tag=tag)
+
+    @pytest.mark.ddp(timeout=800, fresh=True)
+    @pytest.mark.parametrize(("loop", "count"), [(calls, 1_000_000), (tags, 100_000)])
+    def test_growth(ddp_group, loop, count):
+        ddp_group.run(loop, 0, count // 10)
+        before = family_pss(os.getpid())
+        ddp_group.run(loop, count // 10, count)
+        print("RESULT", count, before, family_pss(os.getpid()))
+    """
+    output = run(folder, [*OURS, "-s", write(folder, "long", IMPORTS + body)])[1]
+    print("PSS of all processes, after the first tenth and at the end:")
+    for name, (count, before, after) in zip(
+        ["calls", "tags"], marked(output, "RESULT"), strict=True
+    ):
+        print(f"{count:9,.0f} {name}: {before:.0f} to {after:.0f} MB, {after / before:.2f}x")

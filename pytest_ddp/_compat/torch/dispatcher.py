@@ -15,7 +15,9 @@ import torch.distributed as dist
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+#: The kernels last as long as their libraries do.
 _libraries: list[torch.library.Library] = []
+_operators: dict[str, "Operator"] = {}
 _REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 
@@ -24,6 +26,7 @@ class Operator:
 
     def __init__(self, name: str, overload: Any) -> None:
         self.name = name
+        self.interceptor: Interceptor = _pass_through
         self._redispatch = overload._handle.redispatch_boxed
         self._below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
         self._names = [argument.name for argument in overload._schema.arguments]
@@ -67,14 +70,33 @@ class Operator:
 Interceptor = Callable[[Operator, Any, tuple[Any, ...], FrameType | None], Any]
 
 
+def add_kernels(namespace: str, names: Iterable[str]) -> list[Operator]:
+    """Give these operators a kernel, unless they have one, and return those that torch has.
+
+    It takes milliseconds, so a process that will be forked does it ahead of `intercept`.
+    """
+    overloads = getattr(torch.ops, namespace)
+    present = [name for name in names if hasattr(overloads, name)]
+    if new := [name for name in present if name not in _operators]:
+        _libraries.append(torch.library.Library(namespace, "IMPL"))
+        for name in new:
+            operator = Operator(name, getattr(overloads, name).default)
+            _libraries[-1].impl(name, _kernel(operator), "BackendSelect", with_keyset=True)
+            _operators[name] = operator
+    return [_operators[name] for name in present]
+
+
+def remove_kernels() -> None:
+    """Undo `add_kernels`, so that the operators run as if the plugin were not there."""
+    _operators.clear()
+    while _libraries:
+        _libraries.pop()._destroy()
+
+
 def intercept(namespace: str, names: Iterable[str], interceptor: Interceptor) -> None:
     """Send each call of these operators through `interceptor`."""
-    library, operators = torch.library.Library(namespace, "IMPL"), getattr(torch.ops, namespace)
-    for name in names:
-        if hasattr(operators, name):
-            kernel = _kernel(Operator(name, getattr(operators, name).default), interceptor)
-            library.impl(name, kernel, "BackendSelect", with_keyset=True)
-    _libraries.append(library)  # The kernels last as long as it does.
+    for operator in add_kernels(namespace, names):
+        operator.interceptor = interceptor
 
 
 def unbox_work(result: Any) -> dist.Work | None:
@@ -97,12 +119,16 @@ def hide_from_compiler(function: F) -> F:
     return function
 
 
-def _kernel(operator: Operator, interceptor: Interceptor) -> Callable[..., Any]:
+def _kernel(operator: Operator) -> Callable[..., Any]:
     def kernel(keyset: Any, *args: Any) -> Any:
         __tracebackhide__ = True
-        return interceptor(operator, keyset, args, _getframe().f_back)
+        return operator.interceptor(operator, keyset, args, _getframe().f_back)
 
     return hide_from_compiler(kernel)
+
+
+def _pass_through(operator: Operator, keyset: Any, args: tuple[Any, ...], _: object) -> Any:
+    return operator.run(keyset, args)
 
 
 def _summary(values: Iterable[Any]) -> tuple[Any, ...]:

@@ -17,6 +17,8 @@ def preload() -> None:
     """Import what the first DDP step and the first optimizer import, which takes seconds."""
     with suppress(ImportError):
         importlib.import_module("torch._dynamo")
+    with torch.profiler.record_function("pytest-ddp"):  # DDP's forward does this, which imports.
+        pass
 
 
 def groups_named() -> int:
