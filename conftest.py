@@ -12,3 +12,12 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+
+
+#: These cases are shipped, and users' projects do not know our `slow` marker.
+SLOW_CASES = ("test_one_run_per_rank.py", "test_wandb_broken_pipe.py")
+
+
+def pytest_itemcollected(item):
+    if item.path.name in SLOW_CASES:
+        item.add_marker("slow")

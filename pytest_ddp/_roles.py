@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 
 def controller(session: pytest.Session) -> "hooks.Controller":
+    """Return the session's controller, which is made on first use."""
     existing: hooks.Controller | None = session.config.pluginmanager.get_plugin(CONTROLLER_NAME)
     if existing is not None:
         return existing
@@ -29,12 +30,13 @@ def controller(session: pytest.Session) -> "hooks.Controller":
 
 
 def start_controller(session: pytest.Session) -> None:
+    """Start the template and the controller, for a pytest that no launcher has started."""
     start_template(session, controller(session).sources)
     controller(session).start(None)
 
 
 def start_template(session: pytest.Session, sources: "Sources") -> None:
-    """After collection, and before any test has changed this process."""
+    """Fork the template. Call it after collection, before any test has changed this process."""
 
     def prepare_template() -> None:
         from pytest_ddp._rank.main import prepare_template

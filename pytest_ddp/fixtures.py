@@ -65,7 +65,7 @@ def ddp_tmp_path(request: pytest.FixtureRequest) -> Path:
 def wandb_server(
     request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
 ) -> Iterator["WandbServer"]:
-    """A mock W&B service for this test, which the real wandb client uses from every rank."""
+    """A mock W&B server for this test, which the real wandb client uses from every rank."""
     from pytest_ddp._wandb import client
     from pytest_ddp._wandb.handle import WandbServer
 
@@ -78,6 +78,7 @@ def wandb_server(
 
 
 def _host(request: pytest.FixtureRequest, stack: ExitStack) -> str:
+    """Start the test's server in this process, and return its URL."""
     from pytest_ddp._wandb.hosting import hosted
 
     def let_driven_ranks_finish_their_runs() -> None:
@@ -90,6 +91,7 @@ def _host(request: pytest.FixtureRequest, stack: ExitStack) -> str:
 
 
 def _hosted_elsewhere(item: pytest.Item) -> str:
+    """Return the URL of the server that the controller has started for this test."""
     if not item.stash[WANDB_URL]:
         pytest.fail(
             "the `wandb_server` fixture was requested after the ranks had started the test; "

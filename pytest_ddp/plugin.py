@@ -44,6 +44,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    """Copy each test for every world size and backend, before `-k` and node ids select."""
     report = yield
     if report.passed:
         report.result[:] = markers.expand(report.result)
@@ -54,6 +55,7 @@ def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, pytest
 def pytest_collection_modifyitems(
     config: pytest.Config, items: list[pytest.Item]
 ) -> Generator[None]:
+    """Give each test its settings, after other plugins have added their markers."""
     yield
     items[:] = markers.expand(items)
     problems = "\n".join(markers.settle(items))
@@ -71,6 +73,7 @@ def pytest_collection_modifyitems(
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_finish(session: pytest.Session) -> None:
+    """Become the controller, if any test that will run needs ranks."""
     config = session.config
     launched = config.pluginmanager.get_plugin(_LAUNCHED)
     if launched is not None and launched.take_role(session):
@@ -93,7 +96,7 @@ def pytest_runtest_protocol(item: pytest.Item) -> None:
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    """Hints for a test that ran in this process. A rank's come with its outcome."""
+    """Add a hint to a test that failed in this process. A rank's comes with its outcome."""
     report = yield
     libraries = "torch" in sys.modules or "wandb" in sys.modules or SETTINGS in item.stash
     if report.failed and call.excinfo and libraries and CONTEXT not in item.config.stash:
@@ -106,7 +109,7 @@ def pytest_runtest_makereport(
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_testnodedown(node: Any) -> None:
-    """Under xdist only the workers know the header's lines."""
+    """Fetch the header's lines from an xdist worker, since only the workers know them."""
     lines = node.config.stash.setdefault(_HEADERS, [])
     lines.extend(getattr(node, "workeroutput", {}).get("ddp_header", []))
 

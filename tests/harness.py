@@ -143,7 +143,7 @@ def new_project(tmp_path_factory):
     return lambda: Project(tmp_path_factory.mktemp("project"))
 
 
-@pytest.fixture(scope="module", params=["fork", "spawn"])
+@pytest.fixture(scope="module", params=["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def start_method(request):
     return f"--ddp-start-method={request.param}"
 

@@ -1,6 +1,7 @@
 """The package as users get it: what it imports, what it exports, and that it installs."""
 
 import ast
+import graphlib
 import os
 import re
 import shutil
@@ -50,6 +51,8 @@ def imports_of(path):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield node.module
+            if node.module.startswith("pytest_ddp") and node.module != "pytest_ddp":
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 def modules():
@@ -69,7 +72,7 @@ def test_imports_point_one_way():
     assert {part for part, path in modules() if path.parent.name != "pytest_ddp"} <= ALLOWED.keys()
 
 
-def test_core_is_pure_and_private_modules_stay_in_compat():
+def test_the_analysis_imports_no_library_and_private_modules_stay_in_compat():
     for part, path in modules():
         for name in imports_of(path):
             if part == "_analyze" and path.name != "hints.py":
@@ -78,6 +81,24 @@ def test_core_is_pure_and_private_modules_stay_in_compat():
             assert part == "_compat" or name.startswith("pytest_ddp") or not private, (
                 f"{path} imports {name}"
             )
+
+
+def test_no_module_is_part_of_an_import_cycle():
+    def name_of(path):
+        return ".".join(path.relative_to(REPOSITORY).with_suffix("").parts)
+
+    graph = {name_of(path): set(imports_of(path)) for _, path in modules()}
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_every_module_and_class_says_what_it_is():
+    silent = [
+        f"{path} {getattr(node, 'name', '')}"
+        for part, path in modules()
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Module | ast.ClassDef) and not ast.get_docstring(node)
+    ]
+    assert not silent
 
 
 def test_exports():
@@ -106,6 +127,7 @@ def test_the_plugin_can_be_turned_off(project):
     project.run("-p", "no:ddp").expect("test_it", "setup error", "fixture 'ddp' not found")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_regressions_run_from_an_installed_copy(project, tmp_path, origin):
     source = tmp_path / "source"

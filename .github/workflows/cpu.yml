@@ -43,4 +43,4 @@ jobs:
           .ci/lint
           .ci/tox -e tests -- --pyargs pytest_ddp.regressions --ddp-only-release='*'
           .ci/tox -e tests -- --pyargs pytest_ddp.regressions --ddp-world-size=3,4
-          sudo .tox/tests/bin/pytest tests/test_slurm.py tests/test_launchers.py
+          sudo .tox/tests/bin/pytest tests/multinode

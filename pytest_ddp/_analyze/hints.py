@@ -18,6 +18,8 @@ _READY_TWICE = "Expected to mark a variable ready only once"
 
 @dataclass(frozen=True)
 class _Known:
+    """An error that the regression suite replays, with how to recognise it and what to do."""
+
     #: Searched for in "Type: message".
     pattern: str
     #: Part of the path of some frame of the traceback.
@@ -99,7 +101,7 @@ _KNOWN = (
 
 
 def hint_for(error: BaseException | None) -> str:
-    """Empty unless the error, or one that it was raised from, is known."""
+    """Return the cause and the remedy, if the error or one that it was raised from is known."""
     for link in _chain(error):
         if isinstance(link, RankError):
             return link.failures[link.rank].hint if link.rank in link.failures else ""
@@ -113,6 +115,7 @@ def hint_for(error: BaseException | None) -> str:
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield the error, its causes and the members of any exception group, each once."""
     pending, seen = [error], set()
     while pending:
         if (link := pending.pop(0)) is not None and id(link) not in seen:
@@ -132,7 +135,7 @@ def _recognize(error: BaseException) -> _Known | None:
 
 
 def _parameter(error: BaseException) -> str:
-    """DDP's message has a name for some errors, and only indices for others."""
+    """Name the parameters that DDP complains of, where its message may have only their indices."""
     from torch.nn.parallel import DistributedDataParallel
 
     from pytest_ddp._common.text import abbreviate_list

@@ -22,7 +22,7 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def without_launcher(environ: Mapping[str, str]) -> dict[str, str]:
-    """`environ` less what an outer launcher, such as a batch script, left in it."""
+    """Return `environ` less what an outer launcher, such as a batch script, left in it."""
     return {
         name: value
         for name, value in environ.items()
@@ -31,7 +31,7 @@ def without_launcher(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def torchrun_variables(rank: int, node_ranks: Sequence[int]) -> dict[str, str]:
-    """What torchrun gives a worker, less the rendezvous. `node_ranks` has each rank's node."""
+    """Return what torchrun gives a worker, less the rendezvous. `node_ranks` has each's node."""
     node = node_ranks[rank]
     return {
         **dict.fromkeys(("RANK", "ROLE_RANK"), str(rank)),
@@ -48,7 +48,7 @@ def torchrun_variables(rank: int, node_ranks: Sequence[int]) -> dict[str, str]:
 
 
 def loopback_variables(port: int, *, store_is_hosted: bool) -> dict[str, str]:
-    """A rendezvous and transports that stay on this machine."""
+    """Return the variables for a rendezvous and transports that stay on this machine."""
     return {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
@@ -59,7 +59,7 @@ def loopback_variables(port: int, *, store_is_hosted: bool) -> dict[str, str]:
 
 
 def with_wandb_rank(environ: Mapping[str, str], rank: int) -> dict[str, str]:
-    """`wandb_server` tells ranks apart by their base URLs. Each has a wandb service of its own."""
+    """Give a rank its own wandb service, and the base URL by which `wandb_server` knows it."""
     own = {name: value for name, value in environ.items() if name != "WANDB_SERVICE"}
     if WANDB_ROOT in own and own.get("WANDB_BASE_URL") == own[WANDB_ROOT]:
         own["WANDB_BASE_URL"] += f"/rank/{rank}"
@@ -67,11 +67,12 @@ def with_wandb_rank(environ: Mapping[str, str], rank: int) -> dict[str, str]:
 
 
 def with_port(url: str, port: int) -> str:
-    """Unchanged for port 0."""
+    """Return the URL with another port. Port 0 leaves it as it is."""
     return re.sub(r":\d+", f":{port}", url, count=1) if port else url
 
 
 def rank_environ(base: Mapping[str, str], launcher: Mapping[str, str], rank: int) -> dict[str, str]:
+    """Return a rank's whole environment: `base`, with the `launcher` variables in place."""
     return with_wandb_rank({"OMP_NUM_THREADS": "1", **without_launcher(base), **launcher}, rank)
 
 

@@ -43,7 +43,7 @@ class RankTraceback(Exception):
 
 
 class ReplicasDiffer(AssertionError):
-    """What `check_sync` raises, on the rank that ends last. Its text names ranks and a line."""
+    """Raised by `check_sync` on the rank that ends last. Its text names ranks and a line."""
 
 
 def text_of(error: BaseException | None) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def lazily(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """A `__getattr__` for `package`. `homes` has the submodule that defines each name."""
+    """Return a `__getattr__` for `package`. `homes` has the submodule that defines each name."""
 
     def find(name: str) -> Any:
         if name not in homes:

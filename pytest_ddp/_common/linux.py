@@ -14,10 +14,12 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def die_with_parent() -> None:
+    """Have the kernel kill this process when its parent ends."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def outlive_parent() -> None:
+    """Undo `die_with_parent`."""
     _prctl(_PR_SET_PDEATHSIG, 0)
 
 
@@ -28,7 +30,7 @@ def adopt_orphans() -> None:
 
 @contextlib.contextmanager
 def polite_new_threads() -> Iterator[None]:
-    """Threads started meanwhile do not take the core from the thread that wakes them.
+    """Keep threads that are started meanwhile from taking the core of one that wakes them.
 
     Gloo's socket thread spins on a lock that its waker holds. With no more cores than ranks, it
     would spin out its time slice, and a small collective would take several times as long.

@@ -1,4 +1,4 @@
-"""Turning faulthandler's dumps into the stacks that a user wants to read."""
+"""Telling the user's frames from the harness's, and reading faulthandler's dumps."""
 
 import linecache
 import os
@@ -30,6 +30,7 @@ def short_place(frame: Frame | None) -> str:
 
 
 def is_harness(path: str) -> bool:
+    """Say whether this file is the plugin's, pytest's or Hypothesis's."""
     if path.startswith(_PACKAGE):
         return not path.startswith(_CASES)
     return any(runner in path for runner in _RUNNERS)
@@ -41,7 +42,7 @@ def is_standard_library(path: str) -> bool:
 
 
 def is_users(path: str) -> bool:
-    """Whether this file is the project's own, rather than a library's or generated."""
+    """Say whether this file is the project's own, and not a library's or generated."""
     if path.startswith(_PACKAGE):
         return path.startswith(_CASES)
     library = path.startswith((_STDLIB, "<")) or any(folder in path for folder in _INSTALLED)
@@ -49,24 +50,25 @@ def is_users(path: str) -> bool:
 
 
 def parse_dump(dump: str) -> list[list[Frame]]:
-    """Each thread's frames without the harness's, outermost first; the main thread leads."""
+    """Return each thread's frames without the harness's, outermost first. The main thread leads."""
     threads = []
     for block in reversed(_THREAD.split(dump)[1:]):
         frames = [Frame(path, int(line), name) for path, line, name in _FRAME.findall(block)]
         # Below the rank's own loop lie the frames of the process that it was forked from.
         inner = next((i for i, f in enumerate(frames) if is_rank_loop(f.path)), len(frames))
-        threads.append([f for f in reversed(frames[:inner]) if not _is_noise(f)])
+        threads.append(_without_harness(frames[:inner])[::-1])
     return threads
 
 
 def innermost_users(threads: list[list[Frame]]) -> Frame | None:
+    """Return the main thread's innermost frame of the user's, or else its innermost of all."""
     frames = threads[0] if threads else []
     candidates = [f for f in frames if is_users(f.path)] or frames
     return candidates[-1] if candidates else None
 
 
 def format_stacks(threads: list[list[Frame]]) -> str:
-    """The main thread's stack, and that of any other thread that is in the user's code."""
+    """Lay out the main thread's stack, and that of any other thread that is in the user's code."""
     parts = []
     for index, frames in enumerate(threads):
         if index == 0 and frames:
@@ -77,14 +79,23 @@ def format_stacks(threads: list[list[Frame]]) -> str:
 
 
 def is_rank_loop(path: str) -> bool:
+    """Say whether this file holds the loop in which a rank answers requests."""
     return path == os.path.join(_PACKAGE, "_rank", "worker.py")
 
 
-def _is_noise(frame: Frame) -> bool:
-    """Hypothesis's wrappers pose as the first line of the function that they wrap."""
-    source = linecache.getline(frame.path, frame.line).strip()
-    opening = source.startswith(("@", f"def {frame.function}(")) and frame.function != "<module>"
-    return is_harness(frame.path) or (opening and is_users(frame.path) and source[-1] in "):(")
+def _without_harness(frames: list[Frame]) -> list[Frame]:
+    """Drop the harness's frames from a stack whose innermost frame is first.
+
+    Hypothesis's wrappers take the file and the name of the function that they wrap
+    (`reflection.impersonate`). They show by calling into the harness on the way to that function.
+    """
+    kept: list[Frame] = []
+    for index, frame in enumerate(frames):
+        calls_harness = index > 0 and is_harness(frames[index - 1].path)
+        wraps = any((inner.path, inner.function) == (frame.path, frame.function) for inner in kept)
+        if not (is_harness(frame.path) or (calls_harness and wraps)):
+            kept.append(frame)
+    return kept
 
 
 def _format(frames: list[Frame]) -> str:

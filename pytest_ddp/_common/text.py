@@ -16,7 +16,7 @@ def group_ranks(values: Mapping[int, K]) -> dict[K, list[int]]:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 1`, or `ranks 0, 2-4`."""
+    """Name some ranks, as in `rank 1` or `ranks 0, 2-4`."""
     ordered = sorted(ranks)
     spans: list[list[int]] = []
     for rank in ordered:
@@ -29,17 +29,19 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def label_lines(rank: int, text: str) -> str:
+    """Begin each line of the text with `[rank N]`."""
     label = f"[rank {rank}] "
     return label + text.removesuffix("\n").replace("\n", "\n" + label) + "\n" if text else ""
 
 
 def first_line(text: str, width: int = 300) -> str:
+    """Return the first line of the text, cut to `width` characters."""
     line = text.strip().partition("\n")[0]
     return line if len(line) <= width else line[: width - 3] + "..."
 
 
 def describe_exit(code: int) -> str:
-    """Why a process ended, from its exit code (negative for a signal)."""
+    """Say why a process ended, from its exit code, which is negative for a signal."""
     if code >= 0:
         return f"exited with code {code}"
     try:
@@ -51,6 +53,7 @@ def describe_exit(code: int) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Lay the rows out in aligned columns."""
     lines = [header, *rows]
     widths = [max(len(line[column]) for line in lines) for column in range(len(header))]
     return "\n".join(

@@ -20,12 +20,14 @@ from pytest_ddp._protocol.replies import XfailMark
 
 
 class _SuffixedTestCase(TestCaseFunction):
+    """A unittest item whose name is no longer that of its method."""
+
     def _getinstance(self) -> Any:
         return self.parent.obj(self.originalname)  # type: ignore[union-attr]
 
 
 def with_id_suffix(item: pytest.Function, suffix: str) -> pytest.Function:
-    """A second item for the same test. Unlike parametrize, it works for unittest classes."""
+    """Make a second item for the same test. Unlike parametrize, it works for unittest classes."""
     name = f"{item.name[:-1]}-{suffix}]" if item.name.endswith("]") else f"{item.name}[{suffix}]"
     kind = _SuffixedTestCase if type(item) is TestCaseFunction else type(item)
     twin = kind.from_parent(
@@ -46,7 +48,7 @@ def with_id_suffix(item: pytest.Function, suffix: str) -> pytest.Function:
 
 
 def uses_fixture(item: pytest.Item, name: str, module: str) -> bool:
-    """Whether `item` gets `module`'s fixture, and not a parameter or fixture of the same name."""
+    """Say whether `item` gets `module`'s fixture, and not something else of the same name."""
     if name not in getattr(item, "fixturenames", ()) or not hasattr(item, "_fixtureinfo"):
         return False
     for definition in reversed(item._fixtureinfo.name2fixturedefs.get(name, ())):
@@ -58,7 +60,7 @@ def uses_fixture(item: pytest.Item, name: str, module: str) -> bool:
 
 
 def function_scoped_homes(item: pytest.Function) -> set[str]:
-    """The modules that define the test's function-scoped arguments, other than parameters."""
+    """Return the modules that define the test's function-scoped fixtures."""
     info = item._fixtureinfo
     used = [info.name2fixturedefs[n][-1] for n in info.argnames if n in info.name2fixturedefs]
     return {each.func.__module__ for each in used if each.scope == "function"} - {"_pytest.python"}
@@ -69,6 +71,7 @@ def is_unittest(item: pytest.Item) -> bool:
 
 
 def prepare_item(item: pytest.Item) -> None:
+    """Make an item ready to run, also if it has run before."""
     if getattr(item, "_request", None) is False:
         item._initrequest()  # type: ignore[attr-defined]
     item._report_sections.clear()
@@ -83,6 +86,7 @@ def release_item(item: pytest.Item) -> None:
 
 
 def take_sections(item: pytest.Item) -> list[list[str]]:
+    """Remove the report sections that the item has gathered, and return their keys and texts."""
     sections = [[key, text] for _, key, text in item._report_sections]
     item._report_sections.clear()
     return sections
@@ -94,7 +98,7 @@ def tear_down_to(session: pytest.Session, node: Any) -> None:
 
 
 def skip_of_the_test(reason: str) -> BaseException:
-    """A skip that is reported at the test's own line, like a marker's."""
+    """Return a skip that is reported at the test's own line, as a marker's is."""
     return pytest.skip.Exception(reason, _use_item_location=True)
 
 
@@ -102,6 +106,7 @@ def skip_of_the_test(reason: str) -> BaseException:
 
 
 def xfail_mark(item: pytest.Item) -> XfailMark | None:
+    """Return the xfail marker that pytest found to apply to this run of the test."""
     found = item.stash.get(xfailed_key, None)
     return XfailMark(found.reason, found.strict, found.raises is not None) if found else None
 
@@ -115,6 +120,7 @@ def set_xfail_mark(item: pytest.Item, mark: XfailMark | None) -> None:
 
 
 def serialize_longrepr(report: pytest.TestReport) -> str | dict[str, Any]:
+    """Return a report's failure as plain text, or in the form that xdist sends."""
     longrepr = pytest.TestReport._to_json(report)["longrepr"]
     return longrepr if isinstance(longrepr, dict) else str(longrepr or "")
 
@@ -122,7 +128,7 @@ def serialize_longrepr(report: pytest.TestReport) -> str | dict[str, Any]:
 def join_longreprs(
     parts: Sequence[str | dict[str, Any]], path: str, line: int, message: str
 ) -> Any:
-    """Texts and serialized tracebacks as one, of a kind that xdist and junit understand."""
+    """Join texts and serialized tracebacks into one failure that xdist and junit understand."""
     chain: list[Any] = []
     for part in parts:
         if isinstance(part, str):
@@ -143,24 +149,26 @@ def _revive_longrepr(data: dict[str, Any]) -> Any:
 
 
 def add_to_failure(report: pytest.TestReport, title: str, text: str) -> None:
-    """Within the failure's own text, which junit keeps and --show-capture does not hide."""
+    """Add a section to the failure's own text, which junit keeps and --show-capture shows."""
     if hasattr(report.longrepr, "addsection"):
         report.longrepr.addsection(title, text)  # type: ignore[union-attr]
 
 
 def record_warning(item: pytest.Item, warning: WarningMessage) -> None:
-    """Add it to the summary, past the filters that could make it an error inside a hook."""
+    """Add a warning to the summary, past the filters that could make it raise inside a hook."""
     where = {"when": "runtest", "nodeid": item.nodeid, "location": None}
     item.ihook.pytest_warning_recorded.call_historic(kwargs={"warning_message": warning, **where})
 
 
 def subtest_context(report: pytest.TestReport) -> dict[str, Any] | None:
+    """Return the message and the arguments of a subtest's report; None for any other."""
     if isinstance(report, pytest.SubtestReport):
         return {"msg": report.context.msg, "kwargs": dict(report.context.kwargs)}
     return None
 
 
 def as_subtest(report: pytest.TestReport, context: dict[str, Any]) -> pytest.TestReport:
+    """Turn a report into that of the subtest with this context."""
     revived = SubtestContext(msg=context["msg"], kwargs={})
     # The values are reprs already, and the constructor would quote them again.
     object.__setattr__(revived, "kwargs", context["kwargs"])
@@ -209,7 +217,7 @@ def hand_over_capture(config: pytest.Config, out: TextIO, err: TextIO) -> None:
 
 
 def redirect_terminal(config: pytest.Config, file: TextIO) -> TextIO | None:
-    """Returns where it wrote before."""
+    """Make pytest's terminal reporter write to `file`, and return where it wrote before."""
     reporter: Any = config.pluginmanager.getplugin("terminalreporter")
     if reporter is None:
         return None
@@ -219,6 +227,7 @@ def redirect_terminal(config: pytest.Config, file: TextIO) -> TextIO | None:
 
 
 def basetemp(config: pytest.Config) -> Path | None:
+    """Return pytest's base temporary folder; None if the tmpdir plugin is off."""
     factory: pytest.TempPathFactory | None = getattr(config, "_tmp_path_factory", None)
     return factory.getbasetemp() if factory else None
 
@@ -231,7 +240,7 @@ def set_basetemp(config: pytest.Config, path: Path | None) -> None:
 
 
 def release_basetemp(config: pytest.Config) -> None:
-    """Unlock it, as the end of a session does, so that a later run can remove it."""
+    """Unlock the base folder, as the end of a session does, so that a later run can remove it."""
     config._tmp_path_factory._exit_stack.close()  # type: ignore[attr-defined]
 
 
@@ -245,13 +254,21 @@ def replace_phases(item: pytest.Item, setup: Callable[[], None], call: Callable[
         item._obj = call  # type: ignore[attr-defined]
 
 
+def restore_phases(item: pytest.Item) -> None:
+    """Undo `replace_phases`, so that the item, which pytest keeps, holds nothing of its run."""
+    for name in ("setup", "runtest", "teardown"):
+        vars(item).pop(name, None)
+    if "ddp_original" in vars(item):
+        item._obj = vars(item).pop("ddp_original")  # type: ignore[attr-defined]
+
+
 def original_function(item: pytest.Item) -> object:
-    """The `@given` function that `replace_phases` took away, if any."""
+    """Return the `@given` function that `replace_phases` took away, if any."""
     return vars(item).get("ddp_original")
 
 
 def ini_value(config: pytest.Config, name: str) -> object:
-    """A text key's value; in a TOML table it may be a number or a list, which pytest refuses."""
+    """Return a text key's value, also a number or a list in TOML, which pytest refuses."""
     try:
         return config.getini(name)
     except (TypeError, pytest.UsageError):

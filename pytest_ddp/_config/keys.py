@@ -37,13 +37,13 @@ WANDB_URL = pytest.StashKey[str]()
 
 
 def item_key(item: pytest.Item) -> str:
-    """Names a test in every process. A node id can depend on the arguments and on xdist."""
+    """Name a test alike in every process. Its node id can depend on the arguments and on xdist."""
     names = [node.name for node in item.listchain() if not isinstance(node, _OUTER_NODES)]
     return "::".join([file_key(item), *names])
 
 
 def file_key(item: pytest.Item) -> str:
-    """From the root folder, which may be elsewhere on another machine."""
+    """Name a test's file from the root folder, which may be elsewhere on another machine."""
     return str(item.path).removeprefix(os.path.join(item.config.rootpath, ""))
 
 

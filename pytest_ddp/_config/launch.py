@@ -14,6 +14,8 @@ _SPECIAL_STEPS = 0xFFFFFFF0
 
 @dataclass(frozen=True)
 class Launch:
+    """What a launcher has told this process about itself and the others."""
+
     launcher: str
     rank: int
     size: int
@@ -33,7 +35,10 @@ class Launch:
 
 
 def detect(environ: Mapping[str, str], mode: str, *, at_terminal: bool = False) -> Launch | None:
-    """None for a lone pytest. The innermost launcher decides, even if it started just one."""
+    """Read the launch from the variables; None for a pytest that is on its own.
+
+    The innermost launcher decides, even if it started just one process.
+    """
     if mode == "none":
         return None
     found = _from_variables(environ) if mode == "env" else _innermost(environ)
@@ -52,12 +57,13 @@ def detect(environ: Mapping[str, str], mode: str, *, at_terminal: bool = False) 
 
 
 def first_host(nodes: str) -> str:
-    """Of a Slurm node list such as `rack[1-2]n[01-04],login`."""
+    """Return the first host of a Slurm node list such as `rack[1-2]n[01-04],login`."""
     first = re.match(r"(?:[^,\[]|\[[^\]]*\])*", nodes)
     return re.sub(r"\[([^,\]-]*)[^\]]*\]", r"\1", first[0] if first else "")
 
 
 def _innermost(environ: Mapping[str, str]) -> Launch | None:
+    """Ask the launchers in the order in which they nest, from the inside out."""
     # torchrun's other variables are also in our own ranks, and in scripts that imitate it.
     if "TORCHELASTIC_ERROR_FILE" in environ and "TORCHELASTIC_RUN_ID" in environ:
         job = " ".join(environ.get(f"TORCHELASTIC_{n}", "") for n in ("RUN_ID", "RESTART_COUNT"))
@@ -79,7 +85,7 @@ def _innermost(environ: Mapping[str, str]) -> Launch | None:
 
 
 def _srun(environ: Mapping[str, str]) -> Launch | None:
-    """A batch script and a shell have SLURM_PROCID too, but no step of several tasks."""
+    """Read a step of srun's. A batch script has SLURM_PROCID too, but no step of several tasks."""
     if "SLURM_STEP_NUM_TASKS" not in environ or _number(environ, "SLURM_STEP_ID") >= _SPECIAL_STEPS:
         return None
     job = f"{environ.get('SLURM_JOB_ID')}.{environ.get('SLURM_STEP_ID')}"
@@ -93,6 +99,7 @@ def _srun(environ: Mapping[str, str]) -> Launch | None:
 
 
 def _from_variables(environ: Mapping[str, str]) -> Launch:
+    """Read a launch that the user has described by hand, for `--ddp-launcher=env`."""
     if missing := [n for n in ("RANK", "WORLD_SIZE", "MASTER_ADDR") if not environ.get(n)]:
         raise SettingError(
             f"--ddp-launcher=env needs {' and '.join(missing)}; export that, or use auto"
@@ -103,6 +110,7 @@ def _from_variables(environ: Mapping[str, str]) -> Launch:
 def _read(
     environ: Mapping[str, str], launcher: str, rank: str, size: str, local_size: str, job: str
 ) -> Launch:
+    """Read a launch, given the names of the variables that hold its rank and its sizes."""
     return Launch(
         launcher,
         _number(environ, rank),

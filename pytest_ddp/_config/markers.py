@@ -13,7 +13,7 @@ _VARIANT = pytest.StashKey[tuple[int, str]]()
 
 
 def expand(nodes: Iterable[Any]) -> list[Any]:
-    """`nodes`, with a test that runs at several world sizes or backends there once for each."""
+    """Return `nodes`, with a copy of a test for each world size and backend that it runs at."""
     expanded: list[Any] = []
     for node in nodes:
         try:
@@ -24,7 +24,7 @@ def expand(nodes: Iterable[Any]) -> list[Any]:
 
 
 def settle(items: Iterable[pytest.Item]) -> list[str]:
-    """Record each test's settings, now that no hook adds markers. Returns the problems."""
+    """Record each test's settings, now that no hook adds markers, and return any problems."""
     problems: dict[str, str] = {}
     for item in items:
         try:
@@ -35,6 +35,7 @@ def settle(items: Iterable[pytest.Item]) -> list[str]:
 
 
 def uses_ranks(item: pytest.Item) -> bool:
+    """Say whether a test has the `ddp` marker, or takes `ddp` or `ddp_group`."""
     fixtures = (compat.uses_fixture(item, name, FIXTURES_MODULE) for name in ("ddp", "ddp_group"))
     return item.get_closest_marker("ddp") is not None or any(fixtures)
 
@@ -60,6 +61,7 @@ def _settle(item: pytest.Item) -> None:
 
 
 def _runs_of(item: pytest.Function) -> list[pytest.Function]:
+    """Return one item for each run of a test."""
     runs = [] if _VARIANT in item.stash else _variants(item)
     if len(runs) < 2:
         return [item]
@@ -70,7 +72,7 @@ def _runs_of(item: pytest.Function) -> list[pytest.Function]:
 
 
 def _variants(item: pytest.Item) -> list[Settings]:
-    """Empty for an ordinary test."""
+    """Return the settings of each run of a test; none for an ordinary test."""
     if not uses_ranks(item):
         return []
     arguments: dict[str, Any] = {}

@@ -31,6 +31,7 @@ _FLAGS = {
 
 
 def declare(parser: pytest.Parser) -> None:
+    """Add each option, and an ini key of the same name."""
     group = parser.getgroup("ddp", "tests on several torch.distributed ranks")
     for name, (metavar, text) in _VALUES.items():
         group.addoption(f"--ddp-{name}", metavar=metavar, help=text)
@@ -55,7 +56,7 @@ def read(config: pytest.Config) -> None:
 
 
 def refuse(config: pytest.Config, marker: str, problems: str) -> None:
-    """End the run with a usage error. xdist would call a worker's an internal one."""
+    """End the run with a usage error; in an xdist worker, where that would be a crash, fail it."""
     if not hasattr(config, "workerinput"):
         raise pytest.UsageError(problems)
     report = pytest.CollectReport(f"{marker} marker", "failed", problems, [])
@@ -99,7 +100,7 @@ def _key(name: str) -> str:
 
 
 def _value(config: pytest.Config, name: str, default: str) -> tuple[str, str]:
-    """Where the value came from, and its text."""
+    """Return the name of the option or the ini key that gave a value, and the value's text."""
     if (given := config.getoption(_key(name))) is not None:
         return f"--ddp-{name}", given
     value = compat.ini_value(config, _key(name))

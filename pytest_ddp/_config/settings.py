@@ -38,7 +38,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Options:
-    """The command line and the ini file."""
+    """What the command line and the ini file say."""
 
     world_sizes: tuple[int, ...] = (2,)
     #: For `ddp_group`, whose ranks are all on one node however many a launcher has.
@@ -61,7 +61,7 @@ class Options:
 def variants(
     options: Options, arguments: Mapping[str, Any], *, driven: bool = False
 ) -> list[Settings]:
-    """The settings of each run of a test with these marker arguments."""
+    """Return the settings of each run of a test with these marker arguments."""
     chosen = parse_arguments(arguments, options.max_world_size)
     sizes = chosen.pop("world_size", options.driven_sizes if driven else options.world_sizes)
     backends = chosen.pop("backend", options.backends)
@@ -74,7 +74,7 @@ def variants(
 
 
 def override(settings: Settings, arguments: Mapping[str, Any], limit: int) -> Settings:
-    """`settings` with marker arguments applied, where a list has nothing to parametrize."""
+    """Return `settings` with the arguments of `ddp_group.using` applied."""
     chosen = parse_arguments(arguments, limit)
     for name in {"world_size", "backend"} & chosen.keys():
         if len(chosen[name]) > 1:
@@ -87,6 +87,7 @@ def override(settings: Settings, arguments: Mapping[str, Any], limit: int) -> Se
 
 
 def _coherent(settings: Settings) -> Settings:
+    """Return the settings if they do not contradict each other."""
     if settings.env is not None and settings.env.world_size != settings.world_size:
         raise SettingError(
             f"world_size is {settings.world_size}, but env={settings.env!r} has "
@@ -98,7 +99,7 @@ def _coherent(settings: Settings) -> Settings:
 
 
 def id_suffix(settings: Settings, among: list[Settings]) -> str:
-    """What tells this run of a test from its other runs."""
+    """Return what tells this run of a test from its other runs, such as `ws2`."""
     parts = []
     if len({other.backend for other in among}) > 1:
         parts.append(settings.backend)
@@ -108,6 +109,7 @@ def id_suffix(settings: Settings, among: list[Settings]) -> str:
 
 
 def parse_arguments(arguments: Mapping[str, Any], limit: int) -> dict[str, Any]:
+    """Check a marker's arguments. `world_size` and `backend` come back as tuples."""
     parsers: dict[str, Callable[[str, Any], Any]] = {
         "world_size": lambda name, value: _each(name, value, lambda v: world_size(name, v, limit)),
         "backend": lambda name, value: _each(name, value, lambda v: one_of(name, v, BACKENDS)),
@@ -131,6 +133,7 @@ def parse_arguments(arguments: Mapping[str, Any], limit: int) -> dict[str, Any]:
 
 
 def world_sizes(source: str, text: str, limit: int) -> tuple[int, ...]:
+    """Read a list of world sizes. Here and below, `source` names the setting in an error."""
     return _each(source, _split(text), lambda v: world_size(source, number(v, int), limit))
 
 
@@ -165,7 +168,7 @@ def one_of(source: str, value: object, allowed: tuple[str, ...]) -> str:
 
 
 def number(text: str, kind: Callable[[str], float]) -> float | str:
-    """The number in `text`, or the text itself for the next check to quote."""
+    """Return the number in `text`, or the text itself for the next check to quote."""
     try:
         return kind(text)
     except ValueError:
@@ -188,6 +191,7 @@ def _environment(source: str, value: object) -> RankEnvironment | None:
 
 
 def _each(source: str, value: object, parse: Callable[[Any], T]) -> tuple[T, ...]:
+    """Parse one value or each of a list, and drop repeats."""
     values = value if isinstance(value, list | tuple | range) else [value]
     if not values:
         raise SettingError(f"{source} needs at least one value, got {value!r}")

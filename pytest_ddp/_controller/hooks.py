@@ -60,11 +60,15 @@ class Controller:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(
-        self, nextitem: pytest.Item | None
+        self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> Generator[None, object, object]:
         on_ranks = nextitem is not None and nextitem.stash.get(ON_RANKS, False)
         self._next_settings = nextitem.stash[SETTINGS] if nextitem and on_ranks else None
-        return (yield)
+        try:
+            return (yield)
+        finally:
+            if item.stash.get(ON_RANKS, False):
+                compat.restore_phases(item)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:

@@ -1,4 +1,4 @@
-"""The process that makes each agent look like a keeper on the controller's machine.
+"""The process that makes each agent look like a fork server on the controller's machine.
 
 It is not a thread of the controller, where an ordinary test may hold the GIL for any time.
 """
@@ -18,11 +18,14 @@ from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.processes import Exited, Start
 
 _TICK = 0.5
-_DIAL_TIMEOUT = 10.0
+_CONNECT_TIMEOUT = 10.0
 
 
 class Bridge:
-    """A child's descriptor number n goes by the name "token n" in the tunnel."""
+    """Joins the controller to one agent.
+
+    A child's descriptor number n goes by the name "token n" in the tunnel.
+    """
 
     def __init__(self, controller: Channel, tunnel: Tunnel) -> None:
         self._controller = controller
@@ -33,16 +36,17 @@ class Bridge:
         self._finished = False
 
     def serve(self) -> None:
+        """Pass traffic on until either side is gone."""
         try:
             while not self._controller.at_eof or self._finished:
-                self._turn()
+                self._pass_traffic_on()
         except TunnelLost:
             self._controller.close()  # At once: closing the tunnel may take a while.
         finally:
             self._tunnel.close()
             self._controller.close()
 
-    def _turn(self) -> None:
+    def _pass_traffic_on(self) -> None:
         controller, tunnel = self._controller, self._tunnel
         ready = tunnel.wait([] if self._finished else [controller.fileno()], _TICK)
         for name in tunnel.readable(ready):
@@ -64,6 +68,7 @@ class Bridge:
         self._tunnel.send(message)
 
     def _take_descriptors(self, request: Start) -> None:
+        """Keep the descriptors that the controller meant for a rank, to fill them from afar."""
         names = self._names[request.token] = [
             f"{request.token} {n}" for n in range(request.fd_count)
         ]
@@ -81,7 +86,7 @@ class Bridge:
             self._finished = True
             self._controller.stop_sending()
         elif isinstance(message, OpenRelay):
-            self._dial(message.name)
+            self._open_relay(message.name)
         elif isinstance(message, Exited):
             for name in self._names.pop(message.token):
                 self._tunnel.detach(name)
@@ -89,9 +94,10 @@ class Bridge:
                     os.close(self._files.pop(name))
             self._controller.send(message)
 
-    def _dial(self, name: str) -> None:
+    def _open_relay(self, name: str) -> None:
+        """Connect to the test's `wandb_server`, or tell the agent that the connection closed."""
         with contextlib.suppress(OSError):
-            connection = socket.create_connection(("127.0.0.1", self._port), _DIAL_TIMEOUT)
+            connection = socket.create_connection(("127.0.0.1", self._port), _CONNECT_TIMEOUT)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._tunnel.attach(name, connection)
             return
@@ -99,7 +105,7 @@ class Bridge:
 
 
 def main(*fds: str) -> None:
-    """The descriptors come in pairs: towards the controller, and towards an agent."""
+    """Run a bridge for each pair of descriptors: to the controller, and to an agent."""
     linux.die_with_parent()
     channels = [Channel.from_fd(int(fd)) for fd in fds]
     for controller, agent in zip(channels[::2], channels[1::2], strict=True):

@@ -22,6 +22,8 @@ _FINISH_TIMEOUT = 10.0
 
 
 class Cluster:
+    """Gathers the agents, and offers each as a source of ranks."""
+
     def __init__(self, handshake: Handshake, own: Sources) -> None:
         self._handshake = handshake
         self._own = own
@@ -39,7 +41,7 @@ class Cluster:
     @property
     def description(self) -> str:
         count = len(set(self._nodes))
-        nodes = f"{count} node{'s' * (count > 1)}"
+        nodes = f"{count} nodes" if count > 1 else "1 node"
         return f"{self.size} processes of {self._handshake.launch.launcher} on {nodes}"
 
     def assemble(self) -> None:
@@ -50,16 +52,18 @@ class Cluster:
                 self._gather(Welcome(probe.name), channels)
         finally:
             self._start_bridge(dict(sorted(channels.items())))
-            self._handshake.hang_up()
+            self._handshake.close_connections()
         if missing := [rank for rank in range(1, self.size) if rank not in channels]:
             raise HandshakeError(
-                f"process {', '.join(map(str, missing))} of {self._handshake.launch.launcher}'s "
-                f"{self.size} did not join within {self._handshake.patience:g} s. All must run the "
+                f"process {', '.join(map(str, missing))} of {self.size} did not connect within "
+                f"{self._handshake.timeout:g} s. All processes of "
+                f"{self._handshake.launch.launcher} must run the "
                 "same pytest command and collect the same tests; if they are only slow, raise "
                 "--ddp-node-wait; if each should run on its own, pass --ddp-launcher=none"
             )
 
     def compare(self, collected: Collected, *, narrowed: bool) -> None:
+        """Raise unless every agent has collected the same tests as this process."""
         for rank, hello in sorted(self._hellos.items()):
             if lines := differences(collected, hello.tests, narrowed=narrowed):
                 lines += [f"failed to collect {first_line(error)}" for error in hello.errors[:3]]
@@ -71,7 +75,7 @@ class Cluster:
                 )
 
     def inventory(self, size: int) -> Inventory:
-        """The GPUs that the first `size` processes have between them."""
+        """Return the GPUs that the first `size` processes have between them."""
         own, gpus = self._own.inventory, launched_gpus(self._visible[:size])
         if len(gpus) < size:
             return Inventory(remark=f"{self._name(len(gpus))} has none" if gpus else own.remark)
@@ -79,10 +83,15 @@ class Cluster:
         return Inventory(tuple(dict.fromkeys(gpus)), min(versions))
 
     def assignments(self, size: int, *, on_gpus: bool) -> list[RankAssignment]:
+        """Say who each of the first `size` ranks is."""
         return launched_assignments(self._nodes[:size], self._visible[:size] if on_gpus else [])
 
     def rendezvous(self, rank: int, port: int) -> dict[str, str]:
-        """Gloo would take the address of the host's name, which is often one of loopback."""
+        """Return the variables by which a rank finds the others across machines.
+
+        The interface is named, since Gloo would take the address of the host's name, which is often
+        one of loopback.
+        """
         variables = {"MASTER_ADDR": self.host, "MASTER_PORT": str(port)}
         interface = (self._hellos[rank].interface if rank else "") or self._interface
         if interface and "GLOO_SOCKET_IFNAME" not in os.environ:
@@ -90,19 +99,21 @@ class Cluster:
         return variables | {"TORCHELASTIC_USE_AGENT_STORE": "False"}
 
     def relay_to(self, port: int) -> None:
+        """Lead the wandb clients on other machines to this port of the controller's."""
         for source in self.sources:
             source.server.channel.send(RelayTo(port))
 
     def losses(self) -> str:
-        """Empty while every agent is there."""
+        """Say which agents have been lost; nothing while all are there."""
         lost = [n for n, source in enumerate(self.sources, 1) if not source.server.check()]
         names = " and ".join(map(self._name, lost))
         return f"ddp: lost {names}, so the run cannot go on" if lost else ""
 
     def finish(self, code: int) -> None:
-        """The bridge ends with this process, and only then do the agents exit.
+        """Tell the agents the run's exit code.
 
-        A launcher kills the others once one has failed, and this one may have exit handlers.
+        They exit only when the bridge has ended with this process. A launcher kills the others once
+        one has failed, and this one may still have exit handlers to run.
         """
         for source in self.sources:
             source.server.channel.send(Finish(code))
@@ -127,7 +138,8 @@ class Cluster:
         return f"process {rank} on {self._hellos[rank].node}"
 
     def _gather(self, welcome: Welcome, channels: dict[int, Channel]) -> None:
-        for hello, channel in self._handshake.greet(welcome):
+        """Fill `channels` with the agents as they arrive, until all have or the time is up."""
+        for hello, channel in self._handshake.accept_agents(welcome):
             ready = await_message(channel, _READY_TIMEOUT)
             if isinstance(ready, Ready) and 0 < hello.rank < self.size:
                 self._hellos[hello.rank], channels[hello.rank] = hello, channel
@@ -137,6 +149,7 @@ class Cluster:
                 return
 
     def _start_bridge(self, channels: dict[int, Channel]) -> None:
+        """Hand the agents' connections to a bridge process, and make a source of each."""
         with ExitStack() as stack:
             fds = []
             for rank, channel in channels.items():

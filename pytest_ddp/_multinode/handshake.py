@@ -32,30 +32,37 @@ SECRET_VARIABLE = "PYTEST_DDP_SECRET"
 
 
 class HandshakeError(Exception):
+    """The processes of a launch could not join into one run."""
+
     pass
 
 
 class Handshake:
-    def __init__(self, launch: Launch, patience: float) -> None:
+    """One process's part in finding the others. All of it must be done within `timeout`."""
+
+    def __init__(self, launch: Launch, timeout: float) -> None:
         self.launch = launch
-        self.patience = patience
-        self._deadline = time.monotonic() + patience
+        self.timeout = timeout
+        self._deadline = time.monotonic() + timeout
         identity = f"{launch.job} {launch.size} {os.environ.get(SECRET_VARIABLE, '')}"
         self.token = hashlib.sha256(identity.encode(errors="replace")).hexdigest()
         self.host = _address_of(launch)
-        self._met: list[Channel] = []
+        self._accepted: list[Channel] = []
 
     @property
     def on_loopback(self) -> bool:
-        """By the name alone: a host's own name may be loopback there, and not elsewhere."""
+        """Whether all processes are on this machine.
+
+        No name is resolved: a host's own name may be loopback there, and not elsewhere.
+        """
         return self.launch.on_one_node or _is_loopback(self.host)
 
     @property
     def time_left(self) -> float:
         return max(0.0, self._deadline - time.monotonic())
 
-    def greet(self, welcome: Welcome) -> Iterator[tuple[Hello, Channel]]:
-        """As process 0: each agent as it arrives, until the time is up."""
+    def accept_agents(self, welcome: Welcome) -> Iterator[tuple[Hello, Channel]]:
+        """As process 0, yield each agent as it arrives, until the time is up."""
         strangers: list[Channel] = []
         with self._listen() as listener:
             while self.time_left:
@@ -74,15 +81,15 @@ class Handshake:
                         channel.close()
                 if listener.fileno() in ready:
                     strangers.append(channel := _as_channel(listener.accept()[0]))
-                    self._met.append(channel)
+                    self._accepted.append(channel)
 
-    def hang_up(self) -> None:
-        """Close this process's end of every connection that `greet` accepted."""
-        while self._met:
-            self._met.pop().close()
+    def close_connections(self) -> None:
+        """Close this process's end of every connection that it has accepted."""
+        while self._accepted:
+            self._accepted.pop().close()
 
-    def call(self, hello: Hello) -> tuple[Welcome, Channel]:
-        """As an agent."""
+    def connect(self, hello: Hello) -> tuple[Welcome, Channel]:
+        """As an agent, try until process 0 answers, and return its answer and the connection."""
         ports = self._published_ports() if self.launch.has_store else itertools.cycle(self._ports())
         for port in ports:
             if port and (found := self._try(port, hello)):
@@ -92,11 +99,12 @@ class Handshake:
             time.sleep(_RETRY_INTERVAL)
         raise HandshakeError(
             f"process {self.launch.rank} did not find process 0 on {self.host} within "
-            f"{self.patience:g} s. All processes must run the same pytest command; if they are "
+            f"{self.timeout:g} s. All processes must run the same pytest command; if they are "
             "only slow, raise --ddp-node-wait"
         )
 
     def _try(self, port: int, hello: Hello) -> tuple[Welcome, Channel] | None:
+        """Introduce this agent at one port. Return None unless process 0 welcomes it there."""
         host = "127.0.0.1" if self.on_loopback else self.host
         try:
             connection = socket.create_connection((host, port), _ANSWER_TIMEOUT)
@@ -110,6 +118,7 @@ class Handshake:
         return None
 
     def _listen(self) -> socket.socket:
+        """Listen on the first free port of those that the agents will try."""
         for port in [0] if self.launch.has_store else self._ports():
             try:
                 listener = listen(port, on_loopback=self.on_loopback)
@@ -122,12 +131,13 @@ class Handshake:
         raise HandshakeError(problem)
 
     def _ports(self) -> list[int]:
+        """Return the launcher's port, or else some that are derived from the job's name."""
         first = int(self.token, 16)
         derived = [_PORTS[(first + step) % len(_PORTS)] for step in range(_PORT_TRIES)]
         return [self.launch.port] if self.launch.port else derived
 
     def _published_ports(self) -> Iterator[int]:
-        """Read anew each time, since an earlier pytest of this launch may have left its own."""
+        """Keep reading the port from torchrun's store, where a stale one may come first."""
         with contextlib.suppress(RuntimeError):  # The store has gone.
             store, key = self._store(), f"pytest-ddp/{self.token}"
             while True:
@@ -140,6 +150,7 @@ class Handshake:
 
 
 def await_message(channel: Channel, timeout: float) -> Message | None:
+    """Return the next message; None if the time is up or the other end has closed."""
     deadline = time.monotonic() + timeout
     while not channel.inbox and not channel.at_eof:
         if not channel.is_readable(max(0.0, deadline - time.monotonic())):
@@ -150,7 +161,7 @@ def await_message(channel: Channel, timeout: float) -> Message | None:
 
 
 def interface_of(address: str) -> str:
-    """The name of the interface with this address; empty for loopback."""
+    """Return the name of the interface with this address; nothing for loopback."""
     plain = address.removeprefix("::ffff:")
     for name, addresses in psutil.net_if_addrs().items():
         if not _is_loopback(plain) and any(one.address == plain for one in addresses):
@@ -179,7 +190,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def _address_of(launch: Launch) -> str:
-    """Slurm's names for its nodes need not be host names."""
+    """Return the address of process 0. Slurm's names for its nodes need not be host names."""
     if not launch.host:
         raise HandshakeError(
             f"{launch.launcher} does not say where process 0 runs; export MASTER_ADDR to all "

@@ -32,6 +32,8 @@ _MARGIN = 10.0
 
 
 class LaunchedSession:
+    """Keeps every process but the first quiet during collection, then gives each its role."""
+
     def __init__(self, config: pytest.Config, launch: Launch) -> None:
         self._config = config
         self._launch = launch
@@ -57,9 +59,9 @@ class LaunchedSession:
             self._errors.append(f"{report.nodeid}: {last_line.removeprefix('E').strip()}")
 
     def take_role(self, session: pytest.Session) -> bool:
-        """Returns False if the processes have nothing to do with each other."""
+        """Become the controller or an agent. Return False if the suite has no use for ranks."""
         if not self._is_wanted():
-            self._speak_again()
+            self._restore_terminal()
             return False
         from pytest_ddp._common.environment import replace_environ
         from pytest_ddp._multinode.handshake import HandshakeError
@@ -76,7 +78,7 @@ class LaunchedSession:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
-        self._speak_again()
+        self._restore_terminal()
         try:
             return (yield)
         finally:
@@ -92,13 +94,15 @@ class LaunchedSession:
         asked = any(str(arg).startswith("--ddp-") for arg in self._config.invocation_params.args)
         return asked or bool(self._errors) or any(map(markers.uses_ranks, self._items))
 
-    def _speak_again(self) -> None:
+    def _restore_terminal(self) -> None:
+        """Print what was held back, and let pytest print again."""
         if (terminal := self._terminal) is not None:
             self._terminal = None
             compat.redirect_terminal(self._config, terminal)
             terminal.write(self._held_back.getvalue())
 
     def _be_controller(self, session: pytest.Session) -> None:
+        """Wait for the agents, check that they have the same tests, and take them into use."""
         from pytest_ddp._multinode.cluster import Cluster
         from pytest_ddp._multinode.handshake import Handshake
 
@@ -113,7 +117,7 @@ class LaunchedSession:
         controller.start(self._cluster)
 
     def _be_agent(self, session: pytest.Session) -> NoReturn:
-        """It leaves without ending its session, so that no plugin writes a second report."""
+        """Serve process 0, then exit without ending the session, so as to write no report."""
         from pytest_ddp._process.sources import Sources
 
         code, sources = int(pytest.ExitCode.INTERNAL_ERROR), None
@@ -133,6 +137,7 @@ class LaunchedSession:
             os._exit(code)
 
     def _serve(self, session: pytest.Session, sources: "Sources") -> int:
+        """Connect to process 0 and do as it says. Return the run's exit code."""
         from pytest_ddp._multinode.agent import Agent
         from pytest_ddp._multinode.handshake import Handshake
         from pytest_ddp._multinode.tunnel import TunnelLost
@@ -152,14 +157,15 @@ class LaunchedSession:
             basetemp=str(source.basetemp) if source.basetemp else None,
             relay_port=relay.getsockname()[1],
         )
-        welcome, channel = handshake.call(hello)
+        welcome, channel = handshake.connect(hello)
         channel.send(Ready(os.path.exists(welcome.probe)))
         try:
-            return Agent(source, launch.rank, relay).serve(channel, handshake.patience)
+            return Agent(source, launch.rank, relay).serve(channel, handshake.timeout)
         except TunnelLost as error:
             raise TunnelLost(f"it has lost process 0, since {error}") from None
 
     def _collected(self, session: pytest.Session) -> dict[str, list[str]]:
+        """Map each test file to a digest of its text, followed by the names of its tests."""
         found: dict[str, list[str]] = {}
         for item in dict.fromkeys([*self._items, *session.items]):
             if (file := file_key(item)) not in found:

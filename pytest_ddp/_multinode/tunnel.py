@@ -21,11 +21,16 @@ _DRAIN_TIMEOUT = 5.0
 
 
 class TunnelLost(Exception):
+    """The other end has closed the connection, or has been silent for too long."""
+
     pass
 
 
 class Tunnel:
-    """One thread calls its methods. Another writes, so that both ends always keep reading."""
+    """One end of the connection.
+
+    One thread calls its methods. Another writes, so that both ends always keep reading.
+    """
 
     def __init__(self, channel: Channel, silence: float = SILENCE) -> None:
         self._channel = channel
@@ -39,13 +44,14 @@ class Tunnel:
 
     @property
     def congested(self) -> bool:
+        """Whether so much waits to be sent that no more should be read for now."""
         return self._outbox.qsize() > _BACKLOG
 
     def send(self, message: Message) -> None:
         self._outbox.put(message)
 
     def attach(self, name: str, connection: socket.socket) -> None:
-        """Join it to the socket that the other end has attached under this name."""
+        """Join a local socket to the one that the other end has attached under this name."""
         connection.settimeout(SEND_TIMEOUT)
         self._sockets[name] = connection
 
@@ -54,7 +60,7 @@ class Tunnel:
             connection.close()
 
     def wait(self, others: Iterable[int], timeout: float) -> set[int]:
-        """The readable descriptors, of the tunnel's own and of `others`."""
+        """Wait for, and return, the readable descriptors among the tunnel's own and `others`."""
         poller = select.poll()
         own = () if self.congested else self._sockets.values()
         for fd in (self._channel.fileno(), *others, *own):
@@ -63,26 +69,28 @@ class Tunnel:
         return {fd for fd, _ in poller.poll(min(timeout, 0.01 if waiting else timeout) * 1000)}
 
     def readable(self, ready: set[int]) -> list[str]:
+        """Name the attached sockets that are among the `ready` descriptors."""
         return [name for name, one in self._sockets.items() if one.fileno() in ready]
 
-    def forward(self, name: str, first: Callable[[], object] = bool) -> None:
+    def forward(self, name: str, first: Callable[[], object] | None = None) -> None:
         """Pass on what a readable socket holds. `first` may send what has to precede it."""
         data = b""
         with contextlib.suppress(OSError):
             data = self._sockets[name].recv(_CHUNK)
-        first()
+        if first is not None:
+            first()
         self.send(StreamData(name, data))
         if not data:
             self.detach(name)
 
     def drain(self, name: str) -> None:
-        """Pass on the last words of a process that has ended."""
+        """Pass on all that is left in the socket of a process that has ended."""
         while name in self._sockets and _is_readable(self._sockets[name]):
             self.forward(name)
         self.detach(name)
 
     def receive(self, ready: set[int]) -> Iterable[Message]:
-        """What has come in, less the bytes for attached sockets, which go there."""
+        """Yield the messages that have come in. Bytes for attached sockets go there instead."""
         channel = self._channel
         if channel.fileno() in ready:
             channel.pump()
@@ -99,7 +107,7 @@ class Tunnel:
             raise TunnelLost(f"it has been silent for {self._silence:g} s")
 
     def close(self) -> None:
-        """Waits for the other end to close too, since a reset could drop the last message."""
+        """Close it, after the other end has too, since a reset could drop the last message."""
         self._outbox.put(None)
         deadline = time.monotonic() + _DRAIN_TIMEOUT
         while not self._channel.at_eof and (left := deadline - time.monotonic()) > 0:
@@ -117,6 +125,7 @@ class Tunnel:
             self._sockets[message.name].sendall(message.payload)
 
     def _write(self) -> None:
+        """Send what is queued, and a heartbeat whenever nothing has been for a while."""
         while True:
             try:
                 message = self._outbox.get(timeout=self._silence / _BEATS_PER_SILENCE)

@@ -85,6 +85,10 @@ class Waits:
 
     def end_step(self) -> None:
         """Tell of native calls that have outlasted their timeout, and forget the main thread's."""
+        for table in (self._by_work, self._by_storage):
+            for address, (_, _, site) in list(table.items()):
+                if site.waiting == "native" and not site.thread.name:
+                    table.pop(address, None)
         filed, self._by_instruction = self._by_instruction, {}
         for key, calls in filed.items():
             for serial, began, site in tuple(calls):

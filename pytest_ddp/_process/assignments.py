@@ -10,6 +10,8 @@ from pytest_ddp.strategies.launchers.environment import RankEnvironment
 
 @dataclass(frozen=True)
 class RankAssignment:
+    """One rank's place among the others."""
+
     rank: int
     local_rank: int
     node_rank: int
@@ -19,7 +21,7 @@ class RankAssignment:
 
 
 def torchrun_assignments(node_ranks: Sequence[int]) -> list[RankAssignment]:
-    """For ranks that are on these nodes."""
+    """Assign ranks that are on these nodes as torchrun would."""
     variables = [torchrun_variables(rank, node_ranks) for rank in range(len(node_ranks))]
     return [
         RankAssignment(rank, int(own["LOCAL_RANK"]), node_ranks[rank], own)
@@ -30,7 +32,7 @@ def torchrun_assignments(node_ranks: Sequence[int]) -> list[RankAssignment]:
 def local_assignments(
     size: int, env: RankEnvironment | None, gpus: Sequence[str]
 ) -> list[RankAssignment]:
-    """For ranks on this machine, which have leased `gpus`."""
+    """Assign ranks on this machine, which have leased `gpus`."""
     assignments = torchrun_assignments([0] * size)
     if env is not None:
         assignments = [RankAssignment(r.rank, r.local_rank, r.node_rank, r.env) for r in env.ranks]
@@ -40,7 +42,7 @@ def local_assignments(
 
 
 def launched_gpus(visible: Sequence[Sequence[str]]) -> list[str]:
-    """A GPU for each of a launcher's processes, up to the first that sees none.
+    """Choose a GPU for each of a launcher's processes, up to the first that sees none.
 
     `visible` has what each sees: all of its node's, or those that a scheduler bound it to.
     """
@@ -53,7 +55,7 @@ def launched_gpus(visible: Sequence[Sequence[str]]) -> list[str]:
 def launched_assignments(
     nodes: Sequence[str], visible: Sequence[Sequence[str]]
 ) -> list[RankAssignment]:
-    """For a launcher's processes on these nodes. `visible` is empty for the CPU."""
+    """Assign a launcher's processes on these nodes. `visible` is empty for the CPU."""
     order = list(dict.fromkeys(nodes))
     assignments = torchrun_assignments([order.index(node) for node in nodes])
     if not (gpus := launched_gpus(visible)):
@@ -65,11 +67,12 @@ def launched_assignments(
 
 
 def sharing_variables(size: int, gpus: int) -> dict[str, str]:
+    """Return what NCCL needs to accept more ranks than there are GPUs."""
     return {"NCCL_MULTI_RANK_GPU_ENABLE": "1"} if gpus < size else {}
 
 
 def _on_cpu(assignment: RankAssignment) -> RankAssignment:
-    """Without it, accelerate and transformers call every rank process 0 of 1, and say nothing."""
+    """Tell accelerate to use the CPU; it would otherwise call every rank process 0 of 1."""
     return replace(assignment, variables=assignment.variables | {"ACCELERATE_USE_CPU": "true"})
 
 
@@ -79,7 +82,7 @@ def _on_gpu(
     gpus: Sequence[str],
     allowed: Sequence[str],
 ) -> RankAssignment:
-    """A rank sees its node's GPUs in order, so that `cuda:LOCAL_RANK` is its own."""
+    """Give a rank its GPU. It sees its node's GPUs in order, so `cuda:LOCAL_RANK` is its own."""
     own = gpus[assignment.rank % len(gpus)]
     on_node = [gpus[s.rank % len(gpus)] for s in assignments if s.node_rank == assignment.node_rank]
     visible = (

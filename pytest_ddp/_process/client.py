@@ -1,4 +1,4 @@
-"""The controller's end of the server."""
+"""The controller's end of a fork server."""
 
 import itertools
 import os
@@ -25,7 +25,7 @@ _EXIT_TIMEOUT = 3.0
 
 @dataclass(eq=False)
 class Child:
-    """A process of the server's."""
+    """A process that a fork server has started."""
 
     token: str
     pid: int | None = None
@@ -34,7 +34,7 @@ class Child:
 
 
 def python_command(module: str, *args: str) -> list[str]:
-    """A new interpreter with this one's path, which calls `module.main(*args)`."""
+    """Return the command for a new interpreter, with this path, that calls `module.main(*args)`."""
     code = (
         "import sys; n = int(sys.argv[1]) + 2; sys.path[:] = sys.argv[2:n]; "
         f"args = sys.argv[n:]; del sys.argv[1:]; from {module} import main; main(*args)"
@@ -44,7 +44,7 @@ def python_command(module: str, *args: str) -> list[str]:
 
 
 class ForkServerClient:
-    """Starts a server, and through it starts and signals children."""
+    """Starts a fork server, and through it starts and signals children."""
 
     def __init__(self) -> None:
         #: A private folder on local disk, which the server removes.
@@ -101,7 +101,7 @@ class ForkServerClient:
         self.wait_until(lambda: self._ready, START_TIMEOUT)
 
     def hand_over(self, loss: str) -> socket.socket:
-        """The server's end, for a bridge to another machine."""
+        """Return the server's end of the channel, for a bridge to another machine."""
         self.loss = loss
         return self._theirs
 
@@ -117,7 +117,7 @@ class ForkServerClient:
     def start(
         self, argv: list[str] | None, environ: Mapping[str, str], cwd: str, fds: Sequence[int]
     ) -> Child:
-        """`fds` are the child's stdout, its stderr and any others that it should have."""
+        """Start a child. `fds` are its stdout, its stderr and any others that it should have."""
         child = Child(f"{self._pid}-{next(self._numbers)}")
         self._children[child.token] = child
         if not self.channel.send(Start(child.token, argv, dict(environ), cwd, len(fds)), fds):
@@ -125,6 +125,7 @@ class ForkServerClient:
         return child
 
     def signal(self, child: Child, number: int, after: float = 0.0) -> None:
+        """Signal a child if it is still running `after` so many seconds."""
         if child.code is None:
             self.channel.send(Signal(child.token, number, after))
 
@@ -170,6 +171,7 @@ class ForkServerClient:
         return ended
 
     def _lose_server(self) -> None:
+        """Count every child of a server that is gone as killed, and make sure that it is."""
         self.channel.at_eof = True
         while self._children:
             _, child = self._children.popitem()

@@ -1,4 +1,4 @@
-"""The server: the parent and owner of every rank, and of whatever a rank starts.
+"""The fork server: the parent and owner of every rank, and of whatever a rank starts.
 
 It has a session of its own, so that Ctrl-C or a kill of pytest's process group does not reach
 it and it is there to clean up. It starts no thread, because it forks.
@@ -40,6 +40,8 @@ _HANDLED = (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
 
 class ForkServer:
+    """Starts children for the controller, reports their exits, and ends what they leave behind."""
+
     def __init__(
         self, channel: Channel, controller_pid: int, become_rank: Callable[[], object] | None
     ) -> None:
@@ -54,7 +56,7 @@ class ForkServer:
         self._selector = selectors.PollSelector()
         self._handlers = {number: signal.getsignal(number) for number in _HANDLED}
 
-    def serve(self, scratch: str, prepare: Callable[[], str] = str) -> NoReturn:
+    def serve(self, scratch: str, prepare: Callable[[], str]) -> NoReturn:
         """Work until the controller is gone, then end every descendant and remove `scratch`."""
         try:
             # `prepare` takes seconds, during which nothing would notice the controller's end.
@@ -87,6 +89,7 @@ class ForkServer:
         self._told_to_stop |= number != signal.SIGCHLD
 
     def _step(self) -> None:
+        """Wait for a request or a signal, and deal with all that is due."""
         for key, _ in self._selector.select(_TICK):
             if key.fileobj is self._channel:
                 self._channel.pump()
@@ -117,6 +120,7 @@ class ForkServer:
             os.close(fd)
 
     def _run_child(self, request: Start, fds: list[int]) -> NoReturn:
+        """In a new fork, run the requested command, or else become a rank."""
         try:
             self._leave_server()
             os.dup2(fds[0], 1)
@@ -138,6 +142,7 @@ class ForkServer:
             os._exit(1)
 
     def _leave_server(self) -> None:
+        """In a new fork, give up the server's signals, session and descriptors."""
         signal.set_wakeup_fd(-1)
         for number, handler in self._handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
@@ -167,6 +172,7 @@ class ForkServer:
             self._channel.send(exit)
 
     def _reap(self) -> list[Exited]:
+        """Collect every process that has ended, and return the exits of the children among them."""
         exits = []
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
@@ -186,6 +192,7 @@ class ForkServer:
 
 
 def _owner(pid: int) -> str | None:
+    """Return the token of the rank that a process descends from, if it can be read."""
     try:
         return psutil.Process(pid).environ().get(OWNER_VARIABLE)
     except psutil.Error:
@@ -193,14 +200,14 @@ def _owner(pid: int) -> str | None:
 
 
 def main(fd: str, controller_pid: str, scratch: str, cuda: str, *modules: str) -> NoReturn:
-    """The entry point of a server that is a new interpreter.
+    """Be a fork server in a new interpreter.
 
     With `modules` it is a clean template: it has loaded them, torch and none of the user's code,
     and its forks call the first one's `main`.
     """
     channel = Channel.from_fd(int(fd))
     if not modules:
-        ForkServer(channel, int(controller_pid), None).serve(scratch)
+        ForkServer(channel, int(controller_pid), None).serve(scratch, prepare=lambda: "")
 
     def load() -> None:
         for name in modules:

@@ -9,6 +9,8 @@ from pytest_ddp._protocol.streams import RankFds, Stream
 
 
 class RankProcess:
+    """Starts a rank's process, and holds the channels and the files that lead to it."""
+
     def __init__(
         self,
         rank: int,

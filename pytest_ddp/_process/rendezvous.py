@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 def reserve_port() -> socket.socket:
-    """A socket that keeps a port from other runs, yet lets the code under test listen on it."""
+    """Return a socket that keeps a port from other runs, yet lets the test listen on it."""
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(("127.0.0.1", 0))
@@ -35,6 +35,7 @@ def hosted_store(*, on_loopback: bool = True) -> Iterator[int]:
 
 
 def listen(port: int, *, on_loopback: bool) -> socket.socket:
+    """Listen on loopback, or else on every interface. Port 0 takes any free port."""
     if on_loopback:
         return socket.create_server(("127.0.0.1", port))
     if socket.has_dualstack_ipv6():

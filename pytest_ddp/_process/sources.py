@@ -33,6 +33,8 @@ _RANK_BLIND = ("wandb",)
 
 @dataclass(frozen=True)
 class Source:
+    """One way to start ranks: a fork server, and what to ask of it."""
+
     server: ForkServerClient
     #: None for a fork.
     command: list[str] | None
@@ -50,6 +52,8 @@ class Source:
 
 
 class Sources:
+    """This machine's sources of ranks. Each is started when it is first needed."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self.basetemp = compat.basetemp(config)
@@ -65,6 +69,7 @@ class Sources:
 
     @cached_property
     def inventory(self) -> Inventory:
+        """The GPUs that ranks could use."""
         return devices.take_inventory(self._environ)
 
     @property
@@ -75,6 +80,7 @@ class Sources:
     def start_template(
         self, prepare: Callable[[], None], become_rank: Callable[[], object]
     ) -> None:
+        """Fork the template, or note why ranks have to collect again."""
         if self._method == "spawn":
             return
         problem = ""
@@ -89,12 +95,13 @@ class Sources:
             self.description = f"collect again ({problem})"
 
     def best(self) -> Source:
+        """Return the quickest source that works."""
         if self._warm is not None and self._warm.server.check():
             return self._warm
         return self.clean()
 
     def clean(self) -> Source:
-        """A source of ranks that have imported none of the user's code."""
+        """Return a source of ranks that have imported none of the user's code."""
         if self._clean is not None and not self._clean.server.check():
             self._clean.server.close()
             self._clean = None
@@ -117,13 +124,14 @@ class Sources:
         self._warm = self._clean = None
 
     def _args(self) -> list[str]:
-        """With the world sizes, which a launcher may have given and which name the tests."""
+        """Return pytest's arguments for a rank, with the world sizes that name the tests."""
         sizes = ",".join(map(str, self._config.stash[OPTIONS].world_sizes))
         limit = self._config.stash[OPTIONS].max_world_size
         given = map(os.fspath, self._config.invocation_params.args)
         return [f"--ddp-world-size={sizes}", f"--ddp-max-world-size={limit}", *given]
 
     def _fork_template(self, prepare: Callable[[], None], become_rank: Callable[[], object]) -> str:
+        """Fork it and try it out. Return what is wrong with it, if anything."""
         cuda = bool(self.inventory.gpus)
 
         def warm_up() -> str:

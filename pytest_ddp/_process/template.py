@@ -18,14 +18,16 @@ _PROBE_TIMEOUT = 10.0
 
 
 def lost_threads(earlier: Collection[threading.Thread]) -> str:
-    """Says which threads, started since `earlier`, a forked rank would lack."""
+    """Say which threads, started since `earlier`, a forked rank would lack."""
     current = threading.current_thread()
     names = [thread.name for thread in users_threads() if thread not in (*earlier, current)]
-    return f"collection started threads that a fork would lose: {', '.join(names)}" * bool(names)
+    if not names:
+        return ""
+    return f"collection started threads that a fork would lose: {', '.join(names)}"
 
 
 def stop_openmp_threads() -> None:
-    """Run before a fork. Otherwise OpenMP in the child waits for a pool that is not there."""
+    """End OpenMP's threads before a fork, in which it would wait for them for ever."""
     if "torch" in sys.modules:
         omp_pause_soft = 1
         with contextlib.suppress(AttributeError):
@@ -55,7 +57,7 @@ def warm_up(prepare: Callable[[], None]) -> str:
 
 
 def probe_fork(*, cuda: bool) -> str:
-    """Try tensor work in a child. Returns what went wrong, or an empty string."""
+    """Try tensor work in a fork. Return what went wrong, or an empty string."""
     reading, writing = os.pipe()
     pid = os.fork()
     if pid == 0:

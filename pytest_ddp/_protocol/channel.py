@@ -42,7 +42,7 @@ class Channel:
         return str(self._socket.getsockname()[0])
 
     def send(self, message: Message, fds: Sequence[int] = ()) -> bool:
-        """Returns False if the other end is gone, or has not read for `SEND_TIMEOUT`."""
+        """Send a message. Return False if the other end is gone, or has long stopped reading."""
         header, payload = encode(message)
         frame = _SIZES.pack(len(header), len(payload)) + header
         try:
@@ -90,6 +90,7 @@ class Channel:
         self._socket.close()
 
     def _take(self) -> Message | None:
+        """Remove the first message from the buffer, if all of it has arrived."""
         if len(self._buffer) < _SIZES.size:
             return None
         header_size, payload_size = _SIZES.unpack_from(self._buffer)

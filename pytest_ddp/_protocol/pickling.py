@@ -9,6 +9,8 @@ import cloudpickle
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle's pickler, but code keeps the name of its file."""
+
     def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, CodeType):
             # cloudpickle drops the file name, which tracebacks and coverage need.
@@ -17,6 +19,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def dumps(obj: object) -> bytes:
+    """Pickle an object, closures and lambdas included."""
     buffer = io.BytesIO()
     _Pickler(buffer).dump(obj)
     return buffer.getvalue()

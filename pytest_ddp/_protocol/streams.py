@@ -35,7 +35,7 @@ class Stream:
     """One such file, and how far it has been read."""
 
     def __init__(self, *, in_memory: bool = False) -> None:
-        """A file `in_memory` is quicker to write, and suits a stream that is read as it grows."""
+        """Make it. One `in_memory` is quicker to write, and must be read as it grows."""
         self._file = (in_memory and linux.memory_file()) or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._freed = 0
         self.fd = self._file.fileno()
@@ -43,10 +43,11 @@ class Stream:
         self._offset = 0
 
     def unread(self) -> int:
+        """Count the bytes that were written since the last read."""
         return max(0, os.fstat(self.fd).st_size - self._offset)
 
     def chunks(self, *, whole_lines: bool = False) -> Iterator[bytes]:
-        """What was written since the last read, in pieces of bounded size."""
+        """Yield what was written since the last read, in pieces of bounded size."""
         remaining = self.unread()
         while remaining > 0:
             chunk = os.pread(self.fd, min(_CHUNK, remaining), self._offset)

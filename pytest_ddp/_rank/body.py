@@ -14,6 +14,7 @@ SET_ASIDE = object()
 
 
 def run_body(action: Callable[[], T], device: torch.device, *, check_sync: bool) -> T:
+    """Run the user's code under the checks that it asked for, and wait for its GPU."""
     __tracebackhide__ = True
     if check_sync:
         from pytest_ddp.checks.monitor import watching_replicas

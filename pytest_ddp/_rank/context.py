@@ -28,6 +28,6 @@ class RankContext:
         printer.text(repr(self))
 
     def gather(self, obj: T) -> list[T]:
-        """Every rank's `obj`, in rank order, on every rank. All ranks must call it."""
+        """Return every rank's `obj`, in rank order, on every rank. All ranks must call it."""
         __tracebackhide__ = True
         return self._gather(obj)

@@ -4,19 +4,20 @@ import torch
 
 
 def bind(device: torch.device) -> None:
+    """Make this the current device."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
 
 
 def finish_work(device: torch.device) -> None:
-    """Kernels and NCCL's calls return early, and their errors or hangs belong to this test."""
+    """Wait for the GPU. Kernels and NCCL's calls return early, but their errors are this test's."""
     __tracebackhide__ = True
     if device.type == "cuda" and torch.cuda.is_initialized():
         torch.cuda.synchronize(device)
 
 
 def is_sound(device: torch.device) -> bool:
-    """False after a CUDA error, which sticks, or running out of memory, even if it was caught."""
+    """Return False after a CUDA error, which sticks, or after running out of memory."""
     if device.type != "cuda" or not torch.cuda.is_initialized():
         return True
     try:

@@ -30,8 +30,8 @@ _OVERRIDES = {
 }  # fmt: skip
 
 
-class _Arrival:
-    """What a rank is given at its start."""
+class _NewRank:
+    """A process that has just become a rank, with its descriptors and its `Join`."""
 
     def __init__(self) -> None:
         self.fds = RankFds(*map(int, os.environ.pop(FDS_VARIABLE).split()))
@@ -46,6 +46,7 @@ class _Arrival:
         self.join = join
 
     def work(self, config: pytest.Config, items: dict[str, pytest.Item]) -> NoReturn:
+        """Take over the output of this copy of pytest, and answer requests until told to exit."""
         from pytest_ddp._rank import worker
 
         takeover.redirect(config, self.fds, self._out, self._err)
@@ -58,24 +59,25 @@ def prepare_template(session: pytest.Session) -> None:
     from pytest_ddp._rank import worker
 
     prepare_for_forks()
-    takeover.quieten(session.config)
+    takeover.silence_reporting(session.config)
     session.config.stash[_ITEMS] = worker.index(session.items)
     if any("wandb_server" in getattr(item, "fixturenames", ()) for item in session.items):
         importlib.import_module("wandb")
 
 
 def run_forked(session: pytest.Session) -> NoReturn:
+    """Be a rank in a fork of the template."""
     stdlib.forget_exit_handlers()
-    _Arrival().work(session.config, session.config.stash[_ITEMS])
+    _NewRank().work(session.config, session.config.stash[_ITEMS])
 
 
 class _Recollection:
     """A plugin that steers a spawned rank's pytest through collection, then takes over."""
 
-    def __init__(self, arrival: _Arrival) -> None:
-        assert arrival.join.recollect is not None
-        self._arrival = arrival
-        self._request = arrival.join.recollect
+    def __init__(self, new_rank: _NewRank) -> None:
+        assert new_rank.join.recollect is not None
+        self._new_rank = new_rank
+        self._request = new_rank.join.recollect
         self._files: set[Path] = set()
         self._folders: set[Path] = set()
         self._items: list[pytest.Item] = []
@@ -113,30 +115,32 @@ class _Recollection:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
+        """Be a rank, in place of running the tests."""
         from pytest_ddp._rank import worker
 
         missing = self._files - {item.path for item in self._items}
         if self._errors and missing:
             self.give_up("could not collect the tests again", "\n".join(self._errors))
-        takeover.quieten(session.config)
-        self._arrival.work(session.config, worker.index([*self._items, *session.items]))
+        takeover.silence_reporting(session.config)
+        self._new_rank.work(session.config, worker.index([*self._items, *session.items]))
 
     def give_up(self, summary: str, details: str = "") -> NoReturn:
-        rank = self._arrival.join.rank
-        self._arrival.channel.send(
+        """Tell the controller why this process cannot be a rank, and exit."""
+        rank = self._new_rank.join.rank
+        self._new_rank.channel.send(
             RankOutcome(rank, "failed", summary, details=details, at=time(), fatal=True)
         )
         os._exit(1)
 
 
 def main() -> NoReturn:
-    """The entry point of a rank that collects again."""
+    """Be a rank that collects again."""
     stdlib.forget_exit_handlers()
     coverage.stop_inherited()
-    arrival = _Arrival()
-    recollection = _Recollection(arrival)
-    assert arrival.join.recollect is not None
+    new_rank = _NewRank()
+    recollection = _Recollection(new_rank)
+    assert new_rank.join.recollect is not None
     # Pytest's header and its count of tests are of no use in a test's captured output.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    code = pytest.main(arrival.join.recollect.args, plugins=[recollection])
+    code = pytest.main(new_rank.join.recollect.args, plugins=[recollection])
     recollection.give_up(f"pytest ended with exit code {int(code)} before it ran a test")

@@ -77,6 +77,7 @@ class Runner(compat.HooksOnly):
         self.isolation.generators.seed(item.nodeid)
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         compat.release_item(item)
+        item.stash[SHARED_TMP] = None  # Ranks keep every item, and a path takes half a kilobyte.
         # Only now, because pytest reports warnings when the protocol has returned.
         self._finish(self._last_outcome)
 

@@ -14,12 +14,14 @@ from pytest_ddp._common import linux
 
 
 class PeerSockets:
+    """The sockets that lead from this rank to others."""
+
     def __init__(self) -> None:
         self._known: set[tuple[int, int]] = set()
 
     @contextlib.contextmanager
     def connecting(self) -> Iterator[None]:
-        """Sockets that open meanwhile lead to peers. All others are the test's own."""
+        """Take the sockets that open meanwhile for peers'. All others are the test's own."""
         before = _open_sockets()
         try:
             with linux.polite_new_threads():
@@ -28,6 +30,7 @@ class PeerSockets:
             self._known = self._known | (_open_sockets() - before)
 
     def cut(self) -> None:
+        """Shut every connection to a peer down."""
         for fd, _ in self._known & _open_sockets():
             with contextlib.suppress(OSError), socket.socket(fileno=os.dup(fd)) as connection:
                 connection.getpeername()  # Raises for a listener, whose shutdown aborts Gloo.
@@ -35,7 +38,7 @@ class PeerSockets:
 
 
 def _open_sockets() -> set[tuple[int, int]]:
-    """Descriptor and inode of each, since descriptors are reused."""
+    """Return the descriptor and the inode of each socket, since descriptors are reused."""
     found = set()
     for fd in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):

@@ -28,7 +28,8 @@ _REPORTING_HOOKS = (
 )
 
 
-def quieten(config: pytest.Config) -> None:
+def silence_reporting(config: pytest.Config) -> None:
+    """Take out the plugins and the hooks whose work the controller does."""
     manager = config.pluginmanager
     for name, plugin in manager.list_name_plugin():
         if plugin is not None and (
@@ -52,6 +53,7 @@ def redirect(config: pytest.Config, fds: RankFds, out: int, err: int) -> None:
 
 
 def enable_stack_dumps(fds: RankFds) -> None:
+    """Have the stacks written to their file on a crash, and on the controller's signal."""
     faulthandler.enable(fds.stacks)
     faulthandler.register(STACK_SIGNAL, fds.stacks)
 

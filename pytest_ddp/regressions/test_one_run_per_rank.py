@@ -56,6 +56,8 @@ def import_lightning() -> Any:
 
 def small_model(lightning: Any) -> Any:
     class Model(lightning.LightningModule):  # type: ignore[misc]
+        """The smallest model that Lightning will train."""
+
         def __init__(self) -> None:
             super().__init__()
             self.layer = nn.Linear(2, 1)
@@ -75,6 +77,8 @@ def open_mpi() -> Any:
     environments: Any = import_module("pytorch_lightning.plugins.environments")
 
     class OpenMPI(environments.LightningEnvironment):  # type: ignore[misc]
+        """Tells Lightning the ranks that Open MPI has given."""
+
         creates_processes_externally = True
 
         def global_rank(self) -> int:

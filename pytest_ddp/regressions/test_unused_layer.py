@@ -17,6 +17,8 @@ pytestmark = pytest.mark.ddp_case(
 
 
 class Model(nn.Module):
+    """Has two layers, and its forward pass uses only one."""
+
     def __init__(self) -> None:
         super().__init__()
         self.used, self.unused = nn.Linear(2, 1), nn.Linear(2, 1)

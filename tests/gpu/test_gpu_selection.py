@@ -14,6 +14,8 @@ from harness import wait_for
 from pytest_ddp._gpu import devices
 from pytest_ddp._gpu.leases import GpuLocks
 
+pytestmark = pytest.mark.slow
+
 GPUS = [f"GPU-{number}" for number in range(8)]
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 #: A driver with two devices, which honours the variable as far as the test needs.

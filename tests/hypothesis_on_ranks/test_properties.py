@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SOUND = [
     "test_same_example",
     "test_draws_between_collectives",

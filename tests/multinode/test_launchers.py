@@ -13,6 +13,8 @@ from harness import RUN_TIMEOUT, clean_environ, is_running, wait_for
 
 from pytest_ddp._process.rendezvous import reserve_port
 
+pytestmark = pytest.mark.slow
+
 PYTEST = [sys.executable, "-m", "pytest", "--ddp-backend=gloo"]
 SUM = """
     import torch, torch.distributed as dist
@@ -143,7 +145,7 @@ def test_a_process_that_never_comes(project, by_hand):
     project.write("test_it.py", SUM.format(size=2))
     code, output = by_hand(0, "--ddp-node-wait=0.5").finish()
     assert code == pytest.ExitCode.USAGE_ERROR
-    assert "process 1 of the environment's 2 did not join within 0.5 s" in output
+    assert "process 1 of 2 did not connect within 0.5 s" in output
 
 
 @pytest.mark.parametrize("victim", [0, 1])

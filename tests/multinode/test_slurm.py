@@ -6,7 +6,10 @@ import sys
 import pytest
 import slurm
 
-pytestmark = pytest.mark.skipif(not slurm.IS_AVAILABLE, reason="needs root, Slurm and munge")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not slurm.IS_AVAILABLE, reason="needs root, Slurm and munge"),
+]
 PYTEST = [sys.executable, "-m", "pytest", "--ddp-backend=gloo"]
 
 

@@ -9,6 +9,8 @@ import psutil
 import pytest
 from harness import clean_environ, is_running, wait_for
 
+pytestmark = pytest.mark.slow
+
 DAEMON = """
     import os, pathlib, subprocess, sys, time
     import psutil, pytest

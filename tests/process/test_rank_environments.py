@@ -9,6 +9,8 @@ from hypothesis import find, given, settings
 
 from pytest_ddp.strategies import RankEnvironment, rank_environments, resolve_rank
 
+pytestmark = pytest.mark.slow
+
 
 @settings(max_examples=2)
 @given(rank_environments(["srun", "openmpi", "deepspeed"], max_world_size=3))

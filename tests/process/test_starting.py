@@ -1,5 +1,9 @@
 """Choosing between fork and its fallbacks, and failing to start."""
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 CHECK = """
     import torch
 

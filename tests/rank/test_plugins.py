@@ -5,6 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 MIXED = """
     def test_good(ddp):
         print("hello from", ddp.rank)

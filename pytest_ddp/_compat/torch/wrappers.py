@@ -36,6 +36,8 @@ def after_each_sharding(notify: Callable[[nn.Module], None]) -> None:
     """
 
     class NotifyingTable(weakref.WeakKeyDictionary):  # type: ignore[type-arg]
+        """The same table, but it tells of each entry that is added."""
+
         def __setitem__(self, module: nn.Module, state: Any) -> None:
             super().__setitem__(module, state)
             notify(module)
