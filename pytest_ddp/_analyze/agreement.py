@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import accumulate
+from operator import mul
 from typing import NamedTuple
 
 from pytest_ddp._analyze.entries import Entry, Mismatch
@@ -21,8 +23,9 @@ class Transfer(NamedTuple):
 def compare(entries: Sequence[Entry], position: int = 0) -> Mismatch | None:
     """Return the first aspect in which calls that are paired with each other differ, if any."""
     aspect = _disagreement(tuple([(entry.rank, entry.call) for entry in entries]))
-    if entries[0].model is not None and aspect != "collective" and _for_other_models(entries):
-        aspect = "model"
+    # FSDP's units follow each other within one pass, so there the collectives tell more.
+    if (model := entries[0].model) is not None and (aspect != "collective" or model.kind == "DDP"):
+        aspect = _difference_of_models(entries) or aspect
     return None if aspect is None else Mismatch({e.rank: e for e in entries}, aspect, position)
 
 
@@ -39,9 +42,11 @@ def _disagreement(ranked: tuple[tuple[int, Call], ...]) -> str | None:
     return "shape" if _dtypes(misfit.given) == _dtypes(misfit.taken) else "dtype"
 
 
-def _for_other_models(entries: Sequence[Entry]) -> bool:
+def _difference_of_models(entries: Sequence[Entry]) -> str | None:
     first, *rest = [entry.model for entry in entries if entry.model is not None]
-    return any(_is_other_model(first, model) for model in rest)
+    if any(_is_other_model(first, model) for model in rest):
+        return "model"
+    return "gradients" if any(model.gradients != first.gradients for model in rest) else None
 
 
 def _is_other_model(one: Model, other: Model) -> bool:
@@ -95,8 +100,9 @@ def _fits(given: Payload, taken: Payload) -> bool:
 
 
 def _same_layout(one: TensorSpec, other: TensorSpec) -> bool:
-    """A flat buffer fits any shape of its size, and dimensions of size 1 move no element."""
-    first, second = ([n for n in shape.dims if n != 1] for shape in (one, other))
-    size = math.prod(first)
-    flat = min(len(first), len(second)) <= 1 or size == 0
-    return one.dtype == other.dtype and size == math.prod(second) and (flat or first == second)
+    """Shapes fit if one only merges neighbouring dimensions of the other, as flattening does."""
+    size = math.prod(one.dims)
+    if one.dtype != other.dtype or size != math.prod(other.dims):
+        return False
+    first, second = ({1, *accumulate(shape.dims, mul)} for shape in (one, other))
+    return size == 0 or first <= second or second <= first

@@ -12,7 +12,8 @@ from typing import Literal, NamedTuple
 
 from pytest_ddp._analyze.entries import Entry, Mismatch, OpenCall
 from pytest_ddp._analyze.ledger import Ledger
-from pytest_ddp._analyze.stalls import RankState, ThreadState, hasty_rank_state, rank_state
+from pytest_ddp._analyze.misuse import MisusedWork
+from pytest_ddp._analyze.stalls import RankState, ThreadState, rank_state, rank_state_after_failure
 from pytest_ddp._observe.calls import TEST_SCOPE
 from pytest_ddp._observe.events import MAIN_THREAD, ThreadSample
 
@@ -52,7 +53,7 @@ class Cycle:
     doubts: tuple[Doubt, ...] = field(default=(), compare=False)
 
 
-Fault = Mismatch | Abandoned | Cycle
+Fault = Mismatch | Abandoned | Cycle | MisusedWork
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Due:
     """Which calls must have their match by the end of a step, even if nobody waits for them."""
 
     #: Those that the main thread has made in this step.
-    own: bool = False
+    main_threads: bool = False
     #: After a teardown, all but those whose scope is at most this, and so lives on.
     kept_scope: int | None = None
 
@@ -70,7 +71,7 @@ class Due:
             return False
         if self.kept_scope is not None:
             return entry.call.scope == TEST_SCOPE or entry.call.scope > self.kept_scope
-        return self.own and entry.step == step and not entry.call.thread_name
+        return self.main_threads and entry.step == step and not entry.call.thread_name
 
 
 def diagnose(
@@ -94,7 +95,7 @@ def diagnose_after_errors(
     ledger: Ledger, finished: Collection[int], raised: Mapping[int, Entry]
 ) -> Abandoned | Cycle | None:
     """Return the fault that made these ranks' calls raise, as a timeout of their own does."""
-    states = _hasty_states(ledger)
+    states = _states_after_failure(ledger)
     for rank, entry in raised.items():
         if call := states[rank].open_calls.get(entry.serial):
             states[rank].main = ThreadState(
@@ -106,20 +107,22 @@ def diagnose_after_errors(
 
 def stuck_ranks(ledger: Ledger, finished: Collection[int]) -> Collection[int]:
     """Return the ranks that seem to wait, in the end, for a finished rank or for each other."""
-    return _WaitGraph(_hasty_states(ledger), finished).blocked(despite_doubts=True).keys()
+    return _WaitGraph(_states_after_failure(ledger), finished).blocked(despite_doubts=True).keys()
 
 
 def awaited_calls(ledger: Ledger) -> dict[int, OpenCall]:
     """Return the call without a match that each rank seems to wait for."""
     everyone = range(len(ledger.ranks))
-    graph = _WaitGraph(_hasty_states(ledger), ())
+    graph = _WaitGraph(_states_after_failure(ledger), ())
     stalls = {rank: graph.stall(rank, everyone) for rank in everyone}
     return {rank: stall.call for rank, stall in stalls.items() if stall}
 
 
-def _hasty_states(ledger: Ledger) -> list[RankState]:
+def _states_after_failure(ledger: Ledger) -> list[RankState]:
     calls = ledger.open_calls() if ledger.usable else []
-    return [hasty_rank_state(rank, record, calls) for rank, record in enumerate(ledger.ranks)]
+    return [
+        rank_state_after_failure(rank, record, calls) for rank, record in enumerate(ledger.ranks)
+    ]
 
 
 class _Stall(NamedTuple):
@@ -130,7 +133,7 @@ class _Stall(NamedTuple):
 
 
 class _WaitGraph:
-    """Who waits for whom. Throughout, `still` are the ranks taken to make no further call."""
+    """Who waits for whom. Throughout, `stopped` are the ranks taken to make no further call."""
 
     def __init__(self, states: list[RankState], finished: Collection[int]) -> None:
         self._states = states
@@ -139,16 +142,16 @@ class _WaitGraph:
     def stuck_waits(self) -> Iterator[Abandoned | Cycle]:
         """Yield a fault for each rank that waits for a finished one, or else the cycle."""
         blocked = self.blocked(despite_doubts=True)
-        still = self._finished | blocked.keys()
+        stopped = self._finished | blocked.keys()
         direct = [stall for stall in blocked.values() if self._is_held(stall.call, self._finished)]
         for stall in direct:
-            yield self._abandoned(stall.call, still, stall.doubts, awaited=True)
+            yield self._abandoned(stall.call, stopped, stall.doubts, awaited=True)
         if not direct and (certain := self.blocked(despite_doubts=False)):
             yield Cycle({rank: stall.call for rank, stall in certain.items()})
         elif not direct and blocked:
-            needed = {rank for stall in blocked.values() for rank in stall.call.missing} & still
+            needed = {rank for stall in blocked.values() for rank in stall.call.missing} & stopped
             doubts = [doubt for stall in blocked.values() for doubt in stall.doubts]
-            doubts += [doubt for rank in sorted(needed) for doubt in self._threads(rank, still)]
+            doubts += [doubt for rank in sorted(needed) for doubt in self._threads(rank, stopped)]
             waits = {rank: stall.call for rank, stall in blocked.items()}
             yield Cycle(waits, tuple(dict.fromkeys(doubts)))
 
@@ -165,38 +168,38 @@ class _WaitGraph:
 
     def blocked(self, *, despite_doubts: bool) -> dict[int, _Stall]:
         """Suppose that every rank is stuck, then free those that a free rank could serve."""
-        still = set(range(len(self._states)))
+        stopped = set(range(len(self._states)))
         while True:
-            stalls = {rank: self.stall(rank, still) for rank in sorted(still - self._finished)}
+            stalls = {rank: self.stall(rank, stopped) for rank in sorted(stopped - self._finished)}
             freed = {rank for rank, stall in stalls.items() if stall is None}
             if not despite_doubts:
                 freed |= {rank for rank, stall in stalls.items() if stall and stall.doubts}
-                freed |= {rank for rank in still if self._threads(rank, still)}
+                freed |= {rank for rank in stopped if self._threads(rank, stopped)}
             if not freed:
                 return {rank: stall for rank, stall in stalls.items() if stall}
-            still -= freed
+            stopped -= freed
 
-    def stall(self, rank: int, still: Collection[int]) -> _Stall | None:
-        """Return what holds this rank's main thread up for as long as the `still` ranks are."""
+    def stall(self, rank: int, stopped: Collection[int]) -> _Stall | None:
+        """Return what holds this rank's main thread up for as long as the `stopped` ranks are."""
         state = self._states[rank]
         if (main := state.main) is None:
             return None
         busy = () if state.is_quiet else (Doubt(rank, "busy"),)
         if main.kind == "waiting":
-            call = self._held_call(main, still)
+            call = self._held_call(main, stopped)
             return _Stall(call, busy if main.inferred else ()) if call else None
-        if main.kind == "idle" and (call := self._held_through_thread(state, still)):
-            return _Stall(call, self._threads(rank, still) or busy)
+        if main.kind == "idle" and (call := self._held_through_thread(state, stopped)):
+            return _Stall(call, self._threads(rank, stopped) or busy)
         calls = _perhaps_awaited(state, main)
-        if calls and all(self._is_held(call, still) for call in calls):
+        if calls and all(self._is_held(call, stopped) for call in calls):
             return _Stall(calls[0], (Doubt(rank, "unseen"),))
         return None
 
-    def _held_through_thread(self, state: RankState, still: Collection[int]) -> OpenCall | None:
-        """An idle main thread waits for another. If those it has started are stuck, so is it."""
-        held = [self._held_call(thread, still) for thread in state.others]
+    def _held_through_thread(self, state: RankState, stopped: Collection[int]) -> OpenCall | None:
+        """An idle main thread waits for another. If those that work for it are stuck, so is it."""
+        held = [self._held_call(thread, stopped) for thread in state.others]
         for thread, call in zip(state.others, held, strict=True):
-            is_new = thread.sample.started_in == state.record.step
+            is_new = thread.sample.started_in == state.record.step or thread.sample.runs_a_job
             if call is None and thread.kind != "idle" and is_new:
                 return None
         return min(filter(None, held), key=lambda call: call.entry.time, default=None)
@@ -209,7 +212,7 @@ class _WaitGraph:
             in_time = fault.doubts and due.kept_scope is None
             return fault if due.covers(entry, step) and not in_time else None
         caller = next((one for one in state.others if one.sample.thread == entry.thread), None)
-        by_new_thread = due.own and caller is not None and caller.sample.started_in == step
+        by_new_thread = due.main_threads and caller is not None and caller.sample.started_in == step
         if not (due.covers(entry, step) or (by_new_thread and not entry.closed)):
             return None
         if entry.serial in state.expiring:
@@ -220,26 +223,27 @@ class _WaitGraph:
         return self._abandoned(call, self._finished, doubts, awaited=awaited)
 
     def _abandoned(
-        self, call: OpenCall, still: Collection[int], doubts: tuple[Doubt, ...], *, awaited: bool
+        self, call: OpenCall, stopped: Collection[int], doubts: tuple[Doubt, ...], *, awaited: bool
     ) -> Abandoned:
         absent = call.missing & self._finished
-        threads = [self._threads(rank, still) for rank in sorted(absent)]
+        threads = [self._threads(rank, stopped) for rank in sorted(absent)]
         if all(threads) or not call.needs_all:
             doubts += tuple(doubt for own in threads for doubt in own)
         return Abandoned(call, absent, awaited, doubts)
 
-    def _threads(self, rank: int, still: Collection[int]) -> tuple[Doubt, ...]:
+    def _threads(self, rank: int, stopped: Collection[int]) -> tuple[Doubt, ...]:
         """Return a doubt for each of the rank's other threads that is not stuck in a call."""
         others = self._states[rank].others
-        active = (thread for thread in others if self._held_call(thread, still) is None)
+        active = (thread for thread in others if self._held_call(thread, stopped) is None)
         return tuple(Doubt(rank, "thread", thread.sample.name) for thread in active)
 
-    def _held_call(self, thread: ThreadState, still: Collection[int]) -> OpenCall | None:
-        return next((call for call in thread.calls if self._is_held(call, still)), None)
+    def _held_call(self, thread: ThreadState, stopped: Collection[int]) -> OpenCall | None:
+        return next((call for call in thread.calls if self._is_held(call, stopped)), None)
 
-    def _is_held(self, call: OpenCall, still: Collection[int]) -> bool:
+    def _is_held(self, call: OpenCall, stopped: Collection[int]) -> bool:
         group = call.entry.call.group
-        silent = (r in still and not self._states[r].may_serve(group) for r in call.missing)
+        users = [name for one in self._states for name in one.record.users.get(group, {}).values()]
+        silent = (r in stopped and not self._states[r].may_serve(users) for r in call.missing)
         return any(silent) if call.needs_all else all(silent)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pytest_ddp._observe.calls import Call, GroupId, Model
-from pytest_ddp._observe.events import ThreadsSampled, WaitBegan
+from pytest_ddp._observe.events import ThreadsSampled, WaitBegan, WorkMisused
 
 
 @dataclass(eq=False, slots=True)
@@ -55,7 +55,8 @@ class Mismatch(NamedTuple):
     """Calls that are paired with each other, and differ."""
 
     entries: dict[int, Entry]
-    #: What they differ in: "collective", "model", "reduce op", "root", "dtype" or "shape".
+    #: What they differ in: "collective", "model", "gradients", "reduce op", "root", "dtype" or
+    #: "shape".
     aspect: str
     position: int = 0
 
@@ -78,6 +79,9 @@ class RankRecord:
     sample_count: int = 0
     #: By stream, the calls that whatever is queued next has to wait for.
     streams: dict[int, list[Entry]] = field(default_factory=dict)
+
+    #: The first misuse of each kind, for each line.
+    misuses: dict[tuple[str, str], WorkMisused] = field(default_factory=dict)
 
     # The rest is of the current test alone.
     last: Entry | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import zip_longest
+from textwrap import shorten
 from typing import NamedTuple
 
 from pytest_ddp._analyze import tables
@@ -9,9 +10,11 @@ from pytest_ddp._analyze.agreement import first_misfit
 from pytest_ddp._analyze.deadlocks import Abandoned, Cycle, Doubt, Fault
 from pytest_ddp._analyze.entries import Entry, Mismatch
 from pytest_ddp._analyze.ledger import Ledger
+from pytest_ddp._analyze.misuse import MisusedWork
 from pytest_ddp._analyze.remedies import ESCAPING_ERROR, Advice, advise
 from pytest_ddp._common.stacks import Frame, short_place
 from pytest_ddp._common.text import group_ranks, name_ranks
+from pytest_ddp._observe.events import WorkMisused
 
 _MOST_LISTED = 3
 _OPT_OUT = (
@@ -21,6 +24,11 @@ _DOUBTS = {
     "busy": "a native thread of {ranks} was still running",
     "unseen": "{ranks} stood still with calls open, but was not seen to wait for them",
     "running": "the main thread of {ranks} was not waiting for the call",
+}
+_MISUSES = {
+    "dropped": "dropped the Work of its {call} without waiting for it",
+    "never kept": "did not keep the Work of its {call}, so the message is lost",
+    "waited twice": "waited a second time for its {call}",
 }
 
 
@@ -39,7 +47,7 @@ class _Account(NamedTuple):
     rank: int
     headline: str
     rows: dict[int, tables.Row]
-    #: Where in the test the ranks first disagree.
+    #: A sentence that says where in the test the ranks first disagree.
     point: str
     #: The calls at fault.
     entries: dict[int, Entry]
@@ -53,19 +61,20 @@ def explain(
     `phase` is what a finished rank has left, such as "the test". A fault with doubts has stood for
     `waited` seconds.
     """
+    if isinstance(fault, MisusedWork):
+        return _misused_work(fault, ledger, waited)
     if isinstance(fault, Mismatch):
         account = _mismatch(fault)
     elif isinstance(fault, Abandoned):
         account = _abandoned(fault, ledger, finished, phase)
     else:
         account = _cycle(fault, ledger, finished)
-    # A rank that communicates in a `finally` block never gets to report what it raised.
-    escaping = {r: e.call.handling for r, e in account.entries.items() if e.call.exception_escapes}
+    escaping = _escaping_errors(account.entries)
     lines = [
         f"\n{tables.format_rows(account.rows)}\n",
-        f"First disagreement: {account.point}.",
+        account.point,
         *_differing_frames({rank: entry for rank, (_, entry) in account.rows.items() if entry}),
-        *_handled_errors(account.entries),
+        *_handled_errors(account.entries, escaping),
         *_doubts(() if isinstance(fault, Mismatch) else fault.doubts, waited),
         *_advice([ESCAPING_ERROR] if escaping else advise(fault, ledger)),
         _OPT_OUT,
@@ -75,6 +84,30 @@ def explain(
         body = f"While that was on its way out, {account.headline}\n{body}"
         return Explanation(ranks[0], f"{name_ranks(ranks)}: {error}", body)
     return Explanation(account.rank, account.headline, body)
+
+
+def describe_misuse(rank: int, misuse: WorkMisused) -> str:
+    return f"rank {rank} {_MISUSES[misuse.how].format(call=misuse.label)}"
+
+
+def _misused_work(fault: MisusedWork, ledger: Ledger, waited: float) -> Explanation:
+    lines = [*_advice(advise(fault, ledger)), _OPT_OUT]
+    if fault.stalled:
+        stalled = (
+            f"Rank {fault.stalled[0]} has waited {waited:.0f} s for a call that has its match."
+        )
+        lines.insert(0, stalled)
+    return Explanation(fault.rank, describe_misuse(fault.rank, fault.misuse), "\n".join(lines))
+
+
+def _escaping_errors(entries: Mapping[int, Entry]) -> dict[int, str]:
+    """Return the errors that took ranks to a `finally` block, and that they never get to report.
+
+    An error that every rank has does not explain why their calls differ.
+    """
+    if len(entries) > 1 and len({entry.call.handling for entry in entries.values()}) == 1:
+        return {}
+    return {rank: one.call.handling for rank, one in entries.items() if one.call.exception_escapes}
 
 
 def _mismatch(fault: Mismatch) -> _Account:
@@ -90,19 +123,25 @@ def _mismatch(fault: Mismatch) -> _Account:
     first = next(iter(entries.values()))
     return _Account(
         min(reversed(sides.values()), key=len)[0],  # The odd one out.
-        f"{_problem(first, fault.aspect)}: {listed} ({places})",
+        f"{_problem(list(entries.values()), fault.aspect)}: {listed} ({places})",
         {rank: ("called", entry) for rank, entry in entries.items()},
         _point(first, fault.position),
         entries,
     )
 
 
-def _problem(entry: Entry, aspect: str) -> str:
+def _problem(entries: list[Entry], aspect: str) -> str:
+    entry = entries[0]
     if aspect == "collective":
         return "ranks call different collectives"
+    if aspect == "gradients" and entry.model is not None:
+        return (
+            f"ranks reduce the gradients of different parameters of {tables.unit_name(entry.model)}"
+        )
     if aspect == "model":
         is_fsdp = entry.model is not None and entry.model.kind == "FSDP"
-        return f"ranks call {entry.call.kind} for different {'FSDP units' if is_fsdp else 'models'}"
+        kinds = " and ".join(dict.fromkeys(one.call.kind for one in entries))
+        return f"ranks call {kinds} for different {'FSDP units' if is_fsdp else 'models'}"
     subject = "send and recv" if entry.call.is_point_to_point else entry.call.kind
     return f"ranks disagree on the {aspect} in {subject}"
 
@@ -112,7 +151,10 @@ def _side(entry: Entry, fault: Mismatch) -> str:
     call, model = entry.call, entry.model
     if fault.aspect == "model" and model is not None:
         names = {other.model.name for other in fault.entries.values() if other.model}
-        return model.name if len(names) > 1 else f"{model.name} of {model.root_name}"
+        name = tables.readable(model.name)
+        return name if len(names) > 1 else f"{name} of {model.root_name}"
+    if fault.aspect == "gradients" and model is not None:
+        return f"[{shorten(model.gradients, 100)}]" if model.gradients else "all"
     if fault.aspect in ("dtype", "shape"):
         return tables.tensors_of(call)
     by_aspect = {"reduce op": call.reduce_op, "root": str(call.peer)}
@@ -151,7 +193,7 @@ def _cycle(fault: Cycle, ledger: Ledger, finished: Collection[int]) -> _Account:
         min(waits),
         f"deadlock, ranks wait for each other: {_first_few(listed, '; ')}",
         tables.current_rows(ledger, finished, waits),
-        "each of these calls needs a rank that waits in another",
+        "Each of these calls needs a rank that is waiting in another one.",
         {rank: call.entry for rank, call in waits.items()},
     )
 
@@ -159,8 +201,8 @@ def _cycle(fault: Cycle, ledger: Ledger, finished: Collection[int]) -> _Account:
 def _point(entry: Entry, position: int) -> str:
     group = tables.group_name(entry.call.group)
     if entry.call.is_point_to_point:
-        return f"a message with tag {entry.tag} (group: {group})"
-    return f"this test's collective number {position} (group: {group})"
+        return f"First disagreement: a message with tag {entry.tag} (group: {group})."
+    return f"First disagreement: this test's collective number {position} (group: {group})."
 
 
 def _differing_frames(entries: Mapping[int, Entry]) -> Iterator[str]:
@@ -181,11 +223,11 @@ def _describe_frame(frame: Frame | None) -> str:
     return f"{short_place(frame)} in {frame.function}"
 
 
-def _handled_errors(entries: Mapping[int, Entry]) -> Iterator[str]:
+def _handled_errors(entries: Mapping[int, Entry], escaping: Collection[int]) -> Iterator[str]:
     handled = {
         rank: entry.call.handling
         for rank, entry in entries.items()
-        if entry.call.handling and not entry.call.exception_escapes
+        if entry.call.handling and rank not in escaping
     }
     for error, ranks in group_ranks(handled).items():
         yield f"On {name_ranks(ranks)} the call was made while handling {error}."
@@ -211,7 +253,7 @@ def _advice(options: list[Advice]) -> Iterator[str]:
         for cause, remedy, _ in options:
             yield f"- {cause[0].upper()}{cause[1:]}.\n  Remedy: {remedy}."
         return
-    if options[0].is_news:
+    if options[0].shows_cause:
         yield f"Cause: {options[0].cause}."
     yield f"Remedy: {options[0].remedy}."
 

@@ -40,6 +40,7 @@ class Ledger:
             events.CallFailed: self._call_failed,
             events.CallExpired: self._call_expired,
             events.MessagePassed: self._message_passed,
+            events.WorkMisused: self._work_misused,
             events.WaitBegan: self._wait_began,
             events.WaitEnded: self._wait_ended,
             events.StreamWaits: self._stream_waits,
@@ -87,6 +88,11 @@ class Ledger:
         found = [*queues.open_calls(self._queues), *messages]
         return sorted(found, key=lambda call: call.entry.time)
 
+    def misuses(self) -> list[tuple[int, events.WorkMisused]]:
+        """Return the misuses of the `Work`s of sends and recvs, each with its rank."""
+        records = enumerate(self.ranks)
+        return [(rank, misuse) for rank, record in records for misuse in record.misuses.values()]
+
     def may_need(self, ranks: Collection[int]) -> bool:
         """Say whether a call needs one of these ranks, also one that has only just begun."""
         calls = self.open_calls()
@@ -124,6 +130,9 @@ class Ledger:
             entry.closed, entry.error = True, event.error
             if event.final and entry.failed_at is None:
                 entry.failed_at = event.time
+            # Gloo closes the group's connections, which ends the rank's other calls on it too.
+            for other in record.unpaired.values() if event.final else ():
+                other.closed |= other.call.group == entry.call.group
 
     def _call_expired(self, rank: int, record: RankRecord, event: events.CallExpired) -> None:
         if entry := record.unpaired.get(event.serial):
@@ -133,6 +142,9 @@ class Ledger:
         if entry := record.unpaired.get(event.serial):
             address = _address(entry)
             self._close_messages(address, self._mailboxes[address].complete(entry, event))
+
+    def _work_misused(self, rank: int, record: RankRecord, event: events.WorkMisused) -> None:
+        record.misuses.setdefault((event.how, event.label), event)
 
     def _wait_began(self, rank: int, record: RankRecord, event: events.WaitBegan) -> None:
         record.waits.setdefault(event.thread, []).append(event)

@@ -10,7 +10,10 @@ from typing import NamedTuple
 from pytest_ddp._analyze.deadlocks import Abandoned, Cycle, Fault
 from pytest_ddp._analyze.entries import Entry, Mismatch
 from pytest_ddp._analyze.ledger import Ledger
+from pytest_ddp._analyze.misuse import MisusedWork
 from pytest_ddp._observe.calls import DDP_BACKWARD, DDP_CONSTRUCTOR, DDP_FORWARD
+
+_JOIN = "distributed/algorithms/join.py"
 
 
 class Advice(NamedTuple):
@@ -19,7 +22,7 @@ class Advice(NamedTuple):
     cause: str
     remedy: str
     #: The cause says more than a headline does, and so is shown even where it is the only one.
-    is_news: bool = False
+    shows_cause: bool = False
 
 
 ESCAPING_ERROR = Advice(
@@ -43,7 +46,7 @@ _SHARED_GROUP = Advice(
     "two threads of one rank use the same group, so their calls come in no fixed order",
     "give each thread a group of its own, made with new_group; async_save takes it as "
     "process_group",
-    is_news=True,
+    shows_cause=True,
 )
 _NEW_GROUP = Advice(
     "the ranks make different groups",
@@ -69,6 +72,10 @@ _ARGUMENTS = {
         "pad the tensors to one shape, or exchange their sizes first",
     ),
 }
+_OTHER_TENSOR = Advice(
+    "a loop reaches this line with different tensors, as over a dict or over gradients that exist",
+    "loop over the same items in the same order on every rank",
+)
 _SPLITS = Advice(
     "the ranks disagree on the size of a part",
     "give each output the size of the part that the other rank sends; exchange the sizes first",
@@ -76,7 +83,7 @@ _SPLITS = Advice(
 _LIBRARY_INPUT = Advice(
     "the library that made the call was given different inputs or settings",
     "compare what each rank passes to it, at the line in the table",
-    is_news=True,
+    shows_cause=True,
 )
 
 _UNMATCHED_MESSAGE = Advice(
@@ -85,7 +92,7 @@ _UNMATCHED_MESSAGE = Advice(
 _OTHER_ADDRESS = Advice(
     "the send and the recv differ in their tag or their group",
     _UNMATCHED_MESSAGE.remedy,
-    is_news=True,
+    shows_cause=True,
 )
 _EXCHANGE = Advice(
     "every rank waits in its half of an exchange before it starts the other half",
@@ -103,6 +110,16 @@ _OTHER_MESSAGE = Advice(
     "the recv took another message than was meant",
     "receive in the order of sending, or give each kind of message a tag of its own",
 )
+_DROPPED_WORK = Advice(
+    "Gloo cancels a send or a recv when its Work is freed",
+    "keep what isend or irecv returns, and call wait() on it",
+    shows_cause=True,
+)
+_SECOND_WAIT = Advice(
+    "on Gloo, only the first wait() for a send or a recv returns",
+    "wait for each once",
+    shows_cause=True,
+)
 
 _UNEVEN_BATCHES = Advice(
     "the ranks have different numbers of batches",
@@ -111,6 +128,10 @@ _UNEVEN_BATCHES = Advice(
 _EARLY_STOP = Advice(
     "a rank decides by itself to stop or to skip a step, as on its own loss or clock",
     "agree on when to stop, with an all_reduce of a flag; join() would only hide that",
+)
+_INSIDE_JOIN = Advice(
+    "a rank that has run out of batches in join() answers only DDP's own collectives",
+    "move your collectives out of the join() block, or give every rank the same number of batches",
 )
 _NO_SYNC = Advice(
     "only some ranks are inside no_sync(), or call the inner module",
@@ -138,13 +159,17 @@ _OTHER_MODEL = Advice(
 _OTHER_DDP_MODEL = Advice(
     "DDP pairs its calls by their order alone, so it mixes up the two models",
     "run the models in one order on every rank, or give each a process group of its own",
-    is_news=True,
+    shows_cause=True,
 )
 _OTHER_UNIT = Advice(
     "FSDP pairs its calls by their order alone, so it mixes up the shards of the two units",
-    "run the same units in the same order on every rank, with a dummy input where a rank has "
-    "none; or do not shard the modules of a branch on their own",
-    is_news=True,
+    "run the same units in the same order on every rank, with a dummy input where a rank has none",
+    shows_cause=True,
+)
+_OTHER_GRADIENTS = Advice(
+    "FSDP reduces the gradients that a rank has, so it adds up those of different parameters",
+    "use the same parameters on every rank, with a dummy input where a rank has none",
+    shows_cause=True,
 )
 _FSDP_PASSES = Advice(
     "the ranks run different numbers of forward or backward passes",
@@ -158,6 +183,8 @@ _FSDP_BRANCH = Advice(
 
 def advise(fault: Fault, ledger: Ledger) -> list[Advice]:
     """Return the one cause that the records support, or else those that fit them."""
+    if isinstance(fault, MisusedWork):
+        return [_SECOND_WAIT if fault.misuse.how == "waited twice" else _DROPPED_WORK]
     if isinstance(fault, Mismatch):
         return _for_mismatch(fault, ledger)
     if isinstance(fault, Abandoned):
@@ -170,15 +197,22 @@ def _for_mismatch(fault: Mismatch, ledger: Ledger) -> list[Advice]:
     if entries[0].call.is_point_to_point:
         return [_BUFFER, _OTHER_MESSAGE]
     shared = [_SHARED_GROUP] if _is_shared_by_threads(entries[0], ledger) else []
-    if shared and len({bool(entry.call.thread_name) for entry in entries}) > 1:
+    in_other_threads = len({bool(entry.call.thread_name) for entry in entries}) > 1
+    if shared and in_other_threads and len({entry.call.site for entry in entries}) > 1:
         return shared
     models = {entry.model.kind for entry in entries if entry.model}
+    if fault.aspect == "gradients":
+        return [_OTHER_GRADIENTS]
+    if fault.aspect == "model" and "FSDP" in models:
+        return [_OTHER_UNIT, *([] if _have_one_stack(entries) else [_FSDP_PASSES]), *shared]
     if fault.aspect == "model":
-        return [_OTHER_UNIT if "FSDP" in models else _OTHER_DDP_MODEL, *shared]
+        return [_OTHER_DDP_MODEL, *shared]
+    if any(frame.path.endswith(_JOIN) for entry in entries for frame in entry.call.stack):
+        return [_INSIDE_JOIN, _OTHER_CALLS, *shared]
     if len({(entry.call.kind, entry.call.via, bool(entry.model)) for entry in entries}) > 1:
         return [*_for_wrappers(entries, ledger), _OTHER_CALLS, *shared]
     if models or entries[0].call.via.startswith("DDP"):
-        return [_OTHER_MODEL, *(_for_wrappers(entries, ledger, apart=False)), *shared]
+        return [_OTHER_MODEL, *(_for_wrappers(entries, ledger, same_call=True)), *shared]
     return [*_for_arguments(entries, fault.aspect), *shared]
 
 
@@ -190,13 +224,25 @@ def _for_arguments(entries: list[Entry], aspect: str) -> list[Advice]:
         advice = _SPLITS
     if not all(entry.call.direct for entry in entries):
         advice = _LIBRARY_INPUT
-    stacks = {tuple((f.line, f.function) for f in entry.call.stack) for entry in entries}
-    return [advice] if len(stacks) == 1 else [advice, _OTHER_CALLS]
+    if not _have_one_stack(entries):
+        return [advice, _OTHER_CALLS]
+    # Equal stacks do not show that the ranks are in the same turn of a loop.
+    return (
+        [advice, _OTHER_TENSOR]
+        if advice in (_ARGUMENTS["dtype"], _ARGUMENTS["shape"])
+        else [advice]
+    )
+
+
+def _have_one_stack(entries: list[Entry]) -> bool:
+    return len({tuple((f.line, f.function) for f in entry.call.stack) for entry in entries}) == 1
 
 
 def _for_abandoned(fault: Abandoned, ledger: Ledger) -> list[Advice]:
     entry = fault.call.entry
     if entry.call.is_point_to_point:
+        if not entry.call.direct:
+            return [_LIBRARY_INPUT, _UNMATCHED_MESSAGE]
         return [_OTHER_ADDRESS if _has_near_miss(entry, ledger) else _UNMATCHED_MESSAGE]
     if entry.call.kind == "new_group":
         return [_NEW_GROUP]
@@ -209,7 +255,9 @@ def _for_cycle(fault: Cycle, ledger: Ledger) -> list[Advice]:
     entries = [call.entry for call in fault.waits.values()]
     kinds = {entry.call.kind for entry in entries}
     if "new_group" in kinds:
-        return [_NEW_GROUP]
+        return [_NEW_GROUP] if len(kinds) == 1 else [_NEW_GROUP, _OTHER_CALLS]
+    if kinds <= {"send", "recv"} and not any(entry.call.direct for entry in entries):
+        return [_LIBRARY_INPUT, _UNMATCHED_MESSAGE, _MESSAGE_ORDER]
     if any(_has_near_miss(entry, ledger) for entry in entries):
         return [_OTHER_ADDRESS, _MESSAGE_ORDER]
     if kinds in ({"send"}, {"recv"}):
@@ -222,13 +270,13 @@ def _for_cycle(fault: Cycle, ledger: Ledger) -> list[Advice]:
 
 
 def _for_wrappers(
-    entries: list[Entry], ledger: Ledger, absent: Collection[int] = (), *, apart: bool = True
+    entries: list[Entry], ledger: Ledger, absent: Collection[int] = (), *, same_call: bool = False
 ) -> list[Advice]:
     """Return what can put some ranks into a call of DDP's or FSDP's while others are elsewhere."""
     vias = {entry.call.via for entry in entries}
     if any(entry.model and entry.model.kind == "FSDP" for entry in entries):
-        return [_FSDP_PASSES, _FSDP_BRANCH] if apart else [_FSDP_BRANCH]
-    if not apart:
+        return [_FSDP_BRANCH] if same_call else [_FSDP_PASSES, _FSDP_BRANCH]
+    if same_call:
         return [_UNUSED_PARAMETER] if DDP_BACKWARD in vias else []
     if DDP_CONSTRUCTOR in vias:
         return [_NOT_WRAPPED, _OTHER_MODEL] if len(entries) > 1 else [_NOT_WRAPPED]

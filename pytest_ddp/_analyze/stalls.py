@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pytest_ddp._analyze.entries import OpenCall, RankRecord
-from pytest_ddp._observe.calls import GroupId
 from pytest_ddp._observe.events import MAIN_THREAD, ThreadSample
 
 #: A timeout that is further off than this, in seconds, is a safety net and not part of the test.
@@ -44,10 +43,14 @@ class RankState:
     def is_quiet(self) -> bool:
         return self.record.sample is not None and self.record.sample.quiet
 
-    def may_serve(self, group: GroupId) -> bool:
-        """Say whether a thread that is at work has used this group before, and so may again."""
-        users = self.record.users.get(group, ())
-        return any(one.kind == "free" and one.sample.thread in users for one in self.others)
+    def may_serve(self, users: Collection[str]) -> bool:
+        """Say whether a thread is at work whose like has used a group, and so may use it too.
+
+        `users` are the names of the threads that have, on any rank. An asynchronous checkpoint
+        starts a new thread for each save, so names are compared without their numbers.
+        """
+        working = {_without_numbers(one.sample.name) for one in self.others if one.kind == "free"}
+        return any(name and _without_numbers(name) in working for name in users)
 
 
 def rank_state(
@@ -65,7 +68,9 @@ def rank_state(
     return state
 
 
-def hasty_rank_state(rank: int, record: RankRecord, open_calls: Collection[OpenCall]) -> RankState:
+def rank_state_after_failure(
+    rank: int, record: RankRecord, open_calls: Collection[OpenCall]
+) -> RankState:
     """Like `rank_state`, but take a wait that has begun for one that lasts.
 
     That is no proof of a fault. It serves once the test has failed anyway.
@@ -98,3 +103,7 @@ def _waiting(
     """A thread whose calls all have their match is about to go on."""
     calls = tuple(state.open_calls[serial] for serial in serials if serial in state.open_calls)
     return ThreadState(sample, "waiting" if calls else "free", calls, inferred)
+
+
+def _without_numbers(name: str) -> str:
+    return "".join(letter for letter in name if not letter.isdigit())

@@ -6,7 +6,7 @@ from pytest_ddp._analyze.deadlocks import awaited_calls
 from pytest_ddp._analyze.entries import Entry, OpenCall
 from pytest_ddp._analyze.ledger import Ledger
 from pytest_ddp._common.text import group_ranks, name_ranks, table
-from pytest_ddp._observe.calls import DEFAULT_GROUP, GATHER_GROUP, Call, GroupId, Payload
+from pytest_ddp._observe.calls import DEFAULT_GROUP, GATHER_GROUP, Call, GroupId, Model, Payload
 
 _HEADER = ("", "state", "call", "group", "tensors", "where")
 _MOST_TENSORS_SHOWN = 4
@@ -38,12 +38,24 @@ def format_rows(rows: Mapping[int, Row]) -> str:
     return table(_HEADER, [(name_ranks(ranks), *row) for row, ranks in group_ranks(cells).items()])
 
 
-def call_name(entry: Entry) -> str:
+def call_name(entry: Entry, details: str = "") -> str:
     """Name a call, with the wrapper that made it and the thread that it ran in."""
     call, model = entry.call, entry.model
-    owner = f"FSDP unit {model.name}" if model and model.kind == "FSDP" else call.via
+    owner = unit_name(model) if model and model.kind == "FSDP" else call.via
     name = f"{owner}'s {call.kind}" if owner else call.kind
+    if "," in owner:  # It is a root, named with the line that wrapped it.
+        name = f"{call.kind} of {owner}"
+    name = f"{name} ({details})" if details else name
     return f"{name} in thread {call.thread_name}" if call.thread_name else name
+
+
+def unit_name(model: Model) -> str:
+    return f"FSDP unit {readable(model.name)}"
+
+
+def readable(name: str) -> str:
+    """Put a module's name in brackets if it is only a number, as those in a `Sequential` are."""
+    return f"[{name}]" if name.isdigit() else name
 
 
 def call_with_place(entry: Entry) -> str:
@@ -87,7 +99,7 @@ def _cells(entry: Entry | None) -> tuple[str, ...]:
         details.append(f"{role} {'any' if call.peer is None else call.peer}")
     if entry.tag:
         details.append(f"tag {entry.tag}")
-    name = f"{call_name(entry)} ({', '.join(details)})" if details else call_name(entry)
+    name = call_name(entry, ", ".join(details))
     return name, group_name(call.group), tensors_of(call), call.place
 
 

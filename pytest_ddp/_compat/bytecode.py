@@ -5,6 +5,8 @@ from functools import lru_cache
 from types import CodeType, FrameType
 
 _RAISES = ("RERAISE", "RAISE_VARARGS")
+#: The context managers that are known to end an exception.
+_SUPPRESSING = frozenset(("raises", "suppress", "assertRaises", "assertRaisesRegex"))
 _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
 
 
@@ -12,7 +14,9 @@ def may_swallow(frame: FrameType, *, in_handler: bool) -> bool:
     """Say whether the frame can come to the end of an `except` block without raising again.
 
     With `in_handler` the frame is handling the exception now. Otherwise the exception is about to
-    reach it from the function that it is calling. Context managers are taken to suppress nothing.
+    reach it from the function that it is calling. A `with` block is taken to suppress nothing,
+    unless the function uses one of `_SUPPRESSING`.
+
     Python 3.10 has no table of handlers, so there only the block that is running is seen.
     """
     return _may_swallow(frame.f_code, frame.f_lasti, in_handler)
@@ -42,6 +46,8 @@ def _may_swallow(code: CodeType, offset: int, in_handler: bool) -> bool:
         if name in _RAISES:
             pending += on_raising(index)
         elif name == "WITH_EXCEPT_START":
+            if _SUPPRESSING.intersection(code.co_names):
+                return True
             pending.append(next(i for i in range(index, len(steps)) if steps[i].opname in _RAISES))
         else:
             pending += _successors(steps[index], index, index_at)

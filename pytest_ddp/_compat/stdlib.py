@@ -1,9 +1,11 @@
 """Private parts of the standard library."""
 
 import atexit
+import selectors
 import sys
 import threading
 import weakref
+from concurrent.futures import thread as thread_pool
 from types import FrameType
 
 #: Modules whose threads do no work for a test: pytest's plugins, debuggers and progress bars.
@@ -42,6 +44,24 @@ def harmless_thread_ids() -> set[int | None]:
 def thread_frames() -> dict[int, FrameType]:
     """Return the innermost frame of each thread that runs Python code, by ident."""
     return sys._current_frames()
+
+
+def runs_a_job(frame: FrameType | None) -> bool:
+    """Say whether the thread with this innermost frame runs a job of a `ThreadPoolExecutor`."""
+    while frame is not None and frame.f_code is not thread_pool._WorkItem.run.__code__:
+        frame = frame.f_back
+    return frame is not None
+
+
+def is_idle_event_loop(frame: FrameType) -> bool:
+    """Say whether this is asyncio's loop with no timer and no file, which a thread must wake."""
+    loop = frame.f_back
+    if frame.f_code.co_filename != selectors.__file__ or loop is None:
+        return False
+    if loop.f_code.co_name != "_run_once" or loop.f_locals.get("timeout", 0) is not None:
+        return False
+    watched = frame.f_locals["self"].get_map()
+    return len(watched or ()) == 1  # That one is the socket by which threads wake the loop.
 
 
 def _python_threads() -> list[threading.Thread]:

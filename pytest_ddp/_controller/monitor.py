@@ -4,11 +4,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from time import monotonic
 
-from pytest_ddp._analyze import deadlocks, tables
+from pytest_ddp._analyze import deadlocks, misuse, tables
 from pytest_ddp._analyze.deadlocks import Abandoned, Cycle, Due, Fault
 from pytest_ddp._analyze.entries import Entry, Mismatch, OpenCall
-from pytest_ddp._analyze.explanation import explain
+from pytest_ddp._analyze.explanation import describe_misuse, explain
 from pytest_ddp._analyze.ledger import Ledger
+from pytest_ddp._analyze.misuse import MisusedWork
 from pytest_ddp._observe.calls import TEST_SCOPE
 from pytest_ddp._observe.events import Event
 from pytest_ddp._protocol.replies import RankOutcome
@@ -40,7 +41,7 @@ Outcomes = Mapping[int, RankOutcome]
 class _Suspicion:
     """A fault that has been seen, and must be seen to last."""
 
-    fault: Abandoned | Cycle
+    fault: Abandoned | Cycle | MisusedWork
     since: float
     #: How many samples each rank had written by then.
     sample_counts: list[int]
@@ -62,7 +63,7 @@ class CollectiveMonitor:
     def is_settled(self) -> bool:
         """Whether the next test would find no call open but those of wider fixtures."""
         ledger = self._ledger
-        if not ledger.usable or ledger.saw_failure or ledger.mismatch():
+        if not ledger.usable or ledger.saw_failure or ledger.mismatch() or ledger.misuses():
             return False
         entries = (entry for record in ledger.ranks for entry in record.unpaired.values())
         return all(entry.call.scope != TEST_SCOPE and not entry.closed for entry in entries)
@@ -86,7 +87,7 @@ class CollectiveMonitor:
         if isinstance(request, Teardown):
             self._phase, self._due = "its fixtures' teardown", Due(kept_scope=request.keep)
         elif type(request) in _BODIES:
-            self._phase, self._due = _BODIES[type(request)], Due(own=True)
+            self._phase, self._due = _BODIES[type(request)], Due(main_threads=True)
         else:
             self._phase, self._due = "its fixtures' setup", Due()
 
@@ -97,7 +98,9 @@ class CollectiveMonitor:
             self._suspicion = None
             return None
         fault = self._mismatch(outcomes) or self._cause_of_errors(outcomes)
-        fault = fault or self._lasting_fault(outcomes, time_left)
+        fault = (
+            fault or misuse.lost_message(self._ledger) or self._lasting_fault(outcomes, time_left)
+        )
         if fault is None:
             return None
         waited = self._clock() - self._suspicion.since if self._suspicion else 0.0
@@ -121,11 +124,18 @@ class CollectiveMonitor:
         """Return the call that each waiting rank waits for; None if the journals cannot say."""
         return deadlocks.awaited_calls(self._ledger) if self._ledger.usable else None
 
+    def needed_ranks(self) -> set[int]:
+        """Return the ranks that have yet to match a call, whether or not anyone waits for it."""
+        calls = self._ledger.open_calls() if self._ledger.usable else []
+        return {rank for call in calls for rank in call.missing}
+
     def activity(self, answered: Collection[int]) -> str:
-        """Return the table of what each rank is doing; nothing if no call is open."""
-        if not self._ledger.usable or not self._ledger.open_calls():
-            return ""
-        return tables.format_rows(tables.current_rows(self._ledger, answered))
+        """Return the table of the ranks' calls, if one is open, and any misused `Work`."""
+        ledger = self._ledger
+        notes = [f"Note that {describe_misuse(*one)}." for one in ledger.misuses()]
+        if ledger.usable and ledger.open_calls():
+            notes.insert(0, tables.format_rows(tables.current_rows(ledger, answered)))
+        return "\n".join(notes)
 
     def _read(self, outcomes: Outcomes) -> None:
         for rank, read_events in enumerate(self._journals):
@@ -171,6 +181,8 @@ class CollectiveMonitor:
         passed = [rank for rank, outcome in outcomes.items() if outcome.status == "passed"]
         fault = deadlocks.diagnose(self._ledger, passed, self._due, time_left)
         ended = self._all_answered(outcomes)
+        if fault is None and not ended and len(passed) == len(outcomes):
+            return self._lasting_stall()
         if fault is None or not _is_independent(fault, outcomes) or (ended and self._is_new(fault)):
             self._suspicion = None
             return None
@@ -184,6 +196,14 @@ class CollectiveMonitor:
         out_of_time = ended and time_left <= 0
         patient = self._clock() - self._suspicion.since >= PATIENCE or out_of_time
         return fault if patient or not fault.doubts else None
+
+    def _lasting_stall(self) -> MisusedWork | None:
+        """Return a misused `Work`, once a call that has its match has been waited for in vain."""
+        fault = misuse.stall_after_misuse(self._ledger)
+        if fault is None or self._suspicion is None or self._suspicion.fault != fault:
+            self._suspicion = _Suspicion(fault, self._clock(), []) if fault else None
+            return None
+        return fault if self._clock() - self._suspicion.since >= PATIENCE else None
 
     def _is_new(self, fault: Abandoned | Cycle) -> bool:
         """Say whether the call was made after its step, by a thread that keeps on making calls."""

@@ -1,6 +1,6 @@
 """Writing the outcome of a rank that cannot write its own: it is dead, or out of time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from time import monotonic, sleep, time
 
@@ -23,20 +23,24 @@ def crash_outcome(process: RankProcess, summary: str) -> RankOutcome:
 
 
 def timeout_outcomes(
-    late: Sequence[RankProcess], seconds: float, awaited: Mapping[int, OpenCall] | None
+    late: Sequence[RankProcess],
+    seconds: float,
+    awaited: Mapping[int, OpenCall] | None,
+    needed: Collection[int],
 ) -> list[RankOutcome]:
     """Describe the ranks that are out of time, with their stacks.
 
     Those that the others wait for come first, and those that only wait come last. `awaited` has
-    the call that each rank waits for; without it, the stacks must tell who waits.
+    the call that each rank waits for; without it, the stacks must tell who waits. The `needed`
+    ranks have yet to match a call, which another rank may be polling.
     """
     dumps = _dump_stacks(late)
-    needed = {rank for call in (awaited or {}).values() for rank in call.missing}
+    waited_for = {rank for call in (awaited or {}).values() for rank in call.missing}
 
-    def precedence(process: RankProcess) -> tuple[bool, bool]:
+    def precedence(process: RankProcess) -> tuple[bool, ...]:
         rank = process.rank
         waits = stacks.is_in_collective(dumps[rank]) if awaited is None else rank in awaited
-        return waits, rank not in needed
+        return waits, rank not in waited_for, rank not in needed
 
     outcomes = []
     for process in sorted(late, key=precedence):

@@ -102,7 +102,8 @@ class StepWaiter:
         if monitor is not None:
             answers.activity = monitor.activity(answers.outcomes.keys())
         awaited = monitor.awaited_calls() if monitor else None
-        for outcome in post_mortem.timeout_outcomes(list(self._pending.values()), seconds, awaited):
+        late, needed = list(self._pending.values()), monitor.needed_ranks() if monitor else ()
+        for outcome in post_mortem.timeout_outcomes(late, seconds, awaited, needed):
             answers.outcomes[outcome.rank] = outcome
         self.interrupt()
 

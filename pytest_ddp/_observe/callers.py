@@ -63,6 +63,8 @@ def frames_from(frame: FrameType | None) -> list[FrameType]:
 def fingerprint(frame: FrameType | None) -> tuple[Any, ...]:
     """Return what is equal for calls from the same instructions, up to a frame of the harness."""
     parts: list[Any] = []
+    while frame is not None and frame.f_code.co_filename in _harness_files:
+        frame = frame.f_back  # A send or a recv is called through a replacement of ours.
     while frame is not None and (code := frame.f_code).co_filename not in _harness_files:
         parts += code.co_filename, code.co_firstlineno, frame.f_lasti
         frame = frame.f_back

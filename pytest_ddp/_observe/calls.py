@@ -39,6 +39,7 @@ class BuildOrder(NamedTuple):
 
     step: int
     #: The model was the `number`th, from 1, of the `total` that the rank wrapped in that step.
+    #: DDP models are counted for each process group.
     number: int
     total: int
 
@@ -54,6 +55,8 @@ class Model(NamedTuple):
     #: What a report calls it, and its root.
     name: str
     root_name: str
+    #: The parameters whose gradients an FSDP unit reduces, if those are not all of its own.
+    gradients: str = ""
 
 
 @dataclass(frozen=True, eq=False)

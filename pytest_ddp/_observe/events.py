@@ -20,6 +20,12 @@ MAIN_THREAD = 0
 #:   locked     it has not run at all, and sleeps on a lock that only its own process can free
 Activity = Literal["running", "spinning", "asleep", "locked"]
 
+#: What was done to the `Work` of a send or a recv:
+#:   dropped       it was freed, and nobody had waited for it
+#:   never kept    the same, for a recv, on the very line that posted it
+#:   waited twice  a wait for it began after another had returned
+Misuse = Literal["dropped", "never kept", "waited twice"]
+
 
 class StepBegan(NamedTuple):
     """The process has begun a piece of work that all ranks know by the number `step`."""
@@ -70,7 +76,7 @@ class CallFailed(NamedTuple):
 
 
 class CallExpired(NamedTuple):
-    """The timeout has passed of a call that native code waited for, whose errors go unseen."""
+    """The timeout has passed of a call whose errors go unseen, to native code or a future."""
 
     time: int
     serial: int
@@ -83,6 +89,16 @@ class MessagePassed(NamedTuple):
     serial: int
     #: For a recv from any source, the global rank that the message came from.
     source: int | None = None
+
+
+class WorkMisused(NamedTuple):
+    """The `Work` of a send or a recv was used in a way that can keep Gloo from completing it."""
+
+    time: int
+    serial: int
+    how: Misuse
+    #: The call and its line, as a report names them.
+    label: str
 
 
 class WaitBegan(NamedTuple):
@@ -130,6 +146,8 @@ class ThreadSample(NamedTuple):
     gives_up_in: float | None = None
     #: The step in which it was started.
     started_in: int = 0
+    #: It is the worker of a thread pool, and is running a job that was submitted to that.
+    runs_a_job: bool = False
 
 
 class ThreadsSampled(NamedTuple):
@@ -156,6 +174,7 @@ Event = (
     | CallFailed
     | CallExpired
     | MessagePassed
+    | WorkMisused
     | WaitBegan
     | WaitEnded
     | StreamWaits

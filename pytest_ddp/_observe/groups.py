@@ -35,7 +35,8 @@ class KnownGroup:
         if device not in self._backends:
             name = compat.backend_name(self._torch_name, device).lower()
             queues = any(known in name for known in _QUEUEING_BACKENDS)
-            self._backends[device] = Backend(queues, may_block=name != "gloo")
+            may_block = name != "gloo" or compat.checks_each_call(self._torch_name, device)
+            self._backends[device] = Backend(queues, may_block)
             if queues:
                 self._queueing_devices.append(device)
         return self._backends[device]

@@ -23,7 +23,7 @@ def escapes(error: BaseException, frames: list[FrameType]) -> bool:
     """Say whether no `except` block among the caller's frames, innermost first, can end `error`."""
     # An exception's traceback begins at the outermost frame that it has reached.
     handler = error.__traceback__.tb_frame if error.__traceback__ else None
-    if handler not in frames:
+    if handler not in frames or isinstance(error, GeneratorExit):
         return False
     # Libraries' handlers are left out: contextlib's, for one, seems to swallow and does not.
     outer = [f for f in frames[frames.index(handler) + 1 :] if is_users(f.f_code.co_filename)]

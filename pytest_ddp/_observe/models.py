@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from inspect import currentframe
+from itertools import takewhile
 from types import FrameType
 
 from torch import nn
@@ -19,7 +20,7 @@ _USER, _WRAPPER = callers.Owner.USER, callers.Owner.WRAPPER
 
 @dataclass
 class _Batch:
-    """The models of one kind that were wrapped in one step."""
+    """The FSDP models, or the DDP models of one process group, that were wrapped in one step."""
 
     step: int
     total: int = 0
@@ -50,6 +51,9 @@ class Models:
         #: The ids of each DDP model's parameters.
         self._parameters: weakref.WeakKeyDictionary[DistributedDataParallel, set[int]]
         self._parameters = weakref.WeakKeyDictionary()
+        #: For each DDP model that has run, the backward pass that followed; None until one does.
+        self._passes: weakref.WeakKeyDictionary[DistributedDataParallel, int | None]
+        self._passes = weakref.WeakKeyDictionary()
 
     def follow_construction(self) -> None:
         """From now on, note each model that DDP or `fully_shard` wraps."""
@@ -60,13 +64,21 @@ class Models:
         self._step = step
         self._batches.clear()
 
+    def expect_reduction(self, reducer: object) -> None:
+        """Note that the DDP model with this reducer takes part in the next backward pass."""
+        for model in list(self._parameters):
+            if getattr(model, "reducer", None) is reducer:
+                self._passes[model] = None
+
     def identify(self, frames: list[FrameType]) -> tuple[str, Model | None]:
         """Return the `Call.via` and the model of a call with these frames, innermost first."""
-        inner = []
+        inner: list[FrameType] = []
         for frame in frames:
             path = frame.f_code.co_filename
             # A call by the user's code, or by a module that a wrapper runs, is not the wrapper's.
             if (owner := callers.owner_of(path)) is _USER or path == files.MODULE:
+                if not inner and self._passes and _in_communication_hook(frames):
+                    return self._in_backward()
                 break
             if owner is _WRAPPER:
                 inner.append(frame)
@@ -77,7 +89,9 @@ class Models:
     ) -> tuple[str, Model | None]:
         for frame in inner:
             if unit := wrappers.fsdp_unit_at(frame):
-                return "", self._fsdp_model(unit, frames)
+                return "", self._fsdp_model(unit, frames)._replace(
+                    gradients=wrappers.fsdp_gradients_at(inner)
+                )
         if in_ddp := [frame for frame in inner if frame.f_code.co_filename == files.DDP]:
             if in_ddp[-1].f_code.co_name == "__init__":
                 return DDP_CONSTRUCTOR, None
@@ -92,7 +106,12 @@ class Models:
         owners = [model for model, own in list(self._parameters.items()) if id(parameter) in own]
         if not (owners or (self._parameters and not running)):
             return "", None
-        # Of two models that share the parameter, either may be the one that reduces.
+        current = wrappers.running_backward_pass()
+        passes = {model: self._passes.get(model, -1) for model in owners or list(self._passes)}
+        due = [model for model, number in passes.items() if number in (None, current)]
+        self._passes.update(dict.fromkeys(due if owners else (), current))
+        # Several models may share the parameter. If only one has run, it is the one that reduces.
+        owners = owners if len(owners) == 1 else due
         return DDP_BACKWARD, self._ddp_model(owners[0] if len(owners) == 1 else None)
 
     def _note(self, kind: str, module: nn.Module) -> None:
@@ -105,7 +124,7 @@ class Models:
 
     def _note_ddp(self, model: DistributedDataParallel) -> None:
         if id(model) not in self._built:
-            self._note("DDP", model)
+            self._note(f"DDP on {model.process_group.group_name}", model)
         self._parameters[model] = {id(parameter) for parameter in model.module.parameters()}
 
     def _ddp_model(self, model: DistributedDataParallel | None) -> Model | None:
@@ -124,6 +143,13 @@ class Models:
         path = self._names[key] if unit.path is None else unit.path
         order = root.order if root else None
         return Model("FSDP", order, path, name, _describe(unit.root, root))
+
+
+def _in_communication_hook(frames: list[FrameType]) -> bool:
+    """Say whether these frames lead from DDP's reducer, in a backward pass, through its hook."""
+    inside = list(takewhile(lambda frame: frame.f_code.co_filename != files.AUTOGRAD, frames))
+    in_backward = wrappers.running_backward_pass() >= 0
+    return in_backward and any(map(wrappers.is_communication_hook, inside[-2:]))
 
 
 def _describe(module: nn.Module, built: _Built | None) -> str:

@@ -55,7 +55,10 @@ class CallSite:
     tag: int = 0
     waiting: Waiting = "work"
     is_point_to_point: bool = False
+    is_recv: bool = False
     from_any_source: bool = False
+    #: The call and its line, as a report names them.
+    label: str = ""
     #: On a backend that queues, the stream that it joins, and whether that waits for it.
     stream: int | None = None
     holds_stream: bool = False

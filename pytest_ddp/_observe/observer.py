@@ -112,11 +112,11 @@ class Observer:
         if self._rank not in new.members:
             return nullcontext()
         kind = "init_process_group" if new.is_default else "new_group"
-        return self._meeting(kind, group, new.timeout)
+        return self._blocking_call(kind, group, new.timeout)
 
     def gathering(self) -> AbstractContextManager[None]:
         """Record `ddp.gather`, whose group bypasses the dispatcher, as one collective."""
-        return self._meeting("ddp.gather", self._gather_group, None)
+        return self._blocking_call("ddp.gather", self._gather_group, None)
 
     def forget_groups(self) -> None:
         """Prepare for connecting anew, after every group was destroyed."""
@@ -127,16 +127,17 @@ class Observer:
         self._recording = False
         self._journal.disown()
 
-    def _note_reduction(self) -> None:
+    def _note_reduction(self, reducer: object) -> None:
+        self._models.expect_reduction(reducer)
         self._journal.add(events.ReductionPrepared(now()))
 
-    def _meeting(
+    def _blocking_call(
         self, kind: str, group: KnownGroup, timeout: float | None
     ) -> AbstractContextManager[None]:
         if not self._recording:
             return nullcontext()
         frames = callers.frames_from(currentframe())
-        site = self._sites.of_meeting(kind, group, self._threads.current(), frames, timeout)
+        site = self._sites.of_blocking_call(kind, group, self._threads.current(), frames, timeout)
         return self._waits.inside(self._announce(site, None))
 
     def _run_operator(
@@ -190,9 +191,10 @@ class Observer:
         if site is None:
             return None
         call = self._announce(site, model)
+        varies = via or site.stream is not None or exc_info()[1] is not None
         if site.waiting == "native":
             self._waits.file_native(call, frames[0])
-        elif site.stream is None and exc_info()[1] is None and callers.is_plain(caller, frames):
+        elif not varies and callers.is_plain(caller, frames):
             self._sites.plain[key] = site
         return call
 

@@ -87,7 +87,8 @@ class Sampler:
                 native_id = thread.id or threads.main_native_id
                 # Where the kernel does not say, a thread that has not moved passes for asleep.
                 sleeps = native_id in asleep or self._schedules.get(native_id) is None
-                samples.append(self._judge(thread, frame, unmoved=unmoved, sleeps=sleeps))
+                sample = self._judge(thread, frame, unmoved=unmoved, sleeps=sleeps)
+                samples.append(sample._replace(runs_a_job=stdlib.runs_a_job(frame)))
             else:  # It is starting, or ending.
                 samples.append(_sample_of(thread, "running"))
         quiet = bool(asleep) and asleep == self._schedules.keys()
@@ -110,6 +111,8 @@ class Sampler:
         if not unmoved:
             return _sample_of(thread, "running")
         lock = scheduler.read_lock_wait(thread.id or self._threads.main_native_id)
+        if lock is None and stdlib.is_idle_event_loop(frame):
+            lock = scheduler.LockWait(None)
         sample = _sample_of(thread, "spinning" if not sleeps else "locked" if lock else "asleep")
         if waits := thread.waits[-1:]:
             return sample._replace(gives_up_in=_gives_up_in(*waits[0]))

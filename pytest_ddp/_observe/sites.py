@@ -68,8 +68,9 @@ class Sites:
             return None
         device, synchronous = operators.device_type(arguments), not arguments.get("async_op", True)
         stream = work.current_stream(device) if group.backend(device).queues else None
+        call = _describe(request, group, thread, frames, via, stream)
         return CallSite(
-            self._journal.define(_describe(request, group, thread, frames, via, stream)),
+            self._journal.define(call),
             thread,
             group,
             device,
@@ -77,12 +78,14 @@ class Sites:
             arguments.get("tag", 0) if stream is None else 0,  # NCCL ignores tags.
             _waiting_of(frames, synchronous=synchronous),
             is_point_to_point=request.kind in ("send", "recv"),
+            is_recv=request.kind == "recv",
+            label=f"{call.kind} ({call.place})" if call.place else call.kind,
             from_any_source=request.kind == "recv" and request.peer is None,
             stream=stream,
             holds_stream=synchronous and stream is not None,
         )
 
-    def of_meeting(
+    def of_blocking_call(
         self,
         kind: str,
         group: KnownGroup,

@@ -21,6 +21,7 @@ from pytest_ddp._common.text import first_line
 from pytest_ddp._compat.torch import dispatcher, files, operators
 from pytest_ddp._compat.torch import work as compat
 from pytest_ddp._observe import callers, events
+from pytest_ddp._observe.handles import MessageHandles
 from pytest_ddp._observe.journal import JournalWriter, now
 from pytest_ddp._observe.notes import MadeCall, ThreadNotes
 from pytest_ddp._observe.threads import Threads
@@ -45,6 +46,9 @@ class Waits:
         self._by_future: weakref.WeakKeyDictionary[Any, tuple[MadeCall, ...]]
         self._by_future = weakref.WeakKeyDictionary()
         self._by_instruction: dict[tuple[str, int, int], deque[MadeCall]] = {}
+        #: The calls of this step that a future was made for.
+        self._with_futures: deque[MadeCall] = deque(maxlen=_MAX_NATIVE_CALLS)
+        self._handles = MessageHandles(journal)
 
     def intercept(self) -> None:
         """From now on, see every wait that Python begins."""
@@ -55,6 +59,7 @@ class Waits:
             future_then=self._future_then,
             collect_futures=self._collect_futures,
         )
+        compat.replace_messages(self._start_message)
         dispatcher.intercept(*WAIT_TENSOR, self._wait_tensor)
 
     def expect(self, call: MadeCall, outputs: Any, result: Any) -> None:
@@ -84,7 +89,7 @@ class Waits:
         return tuple(call for call in calls if call[2].thread is thread or call[2].thread.native)
 
     def end_step(self) -> None:
-        """Tell of native calls that have outlasted their timeout, and forget the main thread's."""
+        """Tell of calls that have timed out unseen, and forget the main thread's native ones."""
         for table in (self._by_work, self._by_storage):
             for address, (_, _, site) in list(table.items()):
                 if site.waiting == "native" and not site.thread.name:
@@ -95,11 +100,15 @@ class Waits:
                 if site.thread.name:
                     kept = self._by_instruction.setdefault(key, deque(maxlen=calls.maxlen))
                     kept.append((serial, began, site))
-                elif now() - began > _SHORTEST_TIMEOUT and (timeout := site.time_allowed()):
-                    self._note_expiry(serial, began + int(timeout * 1e9))
+                else:
+                    self._note_expiry((serial, began, site))
+        while self._with_futures:
+            self._note_expiry(self._with_futures.popleft())
 
-    def _note_expiry(self, serial: int, expiry: int) -> None:
-        if expiry < now():
+    def _note_expiry(self, call: MadeCall) -> None:
+        serial, began, site = call
+        timeout = site.time_allowed() if now() - began > _SHORTEST_TIMEOUT else None
+        if timeout and (expiry := began + int(timeout * 1e9)) < now():
             self._journal.add(events.CallExpired(expiry, serial))
 
     @contextmanager
@@ -119,6 +128,14 @@ class Waits:
             thread.waits.pop()
             self._journal.wait_ended(thread.id)
 
+    def _start_message(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        work = original(*args, **kwargs)
+        call = None if work is None else self._by_work.get(compat.address_of(work))
+        if call is not None and call[2].is_point_to_point and call[2].stream is None:
+            self._handles.follow(work, call)
+        return work
+
     def _work_wait(self, original: Any, work: dist.Work, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         thread = self._threads.current()
@@ -126,16 +143,18 @@ class Waits:
             thread.about_to_wait = None
             return self._wait(thread, (call,), None, original, work, *args, **kwargs)
         address = compat.address_of(work)
-        call = self._by_work.get(address)
+        call = self._by_work.get(address) or self._handles.waited_again(work)
         if call is None:
             return original(work, *args, **kwargs)
         timeout = _seconds(*args, *kwargs.values())
+        self._handles.note_wait(work)
         result = self._wait(thread, (call,), timeout, original, work, *args, **kwargs)
         self._by_work.pop(address, None)
         serial, _, site = call
         if site.is_point_to_point and site.stream is None:
             source = site.group.id.members[compat.source_of(work)] if site.from_any_source else None
             self._journal.add(events.MessagePassed(now(), serial, source))
+            self._handles.note_completion(work, call)
         return result
 
     def _wait_tensor(
@@ -154,6 +173,7 @@ class Waits:
         future = original(work)
         if call := self._by_work.get(compat.address_of(work)):
             self._by_future[future] = (call,)
+            self._with_futures.append(call)
             # DDP's reducer waits for the future that a communication hook returns.
             frames = callers.frames_from(currentframe())
             engine = [frame for frame in frames if frame.f_code.co_filename == files.AUTOGRAD]

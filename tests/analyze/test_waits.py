@@ -69,3 +69,40 @@ def test_a_timeout_leads_with_the_rank_that_the_others_wait_for(project, check):
     text = project.run().expect("test_it", "failed").text
     assert text.startswith("rank 2: timed out after 1.5 s (test_it.py:7)")
     assert ("rank 0: timed out after 1.5 s, waiting in recv for rank 1" in text) == check
+
+
+def test_a_timeout_leads_with_the_rank_that_the_others_poll_for(project):
+    project.write(
+        "test_it.py",
+        """
+        import time, pytest, torch.distributed as dist
+
+        @pytest.mark.ddp(timeout=1.5)
+        def test_it(ddp):
+            time.sleep(600 * ddp.rank)
+            work = dist.barrier(async_op=True)
+            while not work.is_completed():
+                time.sleep(0.01)
+        """,
+    )
+    assert project.run().expect("test_it", "failed").text.startswith("rank 1: timed out")
+
+
+def test_a_dropped_work_cannot_hang_the_next_test(project):
+    project.write(
+        "test_it.py",
+        """
+        import torch, torch.distributed as dist
+
+        def test_drops(ddp):
+            work = dist.irecv(torch.ones(1), 0) if ddp.rank else None
+            del work
+            dist.barrier()
+            if ddp.rank == 0:
+                dist.send(torch.ones(1), 1)
+
+        def test_next(ddp):
+            dist.all_reduce(torch.ones(1))
+        """,
+    )
+    project.run("--ddp-timeout=30").expect("test_next", "passed")

@@ -4,7 +4,7 @@ import multiprocessing
 import sys
 import threading
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from inspect import currentframe
 
 import pytest
@@ -155,7 +155,9 @@ def in_finally_within_try(found):
 )
 def test_an_exception_escapes_only_if_no_handler_can_end_it(place, expected):
     found = []
-    with suppress(ValueError):
+    unseen = ExitStack()
+    unseen.push(lambda kind, *_: kind is ValueError)
+    with unseen:
         place(found)
     assert set(found) == {expected}
 

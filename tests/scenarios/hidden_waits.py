@@ -3,10 +3,11 @@
 `Says` lists phrases that are in it, the first at its very start; `Never` lists ones that are not.
 """
 
+import asyncio
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 import pytest
@@ -54,6 +55,7 @@ WAYS_TO_WAIT = {
     "wait_all": lambda: torch.futures.wait_all([started().get_future()]),
     "thread": lambda: in_a_thread(started().wait),
     "pool": lambda: ThreadPoolExecutor(1).submit(started().wait).result(timeout=600),
+    "asyncio": lambda: asyncio.run(asyncio.to_thread(started().wait)),
     "functional": lambda: functional.all_reduce(torch.ones(1), "sum", own_group()) + 1,
     "compiled": lambda: torch.compile(
         lambda x, group: functional.all_reduce(x, "sum", group) + 1, backend="aot_eager"
@@ -199,9 +201,43 @@ def test_one_unit_of_different_fsdp_models(ddp):
     [Towers(4, True), Towers(4, True)][ddp.rank]("audio")
 
 
-def test_different_ddp_models(ddp):
-    """Says: ranks call all_reduce for different models: Linear no. 1, wrapped at; Linear no. 2"""
-    models = [DistributedDataParallel(nn.Linear(2, 1)) for _ in range(2)]
+def test_gradients_of_different_parameters(ddp):
+    """Says: ranks reduce the gradients of different parameters; [audio.weight, audio.bias] on"""
+
+    class Unit(nn.ModuleDict):
+        def forward(self, name):
+            return self[name](torch.ones(4))
+
+    model = fully_shard(Unit({"vision": nn.Linear(4, 4), "audio": nn.Linear(4, 4)}))
+    model("vision" if ddp.rank else "audio").sum().backward()
+
+
+def test_one_rank_evaluates_with_fsdp(ddp):
+    """Says: ranks call all_gather for different FSDP units: [; run each pass on every rank"""
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    for part in (*model, model):
+        fully_shard(part)
+    loss = model(torch.ones(4)).sum()
+    if ddp.rank == 0:
+        model(torch.ones(4))
+    loss.backward()
+
+
+def averaging_hook(state, bucket):
+    work = dist.all_reduce(bucket.buffer().div_(2), async_op=True)
+    return work.get_future().then(lambda done: done.value()[0])
+
+
+@pytest.mark.parametrize("twist", ["none", "hook", "trunk", "static_graph", "extra_model"])
+def test_different_ddp_models(ddp, twist):
+    """Says: ranks call all_reduce for different models: Sequential no. 1, wrapped at; no. 2"""
+    trunk, alone = [nn.Linear(2, 2)] * (twist == "trunk"), dist.new_group([0])
+    nets = [nn.Sequential(*trunk, nn.Linear(2, 1)) for _ in range(2)]
+    models = [DistributedDataParallel(net, static_graph=twist == "static_graph") for net in nets]
+    for model in models if twist == "hook" else ():
+        model.register_comm_hook(None, averaging_hook)
+    if twist == "extra_model" and ddp.rank == 0:
+        DistributedDataParallel(nn.Linear(1, 1), process_group=alone)
     models[ddp.rank](torch.ones(2)).backward()
 
 
@@ -279,3 +315,88 @@ def test_a_mismatch_on_the_way_out_of_an_error(ddp):
     """Says: rank 1: ValueError: the real cause; fix the error in the first line"""
     with torch.no_grad():
         fail_then_meet(ddp.rank)
+
+
+def test_a_mismatch_on_the_way_out_of_an_error_that_is_suppressed(ddp):
+    """Says: ranks call different collectives; On rank 1 the call was made while handling"""
+    with suppress(ValueError):
+        fail_then_meet(ddp.rank)
+
+
+def test_a_mismatch_on_the_way_out_of_every_ranks_error(ddp):
+    """Says: ranks disagree on the shape; On ranks 0-1 the call was made while handling"""
+    try:
+        raise ValueError("the same on every rank")
+    finally:
+        reduce(1 + ddp.rank)
+
+
+def test_a_mismatch_as_a_generator_is_closed(ddp):
+    """Says: ranks call different collectives"""
+
+    def batches():
+        with meeting_at_the_end():
+            yield
+
+    next(batches()) if ddp.rank else reduce(1)
+
+
+def test_a_loop_over_different_tensors(ddp):
+    """Says: ranks disagree on the shape; pad the tensors; loop over the same items"""
+    for size in [1, 2][ddp.rank :]:
+        reduce(size)
+
+
+def test_an_extra_call_before_a_new_group(ddp):
+    """Says: deadlock; These causes fit; different paths"""
+    if ddp.rank == 0:
+        dist.barrier()
+    dist.new_group()
+
+
+def test_a_collective_inside_join(ddp):
+    """Says: ranks; out of the join() block
+    Never: wrap the loop
+    """
+    model = DistributedDataParallel(nn.Linear(4, 1))
+    with model.join():
+        for _ in range(2 + ddp.rank):
+            model(torch.ones(4)).backward()
+            reduce(3)
+
+
+@pytest.mark.ddp(init=False, fresh=True)
+def test_a_skipped_call_with_torchs_detailed_debugging(ddp):
+    """Says: rank 1 left the test while rank 0 waited in all_reduce"""
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    dist.init_process_group("gloo")
+    if ddp.rank == 0:
+        reduce(1)
+
+
+def test_the_work_of_a_recv_is_not_kept(ddp):
+    """Says: rank 1 did not keep the Work of its recv (test_hidden_waits.py:; call wait() on it"""
+    if ddp.rank == 1:
+        dist.irecv(torch.ones(1), 0)
+    dist.barrier()
+    if ddp.rank == 0:
+        dist.send(torch.ones(1), 1)
+
+
+def test_the_work_of_a_send_is_dropped(ddp):
+    """Says: rank 0 dropped the Work of its send; Rank 1 has waited 2 s"""
+    if ddp.rank == 0:
+        dist.isend(torch.ones(1), 1)
+    dist.barrier()
+    if ddp.rank == 1:
+        dist.recv(torch.ones(1), 0)
+
+
+def test_a_second_wait_for_a_message(ddp):
+    """Says: rank 0 waited a second time for its recv; wait for each once"""
+    if ddp.rank == 1:
+        dist.send(torch.ones(1), 0)
+    else:
+        work = dist.irecv(torch.ones(1), 1)
+        work.wait()
+        work.wait()

@@ -1,5 +1,6 @@
 """Ranks that stand still, with calls open, for a sound reason. Every test here passes."""
 
+import asyncio
 import multiprocessing
 import os
 import queue
@@ -52,6 +53,10 @@ def waits_for_a_signal():
     done.wait()
 
 
+def sleeps_in_an_event_loop():
+    asyncio.run(asyncio.sleep(PAUSE))
+
+
 def sleeps_in_a_backward_pass():
     x = torch.ones(1, requires_grad=True)
     x.register_hook(lambda gradient: sleeps())
@@ -66,6 +71,7 @@ def sleeps_in_a_backward_pass():
         waits_for_a_queue_in_vain,
         waits_for_a_process,
         waits_for_a_signal,
+        sleeps_in_an_event_loop,
         sleeps_in_a_backward_pass,
     ],
 )
@@ -124,12 +130,14 @@ def test_another_thread_will_send(ddp):
         dist.barrier()
 
 
-def test_a_thread_that_has_used_the_group_may_take_its_time(ddp):
+@pytest.mark.parametrize("calls_before", [0, 1])
+def test_a_thread_like_one_that_uses_the_group_may_take_its_time(ddp, calls_before):
     """As an asynchronous checkpoint does, for longer than a doubt is given here."""
     side = dist.new_group()
 
     def save():
-        dist.barrier(side)
+        for _ in range(calls_before):
+            dist.barrier(side)
         time.sleep(3.5 * ddp.rank)
         dist.barrier(side)
 
@@ -140,10 +148,17 @@ def test_a_thread_that_has_used_the_group_may_take_its_time(ddp):
         dist.barrier()
 
 
-def test_listeners_wait_while_the_main_threads_work(ddp):
-    with ThreadPoolExecutor(2) as pool:
+@pytest.fixture(scope="module")
+def older_pool():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        yield pool
+
+
+def test_listeners_wait_while_the_main_threads_work(ddp, older_pool):
+    with ThreadPoolExecutor(1) as pool:
         listener = pool.submit(dist.recv, torch.ones(1), 1 - ddp.rank)
-        pool.submit(time.sleep, 3.5).result()
+        older_pool.submit(time.sleep, 3.5).result()
         dist.send(torch.ones(1), 1 - ddp.rank)
         listener.result()
 
@@ -174,6 +189,24 @@ def test_expected_timeout(ddp, timeout, call):
             group.set_timeout(timeout)
         with pytest.raises(RuntimeError, match=r"(?i)timed out"):
             call(group)
+
+
+def test_expected_timeout_with_another_call_open(ddp):
+    group = dist.new_group()
+    if ddp.rank == 0:
+        works = [start(torch.ones(1), 1, group) for start in (dist.isend, dist.irecv)]
+        with pytest.raises(RuntimeError, match="Timed out"):
+            works[0].wait(SHORT)
+    dist.barrier()
+
+
+def test_expected_timeout_that_a_callback_sees(ddp):
+    group, done = dist.new_group(), threading.Event()
+    if ddp.rank == 0:
+        group.set_timeout(SHORT)
+        dist.barrier(group, async_op=True).get_future().add_done_callback(lambda _: done.set())
+        done.wait()
+    dist.barrier()
 
 
 def test_expected_timeout_of_a_recv(ddp):
@@ -226,6 +259,25 @@ def test_messages_of_several_kinds_from_any_source(ddp):
         dist.barrier()
         dist.send(torch.ones(2), 0)
         dist.send(torch.ones(2, dtype=torch.int32), 0)
+
+
+def test_a_send_that_is_known_to_have_arrived_needs_no_wait(ddp):
+    message = torch.arange(24.0).view(2, 3, 4)
+    if ddp.rank == 0:
+        _work = dist.isend(message, 1)
+    else:
+        dist.recv(buffer := torch.empty(6, 4), 0)
+        assert torch.equal(buffer, message.view(6, 4))
+    dist.barrier()
+
+
+def test_ddp_models_of_two_groups_are_wrapped_in_different_orders(ddp):
+    own = [dist.new_group([0]), dist.new_group([1])][ddp.rank]
+    models = {
+        group: DistributedDataParallel(nn.Linear(2, 1), process_group=group)
+        for group in [None, own][:: -1 if ddp.rank else 1]
+    }
+    models[None](torch.ones(2)).backward()
 
 
 def test_models_are_known_although_ranks_wrap_them_differently(ddp):

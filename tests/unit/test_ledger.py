@@ -18,7 +18,7 @@ SPECS = st.builds(
     TensorSpec, st.sampled_from(["float32", "int64"]), st.sampled_from([(2,), (3, 4)])
 )
 RANDOMS = st.randoms(use_true_random=False)
-OWN = Due(own=True)
+OWN = Due(main_threads=True)
 
 
 @st.composite

@@ -37,9 +37,19 @@ def backend_name(group_name: str, device: str) -> str:
     return "" if backend is None else str(backend.name())
 
 
+def checks_each_call(group_name: str, device: str) -> bool:
+    """Say whether TORCH_DISTRIBUTED_DEBUG=DETAIL has wrapped that backend.
+
+    The wrapper meets the other ranks before each collective, to compare it with theirs.
+    """
+    return type(_backend(group_name, device)).__name__ == "_ProcessGroupWrapper"
+
+
 def backend_timeout(group_name: str, device: str) -> float | None:
     """Return the seconds after which that backend gives a call up, if it says."""
-    timeout = getattr(getattr(_backend(group_name, device), "options", None), "_timeout", None)
+    backend = _backend(group_name, device)
+    options = getattr(getattr(backend, "wrapped_pg", backend), "options", None)
+    timeout = getattr(options, "_timeout", None)
     return None if timeout is None else float(timeout.total_seconds())
 
 

@@ -58,16 +58,23 @@ def replace_waits(
     _replace(torch._C, "_collect_all", collect_futures)
 
 
+def replace_messages(replacement: Replacement) -> None:
+    """Likewise for the methods that start a send or a recv, and hand its `Work` to Python."""
+    for name in ("send", "recv", "recv_anysource"):
+        _replace(dist.ProcessGroup, name, replacement)
+
+
 def _replace(owner: Any, name: str, replacement: Replacement) -> None:
     original = getattr(owner, name)
+    may_be_overridden = owner in (dist.Work, dist.ProcessGroup)
 
     def replaced(self: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if owner is dist.Work and type(self) is not owner:
+        if may_be_overridden and type(self) is not owner:
             return original(self, *args, **kwargs)
         return replacement(original, self, *args, **kwargs)
 
-    # For a Python subclass of Work, pybind11's `get_override` takes this for an override. It
+    # For a Python subclass of those, pybind11's `get_override` takes this for an override. It
     # avoids endless recursion only if the calling frame has the method's name and `self` first.
     replaced.__code__ = replaced.__code__.replace(co_name=name)
     setattr(owner, name, functools.wraps(original)(hide_from_compiler(replaced)))

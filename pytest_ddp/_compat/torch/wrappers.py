@@ -45,15 +45,15 @@ def after_each_sharding(notify: Callable[[nn.Module], None]) -> None:
     _composable_state._module_state_mapping.__class__ = NotifyingTable
 
 
-def before_each_reduction(notify: Callable[[], None]) -> None:
-    """From now on, tell of each DDP forward pass after which the gradients are to be reduced."""
+def before_each_reduction(notify: Callable[[object], None]) -> None:
+    """From now on, tell of each DDP model's reducer that begins to expect a backward pass."""
     original = dist.Reducer.prepare_for_backward
 
     @functools.wraps(original)
     def prepare_for_backward(self: Any, *args: Any, **kwargs: Any) -> None:
         __tracebackhide__ = True
         original(self, *args, **kwargs)
-        notify()
+        notify(self)
 
     dist.Reducer.prepare_for_backward = hide_from_compiler(prepare_for_backward)  # type: ignore[method-assign]
 
@@ -69,6 +69,29 @@ def fsdp_unit_at(frame: FrameType) -> FsdpUnit | None:
         if (module := getattr(owner, "__dict__", {}).get("_fully_sharded_module")) is not None:
             return FsdpUnit(module, module, None)
     return None
+
+
+def fsdp_gradients_at(frames: list[FrameType]) -> str:
+    """Name the parameters whose gradients these frames of FSDP2's reduce, unless that is all."""
+    names = {frame.f_code.co_name: frame for frame in reversed(frames)}
+    if "foreach_reduce" not in names or "post_backward" not in names:
+        return ""
+    reduced = names["foreach_reduce"].f_locals["fsdp_params"]
+    if len(reduced) == len(names["post_backward"].f_locals["self"].fsdp_params):
+        return ""
+    return ", ".join(without_wrapper_names(one._param_fqn or "") for one in reduced)
+
+
+def is_communication_hook(frame: FrameType) -> bool:
+    """Say whether this frame, which native code has called, was given one of DDP's buckets."""
+    code = frame.f_code
+    names = code.co_varnames[: code.co_argcount]
+    return any(type(frame.f_locals.get(name)) is dist.GradBucket for name in names)
+
+
+def running_backward_pass() -> int:
+    """Return the id of the backward pass that this thread works on."""
+    return torch._C._current_graph_task_id()
 
 
 def ddp_model_at(frame: FrameType) -> DistributedDataParallel | None:
