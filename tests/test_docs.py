@@ -43,6 +43,7 @@ def test_no_two_examples_share_a_name():
     assert len(names) == len(set(names)) > 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example(run, name):
     code, report = EXAMPLES[name]

@@ -42,8 +42,11 @@ def harmless_thread_ids() -> set[int | None]:
 
 
 def thread_frames() -> dict[int, FrameType]:
-    """Return the innermost frame of each thread that runs Python code, by ident."""
-    return sys._current_frames()
+    """Return the innermost frame of each other thread that runs Python code, by ident."""
+    frames = sys._current_frames()
+    # With the caller's own, a reference cycle would keep all frames and their variables alive.
+    frames.pop(threading.get_ident(), None)
+    return frames
 
 
 def runs_a_job(frame: FrameType | None) -> bool:

@@ -58,10 +58,12 @@ def test_through_ddp_group(deadlocks):
     deadlocks.expect("test_driven", "passed")
 
 
+@pytest.mark.slow
 def test_in_spawned_ranks(project):
     run = project.add("deadlocks").run("--ddp-start-method=spawn", "-k", "skipped_collective")
     run.expect("test_skipped_collective", "failed", *EXPECTED["skipped_collective"])
 
 
+@pytest.mark.slow
 def test_no_false_alarms(project):
     project.add("sound").run("--ddp-timeout=200").expect_all_passed()

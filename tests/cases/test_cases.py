@@ -27,6 +27,7 @@ CASES = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["-n0", "-n1"])
 def test_the_table_gives_each_case_its_result(project, workers):
     project.write("test_it.py", CASES)
@@ -59,6 +60,7 @@ def test_a_bad_declaration_is_a_usage_error(project, arguments, message):
     assert message in run.output
 
 
+@pytest.mark.slow
 def test_the_batch_norm_case_fails_without_torchs_fix(project):
     project.write(
         "conftest.py",

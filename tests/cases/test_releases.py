@@ -95,6 +95,7 @@ def run_python(sandbox, source):
     return result.output
 
 
+@pytest.mark.slow
 def test_a_case_runs_on_each_release_that_it_names(project):
     env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     arguments = "-pddp", "-pxdist", "--flavour=plain", "-knot deselected", "--junitxml=out.xml"
@@ -128,6 +129,7 @@ def test_a_case_runs_on_each_release_that_it_names(project):
     assert "matches no release; the tests name toy==1.0, toy==1.1, toy==7" in run.output
 
 
+@pytest.mark.slow
 def test_an_install_survives_a_kill_and_a_race(tmp_path, monkeypatch):
     """An install that was killed is done again, and only once by three concurrent callers.
 

@@ -41,6 +41,7 @@ MOVES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", MOVES)
 def test_the_verdicts_stand(project, when):
     project.write("conftest.py", MOVES[when])

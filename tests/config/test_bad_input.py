@@ -47,6 +47,7 @@ def test_bad_marker(project, arguments, message):
     refused(project.run(), f"test_it.py::test_it: ddp marker: {message}")
 
 
+@pytest.mark.slow
 def test_bad_marker_under_xdist(project):
     project.write("test_it.py", "import pytest\n@pytest.mark.ddp(size=2)\ndef test_it(): pass")
     run = project.run("-n1")
@@ -66,6 +67,7 @@ def test_the_limit_can_be_raised(project):
     assert "test_it[ws65]" in run.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "table",
     [
@@ -96,6 +98,7 @@ def test_a_run_is_selected_by_its_id(project):
     project.run("test_it.py::test_it[1-ws3]").expect_all_passed()
 
 
+@pytest.mark.slow
 def test_a_hundred_megabytes(project):
     project.write(
         "test_it.py",

@@ -1,12 +1,14 @@
 """Ranks that stand still, with calls open, for a sound reason. Every test here passes."""
 
 import asyncio
+import gc
 import multiprocessing
 import os
 import queue
 import signal
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -337,3 +339,18 @@ class TestWiderFixtures:
         time.sleep(0.05)
         self.pids.add((number, heartbeat))
         assert len(self.pids) == number + 1
+
+
+def test_being_sampled_keeps_no_variable_alive(ddp):
+    def hold():
+        tensor = torch.ones(1)
+        time.sleep(0.25)
+        return weakref.ref(tensor)
+
+    gc.disable()
+    try:
+        reference = hold()
+        time.sleep(0.25)
+        assert reference() is None
+    finally:
+        gc.enable()

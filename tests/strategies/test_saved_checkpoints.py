@@ -23,6 +23,7 @@ def load(saved, folder):
     return "correct"
 
 
+@pytest.mark.slow
 @pytest.mark.ddp(backend="gloo")
 @settings(max_examples=40)
 @given(saved=saved_checkpoints())

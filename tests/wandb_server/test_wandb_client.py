@@ -159,6 +159,7 @@ def log_everything(tmp_path):
         run.alert("once", "only")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["fail", "delay", "disconnect", "lose the reply"])
 def test_retries_lose_and_duplicate_nothing(wandb_server, tmp_path, monkeypatch, fault):
     inject = {

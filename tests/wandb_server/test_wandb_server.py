@@ -74,6 +74,7 @@ def test_bad_requests_are_refused_and_the_server_goes_on(wandb_server):
     wandb_server.reset()
 
 
+@pytest.mark.slow
 def test_the_report_shows_runs_and_unanswered_requests(project):
     project.write(
         "test_it.py",
@@ -104,6 +105,7 @@ def test_the_report_shows_runs_and_unanswered_requests(project):
     run.expect("test_late", "failed", "make it an argument of the test")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["-n0", "-n1"])
 def test_the_users_account_and_files_are_left_alone(project, tmp_path, workers):
     home, key = tmp_path / "home", "d" * 40
