@@ -8,7 +8,7 @@ import pytest
 
 from pytest_ddp import RankError
 
-pytestmark = pytest.mark.ddp(backend="gloo", timeout=40)
+pytestmark = [pytest.mark.ddp(backend="gloo", timeout=40), pytest.mark.slow]
 
 
 def pytest_generate_tests(metafunc):

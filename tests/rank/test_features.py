@@ -45,9 +45,11 @@ def test_junit_has_each_test_once(features):
     assert [p.attrib for p in case.iter("property")] == [{"name": "ranks", "value": "2"}]
 
 
+@pytest.mark.slow
 def test_nothing_leaks_into_the_next_test(project, start_method):
     project.add("leaks").run(start_method).expect_all_passed()
 
 
+@pytest.mark.slow
 def test_ddp_group(project, start_method):
     project.add("driving").run(start_method).expect_all_passed()
