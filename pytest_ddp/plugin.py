@@ -3,18 +3,33 @@
 import sys
 import threading
 from collections.abc import Generator
+from contextlib import ExitStack
 from typing import Any
 
 import pytest
 
 from pytest_ddp import _roles
+from pytest_ddp._common import cautions
 from pytest_ddp._compat import pytest as compat
-from pytest_ddp._config import markers, options
-from pytest_ddp._config.keys import CONTEXT, CURRENT_ITEM, EARLY_THREADS, IS_RANK, LAUNCH, SETTINGS
+from pytest_ddp._config import markers, options, own_label
+from pytest_ddp._config.keys import (
+    COLLECTED,
+    CONTEXT,
+    CURRENT_ITEM,
+    EARLY_THREADS,
+    IS_RANK,
+    LAUNCH,
+    LAUNCH_PROBLEM,
+    OPTIONS,
+    OWN_LABEL,
+    READS,
+    SETTINGS,
+    SUMMARY_LINES,
+)
+from pytest_ddp._config.launcher_reads import LauncherReads
 
 pytest_plugins = ["pytest_ddp.fixtures", "pytest_ddp._cases.hooks"]
 
-_HEADERS = pytest.StashKey[list[str]]()
 _LAUNCHED = "ddp-launched"
 _XDIST_LAUNCHED = (
     "{} has started this pytest several times, and xdist would start more in each; leave -n out, "
@@ -23,17 +38,33 @@ _XDIST_LAUNCHED = (
 _EARLY_THREADS = threading.enumerate()
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     options.declare(parser)
+    options.explain_clashes(parser, pluginmanager)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    _watch_reads(early_config)
+
+
+def _watch_reads(config: pytest.Config) -> None:
+    """Notice from now on which of a launcher's variables are read. Ranks have their own."""
+    if READS not in config.stash:
+        reads = config.stash[READS] = LauncherReads()
+        config.add_cleanup(reads.stop)
+        if IS_RANK not in config.stash:
+            reads.start()
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line(
-        "markers",
-        "ddp(world_size=, backend=, device=, timeout=, fresh=, init=, env=, check_sync=, "
-        "check_collectives=): run the test on several torch.distributed ranks",
-    )
+    config.addinivalue_line("markers", own_label.MARKER_HELP)
     options.read(config)
+    _watch_reads(config)  # A conftest may be what loads this plugin.
+    with ExitStack() as stack:
+        stack.enter_context(cautions.strictness(config.stash[OPTIONS].strict))
+        config.add_cleanup(stack.pop_all().close)
+    config.stash[COLLECTED] = {}
     config.stash[EARLY_THREADS] = _EARLY_THREADS
     under_xdist = hasattr(config, "workerinput") or config.getoption("dist", "no") != "no"
     if LAUNCH in config.stash and not under_xdist:
@@ -43,11 +74,15 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
-def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
     """Copy each test for every world size and backend, before `-k` and node ids select."""
     report = yield
     if report.passed:
         report.result[:] = markers.expand(report.result)
+        tests = (node for node in report.result if isinstance(node, pytest.Item))
+        collector.config.stash[COLLECTED].update(dict.fromkeys(tests))
     return report
 
 
@@ -57,11 +92,13 @@ def pytest_collection_modifyitems(
 ) -> Generator[None]:
     """Give each test its settings, after other plugins have added their markers."""
     yield
+    config.stash[READS].stop()
+    config.stash[OWN_LABEL] = own_label.is_projects_own(config, list(config.stash[COLLECTED]))
     items[:] = markers.expand(items)
+    config.stash[COLLECTED].update(dict.fromkeys(items))
     problems = "\n".join(markers.settle(items))
-    launched_worker = LAUNCH in config.stash and hasattr(config, "workerinput")
-    if launched_worker and any(SETTINGS in item.stash for item in items):
-        problems = _XDIST_LAUNCHED.format(config.stash[LAUNCH].launcher)
+    if any(SETTINGS in item.stash for item in items):
+        problems = _launch_problem(config) or problems
     if "hypothesis" in sys.modules:
         from pytest_ddp._hypothesis.tuning import tune_properties
 
@@ -69,6 +106,20 @@ def pytest_collection_modifyitems(
     if problems and IS_RANK not in config.stash:
         items.clear()
         options.refuse(config, "ddp", problems)
+
+
+def _launch_problem(config: pytest.Config) -> str:
+    """Say why ranks cannot be started under this launcher, if there is a reason."""
+    if LAUNCH in config.stash and hasattr(config, "workerinput"):
+        return _XDIST_LAUNCHED.format(config.stash[LAUNCH].launcher)
+    return config.stash.get(LAUNCH_PROBLEM, "")
+
+
+def pytest_report_collectionfinish(config: pytest.Config, items: list[pytest.Item]) -> list[str]:
+    if not (config.stash.get(OWN_LABEL, False) and any(i.get_closest_marker("ddp") for i in items)):
+        return []
+    getattr(config, "workeroutput", {})["ddp_header"] = [own_label.HEADER]
+    return [own_label.HEADER] if config.get_verbosity() >= 0 else []
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -110,11 +161,11 @@ def pytest_runtest_makereport(
 @pytest.hookimpl(optionalhook=True)
 def pytest_testnodedown(node: Any) -> None:
     """Fetch the header's lines from an xdist worker, since only the workers know them."""
-    lines = node.config.stash.setdefault(_HEADERS, [])
+    lines = node.config.stash.setdefault(SUMMARY_LINES, [])
     lines.extend(getattr(node, "workeroutput", {}).get("ddp_header", []))
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
     if terminalreporter.verbosity >= 0:
-        for line in dict.fromkeys(terminalreporter.config.stash.get(_HEADERS, [])):
+        for line in dict.fromkeys(terminalreporter.config.stash.get(SUMMARY_LINES, [])):
             terminalreporter.write_line(line)

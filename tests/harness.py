@@ -63,6 +63,10 @@ class Run:
         assert {result.outcome for result in self.results.values()} == {"passed"}, self.output
 
 
+#: Lets a test see the warning that `--ddp-strict` would fail it for.
+expects_unchecked = pytest.mark.filterwarnings("default::pytest_ddp.checks.UncheckedWarning")
+
+
 class Project:
     def __init__(self, path):
         self.path = path
@@ -111,7 +115,8 @@ class Project:
 
 def clean_environ(extra=None):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_", "COV_"))}
-    return {**inherited, "COLUMNS": "200", "PY_COLORS": "0", **(extra or {})}
+    own = {"COLUMNS": "200", "PY_COLORS": "0", "PYTEST_ADDOPTS": "-p no:randomly"}
+    return inherited | own | (extra or {})
 
 
 def wait_for(condition, seconds=120):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from pytest_ddp._common.errors import RankError
+from pytest_ddp._common.errors import RankError, summarize
 
 _TORCH = "https://github.com/pytorch/pytorch/issues"
 _LIGHTNING = "https://github.com/Lightning-AI/pytorch-lightning"
@@ -68,7 +68,7 @@ _KNOWN = (
         "https://github.com/wandb/wandb/issues/847",
     ),
     _Known(
-        r"Can't .* local object .*(TorchHistory|TorchGraph)\.",
+        r"Can't \w{1,9} local object .{0,200}(TorchHistory|TorchGraph)\.",
         "/torch/serialization.py",
         "wandb.watch has put hooks on the model that cannot be pickled",
         "save the state dict, or call unwatch first",
@@ -90,7 +90,7 @@ _KNOWN = (
         f"{_LIGHTNING}/pull/11406",
     ),
     _Known(
-        r"(?s)^RuntimeError: Error.s. in loading state_dict.* key.*[\".](module|_orig_mod)\.",
+        r"(?s)^RuntimeError: Error.s. in loading state_dict(?=.* key).*[\".](module|_orig_mod)\.",
         "/torch/",
         "DDP and torch.compile put `module.` and `_orig_mod.` before the keys, and the saved "
         "model was wrapped otherwise than this one",
@@ -126,7 +126,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _recognize(error: BaseException) -> _Known | None:
-    text = f"{type(error).__name__}: {error}"
+    text = summarize(error)
     paths = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
     for known in _KNOWN:
         if any(known.frame in path for path in paths) and re.search(known.pattern, text):
@@ -141,7 +141,7 @@ def _parameter(error: BaseException) -> str:
     from pytest_ddp._common.text import abbreviate_list
     from pytest_ddp._compat.torch.replicas import ignored_by_ddp
 
-    if named := re.search(r"with name (\S+) has been marked", str(error)):
+    if named := re.search(r"with name (\S{1,999}) has been marked", str(error)):
         return named[1].lstrip(".")
     listed = re.search(r"receive grad for rank \d+: ([\d ]+)$", str(error), re.MULTILINE)
     owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -7,6 +7,7 @@ import pytest
 
 from pytest_ddp._cases.declaration import Declaration, declaration_of, installed_version
 from pytest_ddp._cases.releases.release import OldRelease, requirements, shim_sources
+from pytest_ddp._config.keys import MISSING_PACKAGE
 from pytest_ddp._config.settings import SettingError
 
 
@@ -19,7 +20,7 @@ def prepare_cases(config: pytest.Config, items: list[pytest.Item]) -> list[str]:
         try:
             if (case := declaration_of(item)) is not None:
                 checker.check(item.path, case)
-                _skip_unless_installed(item, case.package)
+                _note_unless_installed(item, case.package)
         except SettingError as error:
             problems.setdefault(str(error), f"{item.nodeid}: ddp_case marker: {error}")
     if problems or config.getoption("ddp_release_job"):
@@ -53,9 +54,9 @@ class _ConsistencyChecker:
                 )
 
 
-def _skip_unless_installed(item: pytest.Item, package: str) -> None:
+def _note_unless_installed(item: pytest.Item, package: str) -> None:
     if installed_version(package) is None:
-        item.add_marker(pytest.mark.skip(reason=f"{package} is not installed"))
+        item.stash[MISSING_PACKAGE] = package
 
 
 def _add_releases(config: pytest.Config, items: list[pytest.Item]) -> list[str]:

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_ddp._config.keys import IS_RANK
+from pytest_ddp._common import cautions
+from pytest_ddp._compat.pytest import skip_of_the_test
+from pytest_ddp._config.keys import IS_RANK, MISSING_PACKAGE
 from pytest_ddp._config.options import refuse
 
 if TYPE_CHECKING:
@@ -58,6 +60,17 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     if problems := "\n".join(prepare_cases(config, items)):
         items.clear()
         refuse(config, "ddp_case", problems)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    """Skip a case whose package is missing, with a warning: its name may be misspelt."""
+    __tracebackhide__ = True
+    if package := item.stash.get(MISSING_PACKAGE, ""):
+        cautions.issue(
+            f"no package is installed under the name {package!r}, so its regression case does not "
+            "run; install it, or give package= the name that pip knows it by"
+        )
+        raise skip_of_the_test(f"{package} is not installed")
 
 
 @pytest.fixture(scope="session")

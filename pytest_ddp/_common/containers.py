@@ -81,6 +81,9 @@ def _rebuild(container: Any, children: dict[Any, Any]) -> Any:
     if isinstance(container, Mapping):
         # Not the constructor: that of a subclass such as defaultdict takes other arguments.
         mapping = copy.copy(container) if isinstance(container, MutableMapping) else {}
+        # A class that keeps its items in an attribute would share that with its copy.
+        attributes = getattr(mapping, "__dict__", {})
+        attributes.update({k: copy.copy(v) for k, v in attributes.items() if isinstance(v, dict)})
         for key, child in children.items():
             mapping[key] = child
         return mapping

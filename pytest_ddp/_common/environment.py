@@ -1,9 +1,10 @@
 """The variables by which launchers tell a process who it is."""
 
-import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
+
+from pytest_ddp._common.unpatched import os
 
 _PREFIXES = (
     "TORCHELASTIC_", "PET_", "SLURM_", "SLURMD_", "OMPI_COMM_", "OMPI_UNIVERSE_", "PMI_", "PMIX_",
@@ -78,7 +79,23 @@ def rank_environ(base: Mapping[str, str], launcher: Mapping[str, str], rank: int
 
 def replace_environ(environ: Mapping[str, str]) -> None:
     """Make `os.environ` equal to `environ`, and touch only the variables that differ."""
-    current = dict(os.environ)
-    for name in current.keys() - environ.keys():
-        del os.environ[name]
-    os.environ.update({name: text for name, text in environ.items() if current.get(name) != text})
+    update_environ(changes_since(dict(os.environ), to=environ))
+
+
+def changes_since(earlier: Mapping[str, str], *, to: Mapping[str, str]) -> dict[str, str | None]:
+    """Return what `update_environ` needs to turn one environment into the other."""
+    names = earlier.keys() | to.keys()
+    return {name: to.get(name) for name in names if earlier.get(name) != to.get(name)}
+
+
+def update_environ(changes: Mapping[str, str | None]) -> None:
+    """Set these variables, and remove those whose value is None."""
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+#: What a rank has and a pytest on its own lacks.
+RANK_VARIABLES = frozenset({*torchrun_variables(0, [0]), "MASTER_ADDR", "MASTER_PORT"})

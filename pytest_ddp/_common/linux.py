@@ -2,11 +2,12 @@
 
 import contextlib
 import ctypes
-import os
 import signal
 import sys
 from collections.abc import Iterator
 from io import FileIO
+
+from pytest_ddp._common.unpatched import os
 
 _FALLOC_FL_KEEP_SIZE, _FALLOC_FL_PUNCH_HOLE = 1, 2
 _PR_SET_PDEATHSIG = 1

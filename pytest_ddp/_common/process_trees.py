@@ -1,14 +1,15 @@
 """Ending a process together with everything that it started."""
 
-import os
 import signal
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
 
+from pytest_ddp._common.unpatched import os, time
+
 _POLL_INTERVAL = 0.002
+_RESOURCE_TRACKER = "from multiprocessing.resource_tracker import"
 
 
 def child_pids() -> list[int]:
@@ -23,13 +24,23 @@ def child_pids() -> list[int]:
         return [child.pid for child in psutil.Process().children()]
 
 
-def kill_tree(pid: int) -> None:
+def is_cleanup_helper(pid: int) -> bool:
+    """Say whether this process only removes the shared memory of others, and then ends itself."""
+    with suppress(psutil.Error):
+        command = psutil.Process(pid).cmdline()
+        tracks = any(part.startswith(_RESOURCE_TRACKER) for part in command)
+        return tracks or any(part.endswith("torch_shm_manager") for part in command[:1])
+    return False
+
+
+def kill_tree(pid: int, *, spare_helpers: bool = False) -> None:
     """Send SIGKILL to a process and to all of its descendants. Any of them may be gone already."""
     with suppress(psutil.Error):
         root = psutil.Process(pid)
         for process in [root, *root.children(recursive=True)]:
             with suppress(psutil.Error):
-                process.kill()
+                if not (spare_helpers and is_cleanup_helper(process.pid)):
+                    process.kill()
 
 
 def kill_process_group(leader: int) -> None:
@@ -38,7 +49,9 @@ def kill_process_group(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
-def kill_descendants(timeout: float, reap: Callable[[], object]) -> None:
+def kill_descendants(
+    timeout: float, reap: Callable[[], object], *, spare_helpers: bool = False
+) -> None:
     """Kill all that this process started, until none is left or `timeout` seconds have passed.
 
     It takes several rounds, since a process may fork while it is being killed. `reap` must collect
@@ -47,6 +60,6 @@ def kill_descendants(timeout: float, reap: Callable[[], object]) -> None:
     deadline = time.monotonic() + timeout
     while time.monotonic() < deadline and (children := psutil.Process().children()):
         for child in children:
-            kill_tree(child.pid)
+            kill_tree(child.pid, spare_helpers=spare_helpers)
         time.sleep(_POLL_INTERVAL)
         reap()

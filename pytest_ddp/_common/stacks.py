@@ -1,10 +1,11 @@
 """Telling the user's frames from the harness's, and reading faulthandler's dumps."""
 
 import linecache
-import os
 import re
 import sysconfig
 from typing import NamedTuple
+
+from pytest_ddp._common.unpatched import os
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*\n", re.MULTILINE)

@@ -1,10 +1,12 @@
 """Small pieces of report text."""
 
+import re
 import signal
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 K = TypeVar("K", bound=Hashable)
+_ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 
 
 def group_ranks(values: Mapping[int, K]) -> dict[K, list[int]]:
@@ -66,3 +68,8 @@ def abbreviate_list(items: Sequence[str], limit: int = 4) -> str:
     """Join the first `limit` items and count the rest, as in `a, b, c, d and 3 more`."""
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + rest
+
+
+def without_addresses(text: str) -> str:
+    """Leave out the memory addresses, by which the reprs of equal objects differ."""
+    return _ADDRESS.sub("", text)

@@ -1,8 +1,9 @@
 """This module carries a running coverage.py measurement over into the ranks."""
 
-import os
 import sys
 from typing import Any
+
+from pytest_ddp._common.unpatched import os
 
 _COPIED_OPTIONS = ("branch", "source", "source_pkgs", "include", "omit")
 

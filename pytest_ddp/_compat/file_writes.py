@@ -1,4 +1,4 @@
-"""Recording which files this process writes.
+"""Recording which files this process writes, renames and removes.
 
 Python's own file calls raise audit events. `torch.save` and safetensors write from native code,
 which raises none, so the functions through which they open their files are wrapped.
@@ -6,40 +6,51 @@ which raises none, so the functions through which they open their files are wrap
 
 import functools
 import importlib
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
-#: For each audit event other than "open", the positions of the paths that it changes.
-_PATH_POSITIONS = {
-    "os.rename": (0, 1),
-    "os.truncate": (0,),
-    "os.link": (1,),
-    "os.symlink": (1,),
+from pytest_ddp._common.unpatched import os
+
+#: For each audit event that changes a name in a folder: the positions of each name, and of the
+#: descriptor of the folder that it may be relative to.
+_NAME_POSITIONS = {
+    "os.rename": ((0, 2), (1, 3)),
+    "os.link": ((1, 3),),
+    "os.symlink": ((1, 2),),
 }
+_REMOVALS = ("os.remove", "shutil.rmtree")
 #: The writers that raise no audit event, as (module, function, position of the path argument).
 _NATIVE_WRITERS = (
     ("torch.serialization", "_open_zipfile_writer", 0),
     ("safetensors.torch", "serialize_file", 1),
     ("safetensors.numpy", "serialize_file", 1),
 )
-#: The set that each open `recording_writes` block fills.
-_recordings: list[set[str]] = []
+
+
+@dataclass(eq=False)
+class FileChanges:
+    """The paths, with the links to their folders resolved, that a process has tried to change."""
+
+    written: set[str] = field(default_factory=set)
+    removed: set[str] = field(default_factory=set)
+
+
+#: What each open `recording_writes` block fills.
+_recordings: list[FileChanges] = []
 
 
 @contextmanager
-def recording_writes() -> Iterator[set[str]]:
-    """Yield a set that collects the path, with links resolved, of each file that is written."""
+def recording_writes() -> Iterator[FileChanges]:
+    """Collect the paths that are written, renamed or removed within the block."""
     _install_hooks()
-    written: set[str] = set()
-    _recordings.append(written)
+    _recordings.append(changes := FileChanges())
     try:
-        yield written
+        yield changes
     finally:
-        # Not `remove`, which compares by value and could drop another block's equal set.
-        _recordings[:] = [other for other in _recordings if other is not written]
+        _recordings.remove(changes)
 
 
 @functools.cache
@@ -55,10 +66,24 @@ def _install_hooks() -> None:
 def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
     if not _recordings:
         return
-    if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+    if event == "os.truncate" or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)):
         _record(arguments[0])
-    for position in _PATH_POSITIONS.get(event, ()):
-        _record(arguments[position])
+    for recording in _recordings:
+        for name, folder in _NAME_POSITIONS.get(event, ()):
+            recording.written.update(_entry(arguments[name], arguments[folder]))
+        if event in _REMOVALS:
+            recording.removed.update(_entry(*arguments[:2]))
+
+
+def _entry(path: Any, folder_fd: int | None = None) -> list[str]:
+    """Return the path of a name in a folder. If that name is a link, it is not followed."""
+    with suppress(OSError, TypeError, ValueError):
+        name = os.fsdecode(path).rstrip(os.sep)
+        if folder_fd is not None and folder_fd >= 0:
+            name = os.path.join(os.readlink(f"/proc/self/fd/{folder_fd}"), name)
+        folder, last = os.path.split(name)
+        return [os.path.normpath(os.path.join(os.path.realpath(folder), last))]
+    return []
 
 
 def _with_recording(writer: Any, position: int) -> Any:
@@ -77,5 +102,5 @@ def _record(path: object) -> None:
     if isinstance(path, str | bytes | os.PathLike):
         with suppress(OSError, ValueError):
             real = os.path.realpath(os.fsdecode(path))
-            for written in _recordings:
-                written.add(real)
+            for recording in _recordings:
+                recording.written.add(real)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pytest_ddp._common import cautions
+
 #: What code raises once a name or a signature that it relies on has changed.
 MOVED = (AttributeError, ImportError, KeyError, TypeError)
 _unsent: dict[str, bool] = {}
@@ -20,7 +22,12 @@ def describe(feature: str, error: BaseException) -> str:
 
 def turn_off(feature: str, error: BaseException) -> None:
     """Note that `feature` is off, for the next report to show."""
-    _unsent.setdefault(describe(feature, error), True)
+    add(describe(feature, error))
+
+
+def add(text: str) -> None:
+    """Note a warning for the next report to show, unless it has been noted before."""
+    _unsent.setdefault(text, True)
 
 
 def take() -> list[str]:
@@ -48,4 +55,6 @@ def required(feature: str) -> Iterator[None]:
     except MOVED as error:
         import pytest  # Not at the top, since the observer also runs without it.
 
+        if cautions.is_strict():
+            pytest.fail(f"--ddp-strict: {describe(feature, error)}")
         pytest.skip(describe(feature, error))

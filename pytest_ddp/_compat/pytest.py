@@ -1,19 +1,23 @@
 """Private parts of pytest and pluggy."""
 
-import os
+import gc
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 from warnings import WarningMessage
 
 import pytest
+from _pytest import runner, threadexception, unraisableexception
 from _pytest._code.code import ExceptionChainRepr, ReprFileLocation, ReprTracebackNative
 from _pytest.capture import MultiCapture
-from _pytest.skipping import Xfail, xfailed_key
+from _pytest.skipping import Xfail, evaluate_xfail_marks, xfailed_key
 from _pytest.subtests import SubtestContext
 from _pytest.unittest import TestCaseFunction
+from _pytest.warnings import catch_warnings_for_item
 
+from pytest_ddp._common.unpatched import os
 from pytest_ddp._protocol.replies import XfailMark
 
 # Items.
@@ -107,7 +111,17 @@ def skip_of_the_test(reason: str) -> BaseException:
 
 def xfail_mark(item: pytest.Item) -> XfailMark | None:
     """Return the xfail marker that pytest found to apply to this run of the test."""
-    found = item.stash.get(xfailed_key, None)
+    return _as_mark(item.stash.get(xfailed_key, None))
+
+
+def pending_xfail_mark(item: pytest.Item) -> XfailMark | None:
+    """Return the xfail marker that pytest will find, when it looks again before the test's body."""
+    with suppress(Exception, pytest.fail.Exception):  # Pytest will report a bad condition then.
+        return _as_mark(evaluate_xfail_marks(item))
+    return None
+
+
+def _as_mark(found: Xfail | None) -> XfailMark | None:
     return XfailMark(found.reason, found.strict, found.raises is not None) if found else None
 
 
@@ -229,7 +243,14 @@ def redirect_terminal(config: pytest.Config, file: TextIO) -> TextIO | None:
 def basetemp(config: pytest.Config) -> Path | None:
     """Return pytest's base temporary folder; None if the tmpdir plugin is off."""
     factory: pytest.TempPathFactory | None = getattr(config, "_tmp_path_factory", None)
-    return factory.getbasetemp() if factory else None
+    try:
+        folder = factory.getbasetemp() if factory else None
+    except OSError as error:
+        raise pytest.UsageError(
+            f"ddp: pytest's temporary folder cannot be used ({error}); pass --basetemp with a "
+            "folder that you may write to, in one that exists"
+        ) from None
+    return folder
 
 
 def set_basetemp(config: pytest.Config, path: Path | None) -> None:
@@ -254,9 +275,39 @@ def replace_phases(item: pytest.Item, setup: Callable[[], None], call: Callable[
         item._obj = call  # type: ignore[attr-defined]
 
 
+def hide_marks(item: pytest.Item, names: Sequence[str]) -> None:
+    """Keep pytest from acting on these marks in this process, until `restore_phases`."""
+
+    def iter_markers(name: str | None = None) -> Iterable[pytest.Mark]:
+        return iter(()) if name in names else type(item).iter_markers(item, name)
+
+    vars(item)["iter_markers"] = iter_markers
+
+
+def run_plain_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+    """Run a test as pytest does when no plugin takes it over."""
+    return runner.pytest_runtest_protocol(item, nextitem)
+
+
+def raise_late_errors(config: pytest.Config) -> None:
+    """Collect garbage, then warn of unraisable errors and those in threads, as filters say."""
+    with catch_warnings_for_item(config=config, ihook=config.hook, when="runtest", item=None):
+        gc.collect()
+        if config.pluginmanager.has_plugin("unraisableexception"):
+            unraisableexception.collect_unraisable(config)
+        if config.pluginmanager.has_plugin("threadexception"):
+            threadexception.collect_thread_exception(config)
+
+
+def options_by_destination(parser: pytest.Parser) -> list[tuple[str, list[str]]]:
+    """Return the name in `config.option`, and the spellings, of each option that is declared."""
+    groups = dict.fromkeys([*parser._groups, parser._anonymous])
+    return [(one.dest, list(one.names())) for group in groups for one in group.options]
+
+
 def restore_phases(item: pytest.Item) -> None:
     """Undo `replace_phases`, so that the item, which pytest keeps, holds nothing of its run."""
-    for name in ("setup", "runtest", "teardown"):
+    for name in ("setup", "runtest", "teardown", "iter_markers"):
         vars(item).pop(name, None)
     if "ddp_original" in vars(item):
         item._obj = vars(item).pop("ddp_original")  # type: ignore[attr-defined]

@@ -1,28 +1,13 @@
 """Private parts of the standard library."""
 
-import atexit
 import selectors
 import sys
 import threading
-import weakref
 from concurrent.futures import thread as thread_pool
 from types import FrameType
 
 #: Modules whose threads do no work for a test: pytest's plugins, debuggers and progress bars.
 _HARMLESS_MODULES = ("pytest_", "_pytest", "xdist", "execnet", "pydevd", "debugpy", "tqdm")
-
-
-def forget_exit_handlers() -> None:
-    """Drop the exit handlers that a fork has inherited; they clean up what is the parent's."""
-    atexit._clear()
-    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
-        finalizer.atexit = False
-    weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]
-
-
-def run_exit_handlers() -> None:
-    """Run them as the interpreter would, for a process that ends by `os._exit`."""
-    atexit._run_exitfuncs()
 
 
 def python_thread(ident: int) -> threading.Thread | None:

@@ -6,7 +6,6 @@ starts, and through which it sends its data.
 
 import atexit
 import contextlib
-import os
 import subprocess
 import sys
 import threading
@@ -15,6 +14,7 @@ from typing import Any
 from unittest.mock import patch
 
 from pytest_ddp._common.process_trees import kill_tree
+from pytest_ddp._common.unpatched import os
 
 #: How many seconds a wandb service gets to finish its runs, and then to die once it is killed.
 _SERVICE_TIMEOUT = 10.0

@@ -2,12 +2,14 @@
 
 import os
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_ddp._config.launch import Launch
+from pytest_ddp._config.launcher_reads import LauncherReads
 from pytest_ddp._config.settings import Options, Settings
 
 if TYPE_CHECKING:
@@ -25,6 +27,16 @@ IS_RANK = pytest.StashKey[bool]()
 EARLY_THREADS = pytest.StashKey[list[threading.Thread]]()
 #: Set if a launcher has started this pytest as one of several.
 LAUNCH = pytest.StashKey[Launch]()
+#: Set if a launcher's variables cannot be read, which matters only to a suite that needs ranks.
+LAUNCH_PROBLEM = pytest.StashKey[str]()
+#: Which of a launcher's variables collection has read.
+READS = pytest.StashKey[LauncherReads]()
+#: Every test that was collected, whether it is selected or not, in the order of its file.
+COLLECTED = pytest.StashKey[dict[pytest.Item, None]]()
+#: Whether the `ddp` marker is the project's own, and means nothing to this plugin.
+OWN_LABEL = pytest.StashKey[bool]()
+#: Lines for the end of the terminal's report.
+SUMMARY_LINES = pytest.StashKey[list[str]]()
 #: The test that is running.
 CURRENT_ITEM = pytest.StashKey[pytest.Item]()
 
@@ -34,12 +46,25 @@ ON_RANKS = pytest.StashKey[bool]()
 #: None if the ranks share no file system.
 SHARED_TMP = pytest.StashKey[Path | None]()
 WANDB_URL = pytest.StashKey[str]()
+#: On a regression case whose package is not installed, the package's name.
+MISSING_PACKAGE = pytest.StashKey[str]()
 
 
 def item_key(item: pytest.Item) -> str:
     """Name a test alike in every process. Its node id can depend on the arguments and on xdist."""
     names = [node.name for node in item.listchain() if not isinstance(node, _OUTER_NODES)]
     return "::".join([file_key(item), *names])
+
+
+def tests_by_function(items: Iterable[pytest.Item]) -> dict[str, list[str]]:
+    """Group the tests' keys by their test function, which is the key less the parameters' ids."""
+    grouped: dict[str, list[str]] = {}
+    for item in items:
+        key = item_key(item)
+        grouped.setdefault(key.removesuffix(item.name) + item.name.partition("[")[0], []).append(
+            key
+        )
+    return grouped
 
 
 def file_key(item: pytest.Item) -> str:

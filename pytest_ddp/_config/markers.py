@@ -1,12 +1,14 @@
 """Which tests use ranks, and with what settings. The controller and spawned ranks both run it."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import pytest
 
+from pytest_ddp._compat import plugins
 from pytest_ddp._compat import pytest as compat
-from pytest_ddp._config.keys import FIXTURES_MODULE, ON_RANKS, OPTIONS, SETTINGS
+from pytest_ddp._config.keys import FIXTURES_MODULE, ON_RANKS, OPTIONS, OWN_LABEL, SETTINGS
 from pytest_ddp._config.settings import SettingError, Settings, id_suffix, variants
 
 _VARIANT = pytest.StashKey[tuple[int, str]]()
@@ -37,7 +39,8 @@ def settle(items: Iterable[pytest.Item]) -> list[str]:
 def uses_ranks(item: pytest.Item) -> bool:
     """Say whether a test has the `ddp` marker, or takes `ddp` or `ddp_group`."""
     fixtures = (compat.uses_fixture(item, name, FIXTURES_MODULE) for name in ("ddp", "ddp_group"))
-    return item.get_closest_marker("ddp") is not None or any(fixtures)
+    is_marked = item.get_closest_marker("ddp") is not None
+    return (is_marked and not item.config.stash.get(OWN_LABEL, False)) or any(fixtures)
 
 
 def _settle(item: pytest.Item) -> None:
@@ -57,7 +60,8 @@ def _settle(item: pytest.Item) -> None:
             "world_size and backend can differ between runs of a test only if the marker is on "
             "a test function, class or module before pytest_collection_modifyitems"
         )
-    item.stash[SETTINGS], item.stash[ON_RANKS] = runs[0], not drives
+    settings = replace(runs[0], fresh=True) if plugins.is_forked(item) else runs[0]
+    item.stash[SETTINGS], item.stash[ON_RANKS] = settings, not drives
 
 
 def _runs_of(item: pytest.Function) -> list[pytest.Function]:

@@ -1,19 +1,23 @@
 """Declaring and reading the command-line options and their ini keys, and refusing bad ones."""
 
 import os
+import re
+from argparse import ArgumentError
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import pytest
 
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config import settings
-from pytest_ddp._config.keys import IS_RANK, LAUNCH, OPTIONS
+from pytest_ddp._config.keys import IS_RANK, LAUNCH, LAUNCH_PROBLEM, OPTIONS
 from pytest_ddp._config.launch import Launch, detect
 from pytest_ddp._config.settings import Options, SettingError
 
 _VALUES = {
     "world-size": ("N[,N...]", "ranks per test; several sizes run each test at each (default: 2)"),
     "backend": ("auto|gloo|nccl", "auto is NCCL if every rank can have a GPU, else Gloo"),
-    "timeout": ("SECONDS", "time limit per test (default: pytest-timeout's, else 300)"),
+    "timeout": ("SECONDS", "time limit per test, 0 for none (default: pytest-timeout's, else 300)"),
     "start-method": ("auto|fork|spawn", "auto forks ranks from a warm template where it is safe"),
     "max-world-size": ("N", "the largest world size to accept (default: 64)"),
     "device": ("auto|cpu|cuda", "where ddp.device is; cuda with Gloo gives Gloo CUDA tensors"),
@@ -25,34 +29,90 @@ _VALUES = {
 _FLAGS = {
     "fresh": "give every test processes of its own",
     "check-sync": "fail a test whose DDP replicas differ after an optimizer step",
+    "strict": "fail a test in which a check compared nothing, or a feature turned itself off",
     "require-gpus": "fail a test that lacks GPUs, and do not skip it or move it to the CPU",
     "share-gpu": "put several ranks on one GPU where there are too few",
 }
+_CLASH = (
+    "a conftest or another plugin has an option that clashes with pytest-ddp's {}; "
+    "rename it, or turn pytest-ddp off with `-p no:ddp`"
+)
 
 
 def declare(parser: pytest.Parser) -> None:
     """Add each option, and an ini key of the same name."""
     group = parser.getgroup("ddp", "tests on several torch.distributed ranks")
-    for name, (metavar, text) in _VALUES.items():
-        group.addoption(f"--ddp-{name}", metavar=metavar, help=text)
-        parser.addini(_key(name), text, default=None)
-    for name, text in _FLAGS.items():
-        group.addoption(f"--ddp-{name}", action="store_true", help=text)
-        parser.addini(_key(name), text, type="bool", default=False)
+    with _explaining_clash():
+        for name, (metavar, text) in _VALUES.items():
+            group.addoption(f"--ddp-{name}", metavar=metavar, help=text)
+            parser.addini(_key(name), text, default=None)
+        for name, text in _FLAGS.items():
+            group.addoption(f"--ddp-{name}", action="store_true", help=text)
+            parser.addini(_key(name), text, type="bool", default=False)
 
 
 def read(config: pytest.Config) -> None:
     """Put the options, and the launch if there is one, into the stash."""
     try:
         mode = settings.one_of(*_value(config, "launcher", "auto"), settings.LAUNCHER_MODES)
-        launch = (
-            None if IS_RANK in config.stash else detect(os.environ, mode, at_terminal=os.isatty(1))
-        )
+        launch = None if IS_RANK in config.stash else _detect(config, mode)
         if launch is not None:
             config.stash[LAUNCH] = launch
         config.stash[OPTIONS] = _read(config, launch)
     except SettingError as error:
         raise pytest.UsageError(str(error)) from None
+
+
+def any_is_set(config: pytest.Config) -> bool:
+    """Say whether the command line or the ini file gives any option of the plugin."""
+    given = (config.getoption(_key(name)) is not None for name in _VALUES)
+    in_file = (compat.ini_value(config, _key(name)) is not None for name in _VALUES)
+    return any(given) or any(in_file) or any(_flag(config, name) for name in _FLAGS)
+
+
+def explain_clashes(parser: pytest.Parser, manager: pytest.PytestPluginManager) -> None:
+    """From now on, refuse a plugin or a conftest that declares an option of the same name."""
+    register = manager.register
+
+    def register_unless_clashing(plugin: object, name: str | None = None) -> str | None:
+        with _explaining_clash():
+            registered = register(plugin, name)
+        if hasattr(plugin, "pytest_addoption"):
+            _require_own_destinations(parser)
+        return registered
+
+    _require_own_destinations(parser)
+    vars(manager)["register"] = register_unless_clashing
+
+
+@contextmanager
+def _explaining_clash() -> Iterator[None]:
+    try:
+        yield
+    except (ArgumentError, ValueError) as error:
+        is_clash = re.search("conflicting option|already (added|used)", str(error))
+        if is_clash and (name := re.search(r"--ddp-[\w-]+", str(error))):
+            raise pytest.UsageError(_CLASH.format(name[0])) from None
+        raise
+
+
+def _require_own_destinations(parser: pytest.Parser) -> None:
+    """Refuse an option such as `--ddp_backend`, whose value would end up in place of ours."""
+    ours = {_key(name): f"--ddp-{name}" for name in (*_VALUES, *_FLAGS)}
+    for destination, spellings in compat.options_by_destination(parser):
+        if destination in ours and spellings != [ours[destination]]:
+            raise pytest.UsageError(_CLASH.format(ours[destination]))
+
+
+def _detect(config: pytest.Config, mode: str) -> Launch | None:
+    """Read the launch. One that cannot be read is refused only once a test needs ranks."""
+    try:
+        return detect(os.environ, mode, at_terminal=os.isatty(1))
+    except SettingError as error:
+        if mode == "env":
+            raise
+        config.stash[LAUNCH_PROBLEM] = str(error)
+        return None
 
 
 def refuse(config: pytest.Config, marker: str, problems: str) -> None:
@@ -74,7 +134,8 @@ def _read(config: pytest.Config, launch: Launch | None) -> Options:
         world_sizes=launched,
         driven_sizes=launched if launch and launch.on_one_node else sizes,
         backends=settings.backends(*_value(config, "backend", "auto")),
-        timeout=_seconds(config, "timeout"),
+        timeout=_seconds(config, "timeout", settings.time_limit),
+        strict=_flag(config, "strict"),
         start_method=settings.one_of(
             *_value(config, "start-method", "auto"), settings.START_METHODS
         ),
@@ -86,13 +147,20 @@ def _read(config: pytest.Config, launch: Launch | None) -> Options:
         share_gpu=_flag(config, "share-gpu"),
         gpu_wait=_seconds(config, "gpu-wait") or Options.gpu_wait,
         node_wait=_seconds(config, "node-wait") or Options.node_wait,
-        lease_dir=os.path.abspath(_value(config, "lease-dir", Options.lease_dir)[1]),
+        lease_dir=os.path.abspath(expand_path(_value(config, "lease-dir", Options.lease_dir)[1])),
     )
 
 
-def _seconds(config: pytest.Config, name: str) -> float | None:
+def expand_path(path: str) -> str:
+    """Expand `~` and variables, which no shell has done in an ini file or after `=`."""
+    return os.path.expanduser(os.path.expandvars(path))
+
+
+def _seconds(
+    config: pytest.Config, name: str, read: Callable[[str, object], float] = settings.seconds
+) -> float | None:
     source, text = _value(config, name, "")
-    return settings.seconds(source, settings.number(text, float)) if text else None
+    return read(source, settings.number(text, float)) if text else None
 
 
 def _key(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import string
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -13,6 +14,12 @@ DEVICES = ("auto", "cpu", "cuda")
 LAUNCHER_MODES = ("auto", "env", "none")
 START_METHODS = ("auto", "fork", "spawn")
 DEFAULT_TIMEOUT = 300.0
+MARKER_ARGUMENTS = (
+    "world_size", "backend", "device", "timeout", "fresh", "init", "env", "check_sync",
+    "check_collectives",
+)  # fmt: skip
+_OTHER_SPELLINGS = {"gpu": "cuda"}
+_SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 T = TypeVar("T")
 
@@ -27,6 +34,7 @@ class Settings:
 
     world_size: int
     backend: str
+    #: Infinite if the limit is turned off.
     timeout: float | None = None
     fresh: bool = False
     init: bool = True
@@ -34,6 +42,13 @@ class Settings:
     check_sync: bool = False
     device: str = "auto"
     env: RankEnvironment | None = None
+    #: `check_sync` comes from a marker or from `ddp_group.using`, and not from the option.
+    sync_by_marker: bool = False
+
+    @property
+    def sync_check(self) -> str:
+        """Who asks for `check_sync`: "marker", "option", or nobody."""
+        return "" if not self.check_sync else "marker" if self.sync_by_marker else "option"
 
 
 @dataclass(frozen=True)
@@ -50,6 +65,7 @@ class Options:
     max_world_size: int = 64
     check_sync: bool = False
     device: str = "auto"
+    strict: bool = False
     require_gpus: bool = False
     share_gpu: bool = False
     gpu_wait: float = 1800.0
@@ -113,7 +129,7 @@ def parse_arguments(arguments: Mapping[str, Any], limit: int) -> dict[str, Any]:
     parsers: dict[str, Callable[[str, Any], Any]] = {
         "world_size": lambda name, value: _each(name, value, lambda v: world_size(name, v, limit)),
         "backend": lambda name, value: _each(name, value, lambda v: one_of(name, v, BACKENDS)),
-        "timeout": seconds,
+        "timeout": time_limit,
         "fresh": _flag,
         "init": _flag,
         "check_collectives": _flag,
@@ -127,6 +143,8 @@ def parse_arguments(arguments: Mapping[str, Any], limit: int) -> dict[str, Any]:
             f"the arguments are {', '.join(parsers)}"
         )
     parsed = {name: parsers[name](name, value) for name, value in arguments.items()}
+    if "check_sync" in parsed:
+        parsed["sync_by_marker"] = parsed["check_sync"]
     if env := parsed.get("env"):
         parsed.setdefault("world_size", (world_size("the size of env", env.world_size, limit),))
     return parsed
@@ -153,18 +171,42 @@ def world_size(source: str, value: object, limit: float = math.inf) -> int:
 
 
 def seconds(source: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+    """Read a time above zero: a number of seconds, or a text such as `30s`, `2m` or `1h`."""
+    read = _as_seconds(value)
+    if read is None or not 0 < read < math.inf:
         raise SettingError(f"{source} must be a number of seconds above 0, got {value!r}")
-    return float(value)
+    return read
+
+
+def time_limit(source: str, value: object) -> float:
+    """Read a time as `seconds` does. Zero turns the limit off, as it does for pytest-timeout."""
+    read = _as_seconds(value)
+    if read is None or not 0 <= read < math.inf:
+        raise SettingError(
+            f"{source} must be a number of seconds, or 0 for no limit, got {value!r}"
+        )
+    return read or math.inf
+
+
+def _as_seconds(value: object) -> float | None:
+    if isinstance(value, str):
+        text = value.strip().lower()
+        amount = text.rstrip(string.ascii_lowercase)
+        factor, read = _SECONDS_PER_UNIT.get(text[len(amount) :] or "s"), number(amount, float)
+        return None if factor is None or isinstance(read, str) else read * factor
+    return float(value) if isinstance(value, int | float) and not isinstance(value, bool) else None
 
 
 def one_of(source: str, value: object, allowed: tuple[str, ...]) -> str:
-    if not isinstance(value, str) or value not in allowed:
+    """Return the allowed word that `value` spells, in any letter case."""
+    word = value.strip().lower() if isinstance(value, str) else ""
+    word = _OTHER_SPELLINGS.get(word, word)
+    if word not in allowed:
         raise SettingError(
             f"{source} must be one of {', '.join(allowed)}, "
             f"got {value!r}{_did_you_mean(str(value).lower(), allowed)}"
         )
-    return value
+    return word
 
 
 def number(text: str, kind: Callable[[str], float]) -> float | str:

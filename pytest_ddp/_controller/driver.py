@@ -1,6 +1,5 @@
 """Running functions and scripts on ranks for the ordinary test that is in progress."""
 
-import os
 import pickle
 import sys
 import warnings
@@ -11,8 +10,10 @@ from typing import Any
 
 import pytest
 
+from pytest_ddp._common import cautions
 from pytest_ddp._common.errors import RankError
-from pytest_ddp._config.keys import CURRENT_ITEM, OPTIONS, SETTINGS
+from pytest_ddp._common.unpatched import mocks_lifted, os
+from pytest_ddp._config.keys import CURRENT_ITEM, OPTIONS, READS, SETTINGS
 from pytest_ddp._config.settings import DEFAULT_TIMEOUT, SettingError, Settings, override, variants
 from pytest_ddp._controller import reports
 from pytest_ddp._controller.group import RankGroup, StepResult
@@ -40,9 +41,11 @@ class Driver:
     def __init__(self, config: pytest.Config, pool: Pool, hosts: Hosts, output: Output) -> None:
         self._config = config
         self._pool, self._hosts, self._output = pool, hosts, output
+        #: What the project's modules hold, if a rank's own imports may have given other values.
+        self._constants = pickling.module_constants() if config.stash[READS].reads else {}
         #: The current test's groups; the most recently used is last.
         self._groups: dict[Settings, RankGroup] = {}
-        #: The diagnoses of calls that the current test's functions have left open.
+        #: What went wrong after the current test's functions: a call left open, or a rank's death.
         self._leftovers: list[Verdict] = []
 
     def settings(self, arguments: Mapping[str, Any]) -> Settings:
@@ -59,13 +62,20 @@ class Driver:
         """Make the call on every rank, and return the results in rank order."""
         __tracebackhide__ = True
         surroundings = os.environ.copy(), os.getcwd(), list(sys.path)
-        request = RunFunction(self._item.nodeid, *surroundings, settings.check_sync, _pickled(call))
-        result = self._step(settings, request)
+        request = RunFunction(
+            self._item.nodeid, *surroundings, settings.sync_check, _pickled(call, self._constants)
+        )
+        with mocks_lifted():
+            result = self._step(settings, request)
         del request
         for warning in reports.distinct_warnings(result.outcomes):
-            warnings.warn_explicit(
-                str(warning.message), warning.category, warning.filename, warning.lineno
-            )
+            if warning.category is cautions.UncheckedWarning:
+                cautions.issue(str(warning.message))
+            elif warning.category is cautions.Remark:
+                cautions.remark(str(warning.message))
+            else:
+                place = warning.filename, warning.lineno
+                warnings.warn_explicit(str(warning.message), warning.category, *place)
         if result.verdict.status in ("skipped", "xfailed"):
             reports.raise_for(result.verdict)
         if result.verdict.status != "passed":
@@ -75,6 +85,7 @@ class Driver:
         del result
         return [pickle.loads(payloads.pop()) for _ in range(len(payloads))]
 
+    @mocks_lifted()
     def run_script(self, settings: Settings, argv: list[str]) -> list[ScriptResult]:
         """Run a script in a new process for each rank."""
         __tracebackhide__ = True
@@ -92,8 +103,9 @@ class Driver:
             with suppress(RankError):
                 self.run(settings, (lambda: None, (), {}))
 
+    @mocks_lifted()
     def end_test(self) -> list[Verdict]:
-        """Give the test's groups back. Return a verdict for each that was left with a call open."""
+        """Give the test's groups back. Return a verdict for each that did not end well."""
         while self._groups:
             self._give_back(self._groups.popitem()[1])
         leftovers, self._leftovers = self._leftovers, []
@@ -106,7 +118,7 @@ class Driver:
     def _give_back(self, group: RankGroup) -> None:
         if group.is_reusable or group.has_open_calls:
             verdict = group.tear_down(Teardown(0), DEFAULT_TIMEOUT).verdict
-            if verdict.causes and verdict.causes[0].outcome.origin == "diagnosis":
+            if verdict.status == "failed":
                 self._leftovers.append(verdict)
         self._pool.give_back(group)
 
@@ -119,7 +131,7 @@ class Driver:
 
     def _step(self, settings: Settings, request: RunFunction) -> StepResult:
         __tracebackhide__ = True
-        key = replace(settings, timeout=None, check_sync=False)
+        key = replace(settings, timeout=None, check_sync=False, sync_by_marker=False)
         seconds = time_limit(self._item, settings).seconds
         if key not in self._groups:
             self._make_room(settings)
@@ -151,12 +163,12 @@ class Driver:
             self._pool.await_exits()
 
 
-def _pickled(call: FunctionCall) -> bytes:
+def _pickled(call: FunctionCall, constants: pickling.Constants) -> bytes:
     __tracebackhide__ = True
     if not callable(call[0]):
         raise TypeError(f"ddp_group.run takes a function, got {call[0]!r}; pass it uncalled")
     try:
-        return pickling.dumps(call)
+        return pickling.dumps_for_rank(call, constants)
     except Exception as error:
         raise TypeError(
             f"ddp_group.run cannot send {call[0]!r} and its arguments to the ranks ({error}); "

@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from time import monotonic
 from typing import Any, TypeVar
 
+import pytest
+
+from pytest_ddp._common.unpatched import time
+from pytest_ddp._controller import post_mortem
 from pytest_ddp._controller.limits import Deadline
 from pytest_ddp._controller.monitor import CollectiveMonitor, ReadEvents
 from pytest_ddp._controller.state import Change, GroupState
@@ -30,7 +33,7 @@ from pytest_ddp._protocol.requests import (
     Teardown,
 )
 from pytest_ddp._protocol.streams import Stream
-from pytest_ddp._protocol.verdict import Verdict, merge
+from pytest_ddp._protocol.verdict import Verdict, mark_of_all_ranks, merge
 from pytest_ddp.strategies.launchers.environment import RankEnvironment
 
 _EXIT_TIMEOUT = 10.0
@@ -101,6 +104,12 @@ class RankGroup:
         self.lease: Lease | None = None
         #: The collection nodes, outermost first, whose fixtures the ranks hold.
         self.held: list[Any] = []
+        #: The test that ran on these ranks most recently.
+        self.last_test: pytest.Item | None = None
+        #: Every rank had an xfail marker for any failure, when it last answered.
+        self._all_may_fail = False
+        #: When ranks that were sound are killed for not exiting. None for any others.
+        self._judged_until: float | None = None
         self._duties = WhileWaiting(on_tick=partial(show_output, self.ranks))
         self._request_ids = itertools.count()
         self._monitor: CollectiveMonitor | None = None
@@ -194,21 +203,32 @@ class RankGroup:
         self._waiter.interrupt()
         return self._conclude(self._waiter.wait(Deadline.after(0)))
 
-    def dismiss(self, timeout: float = _EXIT_TIMEOUT) -> None:
+    def dismiss(self, timeout: float = _EXIT_TIMEOUT, *, judged: bool = False) -> None:
         """Tell the ranks to exit, and have them killed if they are still there after `timeout`."""
         if self.state is GroupState.CLOSED:
             return
+        is_judged = judged and self.state in (GroupState.READY, GroupState.RETIRED)
+        self._judged_until = time.monotonic() + timeout if is_judged else None
+        request = Exit(is_judged, id=next(self._request_ids))
         for process in self.ranks:
-            process.requests.send(Exit(id=next(self._request_ids)))
+            process.requests.send(request)
             process.signal(signal.SIGKILL, 0 if self.state is GroupState.INTERRUPTED else timeout)
         self._change(Change.DISMISSED)
+
+    def await_exit(self) -> StepResult | None:
+        """Wait for ranks that were dismissed with `judged`, and say how they ended."""
+        deadline, self._judged_until = self._judged_until, None
+        if deadline is None:
+            return None
+        outcomes = [post_mortem.exit_outcome(process, deadline) for process in self.ranks]
+        return StepResult(merge(outcomes), outcomes, [], False, {})
 
     def close(self, timeout: float = _EXIT_TIMEOUT) -> None:
         """End the ranks, and wait until they and whatever they started are gone."""
         self.dismiss(timeout)
-        deadline = monotonic() + timeout + 1
+        deadline = time.monotonic() + timeout + 1
         for process in self.ranks:
-            process.server.wait_for_exit([process.child], deadline - monotonic())
+            process.server.wait_for_exit([process.child], deadline - time.monotonic())
             process.close()
         self.resources.close()
         if self.lease is not None:
@@ -222,7 +242,14 @@ class RankGroup:
         monitor = self._monitor if connected else None
         if monitor is not None:
             monitor.begin_step(requests[0])
-        self._waiter = StepWaiter(ranks, request_id, monitor, duties, disconnected=not connected)
+        self._waiter = StepWaiter(
+            ranks,
+            request_id,
+            monitor,
+            duties,
+            disconnected=not connected,
+            all_may_fail=self._all_may_fail,
+        )
         with self._noting_interruption():
             for process in ranks:
                 process.requests.send(replace(requests[process.rank], id=request_id))
@@ -243,6 +270,7 @@ class RankGroup:
     def _conclude(self, answers: Answers) -> StepResult:
         outcomes = [answers.outcomes[rank] for rank in sorted(answers.outcomes)]
         verdict = merge(outcomes, disconnected=answers.disconnected, diagnosis=answers.diagnosis)
+        self._all_may_fail = mark_of_all_ranks(outcomes) is not None
         if answers.activity:
             verdict.notes.append(f"\n{answers.activity}")
         result = StepResult(

@@ -1,9 +1,9 @@
 """The value of the `ddp_group` fixture."""
 
-import os
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from pytest_ddp._common.unpatched import os
 from pytest_ddp._controller.driver import Driver
 from pytest_ddp._controller.scripts import ScriptResult
 

@@ -1,17 +1,16 @@
 """The controller's hooks. Pytest's own protocol runs every test, so other plugins see no change."""
 
 from collections.abc import Generator
-from typing import Any
 
 import pytest
 
+from pytest_ddp._compat import plugins
 from pytest_ddp._compat import pytest as compat
-from pytest_ddp._config.keys import ON_RANKS, SETTINGS
+from pytest_ddp._config.keys import CURRENT_ITEM, ON_RANKS, READS, SETTINGS, SUMMARY_LINES
 from pytest_ddp._config.settings import Settings
 from pytest_ddp._controller import remote, reports
 from pytest_ddp._controller.driver import Driver
 from pytest_ddp._controller.hosts import Hosts
-from pytest_ddp._controller.limits import PYTEST_TIMEOUT, TimeLimit
 from pytest_ddp._controller.output import Output
 from pytest_ddp._controller.pool import Pool
 from pytest_ddp._controller.remote import VERDICT, RemoteTest
@@ -26,7 +25,7 @@ class Controller:
 
     def __init__(self, session: pytest.Session) -> None:
         self._session = session
-        self._hosts = Hosts(session.config)
+        self._hosts = Hosts(session)
         self.sources = self._hosts.sources
         self._output = Output(session.config, self.sources.basetemp)
         self._pool = Pool(session, self._hosts, self._output)
@@ -53,9 +52,8 @@ class Controller:
         return self._header if config.get_verbosity() >= 0 else []
 
     @pytest.hookimpl(tryfirst=True, optionalhook=True)
-    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
+    def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
         """Keep the time of a ddp test in pytest-timeout's place, to show the ranks' stacks."""
-        item.stash[PYTEST_TIMEOUT] = TimeLimit(settings.timeout, not settings.func_only)
         return True if item.stash.get(ON_RANKS, False) else None
 
     @pytest.hookimpl(wrapper=True)
@@ -69,12 +67,27 @@ class Controller:
         finally:
             if item.stash.get(ON_RANKS, False):
                 compat.restore_phases(item)
+                plugins.keep_snapshots(item)
+            self._pool.late_failures.log()
+
+    @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_protocol")
+    def pytest_runtest_protocol_unforked(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> bool | None:
+        """Keep pytest-forked from forking the controller. The test gets new ranks instead."""
+        if SETTINGS in item.stash and plugins.is_forked(item):
+            item.config.stash[CURRENT_ITEM] = item
+            return compat.run_plain_protocol(item, nextitem)
+        return None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if SETTINGS in item.stash and item.get_closest_marker("skipif"):
             self._hosts.require_any_gpu(item.stash[SETTINGS], driven=not item.stash[ON_RANKS])
         if item.stash.get(ON_RANKS, False):
+            placeable = not self._hosts.place(item.stash[SETTINGS], driven=False).obstacle
+            if placeable and item.config.stash[READS].may_change_marks:
+                compat.hide_marks(item, ("skip", "skipif", "xfail"))  # The ranks apply their own.
             alike = self._next_settings == item.stash[SETTINGS]
             self._running = RemoteTest(
                 item, self._pool, self._hosts, self._output, next_is_alike=alike
@@ -130,9 +143,16 @@ class Controller:
         finally:
             # Ranks write their coverage as they exit, and pytest-cov reads it right after this.
             self._pool.close()
+            self._pool.late_failures.log()
+            if (templates := self.sources.rank_templates) and templates.problem:
+                self._add_to_summary(f"ddp: ranks collected again each time ({templates.problem})")
 
     def pytest_unconfigure(self) -> None:
         self._pool.close()
+
+    def _add_to_summary(self, line: str) -> None:
+        self._header.append(line)  # An xdist worker sends this list on.
+        self._session.config.stash.setdefault(SUMMARY_LINES, []).append(line)
 
     def _sizes_by_placement(self) -> dict[str, set[int]]:
         """Map each description of a backend and devices to the world sizes that will use it."""

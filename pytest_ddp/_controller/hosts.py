@@ -21,10 +21,10 @@ class Hosts:
     A `driven` test takes `ddp_group`, and runs outside its ranks.
     """
 
-    def __init__(self, config: pytest.Config) -> None:
-        self._options = config.stash[OPTIONS]
+    def __init__(self, session: pytest.Session) -> None:
+        self._options = session.config.stash[OPTIONS]
         #: Where this machine's ranks come from.
-        self.sources = Sources(config)
+        self.sources = Sources(session)
         #: Set if a launcher has started pytest several times.
         self.cluster: Cluster | None = None
         self._folder_numbers = itertools.count()

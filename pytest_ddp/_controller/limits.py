@@ -1,10 +1,11 @@
 """How long a test may take."""
 
 from dataclasses import dataclass
-from time import monotonic
 
 import pytest
 
+from pytest_ddp._common.unpatched import time
+from pytest_ddp._compat import plugins
 from pytest_ddp._config.keys import OPTIONS
 from pytest_ddp._config.settings import DEFAULT_TIMEOUT, Settings
 
@@ -19,7 +20,7 @@ class Deadline:
 
     @classmethod
     def after(cls, seconds: float) -> "Deadline":
-        return cls(monotonic() + seconds, seconds)
+        return cls(time.monotonic() + seconds, seconds)
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,6 @@ class TimeLimit:
         return self.seconds if self.covers_fixtures else max(self.seconds, DEFAULT_TIMEOUT)
 
 
-#: What pytest-timeout would allow a test.
-PYTEST_TIMEOUT = pytest.StashKey[TimeLimit]()
-
-
 def time_limit(item: pytest.Item, settings: Settings | None) -> TimeLimit:
     """Return the limit from our marker or option, else pytest-timeout's, else the default.
 
@@ -49,4 +46,4 @@ def time_limit(item: pytest.Item, settings: Settings | None) -> TimeLimit:
         return TimeLimit(item.config.stash[OPTIONS].timeout or DEFAULT_TIMEOUT)
     if settings.timeout is not None:
         return TimeLimit(settings.timeout)
-    return item.stash.get(PYTEST_TIMEOUT, TimeLimit())
+    return TimeLimit(*plugins.timeout_of(item) or ())

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from time import monotonic
 
 from pytest_ddp._analyze import deadlocks, misuse, tables
 from pytest_ddp._analyze.deadlocks import Abandoned, Cycle, Due, Fault
@@ -10,6 +9,7 @@ from pytest_ddp._analyze.entries import Entry, Mismatch, OpenCall
 from pytest_ddp._analyze.explanation import describe_misuse, explain
 from pytest_ddp._analyze.ledger import Ledger
 from pytest_ddp._analyze.misuse import MisusedWork
+from pytest_ddp._common.unpatched import time
 from pytest_ddp._observe.calls import TEST_SCOPE
 from pytest_ddp._observe.events import Event
 from pytest_ddp._protocol.replies import RankOutcome
@@ -51,7 +51,7 @@ class CollectiveMonitor:
     """Keeps the ledger of one group of ranks."""
 
     def __init__(
-        self, journals: Sequence[ReadEvents], clock: Callable[[], float] = monotonic
+        self, journals: Sequence[ReadEvents], clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._journals = journals
         self._clock = clock

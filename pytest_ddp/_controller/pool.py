@@ -9,6 +9,7 @@ from pytest_ddp._config.keys import OPTIONS
 from pytest_ddp._config.settings import DEFAULT_TIMEOUT, Settings
 from pytest_ddp._controller.group import GroupKind, RankGroup, StepResult
 from pytest_ddp._controller.hosts import Hosts
+from pytest_ddp._controller.late_failures import LateFailures
 from pytest_ddp._controller.limits import Deadline, time_limit
 from pytest_ddp._controller.output import Output
 from pytest_ddp._controller.starter import Starter
@@ -37,6 +38,7 @@ class Pool:
         self._hosts = hosts
         self._output = output
         self._starter = Starter(session, hosts)
+        self.late_failures = LateFailures(output)
         self._options = session.config.stash[OPTIONS]
         self._gpu_locks = GpuLocks(self._options.lease_dir)
         #: The most recently used is last.
@@ -55,9 +57,11 @@ class Pool:
         single_use = settings.fresh or not settings.check_collectives or settings.env is not None
         if not single_use and (group := self._take_idle(kind)):
             self._lent.append(group)
+            group.last_test = item
             self.await_exits()
             return group
         group = (single_use and self._take_spare(kind)) or self._start(kind, single_use=single_use)
+        group.last_test = item
         seconds = max(time_limit(item, settings).seconds, START_TIMEOUT)
         result = group.await_joins(Deadline.after(seconds))
         self.await_exits()
@@ -73,8 +77,7 @@ class Pool:
         kind = like.kind
         is_cheap = not (kind.gpus or kind.spread or kind.env) and self._hosts.sources.forks
         if is_cheap and self._spare is None and 2 * kind.world_size <= self._options.max_world_size:
-            self._spare = RankGroup(kind, self._output.follow, single_use=True)
-            self._starter.start(self._spare)
+            self._spare = self._started(RankGroup(kind, self._output.follow, single_use=True))
 
     def give_back(self, group: RankGroup) -> None:
         """Keep the group for another test if it is fit for one, and else dismiss it."""
@@ -82,7 +85,7 @@ class Pool:
         if group.is_reusable:
             self._idle.append(group)
             return
-        group.dismiss()
+        group.dismiss(judged=True)
         self._exiting.append(group)
         if group.lease is not None:
             self.await_exits()  # Others may be waiting for the GPUs.
@@ -98,7 +101,7 @@ class Pool:
     def await_exits(self) -> None:
         """Wait for dismissed ranks to end. The user's code may want what those processes hold."""
         while self._exiting:
-            self._exiting.pop().close()
+            self._bury(self._exiting.pop())
 
     def lend_for_teardown(self, next_chain: Sequence[Any]) -> list[tuple[RankGroup, int]]:
         """Lend out the idle groups whose fixtures end here, with how many nodes each keeps."""
@@ -111,8 +114,11 @@ class Pool:
             elif keep == len(group.held):
                 continue
             self._idle.remove(group)
-            self._lent.append(group)
-            due.append((group, keep))
+            if group.is_intact:
+                self._lent.append(group)
+                due.append((group, keep))
+            else:  # That is no fault of the test which is ending.
+                self._shut_down(group)
         return due
 
     def close(self) -> None:
@@ -125,8 +131,9 @@ class Pool:
                 spare.close(timeout=0)
             self.await_exits()
             for group in groups:
-                _shut_down(group, hurried=hurried)
+                self._shut_down(group, hurried=hurried)
         finally:
+            self._starter.close()
             self._hosts.sources.close()
 
     def _start(self, kind: GroupKind, *, single_use: bool) -> RankGroup:
@@ -134,9 +141,41 @@ class Pool:
         group = RankGroup(kind, self._output.follow, single_use=single_use)
         if not kind.spread:  # Under a launcher, the scheduler has given the GPUs to this job.
             group.lease = self.lease(kind.gpus)
-        self._lent.append(group)
-        self._starter.start(group)
+        self._lent.append(self._started(group))
         return group
+
+    def _started(self, group: RankGroup) -> RankGroup:
+        """Start the group's ranks. If that fails, give back all that it has taken."""
+        __tracebackhide__ = True
+        try:
+            self._starter.start(group)
+        except BaseException:
+            group.close(timeout=0)
+            raise
+        return group
+
+    def _shut_down(self, group: RankGroup, *, hurried: bool = False) -> None:
+        """Tear down the fixtures that the group still holds, and end its processes."""
+        was_sound = group.state in (GroupState.READY, GroupState.RETIRED) and not hurried
+        if group.state is GroupState.INTERRUPTED:
+            group.cut_short()
+        if group.held:
+            result = group.tear_down(Teardown(0), _HURRIED_TIMEOUT if hurried else DEFAULT_TIMEOUT)
+            if was_sound:
+                self.late_failures.add(group, result)
+        if hurried:
+            group.close(_HURRIED_TIMEOUT)
+        else:
+            group.dismiss(judged=True)
+            self._bury(group)
+
+    def _bury(self, group: RankGroup) -> None:
+        """Wait for dismissed ranks to end, and take note if they do not end well."""
+        try:
+            if result := group.await_exit():
+                self.late_failures.add(group, result)
+        finally:
+            group.close()
 
     def _take_spare(self, kind: GroupKind) -> RankGroup | None:
         spare, self._spare = self._spare, None
@@ -154,7 +193,7 @@ class Pool:
         # Nobody waits while it holds GPUs, or two runs could wait for each other.
         for group in [group for group in self._idle if group.lease]:
             self._idle.remove(group)
-            _shut_down(group, hurried=False)
+            self._shut_down(group)
         if lease := self._gpu_locks.take(gpus, count, wait):
             return lease
         raise LeaseError(
@@ -169,8 +208,7 @@ class Pool:
         self._idle.remove(group)
         if group.is_intact:
             return group
-        group.retire()
-        _shut_down(group, hurried=False)
+        self._shut_down(group)
         return None
 
     def _is_crowded(self) -> bool:
@@ -181,15 +219,3 @@ class Pool:
 def shared_depth(chain: Sequence[Any], other: Sequence[Any]) -> int:
     """Count the nodes, from the session inwards, that two chains have in common."""
     return sum(ours is theirs for ours, theirs in zip(chain, other, strict=False))
-
-
-def _shut_down(group: RankGroup, *, hurried: bool) -> None:
-    """Tear down the fixtures that the group still holds, and end its processes."""
-    if group.state is GroupState.INTERRUPTED:
-        group.cut_short()
-    if group.held:
-        group.tear_down(Teardown(0), _HURRIED_TIMEOUT if hurried else DEFAULT_TIMEOUT)
-    if hurried:
-        group.close(_HURRIED_TIMEOUT)
-    else:
-        group.close()

@@ -2,24 +2,55 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from time import monotonic, sleep, time
+from signal import SIGKILL
 
 from pytest_ddp._analyze.entries import OpenCall
 from pytest_ddp._analyze.tables import call_name
 from pytest_ddp._common import stacks
-from pytest_ddp._common.text import name_ranks
+from pytest_ddp._common.text import describe_exit, name_ranks
+from pytest_ddp._common.unpatched import time
 from pytest_ddp._process.rank_process import RankProcess
-from pytest_ddp._protocol.replies import Origin, RankOutcome
+from pytest_ddp._protocol.replies import Origin, RankOutcome, RankWarning
 from pytest_ddp._protocol.streams import STACK_SIGNAL
 
 _STACK_TIMEOUT = 1.0
 #: faulthandler writes a dump a frame at a time, and marks no end.
 _DUMP_TIME = 0.05
+_EXIT_TICK = 0.05
+_SLOW_EXIT = (
+    "pytest-ddp has killed a rank that did not exit in time; look for an exit handler, or a "
+    "`__del__`, that waits"
+)
 
 
 def crash_outcome(process: RankProcess, summary: str) -> RankOutcome:
     """Describe a dead rank, with the stack that faulthandler wrote as it died."""
     return _outcome(process, summary, "crash", stacks.parse_dump(process.stacks.text()))
+
+
+def exit_outcome(process: RankProcess, deadline: float) -> RankOutcome:
+    """Wait for a rank that was told to exit, and is killed at `deadline`. Say how it ended."""
+    channel, said = process.requests, None
+    while not channel.at_eof and process.child.code is None and time.monotonic() < deadline:
+        if channel.is_readable(_EXIT_TICK):  # An answer may be longer than the socket holds.
+            channel.pump()
+        process.server.check()
+    in_time = process.server.wait_for_exit(
+        [process.child], deadline - time.monotonic() - _EXIT_TICK
+    )
+    while not channel.at_eof and channel.is_readable(0):
+        channel.pump()
+    for message in channel.inbox:
+        said = message if isinstance(message, RankOutcome) else said
+    code = process.child.code
+    if code is None or not in_time or (code == -SIGKILL and said and time.monotonic() >= deadline):
+        warning = RankWarning(_SLOW_EXIT, [["pytest", "PytestWarning"]], __file__, 1)
+        said = said or RankOutcome(process.rank, "passed")
+        return replace(said, warnings=[*said.warnings, warning])
+    if said is not None and (code == 0 or said.status == "failed"):
+        return said
+    summary = describe_exit(code) if process.server.alive else process.server.loss
+    return crash_outcome(process, f"{summary} {'while it was idle' if said is None else 'at exit'}")
 
 
 def timeout_outcomes(
@@ -57,10 +88,10 @@ def timeout_outcomes(
 def _dump_stacks(processes: Sequence[RankProcess]) -> dict[int, list[list[stacks.Frame]]]:
     for process in processes:
         process.signal(STACK_SIGNAL)
-    give_up = monotonic() + _STACK_TIMEOUT
-    while monotonic() < give_up and not all(process.stacks.unread() for process in processes):
-        sleep(0.01)
-    sleep(_DUMP_TIME)
+    give_up = time.monotonic() + _STACK_TIMEOUT
+    while time.monotonic() < give_up and not all(process.stacks.unread() for process in processes):
+        time.sleep(0.01)
+    time.sleep(_DUMP_TIME)
     return {process.rank: stacks.parse_dump(process.stacks.text()) for process in processes}
 
 
@@ -76,6 +107,6 @@ def _outcome(
         frame.line if frame else 0,
         details=stacks.format_stacks(threads),
         origin=origin,
-        at=time(),
+        at=time.time(),
         fatal=True,
     )

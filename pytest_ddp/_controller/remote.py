@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from urllib.parse import urlsplit
+from warnings import WarningMessage
 
 import pytest
 
@@ -25,10 +26,11 @@ from pytest_ddp._protocol.requests import (
     Setup,
     Teardown,
 )
-from pytest_ddp._protocol.verdict import Cause, Verdict
+from pytest_ddp._protocol.verdict import Cause, Verdict, mark_of_all_ranks
 
 #: The ranks' verdict on the phase that is about to be reported.
 VERDICT = pytest.StashKey[Verdict]()
+_GRAVEST_FIRST = ("failed", "xfailed", "skipped", "stopped", "passed")
 
 
 class RemoteTest:
@@ -43,6 +45,7 @@ class RemoteTest:
         self.deadline = Deadline.after(0)
         self._pool, self._hosts, self._output = pool, hosts, output
         self._group: RankGroup | None = None
+        #: The marker that covers any failure, also of a rank that can no longer report one.
         self._xfail: XfailMark | None = None
         self._resources = ExitStack()
         self._setup: Setup | None = None
@@ -57,18 +60,18 @@ class RemoteTest:
         verdict = self._set_up(limit.for_fixtures)
         if not limit.covers_fixtures:
             self.deadline = Deadline.after(limit.seconds)
-        self._conclude(verdict)
+        self._conclude("setup", verdict)
 
     def call(self) -> None:
         """Take the place of the test's body, and run each property that the ranks come to."""
         __tracebackhide__ = True
-        request: Request = RunBody(self.item.stash[SETTINGS].check_sync)
+        request: Request = RunBody(self.item.stash[SETTINGS].sync_check)
         while True:
             self._path.append(request)
             result = self._step("call", request)
             verdict = self._run_property(result) if result.said(PropertyReached) else result.verdict
             if verdict is not None:
-                self._conclude(verdict)
+                self._conclude("call", verdict)
                 return
             request = Resume()
 
@@ -85,7 +88,7 @@ class RemoteTest:
         result = self._group.run_example(example, deadline, answer_draw, hurried=hurried)
         self._last_example = result
         _add_records(self.item, result)
-        self._log_subtests(result)
+        _log_subtests(self.item, result, self._output)
         return result
 
     def restore(self) -> Verdict | None:
@@ -137,7 +140,12 @@ class RemoteTest:
         if self._setup is None:
             folder = self._hosts.new_shared_folder(item, self._group.kind)
             self._setup = Setup(item_key(item), folder, self._host_wandb_server())
-        return self._step("setup", self._setup).verdict
+        result = self._step("setup", self._setup)
+        self._xfail = mark_of_all_ranks(result.outcomes)
+        if text := reports.differing_parameters(result.outcomes):
+            place = str(item.path), (item.location[1] or 0) + 1
+            compat.record_warning(item, WarningMessage(text, pytest.PytestWarning, *place))
+        return result.verdict
 
     def _run_property(self, result: StepResult) -> Verdict | None:
         """Run the examples of the property that the ranks have reached. None if it holds."""
@@ -166,19 +174,12 @@ class RemoteTest:
         assert self._group is not None
         result = self._group.step(request, self.deadline)
         add_to_report(self.item, when, self._group, result, self._output)
-        self._log_subtests(result)
         return result
 
-    def _log_subtests(self, result: StepResult) -> None:
-        for report in reports.subtest_reports(self.item, result):
-            with self._output.uncaptured():
-                self.item.ihook.pytest_runtest_logreport(report=report)
-
-    def _conclude(self, verdict: Verdict) -> None:
+    def _conclude(self, when: Phase, verdict: Verdict) -> None:
         __tracebackhide__ = True
-        if self._xfail and not self._xfail.selective and verdict.status == "failed":
-            verdict = replace(verdict, xfail=self._xfail)  # Ranks that died could not send it.
-        self._xfail = verdict.xfail
+        if self._xfail and verdict.status == "failed" and when == "call":
+            verdict = replace(verdict, xfail=self._xfail)
         conclude(self.item, verdict)
 
 
@@ -192,7 +193,7 @@ def tear_down(
     if group.held and not group.is_reusable:
         # Only now is it known that these ranks will be replaced.
         rest = tear_down(item, group, Teardown(0), pool, output)
-        return result.verdict if result.verdict.status == "failed" else rest
+        return min(result.verdict, rest, key=lambda one: _GRAVEST_FIRST.index(one.status))
     pool.give_back(group)
     return result.verdict
 
@@ -215,6 +216,13 @@ def add_to_report(
     for key, text in sections.items():
         item.add_report_section(when, key, text)
     _add_records(item, result)
+    _log_subtests(item, result, output)
+
+
+def _log_subtests(item: pytest.Item, result: StepResult, output: Output) -> None:
+    for report in reports.subtest_reports(item, result):
+        with output.uncaptured():
+            item.ihook.pytest_runtest_logreport(report=report)
 
 
 def _add_records(item: pytest.Item, result: StepResult) -> None:

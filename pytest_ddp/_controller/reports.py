@@ -1,18 +1,24 @@
 """Writing a verdict as a pytest report."""
 
-import os
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pytest
 
-from pytest_ddp._common.text import first_line, label_lines
+from pytest_ddp._common.text import (
+    abbreviate_list,
+    first_line,
+    group_ranks,
+    label_lines,
+    name_ranks,
+)
+from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._controller.group import StepResult
-from pytest_ddp._protocol.replies import RankOutcome, Subtest
+from pytest_ddp._protocol.replies import Phase, RankOutcome, Subtest
 from pytest_ddp._protocol.verdict import Cause, Verdict, merge
 
 _PDB_NOTE = "--pdb cannot enter a rank, which is another process; -l shows the local variables"
@@ -39,6 +45,14 @@ def make_report(
     report = pytest.TestReport.from_item_and_call(item, call)
     _fill(report, item, verdict)
     compat.set_xfail_mark(item, verdict.xfail)
+    return report
+
+
+def standalone_report(item: pytest.Item, when: Phase, verdict: Verdict) -> pytest.TestReport:
+    """Write a report that does not end one of the controller's own phases."""
+    keywords: Any = dict.fromkeys(item.keywords, 1)
+    report = pytest.TestReport(item.nodeid, item.location, keywords, "passed", None, when)
+    _fill(report, item, verdict)
     return report
 
 
@@ -96,12 +110,14 @@ def subtest_reports(item: pytest.Item, result: StepResult) -> Iterator[pytest.Te
         unfinished = verdict.status == "passed" and result.verdict.status != "passed"
         if verdict.status == "stopped" or (unfinished and len(same) < len(result.outcomes)):
             continue
-        keywords: Any = dict.fromkeys(item.keywords, 1)
-        report = pytest.TestReport(item.nodeid, item.location, keywords, "passed", None, "call")
-        _fill(report, item, verdict)
+        report = standalone_report(item, "call", verdict)
         if verdict.status == "xfailed" or (report.failed and verdict.xfail):
             reason = verdict.xfail.reason if verdict.xfail else verdict.causes[0].outcome.summary
             report.outcome, report.wasxfail = "skipped", reason
+        elif report.passed and verdict.xfail and verdict.xfail.strict:
+            report.outcome, report.longrepr = "failed", f"[XPASS(strict)] {verdict.xfail.reason}"
+        elif report.passed and verdict.xfail:
+            report.wasxfail = verdict.xfail.reason
         report.sections.extend(labelled_sections(outcomes).items())
         yield compat.as_subtest(report, same[0].context)
 
@@ -133,6 +149,20 @@ def distinct_warnings(outcomes: Iterable[RankOutcome]) -> list[warnings.WarningM
         warnings.WarningMessage(w.text, _warning_class(w.classes), w.path, w.line)
         for w in found.values()
     ]
+
+
+def differing_parameters(outcomes: Sequence[RankOutcome]) -> str:
+    """Say which of a test's parameters are not the same on all ranks; nothing if all are."""
+    known = {outcome.rank: outcome.parameters for outcome in outcomes if outcome.parameters}
+    parts = []
+    for name in next(iter(known.values()), {}):
+        by_value = group_ranks({rank: own.get(name) for rank, own in known.items()})
+        if len(by_value) > 1:
+            values = (f"{value} on {name_ranks(ranks)}" for value, ranks in by_value.items())
+            parts.append(f"{name} is {abbreviate_list(list(values))}")
+    if not parts:
+        return ""
+    return f"the ranks collected different parameters under one id: {'; '.join(parts)}"
 
 
 def _warning_class(classes: list[list[str]]) -> type[Warning]:

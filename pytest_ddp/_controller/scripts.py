@@ -1,6 +1,5 @@
 """Running a training script the way torchrun does."""
 
-import os
 import signal
 import sys
 from contextlib import ExitStack, closing, suppress
@@ -12,6 +11,7 @@ from pytest_ddp._common import stacks
 from pytest_ddp._common.environment import loopback_variables, rank_environ
 from pytest_ddp._common.errors import RankError, RankFailure
 from pytest_ddp._common.text import label_lines
+from pytest_ddp._common.unpatched import os
 from pytest_ddp._process.assignments import RankAssignment
 from pytest_ddp._process.client import Child, ForkServerClient
 from pytest_ddp._process.rendezvous import hosted_store

@@ -1,6 +1,7 @@
 """Starting a group's ranks, and telling each who it is."""
 
 import itertools
+import socket
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,11 @@ import pytest
 
 from pytest_ddp._common.environment import loopback_variables
 from pytest_ddp._compat import coverage
-from pytest_ddp._config.keys import CURRENT_ITEM, SETTINGS, file_key
+from pytest_ddp._config.keys import CURRENT_ITEM, SETTINGS
 from pytest_ddp._controller.group import RankGroup
 from pytest_ddp._controller.hosts import Hosts
 from pytest_ddp._process.assignments import RankAssignment, local_assignments
+from pytest_ddp._process.recollection import recollect
 from pytest_ddp._process.rendezvous import hosted_store, reserve_port
 from pytest_ddp._process.sources import Source
 from pytest_ddp._protocol.requests import Join, Recollect
@@ -23,7 +25,8 @@ class _Plan:
     """Who each rank is, where each comes from, and where they meet."""
 
     assignments: list[RankAssignment]
-    sources: list[Source]
+    #: None for a rank on this machine whose source depends on its variables.
+    sources: list[Source | None]
     store: str | list[Any]
 
 
@@ -34,18 +37,27 @@ class Starter:
         self._session = session
         self._hosts = hosts
         self._numbers = itertools.count()
+        self._lasting_port: socket.socket | None = None
         contexts = session.config.getoption("cov_context", "") == "test"
         self._coverage = coverage.describe(contexts=contexts)
 
     def start(self, group: RankGroup) -> None:
         """Start the ranks, without waiting for them."""
         kind, number = group.kind, next(self._numbers)
-        port = group.resources.enter_context(reserve_port()).getsockname()[1]
+        port, own = self._reserve_port(group), self._hosts.sources
         plan = self._spread(group) if kind.spread else self._local(group, number)
+        all_variables = [
+            a.variables | self._rendezvous(group, a.rank, port) for a in plan.assignments
+        ]
+        for rank, variables in enumerate(all_variables):
+            if plan.sources[rank] is None:  # First for all, so that they collect side by side.
+                own.prepare(rank, variables)
         joins = []
-        for assignment, source in zip(plan.assignments, plan.sources, strict=True):
-            rank, base = assignment.rank, source.basetemp
-            variables = assignment.variables | self._rendezvous(group, rank, port)
+        for rank, (assignment, variables) in enumerate(
+            zip(plan.assignments, all_variables, strict=True)
+        ):
+            source = plan.sources[rank] or own.for_rank(rank, variables)
+            base = source.basetemp
             group.ranks.append(source.start(rank, variables))
             joins.append(
                 Join(
@@ -66,12 +78,24 @@ class Starter:
             )
         group.send_joins(joins)
 
+    def close(self) -> None:
+        if self._lasting_port is not None:
+            self._lasting_port.close()
+
+    def _reserve_port(self, group: RankGroup) -> int:
+        """Return the group's MASTER_PORT. Templates may have read it, and then it never changes."""
+        if self._hosts.sources.rank_templates is None:
+            holder = group.resources.enter_context(reserve_port())
+        else:
+            holder = self._lasting_port = self._lasting_port or reserve_port()
+        return int(holder.getsockname()[1])
+
     def _local(self, group: RankGroup, number: int) -> _Plan:
         """Plan ranks that are all on this machine, and meet through a file."""
         kind, sources = group.kind, self._hosts.sources
         # A library may read its rank as it is imported, which the template has already done.
-        source = sources.clean() if kind.env else sources.best()
-        store = Path(source.server.scratch, f"store-{number}")
+        source = sources.clean() if kind.env else None
+        store = Path((source or sources.best()).server.scratch, f"store-{number}")
         group.resources.callback(store.unlink, missing_ok=True)
         gpus = group.lease.gpus if group.lease else ()
         assignments = local_assignments(kind.world_size, kind.env, gpus)
@@ -82,7 +106,7 @@ class Starter:
         cluster, size = self._hosts.cluster, group.kind.world_size
         assert cluster is not None
         port = group.resources.enter_context(hosted_store(on_loopback=cluster.on_loopback))
-        sources = [self._hosts.sources.best(), *cluster.sources[: size - 1]]
+        sources = [None, *cluster.sources[: size - 1]]
         assignments = cluster.assignments(size, on_gpus=group.kind.gpus > 0)
         return _Plan(assignments, sources, [cluster.host, port])
 
@@ -104,8 +128,4 @@ class Starter:
             if (SETTINGS in item.stash and not single_use)
             or item is config.stash.get(CURRENT_ITEM, None)
         ]
-        return Recollect(
-            args=source.args,
-            files=sorted({file_key(item) for item in wanted}),
-            workerinput=getattr(config, "workerinput", None),
-        )
+        return recollect(config, source.args, wanted)

@@ -5,9 +5,9 @@ import signal
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from time import monotonic
 
 from pytest_ddp._common.text import describe_exit
+from pytest_ddp._common.unpatched import time
 from pytest_ddp._controller import post_mortem
 from pytest_ddp._controller.limits import Deadline
 from pytest_ddp._controller.monitor import CollectiveMonitor
@@ -58,7 +58,9 @@ class StepWaiter:
         duties: WhileWaiting,
         *,
         disconnected: bool,
+        all_may_fail: bool = False,
     ) -> None:
+        self._all_may_fail = all_may_fail
         self._ranks = ranks
         self._request_id = request_id
         self._monitor = monitor
@@ -76,11 +78,13 @@ class StepWaiter:
 
     def wait(self, deadline: Deadline) -> Answers:
         """Return once every rank has answered or is dead, and no open call is left in doubt."""
-        last_tick = monotonic()
+        last_tick = time.monotonic()
         while self._pending:
             self._read(_HURRIED_TICK if self._policy.is_in_a_hurry else _TICK)
-            if self._pending and (self._policy.is_in_a_hurry or monotonic() >= last_tick + _TICK):
-                last_tick = monotonic()
+            if self._pending and (
+                self._policy.is_in_a_hurry or time.monotonic() >= last_tick + _TICK
+            ):
+                last_tick = time.monotonic()
                 self._duties.on_tick()
                 self._examine(deadline)
                 self._act(deadline)
@@ -165,7 +169,9 @@ class StepWaiter:
     def _record(self, outcome: RankOutcome) -> None:
         self._pending.pop(outcome.rank, None)
         self._answers.outcomes.setdefault(outcome.rank, outcome)
-        if is_decisive(outcome, disconnected=self._answers.disconnected):
+        if is_decisive(
+            outcome, disconnected=self._answers.disconnected, all_may_fail=self._all_may_fail
+        ):
             self._policy.note_failure()
         elif outcome.status != "passed" or self._answers.disconnected:
             self._policy.note_departure()
@@ -176,7 +182,7 @@ class StepWaiter:
         # What ranks do once their connections are cut proves nothing.
         if self._monitor is None or answers.diagnosis or answers.disconnected:
             return False
-        answers.diagnosis = self._monitor.examine(answers.outcomes, deadline.at - monotonic())
+        answers.diagnosis = self._monitor.examine(answers.outcomes, deadline.at - time.monotonic())
         return self._monitor.is_undecided
 
     def _act(self, deadline: Deadline) -> None:

@@ -1,10 +1,10 @@
 """This module finds this machine's GPUs without initialising CUDA in this process."""
 
-import os
 import subprocess
 import sys
 from collections.abc import Mapping
 
+from pytest_ddp._common.unpatched import os
 from pytest_ddp._gpu import probe
 from pytest_ddp._gpu.placement import Inventory
 

@@ -6,14 +6,14 @@ small groups cannot starve a large one. It takes all the GPUs that it needs or n
 processes cannot deadlock.
 """
 
-import os
 import re
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
+
+from pytest_ddp._common.unpatched import os, time
 
 _POLL_INTERVAL = 0.05
 #: A lease is kept for this many seconds even if others wait, since ranks on GPUs start slowly.

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import signal
 import socket
 import time
 from collections.abc import Iterable
@@ -11,8 +12,8 @@ from dataclasses import dataclass
 from pytest_ddp._common.environment import rank_environ
 from pytest_ddp._multinode.handshake import await_message
 from pytest_ddp._multinode.tunnel import Tunnel, TunnelLost
-from pytest_ddp._process.client import Child
-from pytest_ddp._process.sources import Source
+from pytest_ddp._process.client import Child, ForkServerClient
+from pytest_ddp._process.sources import Sources
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.cluster import Finish, Heartbeat, OpenRelay, StreamData
 from pytest_ddp._protocol.encoding import Message
@@ -30,6 +31,7 @@ _SOCKETS = [2 + RankFds._fields.index(name) for name in ("requests", "interrupts
 class _RunningRank:
     """A rank's process, and the files whose contents are sent to process 0."""
 
+    server: ForkServerClient
     child: Child
     files: dict[str, Stream]
 
@@ -37,8 +39,11 @@ class _RunningRank:
 class Agent:
     """Starts and signals ranks on this machine, and carries their traffic to process 0."""
 
-    def __init__(self, source: Source, rank: int, relay: socket.socket) -> None:
-        self._source = source
+    def __init__(self, sources: Sources, rank: int, relay: socket.socket) -> None:
+        self._sources = sources
+        self._main_server = sources.best().server
+        #: The requests that wait for a template, with the descriptors that their ranks will get.
+        self._waiting: dict[str, tuple[Start, dict[str, Stream], list[int]]] = {}
         self._rank = rank
         self._relay = relay
         self._ranks: dict[str, _RunningRank] = {}
@@ -69,11 +74,13 @@ class Agent:
 
     def _pass_traffic_on(self) -> Iterable[Message]:
         """Send on what the ranks have written, and return what has come from process 0."""
-        tunnel, server = self._tunnel, self._source.server
-        others = server.channel.fileno(), self._relay.fileno()
-        ready = tunnel.wait(others, _TICK if self._ranks else _IDLE_TICK)
-        if not server.check():
+        tunnel = self._tunnel
+        servers = {self._main_server, *(rank.server for rank in self._ranks.values())}
+        others = [*(server.channel.fileno() for server in servers), self._relay.fileno()]
+        ready = tunnel.wait(others, _TICK if self._ranks or self._waiting else _IDLE_TICK)
+        if not all(server.check() for server in servers):
             raise TunnelLost("the fork server of this process's rank was killed")
+        self._start_waiting()
         for name in tunnel.readable(ready):
             tunnel.forward(name, first=self._send_files)  # What a rank wrote before it spoke.
         if not tunnel.congested:
@@ -86,15 +93,24 @@ class Agent:
 
     def _carry_out(self, message: Message) -> None:
         if isinstance(message, Start):
-            self._start(message)
-        elif isinstance(message, Signal) and message.token in self._ranks:
-            self._source.server.signal(
-                self._ranks[message.token].child, message.number, message.after
-            )
+            self._waiting[message.token] = (message, *self._open_descriptors(message))
+            self._start_waiting()
+        elif isinstance(message, Signal) and (rank := self._ranks.get(message.token)):
+            rank.server.signal(rank.child, message.number, message.after)
+        elif isinstance(message, Signal) and message.number == signal.SIGKILL:
+            self._give_up(message.token)
 
-    def _start(self, request: Start) -> None:
-        """Start a rank, with local sockets and files that stand for the controller's."""
-        source, files, fds = self._source, {}, []
+    def _give_up(self, token: str) -> None:
+        """Count a rank that still waits for its template as killed."""
+        if token in self._waiting:
+            _, files, fds = self._waiting.pop(token)
+            child = Child(token, code=-signal.SIGKILL)
+            self._ranks[token] = _RunningRank(self._main_server, child, files)
+            _close_all(fds)
+
+    def _open_descriptors(self, request: Start) -> tuple[dict[str, Stream], list[int]]:
+        """Make the local sockets and files that stand for the controller's."""
+        files, fds = {}, []
         for number in range(request.fd_count):
             name = f"{request.token} {number}"
             if number in _SOCKETS:
@@ -104,11 +120,18 @@ class Agent:
             else:
                 files[name] = Stream()
                 fds.append(os.dup(files[name].fd))
-        environ = rank_environ(source.environ or {}, request.environ, self._rank)
-        child = source.server.start(source.command, environ, source.cwd, fds)
-        self._ranks[request.token] = _RunningRank(child, files)
-        for fd in fds:
-            os.close(fd)
+        return files, fds
+
+    def _start_waiting(self) -> None:
+        """Start each rank whose source is ready. Waiting for one would stop the heartbeats."""
+        for token, (request, files, fds) in list(self._waiting.items()):
+            if self._sources.prepare(self._rank, request.environ):
+                source = self._sources.for_rank(self._rank, request.environ)
+                environ = rank_environ(source.environ or {}, request.environ, self._rank)
+                child = source.server.start(source.command, environ, source.cwd, fds)
+                self._ranks[token] = _RunningRank(source.server, child, files)
+                del self._waiting[token]
+                _close_all(fds)
 
     def _send_files(self) -> None:
         for rank in self._ranks.values():
@@ -133,3 +156,8 @@ class Agent:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._tunnel.send(OpenRelay(name))
         self._tunnel.attach(name, connection)
+
+
+def _close_all(fds: list[int]) -> None:
+    for fd in fds:
+        os.close(fd)

@@ -21,6 +21,7 @@ from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config import markers
 from pytest_ddp._config.keys import OPTIONS, file_key, item_key
 from pytest_ddp._config.launch import Launch
+from pytest_ddp._config.own_label import source_shows_use
 from pytest_ddp._protocol.cluster import Hello, Ready
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class LaunchedSession:
         self._launch = launch
         self._items: list[pytest.Item] = []
         self._errors: list[str] = []
+        self._error_hides_use = False
         self._stderr = os.dup(2)  # pytest captures during collection, but not now.
         self._held_back = io.StringIO()
         self._terminal: TextIO | None = None
@@ -55,6 +57,7 @@ class LaunchedSession:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
+            self._error_hides_use |= source_shows_use(self._config.rootpath / report.fspath)
             last_line = report.longreprtext.strip().rpartition("\n")[2]
             self._errors.append(f"{report.nodeid}: {last_line.removeprefix('E').strip()}")
 
@@ -91,8 +94,8 @@ class LaunchedSession:
             self._cluster.finish(self._code)
 
     def _is_wanted(self) -> bool:
-        asked = any(str(arg).startswith("--ddp-") for arg in self._config.invocation_params.args)
-        return asked or bool(self._errors) or any(map(markers.uses_ranks, self._items))
+        """Say whether any test uses ranks, or seems to in a file that could not be collected."""
+        return self._error_hides_use or any(map(markers.uses_ranks, self._items))
 
     def _restore_terminal(self) -> None:
         """Print what was held back, and let pytest print again."""
@@ -123,7 +126,7 @@ class LaunchedSession:
         code, sources = int(pytest.ExitCode.INTERNAL_ERROR), None
         try:
             compat.set_basetemp(self._config, None)  # --basetemp is process 0's to clear.
-            sources = Sources(self._config)
+            sources = Sources(session)
             _roles.start_template(session, sources)
             code = self._serve(session, sources)
         except BaseException as error:
@@ -160,7 +163,7 @@ class LaunchedSession:
         welcome, channel = handshake.connect(hello)
         channel.send(Ready(os.path.exists(welcome.probe)))
         try:
-            return Agent(source, launch.rank, relay).serve(channel, handshake.timeout)
+            return Agent(sources, launch.rank, relay).serve(channel, handshake.timeout)
         except TunnelLost as error:
             raise TunnelLost(f"it has lost process 0, since {error}") from None
 

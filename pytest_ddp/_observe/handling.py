@@ -4,12 +4,12 @@ A rank that communicates in a `finally` block may never get to report what it ra
 exception is the real cause. One that an `except` block has dealt with is not.
 """
 
-import os
 from types import FrameType
 
 from pytest_ddp._common.errors import summarize, users_line
 from pytest_ddp._common.stacks import is_users
 from pytest_ddp._common.text import first_line
+from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import bytecode
 
 

@@ -16,14 +16,13 @@ run, and has no version.
 import itertools
 import re
 import threading
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from json import JSONDecoder, JSONEncoder
-from os import write
 from typing import Any, get_args
 
 from pytest_ddp._common.stacks import Frame
+from pytest_ddp._common.unpatched import os, time
 from pytest_ddp._observe import events
 from pytest_ddp._observe.calls import BuildOrder, Call, GroupId, Model, TensorSpec
 
@@ -104,7 +103,7 @@ class JournalWriter:
             if lines := self._buffer[:]:
                 del self._buffer[: len(lines)]
                 if self._fd is not None:
-                    write(self._fd, b"".join(lines))
+                    os.write(self._fd, b"".join(lines))
 
     def disown(self) -> None:
         """In a fork of the writing process, drop every event from now on."""

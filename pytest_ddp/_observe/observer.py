@@ -1,7 +1,6 @@
 """The observer: it sees each call that its process makes, and writes the journal."""
 
 import itertools
-import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from inspect import currentframe
@@ -9,6 +8,7 @@ from sys import exc_info
 from types import FrameType
 from typing import Any
 
+from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import notices, stdlib
 from pytest_ddp._compat.torch import dispatcher, operators, wrappers
 from pytest_ddp._compat.torch.dispatcher import Operator

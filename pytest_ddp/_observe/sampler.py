@@ -2,10 +2,10 @@
 
 import threading
 from threading import get_native_id
-from time import sleep
 from types import FrameType
 from typing import NamedTuple
 
+from pytest_ddp._common.unpatched import time
 from pytest_ddp._compat import stdlib
 from pytest_ddp._observe import scheduler
 from pytest_ddp._observe.events import Activity, ThreadSample, ThreadsSampled
@@ -61,7 +61,7 @@ class Sampler:
 
     def _run(self) -> None:
         while True:
-            sleep(_INTERVAL)
+            time.sleep(_INTERVAL)
             if self._in_step or self._has_others:
                 with self._lock:
                     self._journal.write(self._sample())

@@ -8,11 +8,9 @@ asleep. The files read here are described in proc(5), and the lock operations in
 import platform
 import re
 import struct
-import time
-from os import O_RDONLY, close, listdir, pread
-from os import open as open_file
-from time import clock_gettime
 from typing import NamedTuple
+
+from pytest_ddp._common.unpatched import os, time
 
 _STATUS = re.compile(
     rb"Name:\t([^\n]*)\n.*?State:\t(\w).*\nvoluntary_ctxt_switches:\t(\d+)", re.DOTALL
@@ -41,7 +39,7 @@ class LockWait(NamedTuple):
 def list_threads() -> list[int]:
     """Return the kernel's ids of all threads of this process; none where there is no /proc."""
     try:
-        return [int(name) for name in listdir("/proc/self/task")]
+        return [int(name) for name in os.listdir("/proc/self/task")]
     except OSError:
         return []
 
@@ -72,18 +70,18 @@ def read_lock_wait(thread: int) -> LockWait | None:
     timeout = seconds + nanoseconds / 1e9
     if operation & (_FUTEX_PRIVATE - 1) == _FUTEX_WAIT_BITSET:  # Its timeout is a point in time.
         clock = time.CLOCK_REALTIME if operation & _FUTEX_REALTIME else time.CLOCK_MONOTONIC
-        timeout -= clock_gettime(clock)
+        timeout -= time.clock_gettime(clock)
     return LockWait(timeout)
 
 
 def _read(path: str, size: int = 8192, offset: int = 0) -> bytes:
     try:
-        fd = open_file(path, O_RDONLY)
+        fd = os.open(path, os.O_RDONLY)
     except OSError:
         return b""
     try:
-        return pread(fd, size, offset)
+        return os.pread(fd, size, offset)
     except (OSError, OverflowError):
         return b""
     finally:
-        close(fd)
+        os.close(fd)

@@ -1,26 +1,35 @@
 """The controller's end of a fork server."""
 
 import itertools
-import os
 import shutil
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
-import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from pytest_ddp._common.process_trees import kill_process_group
+from pytest_ddp._common.unpatched import os, time
+from pytest_ddp._compat import exiting
 from pytest_ddp._process import template
 from pytest_ddp._process.fork_server import ForkServer
 from pytest_ddp._protocol.channel import Channel
-from pytest_ddp._protocol.processes import Exited, ForkServerReady, Signal, Start, Started
+from pytest_ddp._protocol.processes import (
+    BeTemplate,
+    Exited,
+    ForkServerReady,
+    Signal,
+    Start,
+    Started,
+)
 
 START_TIMEOUT = 180.0
-_EXIT_TIMEOUT = 3.0
+_EXIT_TIMEOUT = 4.0
+_LONGEST_POLL = 3600.0
+_child_numbers = itertools.count()
 
 
 @dataclass(eq=False)
@@ -55,9 +64,10 @@ class ForkServerClient:
         ours, self._theirs = socket.socketpair()
         self.channel = Channel(ours)
         self._children: dict[str, Child] = {}
-        self._numbers = itertools.count()
-        self._ready = False
+        #: The server has said whether it can fork ranks.
+        self.is_ready = False
         self._server_ended: Callable[[], bool] = lambda: True
+        self._signal_server: Callable[[int], None] = lambda number: os.kill(self._pid, number)
         self._pid = 0
 
     def spawn_server(self, environ: Mapping[str, str], modules: list[str], *, cuda: bool) -> None:
@@ -73,7 +83,7 @@ class ForkServerClient:
         )
         self._pid, self._server_ended = process.pid, lambda: process.poll() is not None
         self._theirs.close()
-        self.wait_until(lambda: self._ready, START_TIMEOUT)
+        self.wait_until(lambda: self.is_ready, START_TIMEOUT)
 
     def fork_server(self, prepare: Callable[[], str], become_rank: Callable[[], object]) -> None:
         """Make the server a fork of this process, so that it is a template for ranks.
@@ -91,6 +101,7 @@ class ForkServerClient:
         if pid == 0:
             try:
                 os.setsid()
+                exiting.forget_inherited()
                 self.channel.close()
                 server = ForkServer(Channel(self._theirs), controller_pid, become_rank)
                 server.serve(self.scratch, prepare)
@@ -98,7 +109,19 @@ class ForkServerClient:
                 os._exit(1)
         self._pid, self._server_ended = pid, lambda: _reaped(pid)
         self._theirs.close()
-        self.wait_until(lambda: self._ready, START_TIMEOUT)
+        self.wait_until(lambda: self.is_ready, START_TIMEOUT)
+
+    def start_below(
+        self, parent: "ForkServerClient", environ: Mapping[str, str], cwd: str, request: BeTemplate
+    ) -> None:
+        """Make the server a child of `parent`, and do not wait for it. Its output is dropped."""
+        with self._theirs, open(os.devnull, "w") as nowhere:
+            fds = [nowhere.fileno(), nowhere.fileno(), self._theirs.fileno()]
+            child = parent.start(None, environ, cwd, fds)
+        self._server_ended = lambda: not parent.check() or child.code is not None
+        self._signal_server = lambda number: parent.signal(child, number)
+        self.fork_problem = "collection in a rank's template did not finish"
+        self.channel.send(request)
 
     def hand_over(self, loss: str) -> socket.socket:
         """Return the server's end of the channel, for a bridge to another machine."""
@@ -118,7 +141,7 @@ class ForkServerClient:
         self, argv: list[str] | None, environ: Mapping[str, str], cwd: str, fds: Sequence[int]
     ) -> Child:
         """Start a child. `fds` are its stdout, its stderr and any others that it should have."""
-        child = Child(f"{self._pid}-{next(self._numbers)}")
+        child = Child(f"{os.getpid()}-{next(_child_numbers)}")
         self._children[child.token] = child
         if not self.channel.send(Start(child.token, argv, dict(environ), cwd, len(fds)), fds):
             self._lose_server()
@@ -135,7 +158,7 @@ class ForkServerClient:
         while self.channel.inbox:
             message = self.channel.inbox.popleft()
             if isinstance(message, ForkServerReady):
-                self._ready, self.fork_problem = True, message.fork_problem
+                self.is_ready, self.fork_problem = True, message.fork_problem
             elif isinstance(message, Started):
                 self._children[message.token].pid = message.pid
             elif isinstance(message, Exited):
@@ -146,20 +169,27 @@ class ForkServerClient:
     def wait_until(self, condition: Callable[[], bool], timeout: float) -> bool:
         """Take in news until `condition` holds, the time is up or the server is gone."""
         deadline = time.monotonic() + timeout
-        while self.alive and self.channel.is_readable(0 if condition() else _until(deadline)):
-            self.pump()
+        while self.alive:
+            remaining = 0 if condition() else max(0.0, deadline - time.monotonic())
+            if self.channel.is_readable(min(remaining, _LONGEST_POLL)):
+                self.pump()
+            elif remaining <= _LONGEST_POLL:
+                break
         return condition()
 
     def wait_for_exit(self, children: Sequence[Child], timeout: float) -> bool:
         return self.wait_until(lambda: all(c.code is not None for c in children), timeout)
 
+    def ask_to_stop(self) -> None:
+        if not self._server_ended():
+            self._signal_server(signal.SIGTERM)
+
     def close(self) -> None:
         """End the server, which ends whatever is left."""
-        if not self._server_ended():
-            os.kill(self._pid, signal.SIGTERM)
-            if not self._await_server():
-                os.kill(self._pid, signal.SIGKILL)
-                self._await_server()
+        self.ask_to_stop()
+        if not self._await_server():
+            self._signal_server(signal.SIGKILL)
+            self._await_server()
         self.channel.at_eof = True
         self.channel.close()
         shutil.rmtree(self.scratch, ignore_errors=True)
@@ -178,10 +208,6 @@ class ForkServerClient:
             child.code = -signal.SIGKILL
             if child.pid is not None:
                 kill_process_group(child.pid)
-
-
-def _until(deadline: float) -> float:
-    return min(max(0.0, deadline - time.monotonic()), 3600)
 
 
 def _reaped(pid: int) -> bool:

@@ -6,12 +6,10 @@ it and it is there to clean up. It starts no thread, because it forks.
 
 import contextlib
 import importlib
-import os
 import selectors
 import shutil
 import signal
 import sys
-import time
 import traceback
 from collections.abc import Callable
 from typing import NoReturn
@@ -22,10 +20,13 @@ from pytest_ddp._common import linux
 from pytest_ddp._common.environment import replace_environ
 from pytest_ddp._common.process_trees import (
     child_pids,
+    is_cleanup_helper,
     kill_descendants,
     kill_process_group,
     kill_tree,
 )
+from pytest_ddp._common.unpatched import os, time
+from pytest_ddp._compat import exiting
 from pytest_ddp._process import template
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.processes import Exited, ForkServerReady, Signal, Start, Started
@@ -35,7 +36,9 @@ OWNER_VARIABLE = "PYTEST_DDP_OWNER"
 #: The descriptors of a `Start` are stdout, stderr, then these, listed for the child here.
 FDS_VARIABLE = "PYTEST_DDP_FDS"
 _TICK = 0.2
-_CLEANUP_TIMEOUT = 2.5
+#: torch's shared memory manager lingers for two seconds after its last client.
+_HELPERS_TIMEOUT = 2.5
+_CLEANUP_TIMEOUT = 1.0
 _HANDLED = (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
 
@@ -77,8 +80,10 @@ class ForkServer:
         except BaseException:
             traceback.print_exc()
         finally:
+            kill_descendants(_HELPERS_TIMEOUT, self._reap, spare_helpers=True)
             kill_descendants(_CLEANUP_TIMEOUT, self._reap)
             shutil.rmtree(scratch, ignore_errors=True)
+            exiting.clean_up()
             os._exit(0)
 
     def _should_stop(self) -> bool:
@@ -178,7 +183,8 @@ class ForkServer:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = ended
                 if pid in self._tokens:
-                    kill_process_group(pid)
+                    if not any(map(is_cleanup_helper, set(child_pids()) - self._tokens.keys())):
+                        kill_process_group(pid)
                     exits.append(Exited(self._tokens.pop(pid), os.waitstatus_to_exitcode(status)))
         return exits
 
@@ -186,7 +192,7 @@ class ForkServer:
         """End what dead ranks left. An orphan of unknown origin may be a live rank's daemon."""
         for pid in child_pids():
             if pid not in self._tokens and (not self._tokens or _owner(pid) in self._dead_tokens):
-                kill_tree(pid)
+                kill_tree(pid, spare_helpers=True)
         if not self._tokens:
             self._dead_tokens.clear()
 

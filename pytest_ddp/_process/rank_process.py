@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Mapping
+from contextlib import ExitStack, closing
 
 from pytest_ddp._process.client import ForkServerClient
 from pytest_ddp._protocol.channel import Channel
@@ -22,20 +23,23 @@ class RankProcess:
         self.rank = rank
         self.server = server
         self.killed = False
-        self.streams = (Stream(), Stream(), Stream(), Stream(), Stream(in_memory=True))
-        self.stdout, self.stderr, self.terminal, self.stacks, self.journal = self.streams
-        requests, their_requests = socket.socketpair()
-        interrupts, their_interrupts = socket.socketpair()
-        self.requests, self.interrupts = Channel(requests), Channel(interrupts)
-        with their_requests, their_interrupts:
+        with ExitStack() as ours, ExitStack() as theirs:
+            self.streams = [
+                ours.enter_context(closing(Stream(in_memory=is_journal)))
+                for is_journal in (False, False, False, False, True)
+            ]
+            self.stdout, self.stderr, self.terminal, self.stacks, self.journal = self.streams
+            self.requests, their_requests = _channel_pair(ours, theirs)
+            self.interrupts, their_interrupts = _channel_pair(ours, theirs)
             fds = RankFds(
-                their_requests.fileno(),
-                their_interrupts.fileno(),
+                their_requests,
+                their_interrupts,
                 self.terminal.fd,
                 self.stacks.fd,
                 self.journal.fd,
             )
             self.child = server.start(argv, environ, cwd, [self.stdout.fd, self.stderr.fd, *fds])
+            self._descriptors = ours.pop_all()
 
     @property
     def alive(self) -> bool:
@@ -45,7 +49,10 @@ class RankProcess:
         self.server.signal(self.child, number, after)
 
     def close(self) -> None:
-        self.requests.close()
-        self.interrupts.close()
-        for stream in self.streams:
-            stream.close()
+        self._descriptors.close()
+
+
+def _channel_pair(ours: ExitStack, theirs: ExitStack) -> tuple[Channel, int]:
+    """Return a channel and the descriptor of its other end, each to be closed by its stack."""
+    one, other = socket.socketpair()
+    return Channel(ours.enter_context(one)), theirs.enter_context(other).fileno()

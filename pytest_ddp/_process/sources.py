@@ -1,29 +1,33 @@
 """Where ranks come from. In order of preference:
 
 - the template, a fork of the controller after collection;
+- if collection has read a launcher's variable, a template for each rank (`rank_templates`);
 - the clean template, a new interpreter with torch loaded, whose forks collect again;
 - new interpreters, which import torch and collect again.
 """
 
-import os
 import random
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import pytest
 
 from pytest_ddp._common.environment import rank_environ
+from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import coverage
 from pytest_ddp._compat import pytest as compat
-from pytest_ddp._config.keys import EARLY_THREADS, OPTIONS
+from pytest_ddp._config.keys import EARLY_THREADS, OPTIONS, READS, SETTINGS
 from pytest_ddp._gpu import devices
 from pytest_ddp._gpu.placement import Inventory
 from pytest_ddp._process import template
 from pytest_ddp._process.client import ForkServerClient, python_command
 from pytest_ddp._process.rank_process import RankProcess
+from pytest_ddp._process.rank_templates import RankTemplates
+from pytest_ddp._process.recollection import rank_arguments, recollect
+from pytest_ddp._protocol.processes import BeTemplate
 
 _RANK_MODULE = "pytest_ddp._rank.main"
 _CLEAN_MODULES = (_RANK_MODULE, "pytest_ddp._rank.worker")
@@ -54,8 +58,9 @@ class Source:
 class Sources:
     """This machine's sources of ranks. Each is started when it is first needed."""
 
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
+    def __init__(self, session: pytest.Session) -> None:
+        self._session = session
+        self._config = config = session.config
         self.basetemp = compat.basetemp(config)
         self._method = config.stash[OPTIONS].start_method
         # As they are after collection: an ordinary test's changes must not reach the ranks.
@@ -64,6 +69,8 @@ class Sources:
         self._hash_seed = str(random.SystemRandom().getrandbits(31))
         self._warm: Source | None = None
         self._clean: Source | None = None
+        #: Set if each rank must import the user's code with its own variables.
+        self.rank_templates: RankTemplates | None = None
         #: For the header.
         self.description = "spawned" if self._method == "spawn" else "forked"
 
@@ -74,7 +81,9 @@ class Sources:
 
     @property
     def forks(self) -> bool:
-        """Whether ranks are forks of the template, which know all tests without collecting."""
+        """Whether ranks are forks of a template, which know all tests without collecting."""
+        if self.rank_templates is not None:
+            return not self.rank_templates.problem and self.clean().command is None
         return self._warm is not None and self._warm.server.check()
 
     def start_template(
@@ -86,6 +95,10 @@ class Sources:
         problem = ""
         if self._method == "auto":
             problem = template.lost_threads(self._config.stash[EARLY_THREADS])
+        if not problem and (reads := self._config.stash[READS]).reads:
+            self.rank_templates = RankTemplates()
+            self.description = f"import with their own variables ({reads.describe()})"
+            return
         problem = problem or self._fork_template(prepare, become_rank)
         if problem and self._method == "fork":
             raise pytest.UsageError(
@@ -94,8 +107,31 @@ class Sources:
         if problem:
             self.description = f"collect again ({problem})"
 
+    def prepare(self, rank: int, variables: dict[str, str]) -> bool:
+        """Start this rank's template if it needs one. Say whether `for_rank` would not wait."""
+        templates, clean = self.rank_templates, self.best()
+        if templates is None or clean.command is not None:
+            return True
+        if (server := templates.find(variables)) is not None:
+            return server.is_ready or not server.alive
+        tests = (item for item in self._session.items if SETTINGS in item.stash)
+        request = BeTemplate(
+            recollect(self._config, rank_arguments(self._config), tests), bool(self.inventory.gpus)
+        )
+        environ = rank_environ(clean.environ or {}, variables, rank)
+        templates.start(variables, clean.server, environ, clean.cwd, request)
+        return False
+
+    def for_rank(self, rank: int, variables: dict[str, str]) -> Source:
+        """Return the quickest source of a rank with these variables."""
+        self.prepare(rank, variables)
+        templates, source = self.rank_templates, self.best()
+        if templates and (server := templates.find(variables)) and templates.is_usable(server):
+            return replace(source, server=server, args=None, cwd=self._cwd)
+        return source
+
     def best(self) -> Source:
-        """Return the quickest source that works."""
+        """Return the quickest source that works for any rank."""
         if self._warm is not None and self._warm.server.check():
             return self._warm
         return self.clean()
@@ -114,21 +150,18 @@ class Sources:
             server.spawn_server(rank_environ(environ, {}, 0), modules * forks, cuda=cuda)
             command = None if forks and not server.fork_problem else self._spawn_command
             folder = str(self._config.invocation_params.dir)
-            self._clean = Source(server, command, environ, folder, self._args(), self.basetemp)
+            self._clean = Source(
+                server, command, environ, folder, rank_arguments(self._config), self.basetemp
+            )
         return self._clean
 
     def close(self) -> None:
+        if self.rank_templates is not None:
+            self.rank_templates.close()
         for source in (self._warm, self._clean):
             if source is not None:
                 source.server.close()
         self._warm = self._clean = None
-
-    def _args(self) -> list[str]:
-        """Return pytest's arguments for a rank, with the world sizes that name the tests."""
-        sizes = ",".join(map(str, self._config.stash[OPTIONS].world_sizes))
-        limit = self._config.stash[OPTIONS].max_world_size
-        given = map(os.fspath, self._config.invocation_params.args)
-        return [f"--ddp-world-size={sizes}", f"--ddp-max-world-size={limit}", *given]
 
     def _fork_template(self, prepare: Callable[[], None], become_rank: Callable[[], object]) -> str:
         """Fork it and try it out. Return what is wrong with it, if anything."""

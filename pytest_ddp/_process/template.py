@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import gc
-import os
 import select
 import signal
 import sys
@@ -12,6 +11,7 @@ from collections.abc import Callable, Collection
 from unittest.mock import patch
 
 from pytest_ddp._common import linux
+from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat.stdlib import users_threads
 
 _PROBE_TIMEOUT = 10.0

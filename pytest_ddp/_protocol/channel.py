@@ -1,13 +1,12 @@
 """Messages, and file descriptors, over a stream socket."""
 
 import contextlib
-import os
 import select
-import socket
 import struct
 from collections import deque
 from collections.abc import Sequence
 
+from pytest_ddp._common.unpatched import os, socket
 from pytest_ddp._protocol.encoding import Message, decode, encode
 
 _SIZES = struct.Struct("!QQ")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from pytest_ddp._protocol.encoding import Message
+from pytest_ddp._protocol.requests import Recollect
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,15 @@ class Signal(Message):
     number: int
     #: Send it only if the child is still there after this many seconds.
     after: float = 0.0
+
+
+@dataclass(frozen=True)
+class BeTemplate(Message):
+    """The first message to a child that is to collect, and then be a fork server itself."""
+
+    recollect: Recollect
+    #: Whether its forks must be able to use CUDA.
+    cuda: bool
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,8 @@ class RankOutcome(Message):
     sections: list[list[str]] = field(default_factory=list)
     properties: list[list[Any]] = field(default_factory=list)
     warnings: list[RankWarning] = field(default_factory=list)
+    #: After the setup in a rank that collected for itself, a description of each parameter.
+    parameters: dict[str, str] = field(default_factory=dict)
     #: The request that it answers.
     request_id: int | None = None
     payload: bytes = b""

@@ -19,6 +19,17 @@ class Request(Message):
 
 
 @dataclass(frozen=True)
+class CollectionStart(Message):
+    """How things stood for the controller's collection, if that has read a launcher's variable."""
+
+    #: The variables that it changed, perhaps by what it read, with their earlier values.
+    variables: dict[str, str | None]
+    seeds: dict[str, Any]
+    #: What it found, as `tests_by_function` lists it.
+    tests: dict[str, list[str]]
+
+
+@dataclass(frozen=True)
 class Recollect(Message):
     """What a new interpreter needs to collect the controller's tests."""
 
@@ -26,6 +37,9 @@ class Recollect(Message):
     #: The test files worth importing, as `file_key` names them.
     files: list[str]
     workerinput: dict[str, Any] | None
+    #: Values for `config.option` that the arguments do not decide.
+    options: dict[str, Any]
+    start: CollectionStart | None = None
 
 
 @dataclass(frozen=True)
@@ -64,7 +78,8 @@ class Setup(Request):
 class RunBody(Request):
     """Run the body of the test that was set up."""
 
-    check_sync: bool = False
+    #: As `Settings.sync_check` gives it.
+    check_sync: str = ""
 
 
 @dataclass(frozen=True)
@@ -83,7 +98,7 @@ class RunFunction(Request):
     environ: dict[str, str]
     cwd: str
     sys_path: list[str]
-    check_sync: bool
+    check_sync: str
     payload: bytes = b""
 
 
@@ -113,7 +128,10 @@ class Resume(Request):
 
 @dataclass(frozen=True)
 class Exit(Request):
-    """End the process. This one has no answer."""
+    """End the process."""
+
+    #: The rank's tests were sound, so it looks for errors that they left behind, and answers.
+    is_judged: bool = False
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ They have no names, so that nothing is left on disk whoever dies.
 """
 
 import fcntl
-import os
 import signal
 import tempfile
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytest_ddp._common import linux
+from pytest_ddp._common.unpatched import os
 
 _CHUNK = 1 << 20
 # Real-time signals where there are any: training code uses SIGUSR1 and SIGUSR2.

@@ -1,13 +1,10 @@
 """Merging the ranks' outcomes into one verdict."""
 
-import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from pytest_ddp._common.text import first_line, group_ranks, name_ranks
+from pytest_ddp._common.text import first_line, group_ranks, name_ranks, without_addresses
 from pytest_ddp._protocol.replies import RankOutcome, Status, XfailMark
-
-_ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 
 
 @dataclass(frozen=True)
@@ -55,13 +52,13 @@ def merge(
     mark = next((o.xfail for o in outcomes if o.xfail), None)
     failed = sorted((o for o in outcomes if o.status == "failed"), key=lambda o: o.at)
     blamed = [o for o in failed if not o.peer_lost] or ([] if disconnected else failed)
+    covers_diagnosis = mark_of_all_ranks(outcomes) is not None
     if diagnosis is not None:
         blamed = [o for o in failed if not o.peer_lost and not _is_abort(o)]
         outcomes = [o for o in outcomes if o.status != "stopped"]  # The table shows them.
     if blamed or diagnosis:
         causes = [Cause([diagnosis.rank], diagnosis)] if diagnosis else []
-        expected = not diagnosis and all(o.expected for o in blamed)
-        covered = mark is not None and (expected or not mark.selective)
+        covered = all(o.expected for o in blamed) and (not diagnosis or covers_diagnosis)
         others = [o for o in outcomes if all(o is not b for b in blamed)]
         timed_out = any(o.origin == "timeout" for o in blamed)
         notes = _notes(others, mention_passed=timed_out)
@@ -75,11 +72,21 @@ def merge(
     return Verdict("passed", xfail=mark)
 
 
-def is_decisive(outcome: RankOutcome, *, disconnected: bool) -> bool:
-    """Say whether this outcome settles the verdict, whatever the other ranks go on to do."""
+def mark_of_all_ranks(outcomes: Sequence[RankOutcome]) -> XfailMark | None:
+    """Return the xfail marker, if every rank has one that expects any failure at all."""
+    if outcomes and all(o.xfail is not None and not o.xfail.selective for o in outcomes):
+        return outcomes[0].xfail
+    return None
+
+
+def is_decisive(outcome: RankOutcome, *, disconnected: bool, all_may_fail: bool = False) -> bool:
+    """Say whether this outcome settles the verdict, whatever the other ranks go on to do.
+
+    An expected failure does only if `all_may_fail`: otherwise an unexpected one could follow.
+    """
     if outcome.status != "failed" or (outcome.peer_lost and disconnected):
         return False
-    return not (outcome.expected and outcome.xfail is not None and outcome.xfail.selective)
+    return all_may_fail or not outcome.expected
 
 
 def _is_abort(outcome: RankOutcome) -> bool:
@@ -89,7 +96,7 @@ def _is_abort(outcome: RankOutcome) -> bool:
 def _failure_key(outcome: RankOutcome) -> Hashable:
     """Return what two failures must share to be reported as one."""
     stack = outcome.details if outcome.fatal else ""
-    return _ADDRESS.sub("", outcome.summary), outcome.path, outcome.line, str(stack)
+    return without_addresses(outcome.summary), outcome.path, outcome.line, str(stack)
 
 
 def _fold_alike(

@@ -1,11 +1,13 @@
 """What surrounds the user's code in a rank: a test's body, an example, or a driven function."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import TypeVar
 
 import torch
 
+from pytest_ddp._compat import notices
+from pytest_ddp._config.settings import Settings
 from pytest_ddp._rank import gpu
 
 T = TypeVar("T")
@@ -13,13 +15,29 @@ T = TypeVar("T")
 SET_ASIDE = object()
 
 
-def run_body(action: Callable[[], T], device: torch.device, *, check_sync: bool) -> T:
+def run_body(action: Callable[[], T], device: torch.device, *, check_sync: str) -> T:
     """Run the user's code under the checks that it asked for, and wait for its GPU."""
     __tracebackhide__ = True
     if check_sync:
         from pytest_ddp.checks.monitor import watching_replicas
-    with watching_replicas() if check_sync else nullcontext(lambda: None) as call_off:
+    by_marker = check_sync == "marker"
+    with (
+        watching_replicas(by_marker=by_marker)
+        if check_sync
+        else nullcontext(lambda: None) as call_off
+    ):
         if (result := action()) is SET_ASIDE:
             call_off()
     gpu.finish_work(device)
     return result
+
+
+def following_fixtures(settings: Settings | None) -> AbstractContextManager[object]:
+    """Let `check_sync` see the models that a test's fixtures wrap."""
+    stack = ExitStack()
+    if settings is not None and settings.check_sync:
+        from pytest_ddp.checks.replicas import ddp_models
+
+        with suppress(*notices.MOVED):  # The check reports that itself.
+            stack.enter_context(ddp_models.following_fixtures())
+    return stack

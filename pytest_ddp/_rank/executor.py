@@ -1,7 +1,5 @@
 """Running the functions that a test sends through `ddp_group`."""
 
-import os
-import pickle
 import sys
 import traceback
 import warnings
@@ -11,9 +9,11 @@ from dataclasses import replace
 import pytest
 
 from pytest_ddp._analyze.hints import hint_for
+from pytest_ddp._common import cautions
 from pytest_ddp._common.environment import WANDB_ROOT, rank_environ, replace_environ
 from pytest_ddp._common.errors import summarize, users_line
 from pytest_ddp._common.stacks import is_harness
+from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat.coverage import RankCoverage
 from pytest_ddp._process.fork_server import OWNER_VARIABLE
 from pytest_ddp._protocol import pickling
@@ -55,7 +55,8 @@ class Executor:
         self._follow_driver(request)
         if self._coverage is not None:
             self._coverage.enter(request.test, "call")
-        with warnings.catch_warnings(record=True) as caught:
+        # The driving test decides what a warning means, by its own filters.
+        with warnings.catch_warnings(record=True) as caught, cautions.strictness(False):
             warnings.simplefilter("default")
             try:
                 payload = self._link.run(lambda: self._call(request))
@@ -129,7 +130,7 @@ class Executor:
 
 def _call(payload: bytes) -> bytes:
     """Call a pickled function, and return its pickled result."""
-    function, args, kwargs = pickle.loads(payload)
+    function, args, kwargs = pickling.loads_in_rank(payload)
     result = function(*args, **kwargs)
     try:
         pickled: bytes = pickling.dumps(result)

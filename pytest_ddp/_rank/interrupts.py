@@ -1,6 +1,5 @@
 """The thread that lets the controller reach a rank whose main thread is busy or blocked."""
 
-import os
 import signal
 import sys
 import threading
@@ -9,6 +8,7 @@ from contextlib import contextmanager
 from typing import NoReturn, TypeVar
 
 from pytest_ddp._common.stacks import short_place
+from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat.stdlib import thread_frames
 from pytest_ddp._observe.callers import site_of
 from pytest_ddp._protocol.channel import Channel

@@ -4,9 +4,10 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from time import time
 from typing import TypeVar
 
+from pytest_ddp._common import cautions
+from pytest_ddp._common.unpatched import time
 from pytest_ddp._compat import notices
 from pytest_ddp._observe.observer import Observer
 from pytest_ddp._protocol.channel import Channel
@@ -59,7 +60,7 @@ class Link:
             self.tell(Failing())
             raise
         finally:
-            self.ended_at = time()
+            self.ended_at = time.time()
 
     def interrupted(self) -> RankOutcome | None:
         """Return the outcome of this step if the controller cut it short."""
@@ -74,7 +75,11 @@ class Link:
             self._observer.end_step()
         warnings = outcome.warnings
         if not isinstance(self._request, Join):  # No test would show the warnings of a `Join`.
-            warnings = [*warnings, *map(outcomes.notice, notices.take())]
+            texts = notices.take()
+            if texts and cautions.is_strict() and outcome.status == "passed":
+                summary = f"--ddp-strict: {texts.pop(0)}"
+                outcome = replace(outcome, status="failed", summary=summary, fatal=True)
+            warnings = [*warnings, *map(outcomes.notice, texts)]
         self.tell(replace(outcome, request_id=self._request.id, warnings=warnings))
 
     def tell(self, message: Message) -> None:

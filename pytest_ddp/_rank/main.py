@@ -1,146 +1,154 @@
-"""The two ways into a rank: a fork of the template, or a new interpreter that collects again."""
+"""The ways into a rank: a fork of a template, or a process that collects again."""
 
+import atexit
 import importlib
-import os
-from collections.abc import Generator
-from pathlib import Path
-from time import time
-from typing import NoReturn
+import threading
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import TYPE_CHECKING, NoReturn
 
 import pytest
 
-from pytest_ddp._compat import coverage, stdlib
-from pytest_ddp._config.keys import IS_RANK
-from pytest_ddp._process.fork_server import FDS_VARIABLE
+from pytest_ddp._common.environment import changes_since, update_environ
+from pytest_ddp._common.unpatched import os, time
+from pytest_ddp._compat import coverage, exiting, notices
+from pytest_ddp._process import template
+from pytest_ddp._process.fork_server import FDS_VARIABLE, ForkServer
 from pytest_ddp._protocol.channel import Channel
+from pytest_ddp._protocol.processes import BeTemplate, ForkServerReady
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import Join
 from pytest_ddp._protocol.streams import RankFds
 from pytest_ddp._rank import takeover
+from pytest_ddp._rank.collected import CollectedTests
+from pytest_ddp._rank.recollection import collect_again
 
-_ITEMS = pytest.StashKey[dict[str, pytest.Item]]()
+if TYPE_CHECKING:
+    from pytest_ddp._rank.worker import Worker
 
-#: Options that would make a spawned rank write the controller's files, or leave tests out.
-_OVERRIDES = {
-    "numprocesses": 0, "dist": "no", "distload": False, "tx": [], "looponfail": False,
-    "xmlpath": None, "report_log": None, "htmlpath": None, "pastebin": None, "debug": None,
-    "log_file_mode": "a", "cacheclear": False, "lf": False, "stepwise": False,
-    "stepwise_skip": False, "stepwise_reset": False, "usepdb": False, "trace": False,
-    "maxfail": 0,
-}  # fmt: skip
+_TESTS = pytest.StashKey[CollectedTests]()
 
 
-class _NewRank:
-    """A process that has just become a rank, with its descriptors and its `Join`."""
-
-    def __init__(self) -> None:
-        self.fds = RankFds(*map(int, os.environ.pop(FDS_VARIABLE).split()))
-        for fd in self.fds:
-            os.set_inheritable(fd, False)
-        self._out, self._err = os.dup(1), os.dup(2)
-        takeover.enable_stack_dumps(self.fds)
-        self.channel = Channel.from_fd(self.fds.requests)
-        join = self.channel.receive()
-        if not isinstance(join, Join):
-            os._exit(1)
-        self.join = join
-
-    def work(self, config: pytest.Config, items: dict[str, pytest.Item]) -> NoReturn:
-        """Take over the output of this copy of pytest, and answer requests until told to exit."""
-        from pytest_ddp._rank import worker
-
-        takeover.redirect(config, self.fds, self._out, self._err)
-        worker.work(config, items, self.join, self.channel, self.fds)
-
-
-def prepare_template(session: pytest.Session) -> None:
-    """Do once, in the template, what each forked rank would otherwise repeat."""
+def prepare_template(session: pytest.Session, tests: CollectedTests | None = None) -> None:
+    """Do once, in a template, what each forked rank would otherwise repeat."""
     from pytest_ddp._observe.observer import prepare_for_forks
-    from pytest_ddp._rank import worker
 
+    importlib.import_module("pytest_ddp._rank.worker")
     prepare_for_forks()
     takeover.silence_reporting(session.config)
-    session.config.stash[_ITEMS] = worker.index(session.items)
+    session.config.stash[_TESTS] = tests or CollectedTests(session.items)
     if any("wandb_server" in getattr(item, "fixturenames", ()) for item in session.items):
         importlib.import_module("wandb")
 
 
 def run_forked(session: pytest.Session) -> NoReturn:
-    """Be a rank in a fork of the template."""
-    stdlib.forget_exit_handlers()
-    _NewRank().work(session.config, session.config.stash[_ITEMS])
-
-
-class _Recollection:
-    """A plugin that steers a spawned rank's pytest through collection, then takes over."""
-
-    def __init__(self, new_rank: _NewRank) -> None:
-        assert new_rank.join.recollect is not None
-        self._new_rank = new_rank
-        self._request = new_rank.join.recollect
-        self._files: set[Path] = set()
-        self._folders: set[Path] = set()
-        self._items: list[pytest.Item] = []
-        self._errors: list[str] = []
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
-        # pytest-cov starts here, and would erase the data that other ranks have written.
-        early_config.known_args_namespace.cov_source = []
-        early_config.stash[IS_RANK] = True
-        return (yield)
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
-        vars(config.option).update({k: v for k, v in _OVERRIDES.items() if k in config.option})
-        return (yield)
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection(self, session: pytest.Session) -> None:
-        self._files = {session.config.rootpath / file for file in self._request.files}
-        self._folders = {folder for file in self._files for folder in file.parents}
-        if self._request.workerinput is not None:
-            vars(session.config).update(workerinput=self._request.workerinput, workeroutput={})
-
-    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
-        wanted = collection_path in self._files or collection_path in self._folders
-        return None if wanted or collection_path.name == "__init__.py" else True
-
-    def pytest_itemcollected(self, item: pytest.Item) -> None:
-        self._items.append(item)
-
-    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.failed:
-            self._errors.append(report.longreprtext)
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
-        """Be a rank, in place of running the tests."""
-        from pytest_ddp._rank import worker
-
-        missing = self._files - {item.path for item in self._items}
-        if self._errors and missing:
-            self.give_up("could not collect the tests again", "\n".join(self._errors))
-        takeover.silence_reporting(session.config)
-        self._new_rank.work(session.config, worker.index([*self._items, *session.items]))
-
-    def give_up(self, summary: str, details: str = "") -> NoReturn:
-        """Tell the controller why this process cannot be a rank, and exit."""
-        rank = self._new_rank.join.rank
-        self._new_rank.channel.send(
-            RankOutcome(rank, "failed", summary, details=details, at=time(), fatal=True)
-        )
-        os._exit(1)
+    """Be a rank in a fork of a template."""
+    exiting.forget_inherited()
+    fds, channel = _descriptors()
+    _NewRank(fds, channel, channel.receive()).work(session, session.config.stash[_TESTS])
 
 
 def main() -> NoReturn:
-    """Be a rank that collects again."""
-    stdlib.forget_exit_handlers()
+    """Collect again, and then be a rank or the template of one."""
+    exiting.forget_inherited()
     coverage.stop_inherited()
-    new_rank = _NewRank()
-    recollection = _Recollection(new_rank)
-    assert new_rank.join.recollect is not None
-    # Pytest's header and its count of tests are of no use in a test's captured output.
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    code = pytest.main(new_rank.join.recollect.args, plugins=[recollection])
-    recollection.give_up(f"pytest ended with exit code {int(code)} before it ran a test")
+    fds, channel = _descriptors()
+    request = channel.receive()
+    if isinstance(request, BeTemplate):
+        _RankTemplate(channel, request).run()
+    new_rank = _NewRank(fds, channel, request)
+    recollect = new_rank.join.recollect
+    assert recollect is not None
+    if recollect.start is not None:  # Code that reads its rank on import may also connect then.
+        new_rank.worker()
+
+    def take_over(session: pytest.Session, tests: CollectedTests) -> NoReturn:
+        takeover.silence_reporting(session.config)
+        new_rank.work(session, tests)
+
+    problem = collect_again(recollect, take_over)
+    channel.send(RankOutcome(new_rank.join.rank, "failed", problem, at=time.time(), fatal=True))
+    os._exit(1)
+
+
+def _descriptors() -> tuple[list[int], Channel]:
+    """Return the descriptors that this process was started with, and the first as a channel."""
+    fds = list(map(int, os.environ.pop(FDS_VARIABLE).split()))
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    return fds, Channel.from_fd(fds[0])
+
+
+class _NewRank:
+    """A process that has just become a rank, with its descriptors and its `Join`."""
+
+    def __init__(self, fds: list[int], channel: Channel, join: object) -> None:
+        if not isinstance(join, Join):
+            os._exit(1)
+        self.join, self._fds, self._channel = join, RankFds(*fds), channel
+        self._out, self._err = os.dup(1), os.dup(2)
+        self._worker: Worker | None = None
+        takeover.enable_stack_dumps(self._fds)
+
+    def worker(self) -> "Worker":
+        """Return the worker, which observes the process from the moment that it is made."""
+        from pytest_ddp._rank.worker import Worker
+
+        self._worker = self._worker or Worker(self.join, self._channel, self._fds)
+        return self._worker
+
+    def work(self, session: pytest.Session, tests: CollectedTests) -> NoReturn:
+        """Take over the output of this copy of pytest, and answer requests until told to exit."""
+        from pytest_ddp._rank.worker import run_and_exit
+
+        takeover.redirect(session.config, self._fds, self._out, self._err)
+        run_and_exit(
+            lambda: self.worker().work(session.config, tests), self.join.rank, self._channel
+        )
+
+
+class _RankTemplate:
+    """A process that collects with one rank's variables, and then serves forks of itself."""
+
+    def __init__(self, channel: Channel, request: BeTemplate) -> None:
+        self._channel, self._request = channel, request
+        self._environ, self._threads = dict(os.environ), threading.enumerate()
+        self._is_collecting = True
+
+    def run(self) -> NoReturn:
+        from pytest_ddp._compat.torch import groups
+
+        # A connection cannot be shared by forks, and torch's own would listen on every interface.
+        with suppress(*notices.MOVED):
+            groups.around_group_creation(lambda new: self._refuse_to_connect())
+            groups.serve_rendezvous(int(os.environ["MASTER_PORT"]), self._refuse_to_connect)  # type: ignore[arg-type]
+        self._give_up(collect_again(self._request.recollect, self._serve))
+
+    def _refuse_to_connect(self) -> AbstractContextManager[None]:
+        if self._is_collecting:
+            self._give_up("collection makes a process group")
+        return nullcontext()
+
+    def _give_up(self, problem: str) -> NoReturn:
+        self._channel.send(ForkServerReady(problem))
+        exiting.clean_up()
+        os._exit(0)
+
+    def _serve(self, session: pytest.Session, tests: CollectedTests) -> NoReturn:
+        self._is_collecting = False
+        set_by_collection = changes_since(self._environ, to=os.environ)
+        # The objects are listed now, because the template is about to hide them from `gc`.
+        atexit.register(exiting.finalize, exiting.objects_with_finalizers())
+
+        def become_rank() -> NoReturn:
+            update_environ(set_by_collection)
+            run_forked(session)
+
+        def prepare() -> str:
+            template.stop_openmp_threads()
+            return (
+                template.lost_threads(self._threads)
+                or template.warm_up(lambda: prepare_template(session, tests))
+                or template.probe_fork(cuda=self._request.cuda)
+            )
+
+        ForkServer(self._channel, os.getppid(), become_rank).serve("", prepare)

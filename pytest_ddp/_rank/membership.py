@@ -60,7 +60,7 @@ class Membership:
         """Bind the rank to its device, and make the default group unless the test will."""
         join, device = self._join, self.context.device
         gpu.bind(device)
-        if join.init:
+        if join.init and not dist.is_initialized():  # The user's code may make it on import.
             dist.init_process_group(
                 join.backend,
                 store=self._next_store(),

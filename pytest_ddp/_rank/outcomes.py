@@ -1,21 +1,20 @@
 """Describing how a step ended, as data for the controller."""
 
 import re
+import traceback
 import warnings
 from dataclasses import replace
-from time import time
 
 import pytest
 
 from pytest_ddp._analyze.hints import hint_for
 from pytest_ddp._common.errors import ReplicasDiffer, summarize, text_of, users_line
+from pytest_ddp._common.unpatched import time
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._protocol.replies import RankOutcome, RankWarning, XfailMark
 
-_LOST_PEER = re.compile(
-    r"gloo.*(closed by peer|reset by peer|Broken pipe|Socket (unexpectedly )?closed|pair closure)"
-    r"|ncclRemoteError",
-    re.DOTALL,
+_GLOO_LOST_PEER = re.compile(
+    "closed by peer|reset by peer|Broken pipe|Socket (unexpectedly )?closed|pair closure"
 )
 _UNITTEST_MARK = XfailMark("unittest.expectedFailure", strict=True)
 
@@ -25,10 +24,14 @@ def is_peer_loss(error: BaseException | None) -> bool:
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
-        if not isinstance(error, AssertionError) and _LOST_PEER.search(text_of(error)):
+        if not isinstance(error, AssertionError) and _tells_of_lost_peer(text_of(error)):
             return True
         error = error.__cause__ or error.__context__
     return False
+
+
+def _tells_of_lost_peer(text: str) -> bool:
+    return "ncclRemoteError" in text or bool(_GLOO_LOST_PEER.search(text.partition("gloo")[2]))
 
 
 def stopped(rank: int, place: str) -> RankOutcome:
@@ -37,7 +40,13 @@ def stopped(rank: int, place: str) -> RankOutcome:
 
 
 def from_report(
-    rank: int, item: pytest.Item, report: pytest.TestReport, error: BaseException | None, at: float
+    rank: int,
+    item: pytest.Item,
+    report: pytest.TestReport,
+    error: BaseException | None,
+    at: float,
+    *,
+    is_example: bool = False,
 ) -> RankOutcome:
     """Turn pytest's report into an outcome.
 
@@ -46,11 +55,18 @@ def from_report(
     mark = compat.xfail_mark(item)
     if report.when == "call" and _expects_failure(item):
         if isinstance(error, pytest.xfail.Exception):
-            return RankOutcome(rank, "failed", "failed as expected", xfail=_UNITTEST_MARK)
-        if text_of(error).startswith("Unexpected success"):
+            return RankOutcome(
+                rank, "failed", "failed as expected", xfail=_UNITTEST_MARK, expected=True
+            )
+        if isinstance(error, pytest.fail.Exception) and text_of(error) == "Unexpected success":
             return RankOutcome(rank, "passed", xfail=_UNITTEST_MARK)
-        mark = _UNITTEST_MARK if report.failed else mark  # An example of a property.
-    if report.passed or str(report.longrepr).startswith("[XPASS(strict)]"):
+        if report.failed and is_example:
+            return replace(
+                _failure(rank, report, error), at=at, xfail=_UNITTEST_MARK, expected=True
+            )
+    if report.passed or (error is None and str(report.longrepr).startswith("[XPASS(strict)]")):
+        # A fixture may have added a marker, which pytest itself looks for only later.
+        mark = mark or (compat.pending_xfail_mark(item) if report.when == "setup" else None)
         return RankOutcome(rank, "passed", xfail=mark)
     if isinstance(error, pytest.xfail.Exception):
         return RankOutcome(rank, "xfailed", error.msg or "")
@@ -59,6 +75,17 @@ def from_report(
         return RankOutcome(rank, "skipped", reason.removeprefix("Skipped: "), path, line)
     failure = finding(rank, error) or _failure(rank, report, error)
     return replace(failure, at=at, xfail=mark, expected=report.skipped)
+
+
+def from_error(rank: int, error: BaseException) -> RankOutcome:
+    """Describe an error that was raised outside any test."""
+    path, line = users_line(error.__cause__) or ("", 0)
+    described = traceback.TracebackException.from_exception(error)
+    described.stack.clear()
+    details = "".join(described.format())
+    return RankOutcome(
+        rank, "failed", summarize(error), path, line, details=details, at=time.time()
+    )
 
 
 def finding(rank: int, error: BaseException | None) -> RankOutcome | None:
@@ -88,7 +115,7 @@ def _failure(rank: int, report: pytest.TestReport, error: BaseException | None) 
         exception_name=type(error).__name__,
         origin="exit" if isinstance(error, pytest.exit.Exception) else "",
         hint=hint_for(error),
-        at=time(),
+        at=time.time(),
         peer_lost=is_peer_loss(error),
     )
 

@@ -1,37 +1,32 @@
 """Running a test inside a rank, a phase at a time, with pytest's real hooks."""
 
-import re
 import sys
 import warnings
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from time import time
 from typing import Any
 
 import pytest
 
 from pytest_ddp._common.environment import with_port
+from pytest_ddp._common.unpatched import time
+from pytest_ddp._compat import notices, plugins
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._compat.coverage import RankCoverage
-from pytest_ddp._config.keys import CURRENT_ITEM, SHARED_TMP, WANDB_URL
+from pytest_ddp._config.keys import CURRENT_ITEM, SETTINGS, SHARED_TMP, WANDB_URL
 from pytest_ddp._observe.observer import Observer
 from pytest_ddp._protocol.replies import Phase, RankOutcome, RankWarning, Subtest
 from pytest_ddp._protocol.requests import Resume, RunBody, Setup, Teardown
 from pytest_ddp._rank import outcomes
-from pytest_ddp._rank.body import run_body
+from pytest_ddp._rank.body import following_fixtures, run_body
+from pytest_ddp._rank.collected import CollectedTests
 from pytest_ddp._rank.isolation import Isolation
 from pytest_ddp._rank.link import Link
 from pytest_ddp._rank.membership import Membership
 
-#: torch logs a failed collective as well as raising for it.
-_TORCH_ECHO = re.compile(r"^.*c10d_logger\.py.*\n?", re.MULTILINE)
-_NOT_COLLECTED = (
-    "a spawned rank collected the tests again and did not find this one. Test ids must be the "
-    "same in every process: give parameters that are random, or come from a set, fixed ids"
-)
 _UNKNOWN_HYPOTHESIS = (
     "@given cannot run on ranks with this release of Hypothesis, which has no {}; "
     "upgrade pytest-ddp, or drive the ranks through ddp_group"
@@ -43,14 +38,14 @@ class Runner(compat.HooksOnly):
 
     def __init__(
         self,
-        items: Mapping[str, pytest.Item],
+        tests: CollectedTests,
         link: Link,
         membership: Membership,
         observer: Observer | None,
         coverage: RankCoverage | None,
         relay_port: int,
     ) -> None:
-        self._items = items
+        self._tests = tests
         self._link = link
         self._membership = membership
         self._coverage = coverage
@@ -65,17 +60,20 @@ class Runner(compat.HooksOnly):
 
     def run_test(self, request: Setup) -> None:
         """Run one test, from this request up to and including its teardown."""
-        item = self._items.get(request.test)
+        item = self._tests.get(request.test)
         if item is None:
-            self._link.answer(RankOutcome(self._link.rank, "failed", _NOT_COLLECTED, fatal=True))
+            self._link.answer(self._tests.explain_missing(self._link.rank, request.test))
             return
+        if warning := self._tests.take_warning(request.test):
+            notices.add(warning)
         self._item = item.config.stash[CURRENT_ITEM] = item
         item.stash[SHARED_TMP] = Path(request.shared_tmp) if request.shared_tmp else None
         item.stash[WANDB_URL] = with_port(request.wandb_url, self._relay_port)
         self._failed_subtests, self._properties_sent = [], 0
         compat.prepare_item(item)
         self.isolation.generators.seed(item.nodeid)
-        item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+        with following_fixtures(item.stash.get(SETTINGS, None)):
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         compat.release_item(item)
         item.stash[SHARED_TMP] = None  # Ranks keep every item, and a path takes half a kilobyte.
         # Only now, because pytest reports warnings when the protocol has returned.
@@ -91,11 +89,21 @@ class Runner(compat.HooksOnly):
         outcome = self._phase(item, "teardown", lambda: compat.tear_down_to(item.session, kept))
         self._finish(replace(outcome, health=self._membership.health(scope_ended=True)))
 
+    def report_late_errors(self, config: pytest.Config) -> None:
+        """Answer an `Exit` with what pytest reports as it ends: errors in garbage and threads."""
+        outcome = RankOutcome(self._link.rank, "passed")
+        try:
+            compat.raise_late_errors(config)
+        except Exception as error:
+            outcome = outcomes.from_error(self._link.rank, error)
+        self._finish(outcome)
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
         """Run each phase when the controller asks for it."""
         hook = item.ihook
-        self._link.answer(self._phase(item, "setup", lambda: hook.pytest_runtest_setup(item=item)))
+        outcome = self._phase(item, "setup", lambda: hook.pytest_runtest_setup(item=item))
+        self._link.answer(replace(outcome, parameters=self._tests.describe_parameters(item)))
         request = self._link.next_request()
         if isinstance(request, RunBody):
             self.isolation.enter_function_scope(item)
@@ -105,10 +113,16 @@ class Runner(compat.HooksOnly):
             self._link.answer(RankOutcome(self._link.rank, "passed"))
             request = self._link.next_request()
         teardown = request if isinstance(request, Teardown) else Teardown(0)
-        following = self._items.get(teardown.next_test or "") or self._kept_node(item, teardown)
-        outcome = self._phase(
-            item, "teardown", lambda: hook.pytest_runtest_teardown(item=item, nextitem=following)
-        )
+        following = self._tests.get(teardown.next_test) or self._kept_node(item, teardown)
+
+        def tear_down() -> None:
+            __tracebackhide__ = True
+            try:
+                hook.pytest_runtest_teardown(item=item, nextitem=following)
+            finally:
+                plugins.end_test_in_rank(item.config)
+
+        outcome = self._phase(item, "teardown", tear_down)
         scope_ended = teardown.keep < len(item.listchain()) - 1
         self._last_outcome = replace(
             outcome, health=self._membership.health(scope_ended=scope_ended)
@@ -128,7 +142,7 @@ class Runner(compat.HooksOnly):
         if context is None or self._item is None or self._link.interrupted():
             return
         outcome = outcomes.from_report(
-            self._link.rank, self._item, report, self._last_error, time()
+            self._link.rank, self._item, report, self._last_error, time.time()
         )
         if outcome.status == "failed" and not outcome.expected:
             self._failed_subtests.append(outcome)
@@ -145,7 +159,7 @@ class Runner(compat.HooksOnly):
 
         def run_as_call(action: Callable[[], object]) -> RankOutcome:
             body = partial(run_body, action, device, check_sync=request.check_sync)
-            return self._phase(item, "call", body)
+            return self._phase(item, "call", body, is_example=action is not call)
 
         def call() -> None:
             __tracebackhide__ = True
@@ -173,7 +187,14 @@ class Runner(compat.HooksOnly):
             pytest.fail(_UNKNOWN_HYPOTHESIS.format(", ".join(missing)), pytrace=False)
         return nullcontext()
 
-    def _phase(self, item: pytest.Item, when: Phase, action: Callable[[], object]) -> RankOutcome:
+    def _phase(
+        self,
+        item: pytest.Item,
+        when: Phase,
+        action: Callable[[], object],
+        *,
+        is_example: bool = False,
+    ) -> RankOutcome:
         """Run `action` as a phase of the test, and describe it by pytest's own report."""
         if self._coverage is not None:
             self._coverage.enter(item.nodeid, when)
@@ -184,12 +205,19 @@ class Runner(compat.HooksOnly):
         if outcome is None:
             report = item.ihook.pytest_runtest_makereport(item=item, call=call)
             outcome = outcomes.from_report(
-                self._link.rank, item, report, self._last_error, self._link.ended_at
+                self._link.rank,
+                item,
+                report,
+                self._last_error,
+                self._link.ended_at,
+                is_example=is_example,
             )
+        else:
+            outcome = replace(outcome, xfail=compat.xfail_mark(item))
         self._last_error = None
         sections = compat.take_sections(item)
         if outcome.peer_lost or outcome.status == "stopped":
-            sections = [[key, _TORCH_ECHO.sub("", text)] for key, text in sections]
+            sections = [[key, _without_torchs_echo(text)] for key, text in sections]
         properties = [list(pair) for pair in item.user_properties[self._properties_sent :]]
         self._properties_sent = len(item.user_properties)
         if sections or properties:
@@ -217,3 +245,8 @@ class Runner(compat.HooksOnly):
         """Answer a teardown, with the warnings that the whole test has issued."""
         found, self._warnings = self._warnings, []
         self._link.answer(replace(outcome, warnings=found) if found else outcome)
+
+
+def _without_torchs_echo(text: str) -> str:
+    """Drop the lines in which torch logs a failed collective, as well as raising for it."""
+    return "".join(line for line in text.splitlines(True) if "c10d_logger.py" not in line)

@@ -5,12 +5,11 @@ at both ends raise within milliseconds, after which fixtures can still be torn d
 """
 
 import contextlib
-import os
-import socket
 import stat
 from collections.abc import Iterator
 
 from pytest_ddp._common import linux
+from pytest_ddp._common.unpatched import os, socket
 
 
 class PeerSockets:

@@ -1,6 +1,5 @@
 """Process-wide state that one test must not hand to the next."""
 
-import os
 import random
 import zlib
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import torch
 
 from pytest_ddp._common.environment import replace_environ
 from pytest_ddp._common.random_state import RandomState
+from pytest_ddp._common.unpatched import os
 
 _CURRENT_TEST = "PYTEST_CURRENT_TEST"
 

@@ -1,7 +1,6 @@
 """Turning a whole pytest, forked or newly started, into a rank's quiet copy."""
 
 import faulthandler
-import os
 import pdb
 import sys
 from io import FileIO, TextIOWrapper
@@ -9,6 +8,7 @@ from typing import NoReturn
 
 import pytest
 
+from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import CONTROLLER_NAME
 from pytest_ddp._protocol.streams import STACK_SIGNAL, RankFds

@@ -1,25 +1,25 @@
 """A rank's life: join the group, answer the controller's requests, exit."""
 
-import os
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable
 from pathlib import Path
-from time import time
 from typing import NoReturn
 
 import pytest
 import torch
 
 from pytest_ddp._common.errors import summarize
+from pytest_ddp._common.unpatched import os, time
+from pytest_ddp._compat import exiting, plugins
 from pytest_ddp._compat import pytest as compat
-from pytest_ddp._compat import stdlib
 from pytest_ddp._compat.coverage import RankCoverage
-from pytest_ddp._config.keys import CONTEXT, item_key
+from pytest_ddp._config.keys import CONTEXT
 from pytest_ddp._observe.observer import Observer, stay_unobserved
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import Exit, Join, RunFunction, Setup, Teardown
 from pytest_ddp._protocol.streams import RankFds
+from pytest_ddp._rank.collected import CollectedTests
 from pytest_ddp._rank.executor import Executor
 from pytest_ddp._rank.interrupts import InterruptListener
 from pytest_ddp._rank.link import Link
@@ -27,51 +27,55 @@ from pytest_ddp._rank.membership import Membership
 from pytest_ddp._rank.runner import Runner
 from pytest_ddp.checks import single_rank_world
 
-
-def index(items: Iterable[pytest.Item]) -> dict[str, pytest.Item]:
-    """Map the key by which the controller names each test to the test."""
-    return {item_key(item): item for item in items}
+#: How long an exit waits for the threads and processes that sound tests have left running.
+_LEFTOVERS_TIMEOUT = 2.0
 
 
-def work(
-    config: pytest.Config, items: dict[str, pytest.Item], join: Join, channel: Channel, fds: RankFds
-) -> NoReturn:
-    """Be a rank until told to exit. It never returns to the pytest run in the frames below."""
+def run_and_exit(work: Callable[[], None], rank: int, channel: Channel) -> NoReturn:
+    """Do a rank's work and end the process, which must never return to the pytest run below."""
     code = 1
     try:
-        _work(config, items, join, channel, fds)
+        work()
         code = 0
     except BaseException as error:
-        summary = f"could not go on: {summarize(error)}"
-        details = traceback.format_exc()
+        summary, details = f"could not go on: {summarize(error)}", traceback.format_exc()
         channel.send(
-            RankOutcome(join.rank, "failed", summary, details=details, at=time(), fatal=True)
+            RankOutcome(rank, "failed", summary, details=details, at=time.time(), fatal=True)
         )
     finally:
         os._exit(code)
 
 
-def _work(
-    config: pytest.Config, items: dict[str, pytest.Item], join: Join, channel: Channel, fds: RankFds
-) -> None:
-    _adopt_settings(config, join)
-    observer = _start_observer(join, fds)
-    membership = Membership(join, observer)
-    config.stash[CONTEXT] = membership.context
-    single_rank_world.follow(membership.context)
-    interrupts = InterruptListener(Channel.from_fd(fds.interrupts), membership.sockets)
-    link = Link(join, channel, interrupts, observer)
-    membership.connect()
-    coverage = RankCoverage(join.coverage) if join.coverage else None
-    runner = Runner(items, link, membership, observer, coverage, join.relay_port)
-    executor = Executor(link, membership, join.variables, coverage)
-    config.pluginmanager.register(runner, "ddp-runner")
-    config.pluginmanager.register(runner.isolation, "ddp-isolation")
-    link.answer(RankOutcome(join.rank, "passed"))
-    _answer_requests(link, runner, executor)
-    if coverage is not None:
-        coverage.save()
-    stdlib.run_exit_handlers()
+class Worker:
+    """The parts of a rank. Those that need no pytest are made first, and can watch collection."""
+
+    def __init__(self, join: Join, channel: Channel, fds: RankFds) -> None:
+        self._join, self._channel, self._fds = join, channel, fds
+        self._observer = _start_observer(join, fds)
+        self._membership = Membership(join, self._observer)
+
+    def work(self, config: pytest.Config, tests: CollectedTests) -> None:
+        """Connect, answer requests until told to exit, and clean up as an interpreter would."""
+        join, observer, membership = self._join, self._observer, self._membership
+        _adopt_settings(config, join)
+        config.stash[CONTEXT] = membership.context
+        single_rank_world.follow(membership.context)
+        interrupts = InterruptListener(Channel.from_fd(self._fds.interrupts), membership.sockets)
+        link = Link(join, self._channel, interrupts, observer)
+        membership.connect()
+        coverage = RankCoverage(join.coverage) if join.coverage else None
+        runner = Runner(tests, link, membership, observer, coverage, join.relay_port)
+        executor = Executor(link, membership, join.variables, coverage)
+        config.pluginmanager.register(runner, "ddp-runner")
+        config.pluginmanager.register(runner.isolation, "ddp-isolation")
+        link.answer(RankOutcome(join.rank, "passed"))
+        request = _answer_requests(link, runner, executor)
+        exiting.await_leftovers(_LEFTOVERS_TIMEOUT if request.is_judged else 0.0)
+        if request.is_judged:
+            runner.report_late_errors(config)
+        if coverage is not None:
+            coverage.save()
+        exiting.clean_up()
 
 
 def _adopt_settings(config: pytest.Config, join: Join) -> None:
@@ -79,6 +83,7 @@ def _adopt_settings(config: pytest.Config, join: Join) -> None:
     os.environ.update(join.variables)  # Again, since a spawned rank's conftest may have set some.
     threads = os.environ.get("OMP_NUM_THREADS", "1")
     torch.set_num_threads(max(1, int(threads)) if threads.isdecimal() else 1)
+    plugins.adapt_to_rank(config, join.rank)
     if join.basetemp is not None:
         compat.set_basetemp(config, Path(join.basetemp))
 
@@ -92,7 +97,7 @@ def _start_observer(join: Join, fds: RankFds) -> Observer | None:
     return observer
 
 
-def _answer_requests(link: Link, runner: Runner, executor: Executor) -> None:
+def _answer_requests(link: Link, runner: Runner, executor: Executor) -> Exit:
     while not isinstance(request := link.next_request(), Exit):
         if isinstance(request, Setup):
             runner.run_test(request)
@@ -102,3 +107,4 @@ def _answer_requests(link: Link, runner: Runner, executor: Executor) -> None:
             executor.end_test()
         elif isinstance(request, Teardown):
             runner.tear_down_scopes(request)
+    return request

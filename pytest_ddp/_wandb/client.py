@@ -1,12 +1,12 @@
 """This module points the process's wandb client at the mock server, and at nothing else."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from pytest_ddp._common.environment import WANDB_ROOT, replace_environ, with_wandb_rank
+from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import wandb as compat
 from pytest_ddp._wandb.handle import send_command
 

@@ -4,13 +4,13 @@ It holds only a URL and does its work over HTTP, so it can be pickled and used i
 """
 
 import json
-import time
 from collections.abc import Callable
 from contextlib import closing
 from http.client import HTTPConnection
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from pytest_ddp._common.unpatched import time
 from pytest_ddp._compat import wandb as compat
 from pytest_ddp._config import settings
 from pytest_ddp._wandb.records import WandbRun, read_run, runs_table

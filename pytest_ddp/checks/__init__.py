@@ -20,8 +20,10 @@ if TYPE_CHECKING:
     )
     from pytest_ddp.checks.rank_resolution import assert_resolves_rank as assert_resolves_rank
     from pytest_ddp.checks.replicas.in_sync import assert_in_sync as assert_in_sync
+    from pytest_ddp.checks.support.failures import UncheckedWarning as UncheckedWarning
 
 _HOMES = {
+    "UncheckedWarning": "support.failures",
     "assert_gatherable": "gatherable",
     "assert_in_sync": "replicas.in_sync",
     "assert_matches_single_process": "gradients.single_process",

@@ -1,42 +1,48 @@
 """`check_sync` notices, in an unchanged test, that replicas differ after an optimizer step.
 
-No rank ever waits for another here, and no collective is added to the test's own. This module finds
-the models and hooks into every optimizer. The rest is in `checks.replicas`, in this order:
+No rank ever waits for another here, and no collective is added to the test's own. This module hooks
+into every optimizer. The rest is in `checks.replicas`, in this order:
 
-1. `recorder` keeps a history of digests for each replica, as the optimizer steps.
-2. `history_exchange` collects all ranks' histories on the rank whose test ends last.
-3. `compare_histories` finds where replicas diverged, and `divergence_report` words the error.
+1. `ddp_models` and `replica_finder` say which parameters have replicas, and on which ranks.
+2. `recorder` keeps a history of digests for each replica, as the optimizer steps.
+3. `history_exchange` collects all ranks' histories on the rank whose test ends last.
+4. `compare_histories` finds where replicas diverged, and `divergence_report` words the error.
 """
 
-import functools
 import inspect
-import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
+from pytest_ddp._common import cautions
 from pytest_ddp._common.errors import ReplicasDiffer
 from pytest_ddp._common.stacks import is_users
+from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import notices
-from pytest_ddp._compat.torch import replicas, world
+from pytest_ddp._compat.torch import world
 from pytest_ddp._compat.torch.groups import live_groups
+from pytest_ddp.checks.replicas import ddp_models
+from pytest_ddp.checks.replicas.ddp_models import DdpModel
 from pytest_ddp.checks.replicas.history_exchange import HistoryExchange
 from pytest_ddp.checks.replicas.recorder import StepRecorder, optimizer_parameters
+from pytest_ddp.checks.replicas.replica_finder import name_parameters, replicas_on_meshes
 from pytest_ddp.checks.support import tensors
-from pytest_ddp.checks.support.digests import digest_tensor
+from pytest_ddp.checks.support.parallelism import Parallelism
 
-_ddp_models: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
+_NOTHING_COMPARED = (
+    "check_sync compared nothing: no optimizer stepped a parameter that has a replica on another "
+    "rank, or that began equal there"
+)
 #: How many monitors have started during the life of each group. Its members count alike without
 #: communicating, so the count gives each monitor keys of its own in the group's store.
 _monitor_counts: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
@@ -45,82 +51,106 @@ _monitors: list["_ReplicaMonitor"] = []
 
 
 @contextmanager
-def watching_replicas() -> Iterator[Callable[[], None]]:
-    """Fail if DDP or FSDP2 replicas differ after an optimizer step. Every rank must enter it.
+def watching_replicas(*, by_marker: bool = False) -> Iterator[Callable[[], None]]:
+    """Fail if replicas differ after an optimizer step. Every rank must enter it.
 
-    It yields a function with which any one rank can cancel the check. When these blocks are nested,
-    as around a Hypothesis test and each of its examples, only the innermost records steps.
+    `by_marker` says that this very test asks for the check, and so must give it something to
+    compare. It yields a function with which any one rank can cancel the check. When these blocks
+    are nested, as around a Hypothesis test and its examples, only the innermost records steps.
     """
     __tracebackhide__ = True
-    groups = _prepare_torch()
-    if groups is None:
+    try:
+        existing = ddp_models.existing()
+        groups = [group for group in live_groups() if world.store_of(group) is not None]
+    except notices.MOVED as error:
+        notices.turn_off("check_sync", error)
         yield lambda: None
         return
     for group in groups:
         _monitor_counts[group] = _monitor_counts.get(group, 0) + 1
-    monitor = _ReplicaMonitor(existing_models=list(_ddp_models))
+    monitor = _ReplicaMonitor(existing, by_marker=by_marker)
     with ExitStack() as stack:
         _monitors.append(monitor)
         stack.callback(_monitors.remove, monitor)
+        stack.enter_context(ddp_models.on_construction(monitor.add_ddp_model))
         stack.enter_context(register_optimizer_step_pre_hook(monitor.before_step))
         stack.enter_context(register_optimizer_step_post_hook(monitor.after_step))
         yield monitor.cancel
-    if errors := monitor.finish():
-        raise ReplicasDiffer(*errors[0].args)
+    monitor.finish()
 
 
 class _ReplicaMonitor:
     """Gives each replica on this rank a recorder, and passes each optimizer step on to them."""
 
-    def __init__(self, existing_models: list[DistributedDataParallel]) -> None:
+    def __init__(self, existing_models: list[DdpModel], *, by_marker: bool) -> None:
+        self._by_marker = by_marker
         self._exchanges: dict[dist.ProcessGroup, HistoryExchange] = {}
         self._depth, self._counts_at_start = len(_monitors), _monitor_counts.copy()
-        self._seen_sharded_ids: set[int] = set()
-        self._seen_optimizers: set[Optimizer] = set()
+        #: The parameters that have been looked at. They are kept, so that their ids stay theirs.
+        self._seen: dict[int, Tensor] = {}
+        #: The recorders for parameters that nothing distributes.
+        self._unwrapped: list[StepRecorder] = []
+        self._has_stepped = self._steps_wrapped_model = self._is_cancelled = False
+        self._inner_has_compared = False
         for model in existing_models:
             self.add_ddp_model(model)
         self._recorders_of_existing_models = self._recorders()
+        self._world_exchange = self._exchange_of_world()
 
-    def add_ddp_model(self, model: DistributedDataParallel) -> None:
-        """Record `model`, if it has replicas on other ranks."""
-        reference = weakref.ref(model)
-
-        def is_replica() -> bool:
-            wrapper = reference()
-            return wrapper is not None and not replicas.in_local_sgd_phase(wrapper)
-
-        group = getattr(model, "process_group", None)
-        if group in live_groups() and group.size() > 1:
-            recorder = StepRecorder(model.module, is_replica, sharded=False)
-            self._exchange_for(group).recorders.append(recorder)
+    def add_ddp_model(self, model: DdpModel) -> None:
+        """Record `model`, if it has replicas on other ranks, also once its wrapper is gone."""
+        if model.group in live_groups() and model.group.size() > 1:
+            recorder = StepRecorder(model.parameters, model.parallelism, model.is_replica)
+            self._exchange_for(model.group).recorders.append(recorder)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_step(self, optimizer: Optimizer, *_: Any) -> None:
         """Find out what `optimizer` updates, and record the state before its step."""
-        if self is not _monitors[-1]:
+        if self is not _monitors[-1] or self._is_cancelled:
             return
-        self._add_sharded_models(optimizer)
-        call_site = _user_call_site()
+        self._has_stepped = True
+        self._world_exchange = self._world_exchange or self._exchange_of_world()
         self._look_for_master_copies(optimizer)
-        self._add_parameters_outside_ddp(optimizer)
+        if dist.is_initialized() and dist.get_world_size() > 1:
+            self._add_new_parameters(optimizer)
+        call_site, stepped = _user_call_site(), set(map(id, optimizer_parameters(optimizer)))
         for recorder in self._recorders():
-            recorder.before_step(optimizer, call_site)
+            recorder.before_step(optimizer, stepped, call_site)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def after_step(self, optimizer: Optimizer, *_: Any) -> None:
         """Record the state after `optimizer`'s step."""
-        if self is not _monitors[-1]:
-            return
-        for recorder in self._recorders():
-            recorder.after_step(optimizer)
+        if self is _monitors[-1]:
+            stepped = set(map(id, optimizer_parameters(optimizer)))
+            for recorder in self._recorders():
+                recorder.after_step(optimizer, stepped)
 
     def cancel(self) -> None:
         """Drop what was recorded. Without this rank's histories, no rank compares any."""
         self._exchanges.clear()
+        self._is_cancelled = True
 
-    def finish(self) -> list[AssertionError]:
-        """Submit the histories to each group, and return the errors that this rank found."""
-        return [error for exchange in self._exchanges.values() if (error := exchange.submit())]
+    def finish(self) -> None:
+        """Submit the histories to each group, and raise if this rank finds that they differ."""
+        __tracebackhide__ = True
+        if self._is_cancelled:
+            return
+        stepped = [one for one in self._recorders() if one.history.steps]
+        has_compared = self._inner_has_compared or any(not one.is_guess for one in stepped)
+        if self._world_exchange is not None and (has_compared or self._steps_wrapped_model):
+            recorders = self._world_exchange.recorders
+            recorders[:] = [one for one in recorders if one not in self._unwrapped]
+        results = {one: one.submit(has_compared=has_compared) for one in self._exchanges.values()}
+        for result in filter(None, results.values()):
+            if result.error is not None:
+                raise ReplicasDiffer(*result.error.args)
+        if _monitors:
+            _monitors[-1]._inner_has_compared |= bool(stepped)
+        elif self._world_exchange is None:
+            if not stepped and (self._by_marker or (self._has_stepped and _is_alone())):
+                cautions.issue(_NOTHING_COMPARED)
+        elif (last := results[self._world_exchange]) and not last.has_compared:
+            cautions.issue(_NOTHING_COMPARED)
 
     def _recorders(self) -> list[StepRecorder]:
         return [one for exchange in self._exchanges.values() for one in exchange.recorders]
@@ -131,93 +161,82 @@ class _ReplicaMonitor:
             self._exchanges[group] = HistoryExchange.of(group, key)
         return self._exchanges[group]
 
-    def _add_sharded_models(self, optimizer: Optimizer) -> None:
-        """Record the FSDP2 models that `optimizer` updates, if their mesh has replicas.
-
-        Only a mesh of two dimensions does.
-        """
-        for parameter in optimizer_parameters(optimizer):
-            group = tensors.replica_group(parameter)
-            if group is None or id(parameter) in self._seen_sharded_ids:
-                continue
-            self._seen_sharded_ids.add(id(parameter))
-            if (root := _outermost_sharded_owner(parameter)) is not None:
-                self._seen_sharded_ids.update(map(id, root.parameters()))
-                recorder = StepRecorder(root, is_replica=lambda: True, sharded=True)
-                self._exchange_for(group).recorders.append(recorder)
+    def _exchange_of_world(self) -> HistoryExchange | None:
+        """Return the exchange in which the last rank learns whether any has compared anything."""
+        if self._by_marker and dist.group.WORLD is not None and not _is_alone():
+            return self._exchange_for(dist.group.WORLD)
+        return None
 
     def _look_for_master_copies(self, optimizer: Optimizer) -> None:
         """If `optimizer` updates no known model, find the models that it may hold copies of."""
-        recorders = self._recorders()
-        if any(recorder.is_updated_by(optimizer) for recorder in recorders):
+        recorders, stepped = self._recorders(), set(map(id, optimizer_parameters(optimizer)))
+        if any(recorder.holds_any(stepped) for recorder in recorders):
             return
         for recorder in recorders:
             # An older model may be garbage, which one rank has collected and another has not.
-            if recorder not in self._recorders_of_existing_models:
+            if recorder not in self._recorders_of_existing_models and not recorder.is_guess:
                 recorder.adopt_if_master_copies(optimizer)
 
-    def _add_parameters_outside_ddp(self, optimizer: Optimizer) -> None:
-        """Record the parameters that share a model's optimizer, such as a loss's temperature.
-
-        They count as replicas only if they begin equal, which a rank's own shard of a head does
-        not. So their first values go into the signature by which histories are paired.
-        """
-        exchange = self._exchange_of_optimizer(optimizer)
-        if exchange is None or optimizer in self._seen_optimizers:
+    def _add_new_parameters(self, optimizer: Optimizer) -> None:
+        """Give recorders to the optimizer's parameters that are stepped for the first time."""
+        parameters = optimizer_parameters(optimizer)
+        new = {id(one): one for one in parameters if id(one) not in self._seen}
+        if not new:
             return
-        self._seen_optimizers.add(optimizer)
-        known = {id(one) for recorder in self._recorders() for one in recorder.module.parameters()}
-        outside = nn.Module()
-        for number, one in enumerate(optimizer_parameters(optimizer)):
-            if id(one) not in known and type(one) is nn.Parameter:
-                outside.register_parameter(f"<the optimizer's number {number}, outside DDP>", one)
-        first_values = [digest_tensor(tensors.local_copy(one)) for one in outside.parameters()]
-        if first_values:
-            recorder = StepRecorder(outside, is_replica=lambda: True, sharded=False)
-            recorder.history.signature += "".join(first_values)
-            exchange.recorders.append(recorder)
+        self._seen |= new
+        exchange = self._exchange_of_ddp_model(set(map(id, parameters)))
+        if any(map(tensors.is_sharded, new.values())) and exchange is None:
+            self._add_mesh_parameters(list(new.values()))
+            return
+        known = {
+            id(one) for recorder in self._recorders() for one in recorder.parameters().values()
+        }
+        outside = {
+            f"<the optimizer's number {number}, outside DDP>": one
+            for number, one in enumerate(parameters)
+            if id(one) in new and id(one) not in known and type(one) is nn.Parameter
+        }
+        if exchange is not None:  # Such as a loss's temperature.
+            exchange.recorders += _guesses(outside)
+        elif self._world_exchange is not None and outside:
+            self._add_unwrapped(list(outside.values()), self._world_exchange)
 
-    def _exchange_of_optimizer(self, optimizer: Optimizer) -> HistoryExchange | None:
-        """Return the first exchange that has a model which `optimizer` updates."""
+    def _add_mesh_parameters(self, parameters: list[Tensor]) -> None:
+        """Record the replicated parts of a model under FSDP2 or tensor parallelism."""
+        self._steps_wrapped_model = True
+        parallelism = Parallelism.of(parameters)
+        named = name_parameters(parameters, "<the optimizer's number {}>")
+        for group, replicated in replicas_on_meshes(named, parallelism):
+            along = parallelism.along(dist.get_process_group_ranks(group))
+            self._exchange_for(group).recorders.append(StepRecorder.of(replicated, along))
+
+    def _add_unwrapped(self, parameters: list[Tensor], exchange: HistoryExchange) -> None:
+        """Record parameters that count only if the test turns out to train no wrapped model."""
+        if Parallelism.of(parameters).wrapper:
+            self._steps_wrapped_model = True
+        elif not self._steps_wrapped_model:
+            guesses = _guesses(name_parameters(parameters, "<the optimizer's number {}>"))
+            self._unwrapped += guesses
+            exchange.recorders += guesses
+
+    def _exchange_of_ddp_model(self, stepped: set[int]) -> HistoryExchange | None:
+        """Return the first exchange that has a DDP model with any of these parameters."""
         for exchange in self._exchanges.values():
-            if any(recorder.is_updated_by(optimizer) for recorder in exchange.recorders):
+            if any(not one.is_guess and one.holds_any(stepped) for one in exchange.recorders):
                 return exchange
         return None
 
 
-def _prepare_torch() -> list[dist.ProcessGroup] | None:
-    """Start to track DDP models, and return the process groups that exist.
+def _guesses(parameters: Mapping[str, Tensor]) -> list[StepRecorder]:
+    """Record each parameter on its own, as a replica only of one that begins with equal values.
 
-    If a private API of torch that this needs has moved, it turns the check off and returns None.
+    A rank's own shard of a layer does not.
     """
-    try:
-        _track_ddp_models()
-        return [group for group in live_groups() if world.store_of(group) is not None]
-    except notices.MOVED as error:
-        notices.turn_off("check_sync", error)
-        return None
+    return [StepRecorder.guess(name, one, len(parameters)) for name, one in parameters.items()]
 
 
-@functools.cache
-def _track_ddp_models() -> None:
-    """Keep every DDP model, present and future, in `_ddp_models`. It runs once in a process."""
-
-    def add(model: DistributedDataParallel) -> None:
-        _ddp_models.add(model)
-        if _monitors:
-            _monitors[-1].add_ddp_model(model)
-
-    _ddp_models.update(replicas.live(DistributedDataParallel))
-    replicas.after_each_construction(add)
-
-
-def _outermost_sharded_owner(parameter: torch.Tensor) -> nn.Module | None:
-    """Return the largest module that `fully_shard` was applied to and that holds `parameter`."""
-    from torch.distributed.fsdp import FSDPModule
-
-    modules: list[Any] = replicas.live(FSDPModule)
-    owners = [module for module in modules if any(p is parameter for p in module.parameters())]
-    return max(owners, key=lambda module: len(list(module.modules())), default=None)
+def _is_alone() -> bool:
+    return dist.is_initialized() and dist.get_world_size() == 1
 
 
 def _user_call_site() -> str:

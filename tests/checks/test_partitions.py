@@ -3,6 +3,8 @@
 import pytest
 import torch
 import torch.distributed as dist
+from harness import expects_unchecked
+from PIL import Image
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -14,7 +16,7 @@ from torch.utils.data import (
     random_split,
 )
 
-from pytest_ddp.checks import assert_partitions
+from pytest_ddp.checks import UncheckedWarning, assert_partitions
 
 pytestmark = pytest.mark.ddp(backend="gloo")
 
@@ -105,6 +107,7 @@ def test_allowances():
         assert_partitions(DataLoader(DATA, 12), exact=False)
 
 
+@expects_unchecked
 def test_a_shard_made_by_hand_needs_the_whole():
     rows = torch.arange(24.0).view(12, 2)
     assert_partitions(DataLoader(own_shard(rows), 2), dataset=rows)
@@ -119,3 +122,26 @@ def test_the_loader_is_left_as_it_was():
     before = [batch[0].tolist() for batch in checked]
     assert_partitions(checked)
     assert [batch[0].tolist() for batch in checked] == before
+
+
+def test_no_random_number_is_used_up():
+    generator = torch.Generator().manual_seed(0)
+    checked = DataLoader(Subset(DATA, own_shard(range(12))), 2, shuffle=True, generator=generator)
+    before = generator.get_state(), torch.get_rng_state()
+    assert_partitions(checked)
+    assert_partitions(loader())
+    assert all(map(torch.equal, before, (generator.get_state(), torch.get_rng_state())))
+
+
+def test_samples_that_are_objects_are_told_apart_by_value():
+    images = [Image.new("L", (2, 2), shade) for shade in range(4)]
+    assert_partitions(DataLoader(own_shard(images), 2), dataset=images)
+    with pytest.raises(AssertionError, match="Never read"):
+        assert_partitions(DataLoader(images[:2], 2), dataset=images)
+
+
+@expects_unchecked
+@pytest.mark.ddp(world_size=1)
+def test_one_rank_has_no_shards_to_compare():
+    with pytest.warns(UncheckedWarning, match="only one rank"):
+        assert_partitions(loader())

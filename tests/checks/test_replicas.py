@@ -1,19 +1,26 @@
 """`assert_in_sync` and `check_sync`, each on a bug and on sound training."""
 
 import copy
+import gc
 import pickle
+import random
+import threading
+from collections import OrderedDict
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
+from harness import expects_unchecked
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from pytest_ddp import RankError
-from pytest_ddp.checks import assert_in_sync
+from pytest_ddp.checks import UncheckedWarning, assert_in_sync
 
 pytestmark = pytest.mark.ddp(backend="gloo")
 
@@ -111,6 +118,81 @@ def test_bad_input():
         assert_in_sync(1, rtol=-1)
 
 
+class Holder:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+    def __repr__(self):
+        return "Slotted"
+
+
+class Trainer:
+    def __init__(self, step):
+        self.model, self.step, self.rank = DDP(nn.BatchNorm1d(4)), step, dist.get_rank()
+        self.model(torch.randn(3, 4))
+
+    def state_dict(self):
+        return {"model": self.model.state_dict(), "step": self.step}
+
+
+class WithExtraState(nn.Module):
+    def __init__(self, value):
+        super().__init__()
+        self.value = value
+
+    def get_extra_state(self):
+        return {"scale": self.value}
+
+
+def late_in_a_long_tensor(number):
+    return torch.zeros(100_000).index_fill(0, torch.tensor([70_000]), number)
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda n: {"cfg": Holder(inner=Holder(lr=n))}, r"cfg\.inner\.lr"),
+        (lambda n: [Slotted(n)], r"\[0\]\.value"),
+        (lambda n: Holder(model=DDP(mlp()), epoch=n), "epoch"),
+        (Trainer, "value step"),
+        (WithExtraState, r"_extra_state\.scale"),
+        (lambda n: {"rng": random.Random(n)}, "rng"),
+        (lambda n: {"rng": numpy.random.default_rng(n)}, "rng"),
+        (lambda n: {"schedule": lambda step: step * n}, r"schedule\.n"),
+        (lambda n: OrderedDict(a=late_in_a_long_tensor(n)).values(), r"at \[70000\]"),
+        (lambda n: f"<thing at 0x{n:012x}>", "the value"),
+    ],
+)
+def test_any_object_is_compared_by_value(ddp, make, name):
+    assert_in_sync(make(1))
+    with pytest.raises(AssertionError, match=f"out of sync: .*{name}"):
+        assert_in_sync(make(1 + ddp.rank))
+
+
+def test_an_object_that_cannot_be_read_is_refused():
+    value = Holder(lock=threading.Lock(), step=1)
+    with pytest.raises(TypeError, match=r"cannot compare lock by value.*ignore="):
+        assert_in_sync(value)
+    assert_in_sync(value, ignore="lock", rtol=None)
+
+
+@expects_unchecked
+def test_it_says_when_it_compared_nothing(ddp_group):
+    with pytest.warns(UncheckedWarning, match="only one rank"):
+        ddp_group.using(world_size=1).run(assert_in_sync, 1)
+    with pytest.warns(UncheckedWarning, match="each rank holds another shard"):
+        ddp_group.run(
+            lambda: assert_in_sync(fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,))))
+        )
+
+
 # The rest of this file tests check_sync.
 
 
@@ -158,12 +240,14 @@ def test_sound_training_passes(training):
 
 
 @pytest.mark.ddp(check_sync=True)
+@expects_unchecked
 def test_a_leftover_model_is_not_taken_for_the_one_in_training(ddp_group):
     def leave_one_behind():
         pair = DDP(mlp()), DDP(mlp())
         torch.leftover = pair[dist.get_rank() % 2]
 
-    ddp_group.using(fresh=True).run(leave_one_behind)
+    with pytest.warns(UncheckedWarning, match="compared nothing"):
+        ddp_group.using(fresh=True).run(leave_one_behind)
     ddp_group.using(fresh=True).run(with_a_private_model)
 
 
@@ -227,6 +311,77 @@ def test_a_ranks_own_shard_may_share_the_optimizer():
     with_a_parameter_outside_ddp(torch.randn(2))
 
 
+def equal_mlp():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return mlp()
+
+
+def wrapper_dropped():
+    DDP(model := mlp())
+    gc.collect()
+    train(model)
+
+
+def hook_that_reduces_nothing():
+    model = DDP(mlp())
+    model.register_comm_hook(None, noop_hook)
+    train(model)
+
+
+def by_hand(reduced):
+    model, own = equal_mlp(), nn.Parameter(torch.randn(2))
+    optimizer = torch.optim.SGD([own, *model.parameters()], lr=0.1)
+    (model(torch.randn(3, 4)) * own).sum().backward()
+    for parameter in list(model.parameters())[:reduced]:
+        dist.all_reduce(parameter.grad)
+    optimizer.step()
+
+
+@pytest.mark.ddp(check_sync=True)
+def test_gradients_that_are_reduced_by_hand_pass():
+    by_hand(reduced=4)
+
+
+@expects_unchecked
+@pytest.mark.ddp(check_sync=True)
+@pytest.mark.parametrize(("size", "training"), [(1, accumulate), (2, lambda: train(mlp()))])
+def test_check_sync_says_when_it_compared_nothing(ddp_group, size, training):
+    with pytest.warns(UncheckedWarning, match="check_sync compared nothing"):
+        ddp_group.using(world_size=size).run(training)
+
+
+def test_the_option_leaves_unwrapped_models_alone_and_follows_a_fixtures(project):
+    project.write(
+        "test_it.py",
+        """
+        import gc
+        import pytest
+        import torch
+
+        def train(model, rank):
+            model(torch.full((1,), 1.0 + rank)).backward()
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+        @pytest.fixture
+        def model():
+            torch.nn.parallel.DistributedDataParallel(model := torch.nn.Linear(1, 1))
+            gc.collect()
+            return model
+
+        def test_dropped(ddp, model):
+            train(model, ddp.rank)
+
+        def test_local(ddp):
+            torch.manual_seed(0)
+            train(torch.nn.Linear(1, 1), ddp.rank)
+        """,
+    )
+    run = project.run("--ddp-check-sync", "--ddp-strict", "--ddp-backend=gloo")
+    run.expect("test_dropped", "failed", "replicas differ")
+    run.expect("test_local", "passed")
+
+
 def unseeded_hybrid_shards():
     train(fully_shard(mlp(), mesh=init_device_mesh("cpu", (2, 1), mesh_dim_names=("r", "s"))))
 
@@ -245,6 +400,9 @@ def unseeded_hybrid_shards():
             "the optimizer's number 4, outside DDP> differs",
         ),
         (master_copies, "replicas differ"),
+        (wrapper_dropped, "no DDP wrapper that still exists"),
+        (hook_that_reduces_nothing, "communication hook noop_hook"),
+        (lambda: by_hand(reduced=3), r"parameter 2\.bias differs"),
         (unseeded_hybrid_shards, "before optimizer step 1.*broadcasts nothing"),
     ],
 )

@@ -1,15 +1,20 @@
 """`assert_matches_single_process`, on bugs, on sound training and on unfair comparisons."""
 
+import importlib
+from collections.abc import MutableMapping
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
+from harness import expects_unchecked
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from pytest_ddp.checks import assert_matches_single_process
+from pytest_ddp.checks import UncheckedWarning, assert_matches_single_process
 
 pytestmark = pytest.mark.ddp(world_size=[2, 3], backend="gloo")
 
@@ -105,7 +110,12 @@ SOUND = {
 }
 BROKEN = {
     "sum": (mlp, lambda m, b: errors(m, b).sum(), DDP, "too small, a factor of the world size"),
-    "summing hook": (mlp, mean, summing, "too large, a factor of the world size"),
+    "summing hook": (
+        mlp,
+        mean,
+        summing,
+        "too large, a factor of the world size.*communication hook hook",
+    ),
     "bf16 summing hook": (tied, autocast, summing, "too large, a factor of the world size"),
     "fsdp2 sum": (tied, lambda m, b: errors(m, b).sum(), sharded, "a factor of the world size"),
     "inner module": (mlp, lambda m, b: mean(m.module, b), DDP, "never reduced"),
@@ -156,3 +166,116 @@ def test_bad_input():
         assert_matches_single_process(mlp, mean, make_batch(1))
     with pytest.raises(TypeError, match="must return a scalar tensor, got float32"):
         assert_matches_single_process(mlp, errors, make_batch())
+
+
+def scaled(loss, factor):
+    return lambda model, batch: loss(model, batch) * (factor if dist.get_world_size() > 1 else 1)
+
+
+#: A factor just past the tolerance of each sound case's least precise dtype.
+JUST_PAST = {"autocast": 1.07, "bf16": 1.07, "fsdp2 bf16": 1.07, "compressed": 1.013}
+
+
+@pytest.mark.ddp(world_size=2)
+@pytest.mark.parametrize("name", SOUND)
+def test_each_sound_case_fails_just_past_its_tolerance(name):
+    make_model, loss, wrap = SOUND[name]
+    wrong = scaled(loss, JUST_PAST.get(name, 1.0004))
+    with pytest.raises(AssertionError, match="% is allowed for"):
+        assert_matches_single_process(make_model, wrong, make_batch(), wrap=wrap)
+
+
+class TwoBranches(nn.Module):
+    """One branch computes in float32, and a much smaller one in bfloat16."""
+
+    def __init__(self):
+        super().__init__()
+        self.main, self.aux = tied(), nn.Linear(4, 4)
+
+    def forward(self, x, main=1.0, aux=1.0):
+        with torch.autocast("cpu", torch.bfloat16):
+            small = self.aux(x).float().square().mean()
+        if dist.get_world_size() == 1:
+            main = aux = 1.0
+        rest = 5e-3 * (small.detach() if aux is None else aux * small)
+        return main * self.main(x).square().mean() + rest
+
+
+@pytest.mark.ddp(world_size=2)
+@pytest.mark.parametrize(
+    ("factors", "message"),
+    [
+        ({"main": 1.01}, r"main\.0\.weight differs.*allowed for float32"),
+        ({"aux": 2.0}, r"aux\.weight differs.*2 times too large"),
+        ({"aux": 0.0}, r"aux\.weight is zero"),
+        ({"aux": None}, r"aux\.weight is missing"),
+    ],
+)
+def test_low_precision_widens_the_tolerance_of_its_own_path_only(factors, message):
+    def check(**given):
+        wrap = partial(DDP, find_unused_parameters=True)
+        assert_matches_single_process(
+            TwoBranches, lambda m, b: m(b["x"], **given), make_batch(), wrap=wrap
+        )
+
+    with pytest.warns(UserWarning, match=r"5% for aux\.weight, aux\.bias, whose .* bfloat16"):
+        check()
+    with pytest.raises(AssertionError, match=f"(?s){message}"):
+        check(**factors)
+
+
+def test_a_value_that_is_logged_in_low_precision_widens_nothing():
+    def loss(model, batch):
+        value = scaled(mean, 1.01)(model, batch)
+        dist.all_reduce(value.detach().bfloat16())
+        return value
+
+    with pytest.raises(AssertionError, match="allowed for float32"):
+        assert_matches_single_process(mlp, loss, make_batch())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.ddp(world_size=2)
+def test_the_recommended_collectives_work_and_are_not_deprecated():
+    def contrastive(gather):
+        return lambda model, batch: gather(model(batch["x"])).square().mean().square()
+
+    def cutting(rows):
+        parts = [torch.empty_like(rows) for _ in range(dist.get_world_size())]
+        dist.all_gather(parts, rows.detach())
+        parts[dist.get_rank()] = rows
+        return torch.cat(parts)
+
+    with pytest.raises(AssertionError, match="collectives of") as caught:
+        assert_matches_single_process(mlp, contrastive(cutting), make_batch())
+    assert "FSDP" not in str(caught.value)
+    recommended = importlib.import_module(str(caught.value).split()[-1].rstrip("."))
+    gather = partial(recommended.all_gather_single, gather_dim=0, group=dist.group.WORLD)
+    assert_matches_single_process(mlp, contrastive(gather), make_batch())
+
+
+def test_a_mapping_of_the_users_own_class_is_not_cut_in_place():
+    class Batch(MutableMapping):
+        def __init__(self, items):
+            self.held = items
+
+        __getitem__ = property(lambda self: self.held.__getitem__)
+        __setitem__ = property(lambda self: self.held.__setitem__)
+        __delitem__ = property(lambda self: self.held.__delitem__)
+        __iter__ = property(lambda self: self.held.__iter__)
+        __len__ = property(lambda self: self.held.__len__)
+
+    batch = Batch(make_batch())
+    assert_matches_single_process(mlp, mean, batch)
+    assert len(batch["x"]) == 12
+
+
+@expects_unchecked
+@pytest.mark.ddp(world_size=1)
+def test_one_rank_compares_nothing_without_a_reference():
+    with pytest.warns(UncheckedWarning, match="compared one process with itself"):
+        assert_matches_single_process(mlp, mean, make_batch())
+    with pytest.raises(AssertionError, match="12 times"):
+        assert_matches_single_process(
+            mlp, lambda m, b: errors(m, b).sum(), make_batch(), reference=mean
+        )

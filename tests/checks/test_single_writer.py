@@ -1,6 +1,8 @@
 """`assert_single_writer`, with each way of writing a file that it can see."""
 
+import shutil
 import subprocess
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -63,3 +65,49 @@ def test_no_writer_and_an_unknown_one(ddp_tmp_path):
         pass
     with pytest.raises(AssertionError, match="cannot tell"), assert_single_writer(ddp_tmp_path):
         subprocess.run(["touch", ddp_tmp_path / "log"], check=True, timeout=60)
+
+
+@pytest.fixture
+def old_checkpoint(ddp, ddp_tmp_path):
+    folder = ddp_tmp_path / "out" / "step-1"
+    if ddp.rank == 0:
+        folder.mkdir(parents=True)
+        (folder / "model.pt").write_text("")
+    dist.barrier()
+    return folder
+
+
+@pytest.mark.parametrize("remover", [0, 1])
+@pytest.mark.parametrize(
+    "remove",
+    [
+        shutil.rmtree,
+        lambda folder: (folder / "model.pt").unlink(),
+        lambda folder: folder.rename(folder.parents[1] / "elsewhere"),
+        lambda folder: (folder.parent / "latest").symlink_to(folder),
+    ],
+)
+def test_deletes_and_renames_count(ddp, old_checkpoint, remove, remover):
+    outcome = pytest.raises(AssertionError, match="ranks 0-1 wrote") if remover else nullcontext()
+    with outcome, assert_single_writer(old_checkpoint.parent):
+        if ddp.rank == 0:
+            (old_checkpoint.parent / "step-2.pt").write_text("")
+        if ddp.rank == remover:
+            remove(old_checkpoint)
+
+
+def test_a_delete_counts_for_the_rank_that_came_second_too(ddp, old_checkpoint):
+    with assert_single_writer(old_checkpoint.parent):
+        (old_checkpoint / "never-there.pt").unlink(missing_ok=True)
+        if ddp.rank == 0:
+            (old_checkpoint / "other.pt").write_text("")
+
+    def remove_in_turn():
+        for rank in (0, 1):
+            if ddp.rank == rank:
+                shutil.rmtree(old_checkpoint, ignore_errors=True)
+            dist.barrier()
+
+    both = pytest.raises(AssertionError, match="ranks 0-1 deleted")
+    with both, assert_single_writer(old_checkpoint.parent):
+        remove_in_turn()

@@ -20,7 +20,7 @@ def refused(run, message):
         ("--ddp-world-size=two", "got 'two'"),
         ("--ddp-world-size=65", "past the limit of 64 ranks; if this machine can take"),
         ("--ddp-backend=mpi", "--ddp-backend must be one of auto, gloo, nccl, got 'mpi'"),
-        ("--ddp-timeout=nan", "--ddp-timeout must be a number of seconds above 0, got nan"),
+        ("--ddp-timeout=nan", "--ddp-timeout must be a number of seconds, or 0 for no limit"),
         ("--ddp-start-method=frok", "did you mean 'fork'?"),
         ("-oddp_world_size=1.5", "ddp_world_size must be a whole number of at least 1, got '1.5'"),
         ("-oddp_fresh=maybe", "ddp_fresh"),

@@ -17,6 +17,7 @@ from pytest_ddp._cases.releases.process import CommandResult, ReleaseError
 from pytest_ddp._cases.releases.release import OldRelease, requirements, shim_sources
 from pytest_ddp._cases.releases.sandbox import Sandbox, open_sandbox
 from pytest_ddp._config.keys import OPTIONS, item_key
+from pytest_ddp._config.options import expand_path
 from pytest_ddp._config.settings import DEFAULT_TIMEOUT
 
 
@@ -119,9 +120,9 @@ class ReleaseItem(pytest.Item):
         """Return the folder that the option or the ini key names, or else one in pytest's cache."""
         config = self.config
         if given := config.getoption("ddp_release_cache"):
-            return config.invocation_params.dir / os.path.expanduser(str(given))
+            return config.invocation_params.dir / expand_path(str(given))
         if given := config.getini("ddp_release_cache"):
-            return config.rootpath / os.path.expanduser(str(given))
+            return config.rootpath / expand_path(str(given))
         if hasattr(config, "cache"):
             return config.cache.mkdir("ddp-releases")
         return config.rootpath / ".pytest_cache" / "d" / "ddp-releases"

@@ -1,8 +1,8 @@
 """Where torch keeps the code whose frames the observer tells apart."""
 
-import os
-
 import torch
+
+from pytest_ddp._common.unpatched import os
 
 TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 

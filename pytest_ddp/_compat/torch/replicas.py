@@ -2,16 +2,18 @@
 
 import functools
 import gc
+import importlib
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any
 from unittest import mock
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-T = TypeVar("T")
+from pytest_ddp._compat.torch.groups import live_groups
 
 #: The attributes in which torch.compile, the activation checkpoint wrapper, FSDP and Lightning
 #: keep the module that they wrap.
@@ -41,13 +43,50 @@ def ignored_by_ddp(module: nn.Module) -> set[int]:
     return found
 
 
-def live(base: type[T]) -> list[T]:
-    """Return every instance of `base` in this process. It scans the heap, so it is slow."""
-    classes: list[type] = [base]
-    for cls in classes:  # The list grows as the loop runs.
-        classes.extend(cls.__subclasses__())
-    # Each instance refers to its class. `isinstance` would run the code of lazy proxy objects.
-    return [found for found in gc.get_referrers(*classes) if type(found) in classes]
+def live(*bases: type) -> list[Any]:
+    """Return the instances of these classes that this rank has made. It scans the heap."""
+    objects = gc.get_objects()
+    # By their types, since `isinstance` would run the code of lazy proxy objects.
+    kinds = {kind for kind in set(map(type, objects)) if any(b in kind.__mro__ for b in bases)}
+    return [one for one in objects if type(one) in kinds] if kinds else []
+
+
+def wrapper_classes() -> list[type]:
+    """Return the classes of DDP, and of the modules under FSDP if that has been imported."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    sharded = (getattr(fsdp, name, None) for name in ("FSDPModule", "FullyShardedDataParallel"))
+    return [DistributedDataParallel, *filter(None, sharded)]
+
+
+def averaged_ranks(wrapper: Any) -> list[int]:
+    """Return the ranks over which a model of one of the `wrapper_classes` averages gradients."""
+    if hasattr(wrapper, "_get_fsdp_state"):
+        state = wrapper._get_fsdp_state()
+        units = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        meshes = [unit.mesh_info.mesh.mesh.flatten().tolist() for unit in units if unit is not None]
+        return sorted(max(meshes, key=len, default=[]))
+    if getattr(wrapper, "_inter_node_pg", None) is not None:  # FSDP1's hybrid sharding.
+        mesh = wrapper._device_mesh
+        return sorted(mesh.mesh.flatten().tolist() if mesh else range(dist.get_world_size()))
+    group = getattr(wrapper, "process_group", None)
+    return sorted(dist.get_process_group_ranks(group)) if group in live_groups() else []
+
+
+def communication_hook(model: DistributedDataParallel) -> str:
+    """Return the name of the model's communication hook, or nothing if it has none."""
+    for hook, _ in getattr(model, "_comm_hooks", ()):
+        return str(getattr(getattr(hook, "func", hook), "__name__", type(hook).__name__))
+    return ""
+
+
+def differentiable_collectives() -> str:
+    """Name the module whose collectives pass gradients back, and that this torch recommends."""
+    older = importlib.import_module("torch.distributed.nn.functional")
+    return (
+        "torch.distributed._functional_collectives"
+        if hasattr(older, "_deprecated")
+        else older.__name__
+    )
 
 
 def after_each_construction(notify: Callable[[DistributedDataParallel], None]) -> None:

@@ -20,7 +20,7 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
 
 
 @contextmanager
-def single_rank_default_group() -> Iterator[None]:
+def single_rank_default_group() -> Iterator[dist.ProcessGroup]:
     """Make torch.distributed believe that this rank is the only one.
 
     A real group with one member replaces the default group. To torch that member is rank 0. The
@@ -48,7 +48,7 @@ def single_rank_default_group() -> Iterator[None]:
             _as_default(single),
             mock.patch.object(c10d, "_new_process_group_helper", make_subgroup),
         ):
-            yield
+            yield single
     finally:
         members[single] = true_members
 

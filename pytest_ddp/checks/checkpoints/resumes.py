@@ -7,7 +7,7 @@ whether the random generators are all that the checkpoint lacks.
 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,11 +22,13 @@ from pytest_ddp.checks.checkpoints.snapshots import (
     SnapshotComparer,
     SnapshotDifference,
     StateSnapshot,
+    digest_of,
 )
 from pytest_ddp.checks.support.failures import LikelyCause, failure
 from pytest_ddp.checks.support.name_patterns import as_patterns
 from pytest_ddp.checks.support.peers import Peers
 from pytest_ddp.checks.support.state_entries import EntryKind
+from pytest_ddp.checks.support.stored import TensorStore
 
 _CHECK = "assert_resumes"
 #: How a warning names this feature if it has to be turned off.
@@ -42,6 +44,7 @@ _REMEDIES: dict[EntryKind, str] = {
     "get_state_dict and set_state_dict, since a new optimizer has no state to load into",
     "optimizer setting": "load the optimizer, and do so after making its scheduler",
     "attribute": "put it into the checkpoint; if it need not be resumed, name it in ignore=",
+    "position": "save each rank's loader.state_dict(), and load it before the loader is iterated",
     "value": "put it into the checkpoint, and load it on every rank",
 }
 _PER_RANK_REMEDY = (
@@ -93,10 +96,12 @@ def assert_resumes(
     require_count(f"{_CHECK}: before", before)
     require_count(f"{_CHECK}: after", after)
     require_tolerance(f"{_CHECK}: rtol", rtol)
-    runs = TrainingRuns(
-        peers, make, step, save, load, before, after, as_patterns(ignore), SnapshotComparer(rtol)
-    )
     with ExitStack() as stack:
+        stack.callback(RandomState.now().restore)
+        store, comparer = stack.enter_context(closing(TensorStore())), SnapshotComparer(rtol or 0.0)
+        runs = TrainingRuns(
+            peers, make, step, save, load, before, after, as_patterns(ignore), comparer, store
+        )
         with notices.optional(_FIXED_BUCKETS):
             stack.enter_context(replicas.fixed_buckets())
         path = stack.enter_context(_shared_folder(peers, folder))
@@ -156,12 +161,18 @@ def _compare_runs(runs: TrainingRuns, path: Path, *, carry_rng: bool) -> None:
 
 
 def _first_difference(
-    runs: TrainingRuns, actual: Sequence[StateSnapshot], expected: Sequence[StateSnapshot]
+    runs: TrainingRuns,
+    actual: Sequence[StateSnapshot],
+    expected: Sequence[StateSnapshot],
+    *,
+    positions: bool = False,
 ) -> _RunDifference | None:
     """Compare two runs snapshot by snapshot. All ranks get the same answer."""
     __tracebackhide__ = True
     pairs = zip(actual, expected, strict=True)
-    gathered = runs.peers.gather([runs.comparer.differences(*pair) for pair in pairs])
+    gathered = runs.peers.gather(
+        [runs.comparer.differences(*pair, positions=positions) for pair in pairs]
+    )
     for position in range(len(actual)):
         if by_rank := {rank: own[position] for rank, own in gathered.items() if own[position]}:
             return _RunDifference(position, by_rank)
@@ -171,17 +182,17 @@ def _first_difference(
 def _explain_load(runs: TrainingRuns, loaded: StateSnapshot, saved: StateSnapshot) -> LikelyCause:
     """Name what the load failed to restore."""
     __tracebackhide__ = True
-    difference = _first_difference(runs, [loaded], [saved])
+    difference = _first_difference(runs, [loaded], [saved], positions=True)
     if difference is None:
         return _HIDDEN_STATE
     first, *others = difference.on_first_rank
     text = f"right after the load, {difference}"
     if others:
         text += f". Also: {abbreviate_list([one.label for one in others], limit=3)}"
-    pairs = runs.peers.gather((loaded.get(first.label), saved.get(first.label)))
+    pairs = runs.peers.gather([digest_of(one.get(first.label)) for one in (loaded, saved)])
     wrongly_loaded, _ = pairs[min(difference.by_rank)]
-    is_another_ranks = any(
-        runs.comparer.are_equal(wrongly_loaded, one) for _, one in pairs.values()
+    is_another_ranks = wrongly_loaded is not None and any(
+        wrongly_loaded == one for _, one in pairs.values()
     )
     return LikelyCause(text, _PER_RANK_REMEDY if is_another_ranks else _REMEDIES[first.kind])
 

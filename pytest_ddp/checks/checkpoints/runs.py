@@ -1,5 +1,6 @@
 """Running the user's training for `assert_resumes`: without a break, up to a save, or from one."""
 
+import gc
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import torch
 from pytest_ddp._common.random_state import RandomState
 from pytest_ddp.checks.checkpoints.snapshots import SnapshotComparer, StateSnapshot, take_snapshot
 from pytest_ddp.checks.support.peers import Peers
+from pytest_ddp.checks.support.stored import TensorStore
 
 
 class Continuation(NamedTuple):
@@ -40,6 +42,7 @@ class TrainingRuns:
     after: int
     ignore: tuple[str, ...]
     comparer: SnapshotComparer
+    store: TensorStore
 
     def run_uninterrupted(self, start: RandomState) -> tuple[StateSnapshot, Continuation]:
         """Take all steps without a save. Return the initial state, and the rest of the run."""
@@ -63,7 +66,7 @@ class TrainingRuns:
         random.seed(seed)
         numpy.random.seed(seed)
         torch.manual_seed(seed)
-        state = self.make()
+        state = self._make()
         loaded = self.load(state, folder)
         # A `load` that works in place may return anything, such as load_state_dict's result.
         if type(loaded) is type(state):
@@ -72,15 +75,23 @@ class TrainingRuns:
             random_state.restore()
         return self._run_from_checkpoint(state)
 
+    def _make(self) -> Any:
+        __tracebackhide__ = True
+        if self.store.is_large:
+            gc.collect()  # The last run's model, if its wrapper has a cycle of references.
+        return self.make()
+
     def _run_to_checkpoint(self, start: RandomState) -> tuple[StateSnapshot, Any]:
         """Make state and take the first steps. Return a snapshot from before, and the state."""
         __tracebackhide__ = True
         start.restore()
-        state = self.make()
-        initial = take_snapshot(state, self.ignore)
+        state = self._make()
+        initial = take_snapshot(state, self.ignore, self.store)
         for number in range(self.before):
             self.step(state, number)
-        changes = self.comparer.differences(take_snapshot(state, self.ignore), initial)
+        changes = self.comparer.differences(
+            take_snapshot(state, self.ignore, self.store), initial, positions=True
+        )
         has_trained = any(change.kind != "attribute" for change in changes)
         if not any(self.peers.gather(has_trained).values()):
             raise ValueError(
@@ -92,9 +103,9 @@ class TrainingRuns:
 
     def _run_from_checkpoint(self, state: Any) -> Continuation:
         __tracebackhide__ = True
-        at_checkpoint = take_snapshot(state, self.ignore)
+        at_checkpoint = take_snapshot(state, self.ignore, self.store)
         after_steps = []
         for number in range(self.before, self.before + self.after):
             result = self.step(state, number)
-            after_steps.append(take_snapshot(state, self.ignore, result))
+            after_steps.append(take_snapshot(state, self.ignore, self.store, result))
         return Continuation(at_checkpoint, after_steps)

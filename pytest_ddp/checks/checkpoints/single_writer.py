@@ -5,7 +5,7 @@ files changed, so a write that no rank recorded is noticed too.
 """
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from typing import NamedTuple
 import psutil
 import torch.distributed as dist
 
+from pytest_ddp._common import cautions
 from pytest_ddp._common.text import abbreviate_list, name_ranks
 from pytest_ddp._compat.file_writes import recording_writes
 from pytest_ddp.checks.support.failures import LikelyCause, failure
@@ -27,7 +28,7 @@ _NO_WRITER = LikelyCause(
     "check the path, and let global rank 0 write",
 )
 _UNKNOWN_WRITER = LikelyCause(
-    "native code or another process wrote it. The check sees Python's own file calls, "
+    "native code or another process changed it. The check sees Python's own file calls, "
     "torch.save and safetensors",
     "open the file with Python's open(), and write through that file object",
 )
@@ -38,6 +39,8 @@ class _RankWrites(NamedTuple):
 
     #: The files that this rank wrote.
     written: set[str]
+    #: The files and folders that it tried to remove.
+    removed: set[str]
     #: The files whose metadata changed, whoever wrote them.
     changed: set[str]
     local_rank: str | None
@@ -50,7 +53,7 @@ def assert_single_writer(
     """Fail unless exactly one rank wrote to this file, or into this folder, within the block.
 
     Every rank must enter it. With `per_file`, each file may have another writer, as in a sharded
-    checkpoint. Renaming counts as writing; making a folder, removing a file and locking do not.
+    checkpoint. Renaming and deleting count as writing; making a folder and locking do not.
     """
     __tracebackhide__ = True
     root = Path(os.path.realpath(path))
@@ -58,11 +61,39 @@ def assert_single_writer(
     with recording_writes() as recorded:
         yield
     after = _metadata_between_barriers(root, group)
-    changed = {name for name in after if after[name] != before.get(name)}
+    changed = {name for name in {*before, *after} if after.get(name) != before.get(name)}
     # Writing to a file that was opened earlier is not recorded, so a change to it counts.
-    written = _names_under(root, recorded) | (_names_under(root, already_open) & changed)
-    own = _RankWrites(written, changed, os.environ.get("LOCAL_RANK"))
-    _judge(root, Peers.of(_CHECK, group).gather(own), per_file=per_file)
+    written = _names_under(root, recorded.written) | (_names_under(root, already_open) & changed)
+    removed = _names_under(root, recorded.removed)
+    peers = Peers.of(_CHECK, group)
+    by_rank = peers.gather(_RankWrites(written, removed, changed, os.environ.get("LOCAL_RANK")))
+    _judge(root, _with_removals(by_rank, existing=before), per_file=per_file)
+    if peers.size == 1:
+        cautions.issue(
+            f"{_CHECK} could not have found a second writer, since there is only one rank"
+        )
+
+
+def _with_removals(
+    by_rank: Mapping[int, _RankWrites], existing: Iterable[str]
+) -> dict[int, _RankWrites]:
+    """Count a rank's removal as a write to each file that it covers.
+
+    An attempt counts too, since which rank comes first is chance. One that had nothing to remove at
+    any time does not.
+    """
+    files = set(existing).union(*(writes.written for writes in by_rank.values()))
+    return {
+        rank: writes._replace(
+            written=writes.written | {name for name in files if _is_covered(name, writes.removed)}
+        )
+        for rank, writes in by_rank.items()
+    }
+
+
+def _is_covered(name: str, paths: Collection[str]) -> bool:
+    """Say whether `paths` has this file, or a folder that holds it."""
+    return name in paths or any(str(folder) in paths for folder in Path(name).parents)
 
 
 def _judge(root: Path, by_rank: Mapping[int, _RankWrites], *, per_file: bool) -> None:
@@ -79,15 +110,13 @@ def _judge(root: Path, by_rank: Mapping[int, _RankWrites], *, per_file: bool) ->
         ranks = sorted(rank for rank, writes in by_rank.items() if writes.written)
     if contested or (len(ranks) > 1 and not per_file):
         files = [f"{_within(root, n)} by {name_ranks(writers[n])}" for n in contested or writers]
+        if removers := [rank for rank in ranks if by_rank[rank].removed]:
+            files[0] += f" (deleting counts, and {name_ranks(removers)} deleted)"
         cause = _explain_several_writers(ranks, by_rank, same_file=bool(contested))
         raise failure(f"{name_ranks(ranks)} wrote to {root}: {abbreviate_list(files)}", cause)
     changed = set().union(*(writes.changed for writes in by_rank.values()))
     # A file is also accounted for if a rank renamed a folder that contains it.
-    unexplained = [
-        name
-        for name in sorted(changed)
-        if not any(Path(name).is_relative_to(written) for written in writers)
-    ]
+    unexplained = [name for name in sorted(changed) if not _is_covered(name, writers)]
     if unexplained:
         listed = abbreviate_list(unexplained)
         raise failure(f"cannot tell which rank wrote {listed} in {root}", _UNKNOWN_WRITER)
@@ -108,9 +137,13 @@ def _explain_several_writers(
 
 
 def _names_under(root: Path, paths: Iterable[str]) -> set[str]:
-    """Keep the paths at or under `root`, except lock files, and make them start at its name."""
+    """Keep the paths at or under `root`, except lock files, and make them start at its name.
+
+    A folder around `root` that is renamed or removed stands for `root`.
+    """
     candidates = (Path(path) for path in paths if not path.endswith(".lock"))
-    return {str(path.relative_to(root.parent)) for path in candidates if path.is_relative_to(root)}
+    inside = (root if root.is_relative_to(path) else path for path in candidates)
+    return {str(path.relative_to(root.parent)) for path in inside if path.is_relative_to(root)}
 
 
 def _within(root: Path, name: str) -> str:

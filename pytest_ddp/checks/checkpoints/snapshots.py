@@ -4,17 +4,21 @@ from collections.abc import Iterable
 from os import PathLike
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from pytest_ddp._common.text import first_line
-from pytest_ddp.checks.support import tensors
-from pytest_ddp.checks.support.gaps import LargestGap, distance, rms
+from pytest_ddp.checks.support.digests import digest_tensor, digest_texts
+from pytest_ddp.checks.support.gaps import Gap, rms
 from pytest_ddp.checks.support.name_patterns import without_ignored
-from pytest_ddp.checks.support.state_entries import EntryKind, comparable_copy, state_entries
+from pytest_ddp.checks.support.state_entries import EntryKind, comparable, state_entries
+from pytest_ddp.checks.support.stored import StoredTensor, TensorStore
+from pytest_ddp.checks.support.tensors import dtype_name
 
 #: Everything except gradients.
 _KINDS: tuple[EntryKind, ...] = (
     "parameter", "buffer", "optimizer state", "optimizer setting", "value", "attribute",
+    "position",
 )  # fmt: skip
 
 
@@ -22,7 +26,7 @@ class EntryCopy(NamedTuple):
     """The value that one state entry had at some moment."""
 
     kind: EntryKind
-    value: Tensor | str
+    value: StoredTensor | str
 
 
 #: A copy of each entry of the training state, by label.
@@ -38,13 +42,15 @@ class SnapshotDifference(NamedTuple):
     text: str
 
 
-def take_snapshot(state: Any, ignore: Iterable[str], step_result: object = None) -> StateSnapshot:
+def take_snapshot(
+    state: Any, ignore: Iterable[str], store: TensorStore, step_result: object = None
+) -> StateSnapshot:
     """Copy the entries of `state`, and any tensors and floats that the last step returned."""
     entries = state_entries(state, _KINDS)
     if isinstance(step_result, Tensor | float | dict | tuple):
         entries += state_entries({"returned by the step": step_result}, ["value"])
     return {
-        entry.label: EntryCopy(entry.kind, _copy_value(entry.value))
+        entry.label: EntryCopy(entry.kind, _copy_value(entry.value, store))
         for entry in without_ignored(entries, ignore)
     }
 
@@ -73,13 +79,16 @@ class SnapshotComparer:
                 self._excluded_labels.add(label)
 
     def differences(
-        self, actual: StateSnapshot, expected: StateSnapshot
+        self, actual: StateSnapshot, expected: StateSnapshot, *, positions: bool = False
     ) -> list[SnapshotDifference]:
-        """List the entries that differ. An attribute that only `actual` has does not count."""
+        """List the entries that differ. An attribute that only `actual` has does not count.
+
+        Nor, without `positions`, does a loader's: a run may find its place by other means.
+        """
         return [
             SnapshotDifference(label, entry.kind, text)
             for label, entry in (expected | actual).items()
-            if label not in self._excluded_labels
+            if label not in self._excluded_labels and (positions or entry.kind != "position")
             if entry.kind != "attribute" or label in expected
             if (text := self._describe(actual.get(label), expected.get(label)))
         ]
@@ -95,26 +104,38 @@ class SnapshotComparer:
         if expected is None:
             return "is there only after the resume"
         got, wanted = actual.value, expected.value
-        if isinstance(got, Tensor) and isinstance(wanted, Tensor) and got.shape == wanted.shape:
+        if (
+            isinstance(got, StoredTensor)
+            and isinstance(wanted, StoredTensor)
+            and got.shape == wanted.shape
+        ):
             return self._describe_tensors(got, wanted)
         got_text, wanted_text = _as_text(got), _as_text(wanted)
         if got_text == wanted_text:
             return ""
         return f"is {first_line(got_text)}, not {first_line(wanted_text)}"
 
-    def _describe_tensors(self, got: Tensor, wanted: Tensor) -> str:
-        allowed = (
-            self._rtol * rms(wanted.nan_to_num(nan=0, posinf=0, neginf=0)) if self._rtol else 0
-        )
-        if (distance(got, wanted) <= allowed).all():
+    def _describe_tensors(self, got: StoredTensor, wanted: StoredTensor) -> str:
+        if got.dtype == wanted.dtype and all(map(torch.equal, got.chunks(), wanted.chunks())):
             return ""
-        return f"differs {LargestGap.between(got, wanted).describe('resumed', 'uninterrupted')}"
+        gap = Gap.between(got, wanted)
+        if gap.size <= (self._rtol * rms(wanted, finite_only=True) if self._rtol else 0):
+            return ""
+        return f"differs {gap.describe('resumed', 'uninterrupted')}"
 
 
-def _copy_value(value: object) -> Tensor | str:
+def _copy_value(value: object, store: TensorStore) -> StoredTensor | str:
     """Copy a value for comparison. All paths count as equal, since each run may have its own."""
-    return "a path" if isinstance(value, PathLike) else comparable_copy(value)
+    plain = "a path" if isinstance(value, PathLike) else comparable(value)
+    return plain if isinstance(plain, str) else store.add(plain)
 
 
-def _as_text(value: Tensor | str) -> str:
-    return tensors.dtype_and_shape(value) if isinstance(value, Tensor) else value
+def _as_text(value: StoredTensor | str) -> str:
+    return value if isinstance(value, str) else f"{dtype_name(value.dtype)}{list(value.shape)}"
+
+
+def digest_of(entry: EntryCopy | None) -> str | None:
+    """Return a text that is equal for two entries of any ranks if they are identical."""
+    if entry is None or isinstance(entry.value, str):
+        return None if entry is None else str(entry.value)
+    return digest_texts(map(digest_tensor, entry.value.chunks()))

@@ -1,16 +1,19 @@
 """Driving the user's loader: setting its epoch, and reading what it yields on this rank."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, Sampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
+from pytest_ddp._compat.torch import loaders as compat
 from pytest_ddp.checks.support import batches
+from pytest_ddp.checks.support.loader_state import components, preserved
 
 #: The attributes in which torch's samplers keep their data set.
 _DATASET_ATTRIBUTES = ("dataset", "data_source")
@@ -19,28 +22,39 @@ _IN_PROCESS = {"num_workers": 0, "timeout": 0, "pin_memory": False}
 _MAX_STEPS = 1_000_000
 
 
-@contextmanager
-def loader_at_epoch(source: Any, epoch: int) -> Iterator[Any]:
-    """Yield the loader for `epoch`, given a loader, a sampler, or a function that returns one.
+class EpochLoaders:
+    """Gives the loader for each epoch, and puts each back as it was when it is closed."""
 
-    A loader or sampler that was given directly gets its own epoch back afterwards.
-    """
-    if not isinstance(source, Iterable):
-        yield _as_loader(source(epoch))
-        return
-    with ExitStack() as stack:
-        for component in _components(source):
-            if hasattr(component, "set_epoch"):
-                stack.callback(component.set_epoch, getattr(component, "epoch", 0))
+    def __init__(self, source: Any) -> None:
+        """`source` is a loader, a sampler, or a function from an epoch to one of them."""
+        self._source = source
+        self._restorations = ExitStack()
+        self._restorations.enter_context(preserved(None))
+
+    def at(self, epoch: int) -> Any:
+        is_given = isinstance(self._source, Iterable)
+        loader = self._source if is_given else self._source(epoch)
+        # They are undone in reverse, so the state that lasts is the one that was seen first.
+        self._restorations.enter_context(preserved(loader))
+        for component in components(loader):
+            compat.forget_position(component)
+            if is_given and hasattr(component, "set_epoch"):
+                self._restorations.callback(component.set_epoch, getattr(component, "epoch", 0))
                 component.set_epoch(epoch)
-        yield _as_loader(source)
+        return _as_loader(loader)
+
+    def close(self) -> None:
+        self._restorations.close()
 
 
 def shuffles(loader: Any) -> bool:
     """Tell whether the loader, one of its samplers or its data set says that it shuffles."""
     return any(
-        isinstance(component, RandomSampler) or getattr(component, "shuffle", None) is True
-        for component in _components(loader)
+        any(
+            base.__name__ == "RandomSampler" for base in type(component).__mro__
+        )  # Also torchdata's.
+        or getattr(component, "shuffle", None) is True
+        for component in components(loader)
     )
 
 
@@ -50,7 +64,7 @@ def read_indices(loader: Any) -> list[list[int]] | None:
     It runs the real loader on a stand-in data set. Reading only the sampler would not do, because
     wrappers such as accelerate's synchronize their seeds as the iteration starts.
     """
-    base = getattr(loader, "base_dataloader", loader)
+    base = compat.base_of(loader)
     if not isinstance(base, DataLoader) or isinstance(base.dataset, IterableDataset):
         return None
     stand_ins = {"dataset": _IndexDataset(base.dataset), "collate_fn": torch.as_tensor}
@@ -64,13 +78,34 @@ def read_indices(loader: Any) -> list[list[int]] | None:
     return None
 
 
-def read_samples(loader: Any) -> list[list[Any]]:
-    """Return the samples of each step. They are not collated if possible, as that may pad them."""
-    if getattr(type(loader), "__iter__", None) is DataLoader.__iter__:
-        collate = list if loader.batch_sampler is not None else _as_batch_of_one
-        with patch.dict(vars(loader), collate_fn=collate, persistent_workers=False):
-            return list(iterate_with_limit(loader))
-    return [_split_into_samples(batch) for batch in iterate_with_limit(loader)]
+def read_keys(loader: Any, key_of: Callable[[Any], int]) -> list[list[int]]:
+    """Return the keys of each step's samples. Collating may pad them, so it is avoided."""
+    base = compat.base_of(loader)
+    if not compat.yields_what_it_collates(base):
+        return [
+            list(map(key_of, _split_into_samples(batch))) for batch in iterate_with_limit(loader)
+        ]
+    collate: Callable[[Any], Any] = list if base.batch_sampler is not None else _as_batch_of_one
+    if base is loader:
+        with patch.dict(vars(base), collate_fn=collate):
+            return [list(map(key_of, samples)) for samples in iterate_with_limit(loader)]
+    # accelerate moves, joins and splits batches, which must therefore be tensors.
+    with patch.dict(vars(base), collate_fn=partial(_collate_keys, collate, key_of)):
+        return [batch.tolist() for batch in iterate_with_limit(loader)]
+
+
+def whole_stream(loader: Any) -> IterableDataset[Any] | None:
+    """Return the loader's stream, without the wrapper by which accelerate shards one."""
+    dataset = getattr(loader, "dataset", None)
+    if type(dataset).__name__ == "IterableDatasetShard":
+        dataset = dataset.dataset  # type: ignore[union-attr]
+    return dataset if isinstance(dataset, IterableDataset) else None
+
+
+def _collate_keys(
+    as_list: Callable[[Any], Any], key_of: Callable[[Any], int], batch: Any
+) -> Tensor:
+    return torch.tensor(list(map(key_of, as_list(batch))), device="cpu")
 
 
 def iterate_with_limit(items: Any) -> Iterator[Any]:
@@ -101,7 +136,7 @@ def _as_loader(source: Any) -> Any:
     """Put a bare sampler into a DataLoader over its data set. Return anything else as it is."""
     if not isinstance(source, Sampler):
         return source
-    for component in _components(source):
+    for component in components(source):
         for name in _DATASET_ATTRIBUTES:
             if (dataset := getattr(component, name, None)) is not None:
                 return DataLoader(dataset, sampler=source, batch_size=None)
@@ -109,15 +144,6 @@ def _as_loader(source: Any) -> Any:
         f"assert_partitions cannot find the data set of this {type(source).__name__}; "
         "put the sampler into a DataLoader"
     )
-
-
-def _components(loader: Any) -> list[Any]:
-    """Return the loader, its samplers and its data set, and those nested within them."""
-    found = [loader]
-    for component in found:  # The list grows as the loop runs.
-        inner = (getattr(component, name, None) for name in ("batch_sampler", "sampler", "dataset"))
-        found += [one for one in inner if one is not None and all(one is not f for f in found)]
-    return found
 
 
 def _as_batch_of_one(sample: Any) -> list[Any]:

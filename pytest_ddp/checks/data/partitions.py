@@ -1,12 +1,14 @@
 """`assert_partitions` checks that the ranks' loaders divide a data set between them."""
 
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from typing import Any
 
 import torch.distributed as dist
 
+from pytest_ddp._common import cautions
 from pytest_ddp._common.arguments import require_count
-from pytest_ddp.checks.data.loaders import loader_at_epoch, shuffles
+from pytest_ddp.checks.data.loaders import EpochLoaders, shuffles
 from pytest_ddp.checks.data.sample_counts import require_each_sample_once, require_equal_steps
 from pytest_ddp.checks.data.samples import read_epoch
 from pytest_ddp.checks.support.failures import LikelyCause, failure
@@ -48,17 +50,21 @@ def assert_partitions(
             f"{_CHECK} takes a DataLoader, a sampler, or a function from an epoch to one of them; "
             f"got a {type(loader).__name__}"
         )
-    orders = set()
-    for epoch in range(max(epochs, _EPOCHS_TO_PROVE_SAME_ORDER)):
-        with loader_at_epoch(loader, epoch) as epoch_loader:
+    with closing(EpochLoaders(loader)) as loaders:
+        orders = set()
+        for epoch in range(max(epochs, _EPOCHS_TO_PROVE_SAME_ORDER)):
+            epoch_loader = loaders.at(epoch)
             samples = read_epoch(peers, epoch_loader, dataset)
             any_rank_shuffles = any(peers.gather(shuffles(epoch_loader)).values())
-        require_each_sample_once(samples, epoch, exact=exact)
-        if equal_steps:
-            require_equal_steps(samples, epoch)
-        orders.add(repr(samples.steps))
-        should_shuffle = any_rank_shuffles if shuffle is None else shuffle
-        order_must_change = should_shuffle and len(samples.read_by_all()) > 1
-        if epoch + 1 >= epochs and (len(orders) > 1 or not order_must_change):
-            return
-    raise failure("the loader shuffles, but every epoch has the same order", _SAME_ORDER)
+            require_each_sample_once(samples, epoch, exact=exact)
+            if equal_steps:
+                require_equal_steps(samples, epoch)
+            orders.add(repr(samples.steps))
+            should_shuffle = any_rank_shuffles if shuffle is None else shuffle
+            order_must_change = should_shuffle and len(samples.read_by_all()) > 1
+            if epoch + 1 >= epochs and (len(orders) > 1 or not order_must_change):
+                break
+        else:
+            raise failure("the loader shuffles, but every epoch has the same order", _SAME_ORDER)
+    if peers.size == 1:
+        cautions.issue(f"{_CHECK} compared no shards, since there is only one rank")

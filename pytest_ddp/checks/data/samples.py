@@ -5,22 +5,24 @@ sample's index, which also works for equal samples and for augmented ones. Other
 of the sample's content.
 """
 
-import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import Subset
 
+from pytest_ddp._common import cautions
 from pytest_ddp._common.text import first_line
-from pytest_ddp.checks.data.loaders import iterate_with_limit, read_indices, read_samples
+from pytest_ddp.checks.data.loaders import iterate_with_limit, read_indices, read_keys, whole_stream
 from pytest_ddp.checks.single_rank_world import single_rank_world
 from pytest_ddp.checks.support.digests import digest_tensor, digest_texts
 from pytest_ddp.checks.support.failures import LikelyCause, failure
+from pytest_ddp.checks.support.loader_state import preserved
 from pytest_ddp.checks.support.peers import Peers
-from pytest_ddp.checks.support.state_entries import comparable_copy, state_entries
+from pytest_ddp.checks.support.state_entries import comparable, state_entries
 
 #: How many samples are loaded to compare the data set's order between the ranks.
 _MAX_COMPARED = 2000
@@ -104,37 +106,47 @@ def _keyed_by_content(peers: Peers, loader: Any, dataset: Iterable[Any] | None) 
     __tracebackhide__ = True
     previews: dict[Hashable, str] = {}
 
-    def keys_of(samples: Iterable[Any]) -> list[Hashable]:
-        pairs = [_key_and_preview(sample) for sample in samples]
-        previews.update(pairs)
-        return [key for key, _ in pairs]
+    key_of = partial(_noting_preview, previews)
 
-    steps = peers.gather([keys_of(samples) for samples in read_samples(loader)])
-    whole = None
+    def keys_of(samples: Iterable[Any]) -> list[Hashable]:
+        with preserved(samples):
+            return list(map(key_of, iterate_with_limit(samples)))
+
+    # The whole comes first, and leaves no trace, so that a stream with a state gives both alike.
+    whole, stream = None, whole_stream(loader)
     if dataset is not None:
-        whole = peers.broadcast(keys_of(iterate_with_limit(dataset)))
-    elif isinstance(getattr(loader, "dataset", None), IterableDataset):
+        whole = peers.broadcast(keys_of(dataset))
+    elif stream is not None:
         # A stream that shards itself by rank yields all its samples when there is only one rank.
         with single_rank_world():
-            unsharded = keys_of(iterate_with_limit(loader.dataset))
+            unsharded = keys_of(stream)
         if _is_same_on_all_ranks(peers, sorted(map(str, unsharded))) and unsharded:
             whole = unsharded
+    own_steps: list[list[Any]] = read_keys(loader, key_of)
+    steps = peers.gather(own_steps)
     if whole is None:
-        warnings.warn(
+        cautions.issue(
             "assert_partitions cannot see the whole data set, so it finds repeats but no gaps; "
-            "pass the whole data set as dataset=",
-            stacklevel=4,  # The caller of assert_partitions.
+            "pass the whole data set as dataset="
         )
     for other_previews in peers.gather(previews).values():
         previews.update(other_previews)
-    return EpochSamples(steps, whole, previews)
+    # A worker process keeps the previews that it has noted.
+    unknown = {key for own in steps.values() for step in own for key in step} - previews.keys()
+    return EpochSamples(steps, whole, previews | dict.fromkeys(unknown, "a sample"))
 
 
-def _key_and_preview(sample: Any) -> tuple[str, str]:
+def _noting_preview(previews: dict[Hashable, str], sample: Any) -> int:
+    key, preview = _key_and_preview(sample)
+    previews[key] = preview
+    return key
+
+
+def _key_and_preview(sample: Any) -> tuple[int, str]:
     """Return a digest of the sample's content, whatever its dtypes and shapes, and its start."""
     digests, previews = [], []
-    for entry in state_entries(sample, ["value"]):
-        value = comparable_copy(entry.value)
+    for entry in state_entries(sample, ["value"], by_value=True):
+        value = comparable(entry.value)
         if isinstance(value, Tensor):
             flat = value.double().reshape(-1)
             digests.append(digest_tensor(flat))
@@ -142,7 +154,8 @@ def _key_and_preview(sample: Any) -> tuple[str, str]:
         else:
             digests.append(value)
             previews.append(value)
-    return digest_texts(digests), f"({first_line('; '.join(previews), 40)})"
+    key = int(digest_texts(digests), 16) >> 1  # It fits a tensor of int64.
+    return key, f"({first_line('; '.join(previews), 40)})"
 
 
 def _is_same_on_all_ranks(peers: Peers, value: object) -> bool:

@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from pytest_ddp.checks.gradients.tolerance import LOOSEST, Tolerance
-from pytest_ddp.checks.support.gaps import LargestGap, distance, rms, scale_factor, to_double
+from pytest_ddp.checks.support.gaps import Gap
 
-#: Whole gradients on the CPU, by parameter name. A parameter without a gradient has None.
-Gradients = Mapping[str, Tensor | None]
+#: Rounding errors in fewer elements than this can be a multiple of other such errors by chance.
+_ENOUGH_ELEMENTS = 4
 
 
 @dataclass(frozen=True)
@@ -31,51 +30,54 @@ class GradientMismatch:
     factor: float | None = None
 
 
+@dataclass(frozen=True)
+class GradientPair:
+    """One parameter's gradient on this rank, beside that of a single process."""
+
+    gap: Gap
+    #: This rank has no gradient at all.
+    is_absent: bool
+    #: The largest size on any rank before the reduction. Large terms can cancel in the reduction
+    #: and leave their rounding errors, so this widens the tolerance.
+    unreduced_size: float
+
+
 def find_mismatches(
-    actual: Gradients,
-    expected: Gradients,
-    unreduced_sizes: Mapping[str, float],
-    tolerance: Tolerance,
+    pairs: Mapping[str, GradientPair], tolerances: Mapping[str, Tolerance]
 ) -> list[GradientMismatch]:
-    """Compare each expected gradient with the actual one, and describe those that differ.
-
-    `unreduced_sizes` has the size of each gradient before the reduction over the ranks. Large terms
-    can cancel in that reduction and leave their rounding errors, so they widen the tolerance.
-    """
-    sizes = {name: 0.0 if one is None else rms(one) for name, one in expected.items()}
-    largest = max(sizes.values(), default=0.0)
-    mismatches = []
-    for name, right in expected.items():
-        got = actual[name]
-        if got is None and right is None:
-            continue
-        error = rms(distance(_or_zeros(got, like=right), _or_zeros(right, like=got)))
-        size, largest_size = sizes[name], max(largest, unreduced_sizes.get(name, 0.0))
-        if tolerance.allows(error, size, largest_size):
-            continue
-        text, missing, factor = _describe(got, right, tolerance)
-        relative_error = error / size if size else math.inf
-        may_be_rounding = LOOSEST.allows(error, size, largest_size)
-        mismatches.append(
-            GradientMismatch(name, text, relative_error, may_be_rounding, missing, factor)
-        )
-    return mismatches
+    """Describe the gradients that differ by more than rounding could explain."""
+    largest = max((pair.gap.size_of_other for pair in pairs.values()), default=0.0)
+    found = (_judge(name, pair, largest, tolerances[name]) for name, pair in pairs.items())
+    return [mismatch for mismatch in found if mismatch is not None]
 
 
-def _describe(
-    got: Tensor | None, right: Tensor | None, tolerance: Tolerance
-) -> tuple[str, bool, float | None]:
-    """Return the `text`, `missing` and `factor` of a mismatch."""
-    actual, expected = _or_zeros(got, like=right), _or_zeros(right, like=got)
-    if right is not None and not actual.any():
-        state, norm = "missing" if got is None else "zero", float(to_double(right).norm())
-        return f"is {state}, where one process has one of norm {norm:.3g}", True, None
-    gap = LargestGap.between(actual, expected).describe("on the ranks", "in one process")
-    return f"differs {gap}", False, scale_factor(actual, expected, rtol=2 * tolerance.relative)
+def _judge(
+    name: str, pair: GradientPair, largest: float, tolerance: Tolerance
+) -> GradientMismatch | None:
+    gap, size = pair.gap, pair.gap.size_of_other
+    # This comes before any tolerance, which could hide all of a small gradient.
+    if _is_missing(pair, largest):
+        state, norm = "missing" if pair.is_absent else "zero", size * math.prod(gap.shape) ** 0.5
+        text = f"is {state}, where one process has one of norm {norm:.3g}"
+        return GradientMismatch(name, text, 1.0, may_be_rounding=False, missing=True)
+    largest, factor = max(largest, pair.unreduced_size), gap.factor(2 * tolerance.relative)
+    is_multiple = bool(factor) and min(gap.nonzeros) >= _ENOUGH_ELEMENTS
+    # Rounding does not scale a gradient, so one that is a clean multiple gets no floor.
+    if tolerance.allows(gap.error, size, 0.0 if is_multiple else largest):
+        return None
+    return GradientMismatch(
+        name,
+        f"differs {gap.describe('on the ranks', 'in one process')}",
+        relative_error=gap.error / size if size else math.inf,
+        may_be_rounding=LOOSEST.allows(gap.error, size, largest),
+        factor=factor or None,
+    )
 
 
-def _or_zeros(gradient: Tensor | None, *, like: Tensor | None) -> Tensor:
-    if gradient is None:
-        assert like is not None
-        return torch.zeros_like(like)
-    return gradient
+def _is_missing(pair: GradientPair, largest: float) -> bool:
+    """Say whether the gradient is absent, or zero where cancelling terms cannot have made it so."""
+    own, expected = pair.gap.nonzeros
+    if own or not expected:
+        return False
+    noise = Tolerance.for_dtype(torch.float32).floor * largest
+    return pair.is_absent or (not pair.unreduced_size and pair.gap.size_of_other > noise)

@@ -1,7 +1,7 @@
 """The user's model, as `assert_matches_single_process` builds, trains and inspects it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -12,12 +12,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from pytest_ddp.checks.support import batches, tensors
-from pytest_ddp.checks.support.gaps import rms
+from pytest_ddp.checks.support.gaps import Gap, rms
 from pytest_ddp.checks.support.state_entries import (
     StateEntry,
     named_modules,
     state_entries,
 )
+from pytest_ddp.checks.support.stored import StoredTensor
 
 #: The user's `loss(model, batch)`.
 Loss = Callable[[Any, Any], Any]
@@ -71,8 +72,7 @@ class ModelUnderTest:
         A loss that has run its own backward passes may return None, or a detached value.
         """
         __tracebackhide__ = True
-        for parameter in self.parameters.values():
-            parameter.grad = None
+        self.drop_gradients()
         if self.moved_to is not None:
             batch = batches.map_columns(batch, self._move_to_gpu)
         with torch.enable_grad():
@@ -85,16 +85,6 @@ class ModelUnderTest:
             got = tensors.dtype_and_shape(value) if is_tensor else type(value).__name__
             raise TypeError(f"loss(model, batch) must return a scalar tensor, got {got}")
 
-    def gradients(self) -> dict[str, Tensor | None]:
-        """Return each parameter's gradient, with shards gathered into whole tensors.
-
-        If the model is sharded, all ranks must call it.
-        """
-        return {
-            name: None if one.grad is None else tensors.full_copy(one.grad)
-            for name, one in self.parameters.items()
-        }
-
     @contextmanager
     def measuring_unreduced_gradients(self) -> Iterator[dict[str, float]]:
         """Yield a dict that backward passes fill with the size of this rank's own gradients.
@@ -104,7 +94,7 @@ class ModelUnderTest:
         sizes: dict[str, float] = {}
 
         def measure(name: str, gradient: Tensor | None) -> None:
-            if gradient is not None and math.isfinite(size := rms(tensors.local_copy(gradient))):
+            if gradient is not None and math.isfinite(size := rms(gradient)):
                 sizes[name] = max(sizes.get(name, 0.0), size)
 
         with ExitStack() as hooks:
@@ -121,21 +111,34 @@ class ModelUnderTest:
 
     def perturb_weights(self, fraction: float) -> None:
         """Change each trainable weight by about this fraction, in the same way on every rank."""
-        generator = torch.Generator().manual_seed(0)
-        for parameter in self.parameters.values():
+        for number, parameter in enumerate(self.parameters.values()):
             if parameter.requires_grad:
-                noise = torch.randn(parameter.shape, generator=generator, device="cpu")
-                values = tensors.full_copy(parameter)
-                tensors.assign(parameter, (values * (1 + fraction * noise)).to(values.dtype))
+                shard, generator = (
+                    tensors.dense_view(parameter),
+                    torch.Generator().manual_seed(number),
+                )
+                rows = (
+                    max(1, tensors.CHUNK * len(shard) // shard.numel())
+                    if shard.ndim and shard.numel()
+                    else 1
+                )
+                for part in torch.atleast_1d(shard).split(rows):
+                    noise = torch.randn(part.shape, generator=generator, device="cpu")
+                    part.mul_((1 + fraction * noise).to(part.device))
 
-    def copy_weights_from(self, source: "ModelUnderTest") -> None:
+    def load_weights(self, weights: Mapping[str, StoredTensor]) -> None:
+        self.drop_gradients()
         for name, parameter in self.parameters.items():
-            tensors.assign(parameter, tensors.full_copy(source.parameters[name]))
+            tensors.assign(parameter, weights[name].load())
 
-    def copy_buffers_from(self, source: "ModelUnderTest") -> None:
-        for own, given in zip(self.module.buffers(), source.module.buffers(), strict=False):
-            if own.shape == given.shape and not torch.equal(own, given):
-                tensors.assign(own, tensors.full_copy(given))
+    def load_buffers(self, buffers: Sequence[StoredTensor]) -> None:
+        for own, given in zip(self.module.buffers(), buffers, strict=False):
+            if own.shape == given.shape and Gap.between(tensors.dense_view(own), given).size:
+                tensors.assign(own, given.load())
+
+    def drop_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
 
     def unsynced_batch_norms(self) -> list[str]:
         """Name the layers that normalise by the statistics of one rank's rows."""

@@ -3,26 +3,28 @@
 It runs a first `Trial` at the tolerance of the parameters' dtypes. A gap that this finds may still
 be rounding, for two reasons: autocast and communication hooks compute in dtypes that the parameters
 do not show, and an input right at the kink of a ReLU can fall on either side of it. So a second
-trial decides, at the tolerance of all dtypes in use and from slightly different weights. A real
-fault shows in both.
+trial decides, from slightly different weights, and with each gradient at the tolerance of the
+least precise dtype on its own path. A real fault shows in both.
 """
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from pytest_ddp._common import cautions
 from pytest_ddp._common.arguments import require_count, require_function, require_tolerance
-from pytest_ddp._compat.torch.precision import dtypes_used
-from pytest_ddp.checks.gradients.model_under_test import ModelUnderTest
-from pytest_ddp.checks.gradients.trial import NeedsSecondTrial, Trial, TrialInputs
+from pytest_ddp._common.text import abbreviate_list
+from pytest_ddp.checks.gradients.inputs import CHECK, TrialInputs
+from pytest_ddp.checks.gradients.replica_run import trace_precision
+from pytest_ddp.checks.gradients.tolerance import Tolerance, least_precise
+from pytest_ddp.checks.gradients.trial import Finding, Trial
 from pytest_ddp.checks.support import batches
 from pytest_ddp.checks.support.name_patterns import as_patterns
 from pytest_ddp.checks.support.peers import Peers
-
-_CHECK = "assert_matches_single_process"
+from pytest_ddp.checks.support.tensors import dtype_name
 
 
 def assert_matches_single_process(
@@ -35,6 +37,7 @@ def assert_matches_single_process(
     reference: Callable[[Any, Any], Any] | None = None,
     ignore: str | Iterable[str] = (),
     rtol: float | None = None,
+    data_group: dist.ProcessGroup | None = None,
 ) -> None:
     """Fail unless `batch`, split over the ranks, gives the gradients that it gives one rank.
 
@@ -43,38 +46,58 @@ def assert_matches_single_process(
     backward passes of its own. The same code, or `reference` in place of `loss`, then runs on the
     whole batch while torch.distributed reports a world of one rank. `ignore` takes patterns of
     parameter names. `rtol` is the relative tolerance; the default depends on the dtypes in use.
+    The batch is split between the members of `data_group`; by default, between the ranks that the
+    wrapped model averages over.
     """
     __tracebackhide__ = True
-    peers = Peers.of(_CHECK)
-    require_function(f"{_CHECK}: make_model", make_model)
-    require_function(f"{_CHECK}: wrap", wrap)
-    require_count(f"{_CHECK}: steps", steps)
-    require_tolerance(f"{_CHECK}: rtol", rtol)
+    peers = Peers.of(CHECK)
+    require_function(f"{CHECK}: make_model", make_model)
+    require_function(f"{CHECK}: wrap", wrap)
+    require_count(f"{CHECK}: steps", steps)
+    require_tolerance(f"{CHECK}: rtol", rtol)
     batch = _broadcast_batch(peers, batch)
-    _require_splittable(batch, peers.size)
+    if data_group is not None:
+        Peers.of(CHECK, data_group)
     inputs = TrialInputs(
-        peers, make_model, wrap, loss, reference or loss, batch, as_patterns(ignore), rtol
+        peers,
+        make_model,
+        wrap,
+        loss,
+        reference or loss,
+        batch,
+        steps,
+        as_patterns(ignore),
+        rtol,
+        data_group,
     )
-    try:
-        Trial(inputs).run(steps)
-    except NeedsSecondTrial as first_trial:
-        definite_failure = first_trial.definite_failure
-    else:
-        return
-    Trial(inputs, _dtypes_on_all_ranks(inputs)).run(steps)
-    if definite_failure is not None:
-        raise definite_failure
+    trial = Trial(inputs)
+    if finding := trial.first_finding():
+        _decide_by_second_trial(inputs, trial, finding)
+    is_divided = len(trial.replica.split.rows) > 1 or trial.replica.parallelism.tensor_parallel
+    if not is_divided and reference is None:
+        cautions.issue(
+            f"{CHECK} compared one process with itself, since one rank had the whole batch and the "
+            "whole model; run it on at least 2 data-parallel or tensor-parallel ranks"
+        )
 
 
-def _dtypes_on_all_ranks(inputs: TrialInputs) -> set[torch.dtype]:
-    """Build a model and run one backward pass, to see which dtypes any rank computes in."""
+def _decide_by_second_trial(inputs: TrialInputs, first_trial: Trial, first: Finding) -> None:
+    """Fail unless the first trial's gap was rounding. Say so if it took a wider tolerance."""
     __tracebackhide__ = True
-
-    def build_and_run() -> None:
-        model = ModelUnderTest.build(inputs.make_model, inputs.wrap)
-        model.backward(inputs.loss, inputs.own_batch())
-
-    return set().union(*inputs.peers.gather(dtypes_used(build_and_run)).values())
+    precision = trace_precision(inputs)
+    first_trial.free_models()
+    if second := Trial(inputs, precision).first_finding():
+        raise second.error
+    if not first.may_be_rounding:
+        raise first.error
+    own_dtypes = first_trial.replica.dtypes
+    widened = [name for name, dtype in precision.dtypes.items() if dtype != own_dtypes[name]]
+    if set(widened) & set(first.names) and inputs.rtol is None:
+        dtype = least_precise(precision.dtypes[name] for name in widened)
+        cautions.remark(
+            f"{CHECK} widened its tolerance to {100 * Tolerance.for_dtype(dtype).relative:.3g}% "
+            f"for {abbreviate_list(widened)}, whose gradients pass through {dtype_name(dtype)}"
+        )
 
 
 def _broadcast_batch(peers: Peers, batch: Any) -> Any:
@@ -88,7 +111,7 @@ def _broadcast_batch(peers: Peers, batch: Any) -> Any:
     received = iter(peers.broadcast(on_cpu))
     if len(set(peers.gather(len(own)).values())) > 1:
         raise ValueError(
-            f"{_CHECK}: batch has a different structure on some ranks; pass the same containers "
+            f"{CHECK}: batch has a different structure on some ranks; pass the same containers "
             "and keys on every rank"
         )
 
@@ -98,14 +121,3 @@ def _broadcast_batch(peers: Peers, batch: Any) -> Any:
         return next(received)
 
     return batches.map_columns(batch, replace_column)
-
-
-def _require_splittable(batch: Any, world_size: int) -> None:
-    __tracebackhide__ = True
-    sizes = batches.row_counts(batch)
-    if len(sizes) != 1 or sizes[0] < world_size:
-        raise ValueError(
-            f"{_CHECK}: batch must hold tensors of one size along dim 0, with a row for each of "
-            f"the {world_size} ranks; got the sizes {sizes}. Keep any other tensor out of batch, "
-            "and let `loss` refer to it directly"
-        )

@@ -17,10 +17,8 @@ class Tolerance:
     floor: float
 
     @classmethod
-    def for_dtypes(cls, dtypes: Iterable[torch.dtype]) -> "Tolerance":
-        """Return the tolerance of the least precise of these dtypes."""
-        eps = max((torch.finfo(dtype).eps for dtype in dtypes), default=0)
-        return next((one for dtype, one in _BY_DTYPE if eps <= torch.finfo(dtype).eps), LOOSEST)
+    def for_dtype(cls, dtype: torch.dtype) -> "Tolerance":
+        return next((one for known, one in _BY_DTYPE if _eps(dtype) <= _eps(known)), LOOSEST)
 
     def allows(self, error: float, size: float, largest_size: float) -> bool:
         """Tell whether rounding could give this `error` to a gradient of this `size`."""
@@ -35,3 +33,11 @@ _BY_DTYPE = [
 ]
 #: The tolerance of float8, and so the most that rounding can explain in any dtype.
 LOOSEST = Tolerance(0.2, 5e-2)
+
+
+def least_precise(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    return max(dtypes, key=_eps)
+
+
+def _eps(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps if dtype.is_floating_point or dtype.is_complex else 0.0

@@ -1,13 +1,13 @@
 """Finding which state entries differ between the ranks, and by how much.
 
 The ranks first exchange only a digest of each entry. A tensor itself is sent only once its digests
-differ, one tensor at a time, so comparing equal replicas costs little however large they are.
+differ, a piece at a time, so comparing equal replicas costs little however large they are.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,9 +17,10 @@ from pytest_ddp.checks.replicas.unreduced import explain_unreduced
 from pytest_ddp.checks.support import tensors
 from pytest_ddp.checks.support.digests import digest_tensor, digest_texts
 from pytest_ddp.checks.support.failures import LikelyCause
-from pytest_ddp.checks.support.gaps import LargestGap, distance, scale_factor, to_double
+from pytest_ddp.checks.support.gaps import Gap, distance, to_double
+from pytest_ddp.checks.support.parallelism import Parallelism
 from pytest_ddp.checks.support.peers import Peers
-from pytest_ddp.checks.support.state_entries import EntryKind, StateEntry, comparable_copy
+from pytest_ddp.checks.support.state_entries import EntryKind, StateEntry, comparable
 
 #: The outlines of an entry that a rank does not have, and of one whose value is None.
 _ABSENT, _NONE = "absent", "None"
@@ -35,6 +36,8 @@ class _EntrySummary(NamedTuple):
     digest: str
     #: See `tensors.shard_position`. Only ranks that hold the same shard are compared.
     shard: tuple[int, ...] | None = ()
+    #: The shape of this rank's shard. None for what is not a tensor or a number.
+    shape: Sequence[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,18 @@ class RankComparison:
         """Whether no rank had any entry."""
         return not self._summaries
 
+    @property
+    def has_replicas(self) -> bool:
+        """Whether two ranks hold the same part of any entry, so that something is compared."""
+        for by_rank in self._summaries.values():
+            present = (
+                one for one in by_rank.values() if (one.kind, one.outline) != ("gradient", _NONE)
+            )
+            shards = [one.shard for one in present if one.shard is not None]
+            if len(set(shards)) < len(shards):
+                return True
+        return False
+
     def first_difference(self, kind: EntryKind | None = None) -> RankDifference | None:
         """Return the first entry, of this kind or any, that differs by more than the tolerance."""
         __tracebackhide__ = True
@@ -106,7 +121,9 @@ class RankComparison:
         listed = abbreviate_list(list(dict.fromkeys(names)))
         return f"{len(names)} of {total} {kind}s are not identical: {listed}."
 
-    def explain_gradients(self, difference: RankDifference) -> LikelyCause:
+    def explain_gradients(
+        self, difference: RankDifference, parallelism: Parallelism | None = None
+    ) -> LikelyCause:
         """Name the likely cause of a difference between the ranks' gradients."""
         __tracebackhide__ = True
         if difference.evident_cause:
@@ -117,7 +134,14 @@ class RankComparison:
             [name for name, one in parameters.items() if one.requires_grad and one.grad is None]
         )
         unused = list(dict.fromkeys(name for names in unused_by_rank.values() for name in names))
-        return explain_unreduced(unused, sharded=any(map(tensors.is_sharded, parameters.values())))
+        in_use = parallelism or self.parallelism()
+        return explain_unreduced(
+            unused, in_use.along(r for own in difference.ranks_by_value for r in own)
+        )
+
+    def parallelism(self) -> Parallelism:
+        """Say what distributes this rank's parameters. It needs no other rank."""
+        return Parallelism.of(e.value for e in self._own_entries.values() if e.kind == "parameter")
 
     def _any_summary(self, label: str) -> _EntrySummary:
         return next(iter(self._summaries[label].values()))
@@ -142,23 +166,33 @@ class RankComparison:
         outlines = [_outline(self._summaries[label], rank) for rank in senders]
         if len(set(outlines)) > 1:
             return _structural_difference(label, kind, outlines, ranks_by_value)
-        is_sender = self._peers.rank in senders
-        own_value = comparable_copy(self._own_entries[label].value) if is_sender else None
-        values = self._peers.gather(own_value)
-        base, on_base_ranks = values[senders[0]], f"on {name_ranks(ranks_by_value[0])}"
-        for ranks in ranks_by_value[1:]:
-            other, on_other_ranks = values[ranks[0]], f"on {name_ranks(ranks)}"
-            if not (isinstance(base, Tensor) and isinstance(other, Tensor)):
-                text = (
-                    f"differs {on_base_ranks} and {on_other_ranks}; both start with {outlines[0]}"
-                )
-                return RankDifference(label, kind, text, ranks_by_value)
-            if not self._is_close(base, other):
-                gap = LargestGap.between(base, other)
-                cause = _evident_cause(base, other, gap, self._peers.size)
-                text = f"differs {gap.describe(on_base_ranks, on_other_ranks)}"
-                return RankDifference(label, kind, text, ranks_by_value, cause)
+        summary, names = self._summaries[label][senders[0]], list(map(name_ranks, ranks_by_value))
+        if summary.shape is None:
+            text = f"differs on {names[0]} and on {names[1]}; both start with {outlines[0]}"
+            return RankDifference(label, kind, text, ranks_by_value)
+        for number, gap in self._gaps_too_wide(label, senders, summary.shape):
+            cause = _evident_cause(gap, summary.outline, self._peers.size)
+            text = f"differs {gap.describe(f'on {names[0]}', f'on {names[number]}')}"
+            return RankDifference(label, kind, text, ranks_by_value, cause)
         return None
+
+    def _gaps_too_wide(
+        self, label: str, senders: list[int], shape: Sequence[int]
+    ) -> list[tuple[int, Gap]]:
+        """Compare the first sender's tensor with those of the others, by their positions."""
+        __tracebackhide__ = True
+        own = comparable(self._own_entries[label].value) if self._peers.rank in senders else None
+        chunks = tensors.chunks(own) if isinstance(own, Tensor) else None
+        gaps, too_wide = {number: Gap(shape) for number in range(1, len(senders))}, set()
+        for _ in range(0, math.prod(shape), tensors.CHUNK):
+            # A copy, since pickling a view would send all of the tensor.
+            pieces: dict[int, Any] = self._peers.gather(next(chunks).clone() if chunks else None)
+            for number, gap in gaps.items():
+                base, other = pieces[senders[0]], pieces[senders[number]]
+                gap.add(base, other)
+                if not self._is_close(base, other):
+                    too_wide.add(number)
+        return [(number, gaps[number]) for number in sorted(too_wide)]
 
     def _is_close(self, base: Tensor, other: Tensor) -> bool:
         allowed = self._atol + self._rtol * to_double(base).abs().nan_to_num(nan=0, posinf=0)
@@ -166,13 +200,13 @@ class RankComparison:
 
 
 def _summarize(entry: StateEntry) -> _EntrySummary:
-    value = comparable_copy(entry.value)
+    value = comparable(entry.value)
     if isinstance(value, str):
         return _EntrySummary(entry.kind, entry.name, first_line(value, 60), digest_texts([value]))
     is_tensor = isinstance(entry.value, Tensor)
     outline = tensors.dtype_and_shape(entry.value) if is_tensor else "a number"
     shard = tensors.shard_position(entry.value)
-    return _EntrySummary(entry.kind, entry.name, outline, digest_tensor(value), shard)
+    return _EntrySummary(entry.kind, entry.name, outline, digest_tensor(value), shard, value.shape)
 
 
 def _outline(summaries: Mapping[int, _EntrySummary], rank: int) -> str:
@@ -188,7 +222,7 @@ def _structural_difference(
         outlines = ["missing" if outline == _NONE else outline for outline in outlines]
         cause = LikelyCause(
             "a missing gradient: some ranks did not use the parameter, or ran no backward",
-            "use every parameter on every rank, or pass find_unused_parameters=True to DDP",
+            "use every parameter on every rank; under DDP, pass find_unused_parameters=True",
         )
     elif kind in ("parameter", "buffer"):
         cause = LikelyCause(
@@ -199,9 +233,7 @@ def _structural_difference(
     return RankDifference(label, kind, text, ranks_by_value, cause, structural=True)
 
 
-def _evident_cause(
-    base: Tensor, other: Tensor, gap: LargestGap, world_size: int
-) -> LikelyCause | None:
+def _evident_cause(gap: Gap, outline: str, world_size: int) -> LikelyCause | None:
     """Recognise a NaN or an infinity, a factor of the world size, or a rounding error."""
     if not math.isfinite(gap.size):
         return LikelyCause(
@@ -209,7 +241,7 @@ def _evident_cause(
             "find it with torch.autograd.set_detect_anomaly(True), and let all ranks decide "
             "together whether to skip a step",
         )
-    factor = scale_factor(other, base, rtol=1e-2) if base.numel() > 1 else None
+    factor = gap.factor(rtol=1e-2) if math.prod(gap.shape) > 1 else None
     if factor and math.isclose(max(factor, 1 / factor), world_size, rel_tol=1e-2):
         return LikelyCause(
             f"they differ by a factor of the world size ({world_size}): some ranks hold a sum "
@@ -217,8 +249,8 @@ def _evident_cause(
             "use all_reduce rather than reduce, and divide on every rank",
         )
     # In float16 or bfloat16, a whole optimizer step can be as small as a rounding error.
-    is_precise = base.dtype in (torch.float32, torch.float64) and base.ndim > 0
-    if is_precise and gap.size <= 4 * torch.finfo(base.dtype).eps * float(base.abs().max()):
+    dtype = {"float32": torch.float32, "float64": torch.float64}.get(outline.partition("[")[0])
+    if dtype and gap.shape and gap.size <= 4 * torch.finfo(dtype).eps * gap.peaks[0]:
         return LikelyCause(
             "the gap is as small as a rounding error: the ranks may add the same numbers in "
             "different orders, or may have just begun to diverge",

@@ -8,6 +8,7 @@ from pytest_ddp.checks.replicas.compare_histories import Divergence
 from pytest_ddp.checks.replicas.step_history import ParameterSummary
 from pytest_ddp.checks.replicas.unreduced import explain_unreduced
 from pytest_ddp.checks.support.failures import LikelyCause, failure
+from pytest_ddp.checks.support.parallelism import Parallelism
 
 #: The parameters of a replica in one state, by name.
 _Summaries = Mapping[str, ParameterSummary]
@@ -91,9 +92,10 @@ def _describe_other_ranks(first: Divergence, divergences: Sequence[Divergence]) 
 
 def _likely_cause(divergence: Divergence) -> LikelyCause:
     """Find the first input of the step that differed: weights, step count, gradients, settings."""
-    steps, sharded = divergence.steps, divergence.histories[0].sharded
+    steps = divergence.steps
+    parallelism = next(one.parallelism for one in divergence.histories if one.steps)
     if divergence.is_before_step:
-        return _changed_outside_optimizer(sharded=sharded)
+        return _changed_outside_optimizer(parallelism)
     rank, other_rank = divergence.ranks
     count, other_count = (len(history.steps) for history in divergence.histories)
     same_gradients = len(steps) == 2 and steps[0].gradients == steps[1].gradients
@@ -105,7 +107,7 @@ def _likely_cause(divergence: Divergence) -> LikelyCause:
         )
     if not same_gradients:
         unused = list(dict.fromkeys(name for step in steps for name in step.unused))
-        return explain_unreduced(unused, sharded=sharded)
+        return explain_unreduced(unused, parallelism)
     for name, value in steps[0].settings.items():
         if (other_value := steps[1].settings.get(name)) != value:
             return LikelyCause(
@@ -117,17 +119,24 @@ def _likely_cause(divergence: Divergence) -> LikelyCause:
     return LikelyCause(
         "equal weights and gradients gave different updates, so the optimizers differ in their "
         "state or draw random numbers",
-        "load the optimizer's state on every rank; after uneven inputs under join(), broadcast it",
+        "load the optimizer's state on every rank"
+        + (
+            "; after uneven inputs under join(), broadcast it"
+            if parallelism.wrapper == "DDP"
+            else ""
+        ),
     )
 
 
-def _changed_outside_optimizer(*, sharded: bool) -> LikelyCause:
+def _changed_outside_optimizer(parallelism: Parallelism) -> LikelyCause:
     remedy = (
         "load and initialise the model in the same way on every rank, and add no layer after "
         "wrapping"
     )
-    if sharded:
-        remedy += "; fully_shard, unlike DDP, broadcasts nothing"
+    if parallelism.tensor_parallel:
+        remedy += "; parallelize_module broadcasts only the layers in its plan"
+    elif parallelism.wrapper == "FSDP":
+        remedy += "; fully_shard broadcasts nothing"
     return LikelyCause(
         "the replicas started apart, or were changed outside the optimizer on some ranks only",
         remedy,

@@ -5,6 +5,7 @@ last finds them all there, and compares them. The store outlasts `destroy_proces
 """
 
 import json
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 
 import torch.distributed as dist
@@ -16,7 +17,15 @@ from pytest_ddp.checks.replicas.recorder import StepRecorder
 from pytest_ddp.checks.replicas.step_history import StepHistory
 
 
-@dataclass
+@dataclass(frozen=True)
+class Judgement:
+    """What the last rank makes of all histories."""
+
+    error: AssertionError | None
+    has_compared: bool
+
+
+@dataclass(eq=False)
 class HistoryExchange:
     """This rank's recorders for the models of one process group, and that group's store."""
 
@@ -32,10 +41,13 @@ class HistoryExchange:
         prefix = f"pytest-ddp check_sync {ranks} {key}"
         return cls(dist.PrefixStore(prefix, world.store_of(group)), dist.get_rank(), ranks)
 
-    def submit(self) -> AssertionError | None:
-        """Store this rank's histories. On the last rank to do so, return any divergence's error."""
+    def submit(self, *, has_compared: bool) -> Judgement | None:
+        """Store this rank's histories. On the last rank to do so, judge those of all.
+
+        `has_compared` says that this rank has stepped a replica, for this exchange or another.
+        """
         # JSON rather than pickle, because the store may be on another machine and open to others.
-        own = json.dumps([asdict(recorder.finish()) for recorder in self.recorders])
+        own = json.dumps([has_compared, [asdict(one.finish()) for one in self.recorders]])
         try:
             self.store.set(str(self.rank), own)
             if self.store.add("ended", 1) != len(self.ranks):
@@ -44,6 +56,15 @@ class HistoryExchange:
         except dist.DistError:
             # The test made its own store, and the rank that hosted it has closed it.
             return None
-        histories = {rank: list(map(StepHistory.from_json, data)) for rank, data in stored.items()}
+        histories = {r: list(map(StepHistory.from_json, data)) for r, (_, data) in stored.items()}
         divergences = find_divergences(histories)
-        return report_earliest(divergences) if divergences else None
+        stepped = Counter(
+            signature
+            for own in histories.values()
+            for signature in {h.signature for h in own if h.steps}
+        )
+        is_paired = any(count > 1 for count in stepped.values())
+        return Judgement(
+            report_earliest(divergences) if divergences else None,
+            is_paired or any(flag for flag, _ in stored.values()),
+        )

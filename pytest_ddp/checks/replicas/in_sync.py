@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import torch.distributed as dist
 
+from pytest_ddp._common import cautions
 from pytest_ddp._common.arguments import require_tolerance
 from pytest_ddp._common.text import name_ranks
 from pytest_ddp.checks.replicas.comparison import RankComparison, RankDifference
@@ -11,10 +12,11 @@ from pytest_ddp.checks.support.failures import LikelyCause, failure
 from pytest_ddp.checks.support.name_patterns import without_ignored
 from pytest_ddp.checks.support.peers import Peers
 from pytest_ddp.checks.support.state_entries import EntryKind, state_entries
+from pytest_ddp.checks.support.values import Unreadable
 
 _CHECK = "assert_in_sync"
 _BUFFERS_DIFFER = LikelyCause(
-    "each rank updates its own buffers; DDP copies rank 0's only at the start of a forward",
+    "each rank updates its own buffers in its forward pass",
     "that is normal for BatchNorm, so pass buffers=False or use SyncBatchNorm; for another "
     "buffer, all_reduce the values that update it",
 )
@@ -25,15 +27,15 @@ _VALUES_DIFFER = LikelyCause(
 _PARAMETERS_DIFFER = LikelyCause(
     "the replicas started apart, took a step on gradients that were not reduced, or were "
     "changed on some ranks only",
-    "wrap the model in DDP and call the wrapper; load, initialise and step on every rank alike",
+    "load, initialise and step on every rank alike, and let every backward pass reduce",
 )
 _SETTINGS_REMEDY = (
     "give the optimizer the same settings on every rank; if a scheduler follows a metric, "
     "all_reduce that metric first"
 )
 _STATE_REMEDY = (
-    "step the optimizer, and load its state, on every rank; after uneven inputs under join(), "
-    "broadcast its state"
+    "step the optimizer, and load its state, on every rank; if ranks take different numbers of "
+    "steps, broadcast its state afterwards"
 )
 
 
@@ -50,8 +52,9 @@ def assert_in_sync(
     """Fail unless `obj` is equal on all ranks. Every rank must call it.
 
     `obj` is a module, an optimizer, a tensor, anything with a `state_dict()`, or any nesting of
-    these and plain values. `ignore` takes patterns of names, such as "head.*". Correct replicas are
-    bitwise equal in every dtype, so there is no tolerance unless `rtol` or `atol` gives one.
+    these and other objects, which are compared by their attributes. `ignore` takes patterns of
+    names, such as "head.*". Correct replicas are bitwise equal in every dtype, so there is no
+    tolerance unless `rtol` or `atol` gives one.
     """
     __tracebackhide__ = True
     peers = Peers.of(_CHECK, group)
@@ -62,11 +65,18 @@ def assert_in_sync(
         kinds.append("gradient")
     if buffers:
         kinds.append("buffer")
-    entries = without_ignored(state_entries(obj, kinds, replicated_only=True), ignore)
-    if len(entries) == 1 and entries[0].value is obj and repr(obj) == object.__repr__(obj):
-        # Only its default repr could be compared, and that is equal for any two instances.
+    entries = without_ignored(
+        state_entries(obj, kinds, replicated_only=True, by_value=True), ignore
+    )
+    for entry in entries:
+        if isinstance(entry.value, Unreadable):
+            raise TypeError(
+                f"{_CHECK} cannot compare {entry.name or 'this'} by value: it is "
+                f"{entry.value.reason}; name it in ignore=, or pass the parts that should be equal"
+            )
+    if [entry.name for entry in entries] == ["__class__"]:  # An object with nothing in it.
         entries = []
-    comparison = RankComparison(peers, entries, rtol, atol)
+    comparison = RankComparison(peers, entries, rtol or 0.0, atol or 0.0)
     if comparison.is_empty:
         raise ValueError(
             f"{_CHECK} found nothing to compare in this {type(obj).__name__}; pass a module "
@@ -79,6 +89,9 @@ def assert_in_sync(
             _describe_all_ranks(difference),
             comparison.describe_extent(difference.kind),
         )
+    if not comparison.has_replicas:
+        reason = "there is only one rank" if peers.size == 1 else "each rank holds another shard"
+        cautions.issue(f"{_CHECK} compared nothing, since {reason}")
 
 
 def _likely_cause(difference: RankDifference, comparison: RankComparison) -> LikelyCause:

@@ -1,7 +1,7 @@
 """Recording one replica's `StepHistory` from optimizer hooks, without any communication."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import replace
 
 import torch
@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from pytest_ddp.checks.replicas.step_history import ParameterSummary, StepHistory, StepRecord
 from pytest_ddp.checks.support import tensors
 from pytest_ddp.checks.support.digests import digest_tensor, digest_texts
-from pytest_ddp.checks.support.state_entries import comparable_copy, state_entries
+from pytest_ddp.checks.support.parallelism import Parallelism
+from pytest_ddp.checks.support.state_entries import comparable
 
 _EXCERPT_LENGTH = 32
 #: About how many parameter summaries a history keeps. Later states have only their digest.
@@ -27,22 +28,41 @@ class StepRecorder:
     one that wraps it, as ZeRO does, because both begin before either has ended.
     """
 
-    def __init__(self, module: nn.Module, is_replica: Callable[[], bool], *, sharded: bool) -> None:
+    def __init__(
+        self,
+        parameters: Callable[[], Mapping[str, Tensor]],
+        parallelism: Callable[[], Parallelism],
+        is_replica: Callable[[], bool] = lambda: True,
+    ) -> None:
         """Recording stops for good at the first step at which `is_replica()` is false."""
-        self.module = module
-        self._is_replica, self._sharded = is_replica, sharded
+        self.parameters = parameters
+        self._parallelism, self._is_replica = parallelism, is_replica
+        #: Nothing says that its parameters have replicas. They do if another rank's begin equal.
+        self.is_guess = False
+        self._max_summaries = _MAX_SUMMARIES
         self._ever_trainable: set[str] = set()
         shapes = (f"{name} {list(one.shape)}" for name, one in self._parameters().items())
-        self.history = StepHistory(digest_texts(shapes), sharded)
+        self.history = StepHistory(digest_texts(shapes))
         self._stopped = False
         self._master_copy_optimizers: set[Optimizer] = set()
         self._latest_summaries: dict[str, ParameterSummary] = {}
         self._updated_in_step: set[str] = set()
 
-    def is_updated_by(self, optimizer: Optimizer) -> bool:
-        """Tell whether `optimizer` holds any of the module's own parameters."""
-        ids = set(map(id, optimizer_parameters(optimizer)))
-        return not ids.isdisjoint(map(id, self.module.parameters()))
+    @classmethod
+    def of(cls, parameters: Mapping[str, Tensor], parallelism: Parallelism) -> "StepRecorder":
+        return cls(lambda: parameters, lambda: parallelism)
+
+    @classmethod
+    def guess(cls, name: str, parameter: Tensor, among: int) -> "StepRecorder":
+        """Record one of `among` parameters, to be paired only with one of equal first values."""
+        recorder = cls.of({name: parameter}, Parallelism())
+        recorder.is_guess, recorder._max_summaries = True, _MAX_SUMMARIES // among
+        recorder.history.signature += _summarize(parameter).digest
+        return recorder
+
+    def holds_any(self, ids: Set[int]) -> bool:
+        """Tell whether any of its parameters has one of these ids."""
+        return any(id(one) in ids for one in self.parameters().values())
 
     def adopt_if_master_copies(self, optimizer: Optimizer) -> None:
         """Count `optimizer`'s steps too, if it has as many elements as the module trains.
@@ -50,28 +70,33 @@ class StepRecorder:
         It then probably holds master copies, as in mixed precision. The training loop copies those
         into the module after the step, so the result shows only at the next step or at the end.
         """
-        trainable = (one for one in self.module.parameters() if one.requires_grad)
+        trainable = (one for one in self.parameters().values() if one.requires_grad)
         if _count_elements(optimizer_parameters(optimizer)) == _count_elements(trainable):
             self._master_copy_optimizers.add(optimizer)
 
-    def before_step(self, optimizer: Optimizer, call_site: str) -> None:
-        """Begin a new step, unless this optimizer's step is part of the current one."""
-        updated = self._parameters_updated_by(optimizer)
+    def before_step(self, optimizer: Optimizer, stepped: Set[int], call_site: str) -> None:
+        """Begin a new step, unless this optimizer's step is part of the current one.
+
+        `stepped` has the ids of the optimizer's parameters.
+        """
+        updated = self._updated_by(optimizer, stepped)
         if not updated or self._stopped:
             return
         if not self._is_replica() or _is_capturing_cuda_graph():
             self._stopped = True
         elif not self.history.steps or self._updated_in_step & updated.keys():
             self._updated_in_step = set()
+            if not self.history.steps:
+                self.history.parallelism = self._parallelism()
             state = self._read_state(self._parameters())
             step = StepRecord(
                 before=state, after=state, gradients="", settings={}, unused=(), call_site=call_site
             )
             self.history.steps.append(step)
 
-    def after_step(self, optimizer: Optimizer) -> None:
+    def after_step(self, optimizer: Optimizer, stepped: Set[int]) -> None:
         """Add what this optimizer did to the current step."""
-        updated = self._parameters_updated_by(optimizer)
+        updated = self._updated_by(optimizer, stepped)
         if not updated or self._stopped or not self.history.steps:
             return
         self._updated_in_step |= updated.keys()
@@ -98,25 +123,15 @@ class StepRecorder:
         return history
 
     def _parameters(self) -> dict[str, Tensor]:
-        """Return the parameters that have replicas and have ever been trainable, by name.
+        """Return the parameters that have ever been trainable, by name."""
+        parameters = self.parameters()
+        self._ever_trainable |= {name for name, one in parameters.items() if one.requires_grad}
+        return {name: one for name, one in parameters.items() if name in self._ever_trainable}
 
-        They are looked up each time, since replacing or unfreezing one after wrapping is a common
-        mistake.
-        """
-        entries = state_entries(self.module, ["parameter"], replicated_only=True)
-        self._ever_trainable |= {entry.name for entry in entries if entry.value.requires_grad}
-        return {
-            entry.name: entry.value
-            for entry in entries
-            if entry.name in self._ever_trainable
-            if not self._sharded or tensors.replica_group(entry.value) is not None
-        }
-
-    def _parameters_updated_by(self, optimizer: Optimizer) -> dict[str, Tensor]:
-        if not self.is_updated_by(optimizer):
-            return self._parameters() if optimizer in self._master_copy_optimizers else {}
-        ids = set(map(id, optimizer_parameters(optimizer)))
-        return {name: one for name, one in self._parameters().items() if id(one) in ids}
+    def _updated_by(self, optimizer: Optimizer, stepped: Set[int]) -> dict[str, Tensor]:
+        if optimizer in self._master_copy_optimizers:
+            return self._parameters()
+        return {name: one for name, one in self._parameters().items() if id(one) in stepped}
 
     def _read_state(self, changed: Mapping[str, Tensor]) -> str:
         """Read the `changed` parameters anew, and return the state of the whole replica."""
@@ -125,7 +140,7 @@ class StepRecorder:
         }
         self._latest_summaries = summaries
         state = digest_texts(sorted(f"{name} {one.digest}" for name, one in summaries.items()))
-        max_states = max(2, _MAX_SUMMARIES // max(1, len(summaries)))
+        max_states = max(2, self._max_summaries // max(1, len(summaries)))
         if len(self.history.summaries) < max_states:
             self.history.summaries[state] = summaries
         return state
@@ -136,13 +151,13 @@ def optimizer_parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _summarize(tensor: Tensor | None) -> ParameterSummary:
-    value = comparable_copy(tensor)
+    value = comparable(tensor)
     if isinstance(value, str):
         return ParameterSummary(digest=value, excerpt=(), total=0.0, complete=True)
-    flat = (torch.view_as_real(value) if value.is_complex() else value).reshape(-1)
+    flat = (torch.view_as_real(value.resolve_conj()) if value.is_complex() else value).reshape(-1)
     stride = max(1, math.ceil(len(flat) / _EXCERPT_LENGTH))
     excerpt = tuple(flat[::stride].double().tolist())
-    total = float(flat.double().sum())
+    total = sum(float(chunk.double().sum()) for chunk in tensors.chunks(flat))
     return ParameterSummary(digest_tensor(value), excerpt, total, len(excerpt) == len(flat))
 
 

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from pytest_ddp.checks.support.parallelism import Parallelism
+
 
 class ParameterSummary(NamedTuple):
     """Enough of a parameter to tell how far it is from the same parameter on another rank."""
@@ -45,8 +47,8 @@ class StepHistory:
     #: A digest of the parameters' names and shapes. It is equal for the replicas of one model,
     #: but also for other models of the same architecture.
     signature: str
-    #: Whether it is an FSDP2 model.
-    sharded: bool
+    #: What should have kept the replicas equal.
+    parallelism: Parallelism = field(default_factory=Parallelism)
     steps: list[StepRecord] = field(default_factory=list)
     #: The state when the test ended, or None if the recording stopped before that.
     final: str | None = None
@@ -61,7 +63,9 @@ class StepHistory:
             state: {name: ParameterSummary(*values) for name, values in by_name.items()}
             for state, by_name in data["summaries"].items()
         }
-        return cls(data["signature"], data["sharded"], steps, data["final"], summaries)
+        return cls(
+            data["signature"], Parallelism(**data["parallelism"]), steps, data["final"], summaries
+        )
 
     def states(self) -> set[str | None]:
         """Return every state that the replica was seen in."""

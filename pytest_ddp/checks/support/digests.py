@@ -3,16 +3,19 @@
 import hashlib
 from collections.abc import Iterable
 
-import torch
 from torch import Tensor
+
+from pytest_ddp.checks.support import tensors
 
 _HEX_DIGITS = 16
 
 
 def digest_tensor(tensor: Tensor) -> str:
-    """Hash the bytes of a dense tensor on the CPU, such as `tensors.local_copy` returns."""
-    data = tensor.reshape(-1).view(torch.uint8).numpy().data if tensor.numel() else b""
-    return hashlib.sha256(data).hexdigest()[:_HEX_DIGITS]
+    """Hash the bytes of a tensor, or of this rank's shard of it."""
+    digest = hashlib.sha256()
+    for chunk in tensors.chunks(tensor):
+        digest.update(tensors.as_bytes(chunk))
+    return digest.hexdigest()[:_HEX_DIGITS]
 
 
 def digest_texts(texts: Iterable[str]) -> str:

@@ -1,6 +1,8 @@
-"""Building the AssertionError that a check raises."""
+"""Building the AssertionError that a check raises, and the class of its warnings."""
 
 from dataclasses import dataclass
+
+from pytest_ddp._common.cautions import UncheckedWarning as UncheckedWarning
 
 
 @dataclass(frozen=True)

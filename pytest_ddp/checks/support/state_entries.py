@@ -6,7 +6,6 @@ a model has the same entries with and without DDP.
 """
 
 import dataclasses
-import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -15,16 +14,30 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pytest_ddp._common.text import without_addresses
 from pytest_ddp._compat.torch import replicas
 from pytest_ddp.checks.support import tensors
-from pytest_ddp.checks.support.object_contents import PossibleState, contents_of, join_names
+from pytest_ddp.checks.support.object_contents import (
+    LoaderPosition,
+    PossibleState,
+    contents_of,
+    join_names,
+)
+from pytest_ddp.checks.support.values import Unreadable, is_plain
 
 #: A "value" is any other tensor or plain value. An "attribute" is a number or a helper's tensor
 #: on an arbitrary object, and need not be training state at all: it may be a timer.
+#: A "position" is the number of batches that a loader has yielded.
 EntryKind = Literal[
-    "parameter", "gradient", "buffer", "optimizer state", "optimizer setting", "value", "attribute"
+    "parameter",
+    "gradient",
+    "buffer",
+    "optimizer state",
+    "optimizer setting",
+    "value",
+    "attribute",
+    "position",
 ]
-_MEMORY_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 #: float64 holds every integer below this exactly.
 _EXACT_INTEGER_LIMIT = 2**53
 
@@ -46,36 +59,45 @@ class StateEntry:
         """The words by which a message refers to this entry."""
         if self.kind == "gradient":
             return f"the gradient of {self.name}"
+        if self.kind == "position":
+            return f"the position of the loader {self.name}"
         if self.state_key:
             return f"the optimizer's {self.state_key} for {self.name}"
         return f"{self.kind} {self.name}" if self.name else "the value"
 
 
-def comparable_copy(value: Any) -> Tensor | str:
-    """Copy an entry's value into a form that any process can compare: a CPU tensor, or a text."""
+def comparable(value: Any) -> Tensor | str:
+    """Return an entry's value as a dense tensor, which may be a view of it, or as a text."""
     if isinstance(value, Tensor):
         if nn.parameter.is_lazy(value) or value.is_meta:
             return "a tensor without data"
-        return tensors.local_copy(value)
+        return tensors.dense_view(value)
     if isinstance(value, float) or (type(value) is int and abs(value) < _EXACT_INTEGER_LIMIT):
         return torch.tensor(value, dtype=torch.float64, device="cpu")
-    return _MEMORY_ADDRESS.sub("", repr(value))
+    return repr(value) if is_plain(value) else without_addresses(repr(value))
 
 
 def state_entries(
-    obj: object, kinds: Collection[EntryKind], *, replicated_only: bool = False
+    obj: object,
+    kinds: Collection[EntryKind],
+    *,
+    replicated_only: bool = False,
+    by_value: bool = False,
 ) -> list[StateEntry]:
     """List the entries of these kinds in `obj`. No two of them have the same label.
 
     `replicated_only` leaves out what each rank is meant to keep for itself: the tensors that DDP
     was told to ignore, and ZeRO's optimizer state. It also refuses an iterator inside `obj`.
+    `by_value` takes every object apart, where otherwise only what looks like training state counts.
     """
-    contents = list(contents_of(list(obj) if isinstance(obj, Iterator) else obj))
+    contents = list(contents_of(list(obj) if isinstance(obj, Iterator) else obj, by_value=by_value))
     modules = _distinct_modules(contents)
     entries: list[StateEntry] = []
     per_rank_ids: set[int] = set()
     for name, module in modules:
         entries += _module_entries(module, prefix=name if len(modules) > 1 else "")
+        if by_value:
+            entries += _extra_state_entries(module, prefix=name if len(modules) > 1 else "")
         if replicated_only:
             per_rank_ids |= replicas.ignored_by_ddp(module)
     names_by_id = {id(entry.value): entry.name for entry in entries}
@@ -127,6 +149,15 @@ def _module_entries(module: nn.Module, prefix: str) -> Iterable[StateEntry]:
     return by_id.values()
 
 
+def _extra_state_entries(module: nn.Module, prefix: str) -> Iterator[StateEntry]:
+    """List what modules add to their `state_dict()` through `get_extra_state`."""
+    for name, owner in named_modules(module, prefix):
+        if type(owner).get_extra_state is not nn.Module.get_extra_state:
+            state, label = owner.get_extra_state(), join_names(name, "_extra_state")
+            for inner_name, value in contents_of(state, label, by_value=True):
+                yield StateEntry("value", inner_name, value)
+
+
 def _optimizer_entries(
     optimizer: Optimizer, prefix: str, names_by_id: dict[int, str], replicated_only: bool
 ) -> Iterator[StateEntry]:
@@ -160,8 +191,10 @@ def _other_entries(
         if isinstance(value, PossibleState):
             for inner_name, inner in contents_of(value.value, name):
                 yield StateEntry("attribute", inner_name, inner)
+        elif isinstance(value, LoaderPosition):
+            yield StateEntry("position", name, value.batches)
         elif refuse_iterators and isinstance(value, Iterator):
-            raise TypeError(f"{name} is an iterator, which reading would use up; pass a list")
+            yield StateEntry("value", name, Unreadable("an iterator, which reading would use up"))
         elif isinstance(value, nn.Parameter):
             yield StateEntry("parameter", name, value)
         elif not isinstance(value, nn.Module | Optimizer):

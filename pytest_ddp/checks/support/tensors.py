@@ -1,11 +1,14 @@
 """Reading and writing tensors of any kind: sharded (DTensor), sparse, quantized or on a GPU."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+
+#: How many elements of a large tensor are worked on at a time.
+CHUNK = 1 << 16
 
 
 def is_sharded(tensor: object) -> bool:
@@ -17,19 +20,40 @@ def is_sharded(tensor: object) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def local_copy(tensor: Tensor) -> Tensor:
-    """Return a dense copy of this rank's shard, or of an unsharded tensor, on the CPU."""
+def dense_view(tensor: Tensor) -> Tensor:
+    """Return this rank's shard, or an unsharded tensor, as a dense one; a view if it is dense."""
     shard = _local_view(tensor)
     if shard.is_quantized:
         shard = shard.dequantize()
-    if shard.layout != torch.strided:
-        shard = shard.to_dense()
+    return shard if shard.layout == torch.strided else shard.to_dense()
+
+
+def local_copy(tensor: Tensor) -> Tensor:
+    """Return a dense copy of this rank's shard, or of an unsharded tensor, on the CPU."""
+    shard = dense_view(tensor)
     return torch.empty(shard.shape, dtype=shard.dtype, device="cpu").copy_(shard)
 
 
-def full_copy(tensor: Any) -> Tensor:
-    """Return a dense copy of the whole tensor on the CPU. For a DTensor this is a collective."""
-    return local_copy(tensor.detach().full_tensor() if _spans_ranks(tensor) else tensor)
+def whole(tensor: Any) -> Tensor:
+    """Return all of the tensor. For a DTensor this is a collective, and gives a copy."""
+    return dense_view(tensor.detach().full_tensor() if _spans_ranks(tensor) else tensor)
+
+
+def chunks(tensor: Tensor) -> Iterator[Tensor]:
+    """Yield the elements of this rank's shard in order, in flat pieces on the CPU.
+
+    The pieces of a contiguous tensor on the CPU are views of it.
+    """
+    flat = dense_view(tensor).reshape(-1)
+    for start in range(0, len(flat), CHUNK):
+        yield flat[start : start + CHUNK].cpu().resolve_conj().resolve_neg()
+
+
+def as_bytes(chunk: Tensor) -> memoryview:
+    """Return the memory of one of the `chunks`."""
+    packed = chunk if chunk.stride() == (1,) else chunk.clone(memory_format=torch.contiguous_format)
+    data: memoryview = packed.view(torch.uint8).numpy().data
+    return data
 
 
 def assign(tensor: Any, values: Tensor) -> None:
@@ -56,21 +80,6 @@ def shard_position(tensor: Any) -> tuple[int, ...] | None:
     return tuple(index for index, placement in dimensions if not placement.is_replicate())
 
 
-def replica_group(tensor: Any) -> dist.ProcessGroup | None:
-    """Return the group of ranks that hold the same shard of an FSDP2 parameter.
-
-    It is None if no other rank holds that shard, or if the tensor is not sharded.
-    """
-    if (
-        is_sharded(tensor)
-        and tensor.placements[0].is_replicate()
-        and tensor.device_mesh.size(0) > 1
-    ):
-        group: dist.ProcessGroup = tensor.device_mesh.get_group(0)
-        return group
-    return None
-
-
 def dtype_and_shape(tensor: Tensor) -> str:
     """Describe a tensor as in `float32[2, 3]`."""
     return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
@@ -82,8 +91,10 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def _local_view(tensor: Any) -> Tensor:
     """Return this rank's shard, detached but in the tensor's own memory."""
-    view: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
-    return view
+    view: Any = tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+    # The result of a functional collective must be waited for.
+    ready: Tensor = view.wait() if type(view).__name__ == "AsyncCollectiveTensor" else view
+    return ready
 
 
 def _spans_ranks(tensor: Any) -> bool:

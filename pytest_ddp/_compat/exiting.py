@@ -1,0 +1,72 @@
+"""Doing what the interpreter does as it exits, for a fork, which must end by `os._exit`.
+
+A fork cleans up only what it has made itself. The rest belongs to its parent.
+"""
+
+import atexit
+import gc
+import io
+import sys
+import threading
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from types import FunctionType
+from typing import Any
+
+from pytest_ddp._common.unpatched import time
+
+
+def forget_inherited() -> None:
+    """Drop the exit handlers and the child processes that a fork has inherited."""
+    atexit._clear()
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
+    weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]
+    if process := sys.modules.get("multiprocessing.process"):
+        process._children.clear()
+
+
+def await_leftovers(seconds: float) -> None:
+    """Wait, for at most this long, for the threads and processes that are not daemons."""
+    deadline = time.monotonic() + seconds
+    threads = [one for one in threading.enumerate() if not one.daemon]
+    if seconds and len(threads) > 1:
+        # These handlers send the idle threads of executors home, and wait for the busy ones.
+        for handler in threading._threading_atexits:  # type: ignore[attr-defined]
+            threading.Thread(target=handler, daemon=True).start()
+    process = sys.modules.get("multiprocessing.process")
+    children = [one for one in (process.active_children() if process else []) if not one.daemon]
+    for one in [*threads, *children]:
+        if one is not threading.current_thread():
+            one.join(max(0.0, deadline - time.monotonic()))
+
+
+def clean_up() -> None:
+    """Run the exit handlers and the finalizers, which remove temporary files and shared memory."""
+    if util := sys.modules.get("multiprocessing.util"):
+        util._exiting = True  # type: ignore[attr-defined]  # Its handler would join without a limit.
+    atexit._run_exitfuncs()
+    if util := sys.modules.get("multiprocessing.util"):
+        util._run_finalizers()
+    finalize(objects_with_finalizers())
+
+
+def objects_with_finalizers() -> list[Any]:
+    """Return the open files, and the objects with a `__del__`, that `gc.freeze` has not hidden."""
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if _has_finalizer(kind)}
+    return [one for one in objects if type(one) in kinds]
+
+
+def finalize(objects: Iterable[Any]) -> None:
+    """Flush these files, and call the `__del__` of the other objects."""
+    for one in objects:
+        with suppress(Exception):
+            one.flush() if isinstance(one, io.IOBase) else one.__del__()
+
+
+def _has_finalizer(kind: type) -> bool:
+    if any(isinstance(vars(base).get("__del__"), FunctionType) for base in kind.__mro__):
+        return True
+    return io.IOBase.__base__ in kind.__mro__

@@ -1,0 +1,59 @@
+"""What other pytest plugins need in order to work with ranks, and the private parts that it takes.
+
+A plugin that keeps something in memory during a test and acts on it when the session ends would
+otherwise lose it, since a rank's session never ends.
+"""
+
+import math
+import sys
+from typing import Any
+
+import pytest
+
+#: Apart by more than the offsets of a test's three phases, which pytest-randomly adds to its seed.
+_SEED_STRIDE = 1_000_003
+
+
+def drawn_options(config: pytest.Config) -> dict[str, Any]:
+    """Return the options whose values were drawn at random, and that every rank must share."""
+    seed = config.getoption("randomly_seed", None)
+    return {} if seed is None else {"randomly_seed": seed}
+
+
+def adapt_to_rank(config: pytest.Config, rank: int) -> None:
+    """Make the plugins in a rank's copy of pytest behave as one rank of several."""
+    randomly: Any = sys.modules.get("pytest_randomly")
+    if reseed := getattr(randomly, "_reseed", None):  # It would give all ranks the same numbers.
+        randomly._reseed = lambda config, offset=0: reseed(config, offset + rank * _SEED_STRIDE)
+    if hasattr(config, "_syrupy") and rank:
+        config._syrupy.queue_snapshot_write = lambda *args, **kwargs: None
+
+
+def end_test_in_rank(config: pytest.Config) -> None:
+    """Write the snapshots that syrupy would write at the end of the session."""
+    if hasattr(config, "_syrupy"):
+        config._syrupy.flush_snapshot_write_queue()
+
+
+def keep_snapshots(item: pytest.Item) -> None:
+    """Tell syrupy that a test was skipped in this process, or it deletes the test's snapshots."""
+    if hasattr(item.config, "_syrupy"):
+        item.config._syrupy.ran_item(item.nodeid, "skipped")
+
+
+def is_forked(item: pytest.Item) -> bool:
+    """Say whether pytest-forked would run this test in a process of its own."""
+    if "forked" not in item.config.option:
+        return False
+    return bool(item.config.option.forked or item.get_closest_marker("forked"))
+
+
+def timeout_of(item: pytest.Item) -> tuple[float, bool] | None:
+    """Return the seconds that pytest-timeout gives a test, and whether they cover its fixtures."""
+    plugin: Any = item.config.pluginmanager.get_plugin("timeout")
+    if getattr(plugin, "__name__", "") != "pytest_timeout":
+        return None
+    settings = plugin._get_item_settings(item)
+    if settings.timeout is None:
+        return None
+    return (settings.timeout if settings.timeout > 0 else math.inf), not settings.func_only

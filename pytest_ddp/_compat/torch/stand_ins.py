@@ -1,0 +1,98 @@
+"""Making the groups and device meshes that exist already act as if they had one member.
+
+Code that is run in a world of one rank may hold on to those. They are objects that the user has
+stored anywhere, so they are changed in place, and put back afterwards.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.parallel import DistributedDataParallel
+
+#: The methods that say how large a group is, or communicate on it, by the starts of their names.
+_REDIRECTED = (
+    "rank", "size", "all", "_all", "barrier", "monitored_barrier", "broadcast", "gather", "reduce",
+    "_reduce", "scatter", "send", "recv", "_start_coalescing", "_end_coalescing",
+)  # fmt: skip
+
+
+@contextmanager
+def groups_replaced(
+    groups: Sequence[dist.ProcessGroup], single: dist.ProcessGroup
+) -> Iterator[None]:
+    """Send whatever is asked of these groups to `single`, by each of the ways that lead to one."""
+    ids = set(map(id, groups))
+
+    def replace(group: Any) -> Any:
+        return single if id(group) in ids else group
+
+    with ExitStack() as stack:
+        # Python's collectives call the group's methods.
+        for name in [name for name in vars(dist.ProcessGroup) if name.startswith(_REDIRECTED)]:
+            stack.callback(setattr, dist.ProcessGroup, name, vars(dist.ProcessGroup)[name])
+            setattr(dist.ProcessGroup, name, _redirected(getattr(dist.ProcessGroup, name), replace))
+        # Functional collectives and meshes look the group up by its name.
+        for group in groups:
+            stack.callback(_register, group.group_name, group)
+            _register(group.group_name, single)
+            members = c10d._world.pg_group_ranks
+            stack.callback(members.__setitem__, group, members[group])
+            members[group] = {0: 0}
+        # DDP hands its group to C++.
+        initialize = _with_group_replaced(DistributedDataParallel.__init__, replace)
+        stack.enter_context(mock.patch.object(DistributedDataParallel, "__init__", initialize))
+        yield
+
+
+@contextmanager
+def meshes_shrunk(meshes: Sequence[DeviceMesh], single: dist.ProcessGroup) -> Iterator[None]:
+    """Give each dimension of these meshes a size of one. `single` must be the default group."""
+    with ExitStack() as stack:
+        for mesh in meshes:
+            ranks = torch.zeros((1,) * mesh.ndim, dtype=torch.int, device="cpu")
+            small = DeviceMesh(
+                mesh.device_type, ranks, mesh_dim_names=mesh.mesh_dim_names, _init_backend=False
+            )
+            # A mesh keeps its relatives, which shrink too, and the names of its groups.
+            kept = ("_root_mesh", "_flatten_mapping", "_dim_group_names")
+            changes = {name: value for name, value in vars(small).items() if name not in kept}
+            changes["_pg_registry"] = dict.fromkeys(vars(mesh).get("_pg_registry", ()), single)
+            stack.enter_context(mock.patch.dict(vars(mesh), changes))
+        yield
+
+
+def calls_made(group: dist.ProcessGroup) -> int:
+    """Count the collectives that the group has begun, or return 0 if its backend does not say."""
+    with suppress(RuntimeError, AttributeError):
+        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    return 0
+
+
+def _register(name: Any, group: dist.ProcessGroup) -> None:
+    c10d._unregister_process_group(name)
+    c10d._register_process_group(name, group)
+
+
+def _redirected(method: Callable[..., Any], replace: Callable[[Any], Any]) -> Callable[..., Any]:
+    return lambda group, *args, **kwargs: method(replace(group), *args, **kwargs)
+
+
+def _with_group_replaced(initialize: Any, replace: Callable[[Any], Any]) -> Callable[..., None]:
+    signature = inspect.signature(initialize)
+
+    @functools.wraps(initialize)
+    def replacing(*args: Any, **kwargs: Any) -> None:
+        bound = signature.bind(*args, **kwargs)
+        if "process_group" in bound.arguments:
+            bound.arguments["process_group"] = replace(bound.arguments["process_group"])
+        initialize(*bound.args, **bound.kwargs)
+
+    return replacing

@@ -1,0 +1,72 @@
+"""Plugins that keep state of their own, or take the test protocol over."""
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+def test_syrupy_writes_and_keeps_snapshots(project):
+    pytest.importorskip("syrupy")
+    source = """
+        def test_plain(snapshot):
+            assert snapshot == "plain"
+
+        def test_on_ranks(ddp, snapshot):
+            assert snapshot == {}
+    """
+    project.write("test_it.py", source.format("ddp.world_size"))
+    for options in (["--snapshot-update"], ["--snapshot-update"], []):
+        project.run(*options).expect_all_passed()
+        assert "test_on_ranks\n  2\n" in (project.path / "__snapshots__/test_it.ambr").read_text()
+    project.write("test_it.py", source.format("ddp.world_size + ddp.rank"))
+    project.run().expect("test_on_ranks", "failed", "rank 1")
+
+
+def test_pytest_randomly_seeds_each_rank_apart(project, start_method):
+    pytest.importorskip("pytest_randomly")
+    project.write(
+        "test_it.py",
+        """
+        import random
+        import numpy
+
+        def test_it(ddp, pytestconfig, record_property):
+            assert len(set(ddp.gather(random.random()))) == 2
+            assert len(set(ddp.gather(numpy.random.rand()))) == 2
+            record_property("seed", pytestconfig.getoption("randomly_seed"))
+        """,
+    )
+    run = project.run(start_method, env={"PYTEST_ADDOPTS": ""})
+    run.expect_all_passed()
+    ((_, seed),) = run["test_it"].properties
+    assert f"--randomly-seed={seed}" in run.output
+
+
+def test_pytest_forked_gives_a_test_new_ranks(project):
+    pytest.importorskip("pytest_forked")
+    project.write(
+        "test_it.py",
+        """
+        import os
+        import pytest
+
+        SEEN = []
+
+        @pytest.mark.parametrize("number", [1, 2])
+        def test_it(ddp, number):
+            SEEN.append(number)
+            assert SEEN == [number]
+
+        def test_broken(ddp):
+            assert not ddp.rank
+
+        def test_driven(ddp_group):
+            assert ddp_group.run(int) == [0, 0]
+
+        def test_plain():
+            os._exit(3)
+        """,
+    )
+    run = project.run("--forked")
+    run.expect("test_broken", "failed", "rank 1: assert")
+    assert "2 failed, 3 passed" in run.output
