@@ -1,15 +1,20 @@
 """Making this process the controller, which is put off until a test needs ranks."""
 
 import os
+import sys
+import threading
 from typing import TYPE_CHECKING, NoReturn
 
 import pytest
 
-from pytest_ddp._config.keys import CONTROLLER_NAME
+from pytest_ddp._config.keys import CONTROLLER_NAME, OPTIONS
+from pytest_ddp._config.own_label import source_shows_use
 
 if TYPE_CHECKING:
     from pytest_ddp._controller import hooks
     from pytest_ddp._process.sources import Sources
+
+_ANTICIPATED = pytest.StashKey[bool]()
 
 
 def controller(session: pytest.Session) -> "hooks.Controller":
@@ -27,6 +32,26 @@ def controller(session: pytest.Session) -> "hooks.Controller":
     made = Controller(session)
     session.config.pluginmanager.register(made, CONTROLLER_NAME)
     return made
+
+
+def anticipate_rank_templates(module: pytest.Module) -> None:
+    """Start the clean template now, if this test file seems to need ranks that import again.
+
+    torch must be loaded, or the variables that it will be loaded with are not yet known.
+    """
+    config = module.config
+    if _ANTICIPATED in config.stash or config.option.collectonly or "torch" not in sys.modules:
+        return
+    can_fork = hasattr(os, "fork") and config.stash[OPTIONS].start_method != "spawn"
+    if (
+        can_fork
+        and threading.current_thread() is threading.main_thread()
+        and source_shows_use(module.path)
+    ):
+        from pytest_ddp._process import clean_template
+
+        config.stash[_ANTICIPATED] = True
+        clean_template.start_early(config)
 
 
 def start_controller(session: pytest.Session) -> None:

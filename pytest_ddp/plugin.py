@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Generator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import pytest
@@ -71,6 +72,15 @@ def pytest_configure(config: pytest.Config) -> None:
         from pytest_ddp._multinode.plugin import LaunchedSession
 
         config.pluginmanager.register(LaunchedSession(config, config.stash[LAUNCH]), _LAUNCHED)
+
+
+def pytest_collectstart(collector: pytest.Collector) -> None:
+    """Begin early with what ranks will need, once a file that uses them leads to a read."""
+    if isinstance(collector, pytest.Module):
+        reads = collector.config.stash[READS]
+        reads.on_read = partial(_roles.anticipate_rank_templates, collector)
+        if reads.reads:
+            reads.on_read()
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)

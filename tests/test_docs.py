@@ -35,7 +35,7 @@ def run(new_project):
     for name, (code, _) in EXAMPLES.items():
         project.write(f"{name}/__init__.py", "")
         project.write(f"{name}/test_train.py", code)
-    return project.run("--ddp-backend=gloo")
+    return project.run("--ddp-backend=gloo", "--ddp-strict")
 
 
 def test_no_two_examples_share_a_name():

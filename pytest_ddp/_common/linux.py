@@ -61,6 +61,12 @@ def free_start_of_file(fd: int, size: int) -> None:
         ctypes.CDLL(None).fallocate(fd, mode, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
+def release_free_memory() -> None:
+    """Have glibc give back to the system what it keeps of the memory that was freed."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _set_policy(policy: int) -> None:
     with contextlib.suppress(OSError):
         os.sched_setscheduler(0, policy, os.sched_param(0))

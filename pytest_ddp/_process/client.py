@@ -71,7 +71,10 @@ class ForkServerClient:
         self._pid = 0
 
     def spawn_server(self, environ: Mapping[str, str], modules: list[str], *, cuda: bool) -> None:
-        """Make the server a new interpreter; with `modules`, one that forks clean ranks."""
+        """Make the server a new interpreter; with `modules`, one that forks clean ranks.
+
+        It does not wait for the server to be ready.
+        """
         self.scratch, fd = tempfile.mkdtemp(prefix="pytest-ddp-"), self._theirs.fileno()
         arguments = str(fd), str(os.getpid()), self.scratch, "cuda" if cuda else "", *modules
         process = subprocess.Popen(
@@ -83,7 +86,6 @@ class ForkServerClient:
         )
         self._pid, self._server_ended = process.pid, lambda: process.poll() is not None
         self._theirs.close()
-        self.wait_until(lambda: self.is_ready, START_TIMEOUT)
 
     def fork_server(self, prepare: Callable[[], str], become_rank: Callable[[], object]) -> None:
         """Make the server a fork of this process, so that it is a template for ranks.

@@ -6,8 +6,6 @@
 - new interpreters, which import torch and collect again.
 """
 
-import random
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,17 +20,12 @@ from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import EARLY_THREADS, OPTIONS, READS, SETTINGS
 from pytest_ddp._gpu import devices
 from pytest_ddp._gpu.placement import Inventory
-from pytest_ddp._process import template
-from pytest_ddp._process.client import ForkServerClient, python_command
+from pytest_ddp._process import clean_template, template
+from pytest_ddp._process.client import START_TIMEOUT, ForkServerClient, python_command
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._process.rank_templates import RankTemplates
 from pytest_ddp._process.recollection import rank_arguments, recollect
 from pytest_ddp._protocol.processes import BeTemplate
-
-_RANK_MODULE = "pytest_ddp._rank.main"
-_CLEAN_MODULES = (_RANK_MODULE, "pytest_ddp._rank.worker")
-#: Slow imports that read no rank, so that a clean template may hold them.
-_RANK_BLIND = ("wandb",)
 
 
 @dataclass(frozen=True)
@@ -65,8 +58,7 @@ class Sources:
         self._method = config.stash[OPTIONS].start_method
         # As they are after collection: an ordinary test's changes must not reach the ranks.
         self._environ, self._cwd = os.environ.copy(), os.getcwd()
-        self._spawn_command = python_command(_RANK_MODULE)
-        self._hash_seed = str(random.SystemRandom().getrandbits(31))
+        self._spawn_command = python_command(clean_template.RANK_MODULE)
         self._warm: Source | None = None
         self._clean: Source | None = None
         #: Set if each rank must import the user's code with its own variables.
@@ -142,12 +134,12 @@ class Sources:
             self._clean.server.close()
             self._clean = None
         if self._clean is None:
-            # With one hash seed, parameters that come from a set pair up across the ranks.
-            environ = {"PYTHONHASHSEED": self._hash_seed, **self._environ}
-            server, forks = ForkServerClient(), self._method != "spawn"
-            modules = [*_CLEAN_MODULES, *(name for name in _RANK_BLIND if name in sys.modules)]
-            cuda = bool(self.inventory.gpus)
-            server.spawn_server(rank_environ(environ, {}, 0), modules * forks, cuda=cuda)
+            forks = self._method != "spawn"
+            server = clean_template.take_early(self._config) or clean_template.start(
+                self._environ, forks=forks, cuda=bool(self.inventory.gpus)
+            )
+            server.wait_until(lambda: server.is_ready, START_TIMEOUT)
+            environ = {**clean_template.HASH_SEED, **self._environ}
             command = None if forks and not server.fork_problem else self._spawn_command
             folder = str(self._config.invocation_params.dir)
             self._clean = Source(

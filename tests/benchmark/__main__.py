@@ -4,6 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import check_memory
 import faults
 import harnesses
 import scale
@@ -11,6 +12,8 @@ import wandb_service
 
 SECTIONS = {
     "harnesses": harnesses.compare,
+    "imports": harnesses.with_lightning,
+    "check-memory": check_memory.measure,
     "collectives": scale.collectives,
     "sizes": scale.world_sizes,
     "soak": scale.soak,

@@ -3,7 +3,7 @@
 import statistics
 import sys
 
-from common import OURS, PYTEST, run, write
+from common import OURS, PYTEST, marked, run, write
 
 OWN = """
     @pytest.mark.parametrize("number", range({count}))
@@ -80,10 +80,34 @@ TARGETS = [
 ]
 
 
-def compare(folder, rounds):
-    seconds = {name: [] for name in HARNESSES}
+LIGHTNING = "\n    import lightning\n"
+REPLACING = """
+    import time
+
+    def test_it(ddp_group):
+        for _ in range(6):
+            with pytest.raises(Exception, match="exited"):
+                ddp_group.run(os._exit, 0)
+            start = time.perf_counter()
+            ddp_group.run(int)
+            print("REPLACED", time.perf_counter() - start)
+"""
+
+
+def with_lightning(folder, rounds):
+    """Lightning reads RANK as it is imported, so each rank imports the tests for itself."""
+    names = "pytest-ddp", "torchrun"
+    harnesses = {n: (HARNESSES[n][0], LIGHTNING + HARNESSES[n][1], 50) for n in names}
+    compare(folder, rounds, harnesses, [(*names, 1.25)])
+    _, output = run(folder, [*OURS, "-s", write(folder, "replacing", LIGHTNING + REPLACING)])
+    seconds = statistics.median(row[0] for row in marked(output, "REPLACED"))
+    print(f"replacing ranks: {seconds:.2f} s (target 0.5)")
+
+
+def compare(folder, rounds, harnesses=HARNESSES, targets=TARGETS):
+    seconds = {name: [] for name in harnesses}
     for _ in range(rounds):
-        for number, (name, (command, body, count)) in enumerate(HARNESSES.items()):
+        for number, (name, (command, body, count)) in enumerate(harnesses.items()):
             took, output = run(folder, [*command, write(folder, number, body.format(count=count))])
             assert f"{count} passed" in output, output
             seconds[name].append(took)
@@ -91,7 +115,7 @@ def compare(folder, rounds):
     for name, times in seconds.items():
         print(f"{name:26}{medians[name]:6.2f} s  ({min(times):.2f} to {max(times):.2f})")
     print()
-    for ours, other, target in TARGETS:
+    for ours, other, target in targets:
         ratio = medians[ours] / medians[other]
         verdict = "met" if ratio <= target else "MISSED"
         print(f"{ours} / {other}: {ratio:.2f} (target {target}: {verdict})")

@@ -96,9 +96,11 @@ def generate(seed, count):
         choices = ACTIONS + ([] if is_class else FUNCTION_ACTIONS * 2)
         stages = [draw.choice(choices) for _ in range(3)]
         stages[draw.choice([0, 0, 1, 2])] = "pass"
-        # Plain pytest cannot take these: it skips other teardowns, or crashes in its logging.
-        stages[0] = "pass" if "subtests" in stages[0] else stages[0]
-        stages[2] = "pass" if "sys.exit" in stages[2] else stages[2]
+        # A rank whose setup passed would have a teardown to run, and plain pytest would not.
+        stages[0] = "assert False" if stages[0] == "assert not only" else stages[0]
+        # After these, plain pytest never tears the test's other fixtures down.
+        if "sys.exit" in stages[2] or "addfinalizer" in stages[0] + stages[1]:
+            stages[2] = "pass"
         mark = draw.choice(MARKS + ["@unittest.expectedFailure"] * 8 * is_class)
         tests[number] = (CLASS if is_class else FUNCTION).format(*stages, number=number, mark=mark)
     return tests
@@ -113,7 +115,7 @@ def pytest_generate_tests(metafunc):
 def test_generated_files(project, seed):
     tests = generate(seed, 100)
     project.write("test_generated.py", HEADER + "".join(tests.values()))
-    plain = project.run("-p", "no:ddp")
+    plain = project.run("-p", "no:ddp", "-p", "no:rerunfailures")  # It crashes on some subtests.
     on_ranks = project.run("--ddp-backend=gloo", env={"ON_RANKS": "1"})
     outcomes = [
         {name: one.outcome for name, one in run.results.items()} for run in (plain, on_ranks)

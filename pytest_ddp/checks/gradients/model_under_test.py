@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from pytest_ddp._common import linux
 from pytest_ddp.checks.support import batches, tensors
 from pytest_ddp.checks.support.gaps import Gap, rms
 from pytest_ddp.checks.support.state_entries import (
@@ -20,6 +21,8 @@ from pytest_ddp.checks.support.state_entries import (
 )
 from pytest_ddp.checks.support.stored import StoredTensor
 
+#: A model with more elements than this is worth the time that it takes to free memory.
+LARGE_MODEL = 1 << 18
 #: The user's `loss(model, batch)`.
 Loss = Callable[[Any, Any], Any]
 
@@ -60,6 +63,10 @@ class ModelUnderTest:
         }
         return cls(model, module, parameters, device)
 
+    @property
+    def is_large(self) -> bool:
+        return sum(one.numel() for one in self.parameters.values()) > LARGE_MODEL
+
     def parameter_entries(self) -> list[StateEntry]:
         return [StateEntry("parameter", name, one) for name, one in self.parameters.items()]
 
@@ -73,6 +80,8 @@ class ModelUnderTest:
         """
         __tracebackhide__ = True
         self.drop_gradients()
+        if self.is_large:
+            linux.release_free_memory()
         if self.moved_to is not None:
             batch = batches.map_columns(batch, self._move_to_gpu)
         with torch.enable_grad():

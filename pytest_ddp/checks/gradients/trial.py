@@ -5,19 +5,18 @@ import math
 from contextlib import closing
 from dataclasses import dataclass, replace
 
+from pytest_ddp._common import linux
 from pytest_ddp._common.text import abbreviate_list, name_ranks
 from pytest_ddp.checks.gradients import causes
 from pytest_ddp.checks.gradients.inputs import TrialInputs
 from pytest_ddp.checks.gradients.mismatches import GradientMismatch, find_mismatches
+from pytest_ddp.checks.gradients.model_under_test import LARGE_MODEL
 from pytest_ddp.checks.gradients.reference_run import ReferenceRun, run_reference
 from pytest_ddp.checks.gradients.replica_run import Precision, ReplicaStep, run_replica
 from pytest_ddp.checks.gradients.tolerance import Tolerance
 from pytest_ddp.checks.support import tensors
 from pytest_ddp.checks.support.failures import LikelyCause, failure
 from pytest_ddp.checks.support.stored import TensorStore
-
-#: A model with more elements than this is worth the time that it takes to collect garbage.
-_LARGE_MODEL = 1 << 18
 
 #: By parameter name, the largest absolute element of the reference's gradient.
 _Peaks = dict[str, float]
@@ -50,8 +49,9 @@ class Trial:
 
     def free_models(self) -> None:
         """Free the models that are no longer used. Their wrappers have cycles of references."""
-        if sum(shape.numel() for shape in self.replica.shapes.values()) > _LARGE_MODEL:
+        if sum(shape.numel() for shape in self.replica.shapes.values()) > LARGE_MODEL:
             gc.collect()
+            linux.release_free_memory()
 
     def first_finding(self) -> Finding | None:
         """Return the first step's gap that is too wide. Raise for a fault that is not a gap."""
