@@ -24,7 +24,7 @@ REPOSITORY = Path(__file__).parent.parent
 RUN_TIMEOUT = 500
 
 _server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(["torch._dynamo"])
+_server.set_forkserver_preload(["torch._dynamo", "psutil", "pytest"])
 
 
 @dataclass
@@ -136,6 +136,13 @@ def is_running(process):
 
 def pytest_addoption(parser):
     parser.addoption("--programs", type=int, default=48, help="how many generated programs to run")
+    parser.addoption("--thorough", action="store_true", help="also run the tests marked thorough")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("thorough"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
 
 
 @pytest.fixture
@@ -148,8 +155,9 @@ def new_project(tmp_path_factory):
     return lambda: Project(tmp_path_factory.mktemp("project"))
 
 
-@pytest.fixture(scope="module", params=["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["fork", pytest.param("spawn", marks=pytest.mark.thorough)])
 def start_method(request):
+    """Each spawned rank imports torch, so by default only a few tests choose that themselves."""
     return f"--ddp-start-method={request.param}"
 
 

@@ -1,6 +1,7 @@
 """The manual's examples run, its reports are real, and it names all that is public."""
 
 import re
+import shutil
 
 import pytest
 from harness import REPOSITORY
@@ -55,6 +56,15 @@ def test_example(run, name):
         text = result.text.replace(f"{name}/", "")
         for line in (report or "").splitlines():
             assert re.search(".*".join(map(re.escape, line.split("..."))), text), text
+
+
+@pytest.mark.slow
+def test_the_example_files(project):
+    """In a run of their own, since after Lightning each rank would import all of this suite."""
+    shutil.copytree(REPOSITORY / "docs" / "examples", project.path / "examples")
+    run = project.run("--ddp-strict", "--strict-markers")
+    run.expect_all_passed()
+    assert len(run.results) >= len(list(project.path.glob("examples/test_*.py")))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -128,7 +128,7 @@ def test_the_plugin_can_be_turned_off(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
 def test_regressions_run_from_an_installed_copy(project, tmp_path, origin):
     source = tmp_path / "source"
     shutil.copytree(REPOSITORY / "pytest_ddp", source / "pytest_ddp")

@@ -14,6 +14,9 @@ _strictness = [False]
 class UncheckedWarning(UserWarning):
     """A check compared nothing, or less than it was asked to."""
 
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+
 
 class Remark(UserWarning):
     """How a check came to its verdict. It is shown, and no filter or option makes it a failure."""
@@ -48,7 +51,7 @@ def issue(text: str) -> None:
     if is_strict() and not _is_accepted(text):
         import pytest  # Not at the top, since checks also run without it.
 
-        pytest.fail(f"--ddp-strict: {text}")
+        pytest.fail(f"--ddp-strict: {text}", pytrace=_callers_level() > 2)
     warnings.warn(text, UncheckedWarning, stacklevel=_callers_level())
 
 

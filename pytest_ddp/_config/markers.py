@@ -60,7 +60,9 @@ def _settle(item: pytest.Item) -> None:
             "world_size and backend can differ between runs of a test only if the marker is on "
             "a test function, class or module before pytest_collection_modifyitems"
         )
-    settings = replace(runs[0], fresh=True) if plugins.is_forked(item) else runs[0]
+    is_wide = not any(one.name == "ddp" and "check_sync" in one.kwargs for one in item.own_markers)
+    fresh = runs[0].fresh or plugins.is_forked(item)
+    settings = replace(runs[0], fresh=fresh, sync_marker_is_wide=runs[0].sync_by_marker and is_wide)
     item.stash[SETTINGS], item.stash[ON_RANKS] = settings, not drives
 
 

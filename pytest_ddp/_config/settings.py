@@ -44,11 +44,15 @@ class Settings:
     env: RankEnvironment | None = None
     #: `check_sync` comes from a marker or from `ddp_group.using`, and not from the option.
     sync_by_marker: bool = False
+    #: That marker is on a class or a module, some of whose tests may well train nothing.
+    sync_marker_is_wide: bool = False
 
     @property
     def sync_check(self) -> str:
-        """Who asks for `check_sync`: "marker", "option", or nobody."""
-        return "" if not self.check_sync else "marker" if self.sync_by_marker else "option"
+        """Who asks for `check_sync`: "marker", "wide marker", "option", or nobody."""
+        if not self.sync_by_marker:
+            return "option" if self.check_sync else ""
+        return "wide marker" if self.sync_marker_is_wide else "marker"
 
 
 @dataclass(frozen=True)
@@ -144,7 +148,7 @@ def parse_arguments(arguments: Mapping[str, Any], limit: int) -> dict[str, Any]:
         )
     parsed = {name: parsers[name](name, value) for name, value in arguments.items()}
     if "check_sync" in parsed:
-        parsed["sync_by_marker"] = parsed["check_sync"]
+        parsed |= {"sync_by_marker": parsed["check_sync"], "sync_marker_is_wide": False}
     if env := parsed.get("env"):
         parsed.setdefault("world_size", (world_size("the size of env", env.world_size, limit),))
     return parsed

@@ -131,7 +131,13 @@ class Driver:
 
     def _step(self, settings: Settings, request: RunFunction) -> StepResult:
         __tracebackhide__ = True
-        key = replace(settings, timeout=None, check_sync=False, sync_by_marker=False)
+        key = replace(
+            settings,
+            timeout=None,
+            check_sync=False,
+            sync_by_marker=False,
+            sync_marker_is_wide=False,
+        )
         seconds = time_limit(self._item, settings).seconds
         if key not in self._groups:
             self._make_room(settings)

@@ -20,12 +20,7 @@ def run_body(action: Callable[[], T], device: torch.device, *, check_sync: str) 
     __tracebackhide__ = True
     if check_sync:
         from pytest_ddp.checks.monitor import watching_replicas
-    by_marker = check_sync == "marker"
-    with (
-        watching_replicas(by_marker=by_marker)
-        if check_sync
-        else nullcontext(lambda: None) as call_off
-    ):
+    with watching_replicas(check_sync) if check_sync else nullcontext(lambda: None) as call_off:
         if (result := action()) is SET_ASIDE:
             call_off()
     gpu.finish_work(device)

@@ -51,12 +51,12 @@ _monitors: list["_ReplicaMonitor"] = []
 
 
 @contextmanager
-def watching_replicas(*, by_marker: bool = False) -> Iterator[Callable[[], None]]:
+def watching_replicas(asked_by: str = "option") -> Iterator[Callable[[], None]]:
     """Fail if replicas differ after an optimizer step. Every rank must enter it.
 
-    `by_marker` says that this very test asks for the check, and so must give it something to
-    compare. It yields a function with which any one rank can cancel the check. When these blocks
-    are nested, as around a Hypothesis test and its examples, only the innermost records steps.
+    `asked_by` is as `Settings.sync_check` gives it. It yields a function with which any one rank
+    can cancel the check. When these blocks are nested, as around a Hypothesis test and each of its
+    examples, only the innermost records steps.
     """
     __tracebackhide__ = True
     try:
@@ -68,7 +68,7 @@ def watching_replicas(*, by_marker: bool = False) -> Iterator[Callable[[], None]
         return
     for group in groups:
         _monitor_counts[group] = _monitor_counts.get(group, 0) + 1
-    monitor = _ReplicaMonitor(existing, by_marker=by_marker)
+    monitor = _ReplicaMonitor(existing, asked_by)
     with ExitStack() as stack:
         _monitors.append(monitor)
         stack.callback(_monitors.remove, monitor)
@@ -82,8 +82,10 @@ def watching_replicas(*, by_marker: bool = False) -> Iterator[Callable[[], None]
 class _ReplicaMonitor:
     """Gives each replica on this rank a recorder, and passes each optimizer step on to them."""
 
-    def __init__(self, existing_models: list[DdpModel], *, by_marker: bool) -> None:
-        self._by_marker = by_marker
+    def __init__(self, existing_models: list[DdpModel], asked_by: str) -> None:
+        self._by_marker = asked_by != "option"
+        #: The test itself has asked, and so must train something.
+        self._expects_steps = asked_by == "marker"
         self._exchanges: dict[dist.ProcessGroup, HistoryExchange] = {}
         self._depth, self._counts_at_start = len(_monitors), _monitor_counts.copy()
         #: The parameters that have been looked at. They are kept, so that their ids stay theirs.
@@ -146,11 +148,13 @@ class _ReplicaMonitor:
                 raise ReplicasDiffer(*result.error.args)
         if _monitors:
             _monitors[-1]._inner_has_compared |= bool(stepped)
-        elif self._world_exchange is None:
-            if not stepped and (self._by_marker or (self._has_stepped and _is_alone())):
+        elif self._expects_steps or (self._has_stepped and (self._by_marker or _is_alone())):
+            if self._world_exchange is None:
+                compared = bool(stepped)
+            else:  # Only the last rank knows.
+                compared = (last := results[self._world_exchange]) is None or last.has_compared
+            if not compared:
                 cautions.issue(_NOTHING_COMPARED)
-        elif (last := results[self._world_exchange]) and not last.has_compared:
-            cautions.issue(_NOTHING_COMPARED)
 
     def _recorders(self) -> list[StepRecorder]:
         return [one for exchange in self._exchanges.values() for one in exchange.recorders]

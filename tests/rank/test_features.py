@@ -5,10 +5,12 @@ from xml.etree import ElementTree
 import pytest
 
 
-@pytest.fixture(scope="module")
-def features(new_project, start_method):
+@pytest.fixture(scope="module", params=["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def features(new_project, request):
     project = new_project().add("features")
-    run = project.run(start_method, "--junitxml=junit.xml", env={"SLURM_PROCID": "0"})
+    run = project.run(
+        f"--ddp-start-method={request.param}", "--junitxml=junit.xml", env={"SLURM_PROCID": "0"}
+    )
     run.path = project.path
     return run
 

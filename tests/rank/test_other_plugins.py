@@ -22,7 +22,8 @@ def test_syrupy_writes_and_keeps_snapshots(project):
     project.run().expect("test_on_ranks", "failed", "rank 1")
 
 
-def test_pytest_randomly_seeds_each_rank_apart(project, start_method):
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_pytest_randomly_seeds_each_rank_apart(project, method):
     pytest.importorskip("pytest_randomly")
     project.write(
         "test_it.py",
@@ -36,7 +37,7 @@ def test_pytest_randomly_seeds_each_rank_apart(project, start_method):
             record_property("seed", pytestconfig.getoption("randomly_seed"))
         """,
     )
-    run = project.run(start_method, env={"PYTEST_ADDOPTS": ""})
+    run = project.run(f"--ddp-start-method={method}", env={"PYTEST_ADDOPTS": ""})
     run.expect_all_passed()
     ((_, seed),) = run["test_it"].properties
     assert f"--randomly-seed={seed}" in run.output

@@ -116,12 +116,24 @@ def _judge(root: Path, by_rank: Mapping[int, _RankWrites], *, per_file: bool) ->
         raise failure(f"{name_ranks(ranks)} wrote to {root}: {abbreviate_list(files)}", cause)
     changed = set().union(*(writes.changed for writes in by_rank.values()))
     # A file is also accounted for if a rank renamed a folder that contains it.
-    unexplained = [name for name in sorted(changed) if not _is_covered(name, writers)]
+    known = {*writers, *filter(None, map(_wandb_run_folder, writers))}
+    unexplained = [name for name in sorted(changed) if not _is_covered(name, known)]
     if unexplained:
         listed = abbreviate_list(unexplained)
         raise failure(f"cannot tell which rank wrote {listed} in {root}", _UNKNOWN_WRITER)
     if not writers:
         raise failure(f"no rank wrote to {root}", _NO_WRITER)
+
+
+def _wandb_run_folder(name: str) -> str | None:
+    """Return the W&B run folder that holds a file, if one does.
+
+    The rank that writes there has a service process of its own, which writes the rest of it.
+    """
+    for folder in Path(name).parents:
+        if folder.parent.name == "wandb" and folder.name.startswith(("run-", "offline-run-")):
+            return str(folder)
+    return None
 
 
 def _explain_several_writers(
