@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NoReturn
 import pytest
 
 from pytest_ddp._config.keys import CONTROLLER_NAME, OPTIONS
-from pytest_ddp._config.own_label import source_shows_use
+from pytest_ddp._config.project_scan import source_shows_use
 
 if TYPE_CHECKING:
     from pytest_ddp._controller import hooks

@@ -129,7 +129,7 @@ def pytest_report_collectionfinish(config: pytest.Config, items: list[pytest.Ite
     if not (config.stash.get(OWN_LABEL, False) and any(i.get_closest_marker("ddp") for i in items)):
         return []
     getattr(config, "workeroutput", {})["ddp_header"] = [own_label.HEADER]
-    return [own_label.HEADER] if config.get_verbosity() >= 0 else []
+    return [own_label.HEADER]  # Also under -q, since it says what a pass means.
 
 
 @pytest.hookimpl(tryfirst=True)

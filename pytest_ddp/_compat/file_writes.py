@@ -25,6 +25,7 @@ _REMOVALS = ("os.remove", "shutil.rmtree")
 #: The writers that raise no audit event, as (module, function, position of the path argument).
 _NATIVE_WRITERS = (
     ("torch.serialization", "_open_zipfile_writer", 0),
+    ("torch._C", "ScriptModule.save", 1),
     ("safetensors.torch", "serialize_file", 1),
     ("safetensors.numpy", "serialize_file", 1),
 )
@@ -59,8 +60,9 @@ def _install_hooks() -> None:
     sys.addaudithook(_on_audit_event)
     for name, attribute, position in _NATIVE_WRITERS:
         with suppress(ImportError, AttributeError):
-            module = importlib.import_module(name)
-            setattr(module, attribute, _with_recording(getattr(module, attribute), position))
+            *owners, last = attribute.split(".")
+            owner = functools.reduce(getattr, owners, importlib.import_module(name))
+            setattr(owner, last, _with_recording(getattr(owner, last), position))
 
 
 def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
@@ -103,4 +105,5 @@ def _record(path: object) -> None:
         with suppress(OSError, ValueError):
             real = os.path.realpath(os.fsdecode(path))
             for recording in _recordings:
-                recording.written.add(real)
+                # Also as it was named, since a link may lead out of the folder that is watched.
+                recording.written |= {real, os.path.abspath(os.fsdecode(path))}

@@ -6,12 +6,21 @@ otherwise lose it, since a rank's session never ends.
 
 import math
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import pytest
 
 #: Apart by more than the offsets of a test's three phases, which pytest-randomly adds to its seed.
 _SEED_STRIDE = 1_000_003
+#: For each such fixture, the options that ask for its results, and what to do instead.
+_KEPT_UNTIL_THE_END = {
+    "record_testsuite_property": (["xmlpath"], "use record_property"),
+    "benchmark": (
+        ["benchmark_json", "benchmark_save", "benchmark_autosave"],
+        "take ddp_group in place of ddp, and benchmark its `run`",
+    ),
+}
 
 
 def drawn_options(config: pytest.Config) -> dict[str, Any]:
@@ -33,6 +42,14 @@ def end_test_in_rank(config: pytest.Config) -> None:
     """Write the snapshots that syrupy would write at the end of the session."""
     if hasattr(config, "_syrupy"):
         config._syrupy.flush_snapshot_write_queue()
+
+
+def lost_results(item: pytest.Item) -> Iterator[str]:
+    """Say which of the test's fixtures keep results that a rank will never write."""
+    for fixture, (options, remedy) in _KEPT_UNTIL_THE_END.items():
+        is_wanted = any(item.config.getoption(option, None) for option in options)
+        if is_wanted and fixture in getattr(item, "fixturenames", ()):
+            yield f"what {item.name} gives `{fixture}` on ranks is not saved; {remedy}"
 
 
 def keep_snapshots(item: pytest.Item) -> None:

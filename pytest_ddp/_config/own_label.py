@@ -2,8 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 from types import FunctionType, ModuleType
 
 import pytest
@@ -11,6 +9,7 @@ import pytest
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config import options
 from pytest_ddp._config.keys import FIXTURES_MODULE, IS_RANK
+from pytest_ddp._config.project_scan import FIXTURES, any_file_uses_plugin
 from pytest_ddp._config.settings import MARKER_ARGUMENTS
 
 MARKER_HELP = (
@@ -21,8 +20,7 @@ HEADER = (
     "ddp: this project has a `ddp` marker of its own, so those tests run as usual; "
     "pass --ddp-world-size=2 to run them on ranks"
 )
-_FIXTURES = ("ddp", "ddp_group", "ddp_tmp_path", "wandb_server")
-_USE_IN_SOURCE = re.compile(r"pytest_ddp|\bddp_group\b|mark\.ddp\b|[(,]\s{0,99}ddp\s{0,9}[,):]")
+_FIXTURES = (*FIXTURES, "wandb_server")
 
 
 def is_projects_own(config: pytest.Config, items: Sequence[pytest.Item]) -> bool:
@@ -36,14 +34,11 @@ def is_projects_own(config: pytest.Config, items: Sequence[pytest.Item]) -> bool
     ):
         return False
     modules = {getattr(item, "module", None) for item in items} - {None}
-    return not any(map(_uses_plugin, items)) and not any(map(_imports_plugin, modules))
-
-
-def source_shows_use(path: Path) -> bool:
-    """Guess from a test file's text whether it needs ranks, for when it has not been collected."""
-    with suppress(OSError):
-        return bool(_USE_IN_SOURCE.search(path.read_text(errors="ignore")))
-    return False
+    if any(map(_uses_plugin, items)) or any(map(_imports_plugin, modules)):
+        return False
+    # The answer must not depend on which files were selected, as by `--lf`.
+    is_labelled = any(item.get_closest_marker("ddp") for item in items)
+    return not (is_labelled and any_file_uses_plugin(config))
 
 
 def _uses_plugin(item: pytest.Item) -> bool:

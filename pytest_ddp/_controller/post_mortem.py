@@ -50,7 +50,9 @@ def exit_outcome(process: RankProcess, deadline: float) -> RankOutcome:
     if said is not None and (code == 0 or said.status == "failed"):
         return said
     summary = describe_exit(code) if process.server.alive else process.server.loss
-    return crash_outcome(process, f"{summary} {'while it was idle' if said is None else 'at exit'}")
+    crash = crash_outcome(process, f"{summary} {'after its test' if said is None else 'at exit'}")
+    # The main thread was only waiting, unless it was in the user's code.
+    return crash if stacks.is_users(crash.path or "<none>") else replace(crash, path="", details="")
 
 
 def timeout_outcomes(

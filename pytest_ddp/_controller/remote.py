@@ -8,6 +8,8 @@ from warnings import WarningMessage
 
 import pytest
 
+from pytest_ddp._common import cautions
+from pytest_ddp._compat import plugins
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import FIXTURES_MODULE, SETTINGS, item_key
 from pytest_ddp._controller import reports
@@ -56,6 +58,8 @@ class RemoteTest:
     def setup(self) -> None:
         """Take the place of pytest's setup phase."""
         __tracebackhide__ = True
+        for text in plugins.lost_results(self.item):
+            cautions.issue(text)
         limit = time_limit(self.item, self.item.stash[SETTINGS])
         verdict = self._set_up(limit.for_fixtures)
         if not limit.covers_fixtures:

@@ -21,7 +21,7 @@ from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config import markers
 from pytest_ddp._config.keys import OPTIONS, file_key, item_key
 from pytest_ddp._config.launch import Launch
-from pytest_ddp._config.own_label import source_shows_use
+from pytest_ddp._config.project_scan import source_shows_use
 from pytest_ddp._protocol.cluster import Hello, Ready
 
 if TYPE_CHECKING:

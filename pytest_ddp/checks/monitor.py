@@ -43,6 +43,10 @@ _NOTHING_COMPARED = (
     "check_sync compared nothing: no optimizer stepped a parameter that has a replica on another "
     "rank, or that began equal there"
 )
+_LEFT_OUT = (
+    "check_sync left out {} of {} stepped parameters, which began with other values on each rank; "
+    "if they are meant to be replicas, broadcast them first"
+)
 #: How many monitors have started during the life of each group. Its members count alike without
 #: communicating, so the count gives each monitor keys of its own in the group's store.
 _monitor_counts: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
@@ -153,6 +157,8 @@ class _ReplicaMonitor:
                 compared = bool(stepped)
             else:  # Only the last rank knows.
                 compared = (last := results[self._world_exchange]) is None or last.has_compared
+                if last and compared and last.unpaired and not has_compared:
+                    cautions.remark(_LEFT_OUT.format(last.unpaired, len(stepped)))
             if not compared:
                 cautions.issue(_NOTHING_COMPARED)
 

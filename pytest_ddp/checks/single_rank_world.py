@@ -76,6 +76,7 @@ class _Illusion:
             others = [group for group in self._groups if group is not single]
             stack.enter_context(stand_ins.groups_replaced(others, single))
             stack.enter_context(stand_ins.meshes_shrunk(self._meshes, single))
+            stack.enter_context(stand_ins.accelerate_alone())
         # Only these variables are put back, so that the block's own changes to others last.
         for name in _VARIABLES.keys() & os.environ.keys():
             stack.callback(os.environ.__setitem__, name, os.environ[name])

@@ -1,4 +1,4 @@
-"""`assert_partitions` and `assert_resumes` with the loaders of torchdata and accelerate."""
+"""The checks with torchdata's loaders, and with accelerate."""
 
 from functools import partial
 
@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
-from pytest_ddp.checks import assert_partitions, assert_resumes
+from pytest_ddp.checks import assert_matches_single_process, assert_partitions, assert_resumes
 
 accelerate = pytest.importorskip("accelerate")
 stateful = pytest.importorskip("torchdata.stateful_dataloader")
@@ -156,3 +156,19 @@ def test_a_resume_with_accelerate():
     check(sets_epoch=True)
     with pytest.raises(AssertionError, match="a position in the data"):
         check(sets_epoch=False)
+
+
+@pytest.mark.ddp(init=False)
+def test_accelerate_reports_one_process_to_the_reference():
+    accelerator = accelerate.Accelerator()
+
+    def check(power):
+        def loss(model, rows):
+            count = accelerator.reduce(torch.tensor(float(len(rows))))
+            return model(rows).square().sum() / count * accelerator.num_processes**power
+
+        assert_matches_single_process(lambda: torch.nn.Linear(1, 2), loss, ROWS)
+
+    check(1)
+    with pytest.raises(AssertionError, match="2 times too large"):
+        check(2)

@@ -1,5 +1,7 @@
 """The checks under tensor parallelism, HSDP and 2-D meshes, and with groups made beforehand."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -90,7 +92,6 @@ LAYOUTS = {
     "tensor parallel": (lambda model, mesh: split_layers(model, mesh._flatten("all")), 1),
     "hsdp": (lambda model, mesh: fully_shard(model, mesh=mesh), 4),
     "2-d": (lambda model, mesh: fully_shard(split_layers(model, mesh["tp"]), mesh=mesh["dp"]), 2),
-    "ddp on a dimension": (lambda model, mesh: DDP(model, process_group=mesh.get_group("dp")), 2),
 }
 
 
@@ -117,15 +118,22 @@ def test_the_batch_is_split_between_data_parallel_ranks_only(layout):
 
 
 @pytest.mark.ddp(world_size=4)
-def test_data_group_overrides_what_the_model_says():
+def test_a_wrapper_that_leaves_ranks_out_needs_data_group():
     mesh = square_mesh()
-    with pytest.raises(AssertionError, match="the gradient of"):
+    for wrap in (
+        partial(DDP, process_group=mesh.get_group("dp")),
+        partial(fully_shard, mesh=mesh["dp"]),
+    ):
+        assert_matches_single_process(mlp, mean, BATCH, wrap=wrap, data_group=mesh.get_group("dp"))
+        with pytest.raises(AssertionError, match=r"averages over ranks \d, \d only"):
+            assert_matches_single_process(mlp, mean, BATCH, wrap=wrap)
+
+
+def test_dtensors_caches_do_not_mix_the_two_worlds_up():
+    for number in range(20):  # About one name in ten has a hash that would.
+        mesh = init_device_mesh("cpu", (2,), mesh_dim_names=(f"tp{number}",))
         assert_matches_single_process(
-            mlp,
-            mean,
-            BATCH,
-            wrap=lambda model: DDP(model, process_group=mesh.get_group("dp")),
-            data_group=dist.group.WORLD,
+            mlp, mean, BATCH, wrap=partial(split_layers, mesh=mesh), steps=1
         )
 
 

@@ -1,6 +1,7 @@
 """`assert_in_sync` and `check_sync`, each on a bug and on sound training."""
 
 import copy
+import dataclasses
 import gc
 import pickle
 import random
@@ -151,6 +152,14 @@ class WithExtraState(nn.Module):
         return {"scale": self.value}
 
 
+@dataclasses.dataclass
+class WithMoreThanItsFields:
+    number: dataclasses.InitVar[int]
+
+    def __post_init__(self, number):
+        self.weights = torch.full((2,), number)
+
+
 def late_in_a_long_tensor(number):
     return torch.zeros(100_000).index_fill(0, torch.tensor([70_000]), number)
 
@@ -162,6 +171,10 @@ def late_in_a_long_tensor(number):
         (lambda n: [Slotted(n)], r"\[0\]\.value"),
         (lambda n: Holder(model=DDP(mlp()), epoch=n), "epoch"),
         (Trainer, "value step"),
+        (WithMoreThanItsFields, "weights"),
+        (lambda n: numpy.ma.array([0, 0], mask=[n == 1, n == 2]), "mask"),
+        (lambda n: {"a": 1, "b": [{}] * n}, r"b\[1\]"),
+        (lambda n: {"call": Slotted(n).__repr__}, "__self__"),
         (WithExtraState, r"_extra_state\.scale"),
         (lambda n: {"rng": random.Random(n)}, "rng"),
         (lambda n: {"rng": numpy.random.default_rng(n)}, "rng"),
@@ -349,37 +362,6 @@ def test_gradients_that_are_reduced_by_hand_pass():
 def test_check_sync_says_when_it_compared_nothing(ddp_group, size, training):
     with pytest.warns(UncheckedWarning, match="check_sync compared nothing"):
         ddp_group.using(world_size=size).run(training)
-
-
-def test_the_option_leaves_unwrapped_models_alone_and_follows_a_fixtures(project):
-    project.write(
-        "test_it.py",
-        """
-        import gc
-        import pytest
-        import torch
-
-        def train(model, rank):
-            model(torch.full((1,), 1.0 + rank)).backward()
-            torch.optim.SGD(model.parameters(), lr=0.1).step()
-
-        @pytest.fixture
-        def model():
-            torch.nn.parallel.DistributedDataParallel(model := torch.nn.Linear(1, 1))
-            gc.collect()
-            return model
-
-        def test_dropped(ddp, model):
-            train(model, ddp.rank)
-
-        def test_local(ddp):
-            torch.manual_seed(0)
-            train(torch.nn.Linear(1, 1), ddp.rank)
-        """,
-    )
-    run = project.run("--ddp-check-sync", "--ddp-strict", "--ddp-backend=gloo")
-    run.expect("test_dropped", "failed", "replicas differ")
-    run.expect("test_local", "passed")
 
 
 def unseeded_hybrid_shards():

@@ -31,6 +31,7 @@ def save_atomically(path):
         lambda p: p.write_text(""),
         save_atomically,
         save_safetensors,
+        lambda path: torch.jit.trace(torch.nn.ReLU(), torch.ones(1)).save(str(path)),
     ],
 )
 @pytest.mark.parametrize("checked", ["out", "out/model.pt"])
@@ -111,3 +112,12 @@ def test_a_delete_counts_for_the_rank_that_came_second_too(ddp, old_checkpoint):
     both = pytest.raises(AssertionError, match="ranks 0-1 deleted")
     with both, assert_single_writer(old_checkpoint.parent):
         remove_in_turn()
+
+
+def test_a_link_that_leads_out_of_the_folder(ddp, old_checkpoint):
+    watched = old_checkpoint.parents[1] / "watched"
+    if ddp.rank == 0:
+        watched.mkdir()
+        (watched / "link").symlink_to(old_checkpoint)
+    with pytest.raises(AssertionError, match="ranks 0-1 wrote"), assert_single_writer(watched):
+        torch.save(1, watched / "link" / "model.pt")

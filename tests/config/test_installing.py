@@ -23,7 +23,10 @@ LABELLED = """
 def test_a_projects_own_label_is_left_alone(project):
     project.write("pytest.ini", OWN_LABEL)
     project.write("test_it.py", LABELLED.format(line="", arguments="4, gpus=2", size=None))
-    run = project.run()
+    project.write(
+        "test_more.py", "import pytest\n@pytest.mark.parametrize('ddp', [1])\ndef test_a(ddp): 1"
+    )
+    run = project.run("-q")
     run.expect_all_passed()
     assert "this project has a `ddp` marker of its own" in run.output
 
@@ -41,6 +44,13 @@ def test_any_other_sign_of_use_makes_it_ours(project, line, arguments, options):
     project.write("pytest.ini", OWN_LABEL)
     project.write("test_it.py", LABELLED.format(line=line, arguments=arguments, size='"2"'))
     project.run(*options).expect_all_passed()
+
+
+def test_a_sign_in_a_file_that_is_not_selected_counts(project):
+    project.write("pytest.ini", OWN_LABEL)
+    project.write("test_it.py", LABELLED.format(line="", arguments="", size='"2"'))
+    project.write("more/test_other.py", "def test_other(ddp): pass")
+    project.run("test_it.py").expect_all_passed()
 
 
 TORCHRUN = {"TORCHELASTIC_ERROR_FILE": "", "TORCHELASTIC_RUN_ID": "a", "WORLD_SIZE": "2"}

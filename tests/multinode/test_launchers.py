@@ -234,3 +234,22 @@ def test_two_hosts_that_share_neither_loopback_nor_temporary_files(project, star
     _, output = start("unshare", "--net", "sh", script, *PYTEST, *arguments).finish()
     assert "2 passed, 1 error" in output
     assert "ddp_tmp_path needs a shared file system" in output
+
+
+def test_an_agents_rank_imports_with_its_own_variables(project, by_hand):
+    project.write(
+        "test_it.py",
+        """
+        import os
+        import pytest
+
+        PLACE = [os.environ.get(name) for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE")]
+
+        @pytest.mark.ddp(fresh=True)
+        @pytest.mark.parametrize("number", [1, 2])
+        def test_it(ddp, number):
+            assert PLACE == [str(ddp.rank), "2"]
+        """,
+    )
+    (code, output), _ = (process.finish() for process in [by_hand(0), by_hand(1)])
+    assert (code, "2 passed" in output) == (0, True), output

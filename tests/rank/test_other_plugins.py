@@ -71,3 +71,9 @@ def test_pytest_forked_gives_a_test_new_ranks(project):
     run = project.run("--forked")
     run.expect("test_broken", "failed", "rank 1: assert")
     assert "2 failed, 3 passed" in run.output
+
+
+def test_a_result_that_ranks_cannot_save_is_not_lost_silently(project):
+    project.write("test_it.py", "def test_it(ddp, record_testsuite_property): pass")
+    run = project.run("--junitxml=junit.xml", "--ddp-strict")
+    run.expect("test_it", "setup error", "is not saved; use record_property")

@@ -6,6 +6,7 @@ stored anywhere, so they are changed in place, and put back afterwards.
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -56,6 +57,9 @@ def groups_replaced(
 def meshes_shrunk(meshes: Sequence[DeviceMesh], single: dist.ProcessGroup) -> Iterator[None]:
     """Give each dimension of these meshes a size of one. `single` must be the default group."""
     with ExitStack() as stack:
+        if meshes:
+            _clear_dtensor_caches()
+            stack.callback(_clear_dtensor_caches)
         for mesh in meshes:
             ranks = torch.zeros((1,) * mesh.ndim, dtype=torch.int, device="cpu")
             small = DeviceMesh(
@@ -69,11 +73,44 @@ def meshes_shrunk(meshes: Sequence[DeviceMesh], single: dist.ProcessGroup) -> It
         yield
 
 
+@contextmanager
+def accelerate_alone() -> Iterator[None]:
+    """Make accelerate, which stores its rank and world size when it starts, report 0 of 1."""
+    module = sys.modules.get("accelerate.state")
+    states = (
+        [module.PartialState._shared_state, module.AcceleratorState._shared_state] if module else []
+    )
+    with ExitStack() as stack:
+        for state in states:
+            for name, value in {"num_processes": 1, "process_index": 0}.items():
+                if name in state:
+                    stack.callback(state.__setitem__, name, state[name])
+                    state[name] = value
+        yield
+
+
 def calls_made(group: dist.ProcessGroup) -> int:
     """Count the collectives that the group has begun, or return 0 if its backend does not say."""
     with suppress(RuntimeError, AttributeError):
         return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
     return 0
+
+
+def _clear_dtensor_caches() -> None:
+    """Drop what DTensor has worked out for each mesh. A mesh equals itself, whatever its size."""
+    if (tensor := sys.modules.get("torch.distributed.tensor")) is None:
+        return
+    propagator = tensor.DTensor._op_dispatcher.sharding_propagator
+    propagator.propagate_op_sharding.cache_clear()
+    # Not every release has the others.
+    planning = sys.modules.get("torch.distributed.tensor._redistribute")
+    for clear in (
+        getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", None),
+        getattr(planning, "clear_redistribute_planner_cache", None),
+        getattr(getattr(planning, "_gen_transform_infos", None), "cache_clear", None),
+    ):
+        if clear is not None:
+            clear()
 
 
 def _register(name: Any, group: dist.ProcessGroup) -> None:

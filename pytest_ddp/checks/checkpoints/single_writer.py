@@ -4,9 +4,9 @@ Each rank records its own writes. The files' metadata before and after the block
 files changed, so a write that no rank recorded is noticed too.
 """
 
-import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from pytest_ddp._common import cautions
 from pytest_ddp._common.text import abbreviate_list, name_ranks
+from pytest_ddp._common.unpatched import mocks_lifted, os
 from pytest_ddp._compat.file_writes import recording_writes
 from pytest_ddp.checks.support.failures import LikelyCause, failure
 from pytest_ddp.checks.support.peers import Peers
@@ -48,7 +49,7 @@ class _RankWrites(NamedTuple):
 
 @contextmanager
 def assert_single_writer(
-    path: str | os.PathLike[str], *, per_file: bool = False, group: dist.ProcessGroup | None = None
+    path: str | PathLike[str], *, per_file: bool = False, group: dist.ProcessGroup | None = None
 ) -> Iterator[None]:
     """Fail unless exactly one rank wrote to this file, or into this folder, within the block.
 
@@ -169,6 +170,7 @@ def _files_open_for_writing() -> list[str]:
     ]
 
 
+@mocks_lifted()
 def _metadata_between_barriers(
     root: Path, group: dist.ProcessGroup | None
 ) -> dict[str, tuple[int, int, int]]:

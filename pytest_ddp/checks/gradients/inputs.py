@@ -43,9 +43,8 @@ class TrialInputs:
         __tracebackhide__ = True
         if self.data_group is not None:
             parts, own = self.data_group.size(), self.data_group.rank()
-        elif self.peers.rank in parallelism.data_ranks:
-            parts, own = len(parallelism.data_ranks), parallelism.data_ranks.index(self.peers.rank)
         else:
+            # Not by the wrapper's own group: if that leaves ranks out, it is a fault to be found.
             teams = sorted(set(self.peers.gather(parallelism.model_ranks).values()))
             parts, own = len(teams), teams.index(parallelism.model_ranks)
         sizes = batches.row_counts(self.batch)

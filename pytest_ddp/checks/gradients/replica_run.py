@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from pytest_ddp._common.random_state import RandomState
+from pytest_ddp._common.text import name_ranks
 from pytest_ddp._compat.torch.precision import PrecisionTrace
-from pytest_ddp.checks.gradients.inputs import BatchSplit, TrialInputs
+from pytest_ddp.checks.gradients.inputs import CHECK, BatchSplit, TrialInputs
 from pytest_ddp.checks.gradients.model_under_test import ModelUnderTest
 from pytest_ddp.checks.gradients.tolerance import least_precise
 from pytest_ddp.checks.replicas.comparison import RankComparison, RankDifference
@@ -65,6 +66,8 @@ class ReplicaRun:
     buffers: list[StoredTensor]
     batch_norms: list[str]
     dropouts: list[str]
+    #: It is wrapped by FSDP's first version, which flattens its parameters.
+    is_flattened: bool
     #: How the ranks' weights and buffers differed at the start, if they did.
     weight_difference: RankDifference | None
     buffer_difference: RankDifference | None
@@ -77,6 +80,7 @@ def run_replica(inputs: TrialInputs, store: TensorStore, *, perturbed: bool) -> 
     random_state = RandomState.now()
     model = ModelUnderTest.build(inputs.make_model, inputs.wrap)
     parallelism = Parallelism.of(model.parameters.values())
+    _require_comparable(inputs, model)
     run = ReplicaRun(
         random_state,
         parallelism,
@@ -86,6 +90,9 @@ def run_replica(inputs: TrialInputs, store: TensorStore, *, perturbed: bool) -> 
         buffers=[store.add(tensors.whole(one)) for one in model.module.buffers()],
         batch_norms=model.unsynced_batch_norms(),
         dropouts=model.active_dropouts(),
+        is_flattened=any(
+            type(m).__name__ == "FullyShardedDataParallel" for m in model.module.modules()
+        ),
         weight_difference=_equalize_weights(inputs, model),
         buffer_difference=RankComparison(
             inputs.peers, state_entries(model.module, ["buffer"])
@@ -116,6 +123,12 @@ def trace_precision(inputs: TrialInputs) -> Precision:
         for name, one in model.parameters.items()
     }
     return Precision(dtypes, any(rescales for _, rescales in gathered))
+
+
+def _require_comparable(inputs: TrialInputs, model: ModelUnderTest) -> None:
+    __tracebackhide__ = True
+    if model.parameters and all(matches_any(name, inputs.ignore) for name in model.parameters):
+        raise ValueError(f"{CHECK}: ignore={inputs.ignore!r} leaves no parameter to compare")
 
 
 def _take_step(
@@ -160,6 +173,14 @@ def _explain_disagreement(
     if (difference := comparison.first_difference("gradient")) is None:
         return None
     cause = comparison.explain_gradients(difference, parallelism)
+    covered = len(parallelism.data_ranks) * len(parallelism.model_ranks)
+    if 0 < covered < inputs.peers.size:
+        cause = LikelyCause(
+            f"{parallelism.wrapper} averages over {name_ranks(parallelism.data_ranks)} only, and "
+            "nothing reduces the gradients with those of the other ranks",
+            "give it a group or a mesh with all data-parallel ranks; if the others are meant to "
+            "get the same rows, pass its group as data_group=",
+        )
     return LikelyCause(f"{cause.text}. Between the ranks, {difference}", cause.remedy)
 
 

@@ -46,8 +46,8 @@ def assert_matches_single_process(
     backward passes of its own. The same code, or `reference` in place of `loss`, then runs on the
     whole batch while torch.distributed reports a world of one rank. `ignore` takes patterns of
     parameter names. `rtol` is the relative tolerance; the default depends on the dtypes in use.
-    The batch is split between the members of `data_group`; by default, between the ranks that the
-    wrapped model averages over.
+    The batch is split between the members of `data_group`; by default, between all ranks but those
+    that the wrapped model makes tensor-parallel.
     """
     __tracebackhide__ = True
     peers = Peers.of(CHECK)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pytest_ddp._common import linux
 from pytest_ddp._common.text import abbreviate_list, name_ranks
 from pytest_ddp.checks.gradients import causes
-from pytest_ddp.checks.gradients.inputs import TrialInputs
+from pytest_ddp.checks.gradients.inputs import CHECK, TrialInputs
 from pytest_ddp.checks.gradients.mismatches import GradientMismatch, find_mismatches
 from pytest_ddp.checks.gradients.model_under_test import LARGE_MODEL
 from pytest_ddp.checks.gradients.reference_run import ReferenceRun, run_reference
@@ -61,6 +61,11 @@ class Trial:
         peaks = [{name: pair.gap.peaks[1] for name, pair in pairs.items()} for pairs in own.steps]
         gathered = self._peers.gather((own.unmatched, own.problem, judged, peaks))
         unmatched, problems, mismatches, all_peaks = zip(*gathered.values(), strict=True)
+        if any(unmatched) and self.replica.is_flattened:
+            raise TypeError(
+                f"{CHECK} cannot compare the flat shards of FullyShardedDataParallel; let `wrap` "
+                "use fully_shard or DDP"
+            )
         _require_same_parameters(set().union(*unmatched))
         _require_alone(own, problems)
         for index in range(min(map(len, mismatches))):

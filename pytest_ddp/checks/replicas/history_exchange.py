@@ -23,6 +23,8 @@ class Judgement:
 
     error: AssertionError | None
     has_compared: bool
+    #: How many of this rank's stepped models, or single parameters, had no counterpart.
+    unpaired: int
 
 
 @dataclass(eq=False)
@@ -67,4 +69,5 @@ class HistoryExchange:
         return Judgement(
             report_earliest(divergences) if divergences else None,
             is_paired or any(flag for flag, _ in stored.values()),
+            sum(stepped[one.signature] == 1 for one in histories[self.rank]),
         )

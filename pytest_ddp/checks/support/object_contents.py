@@ -7,7 +7,7 @@ or else, `by_value`, all of it.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, ValuesView
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -68,6 +68,8 @@ def _append_path(name: str, path: KeyPath) -> str:
 
 def _normalize(obj: object, by_value: bool) -> object:
     """Convert `obj` to a form that can be compared between processes, if it needs one."""
+    if isinstance(obj, numpy.ndarray) and hasattr(obj, "mask"):
+        return {"data": obj.filled(0), "mask": numpy.ma.getmaskarray(obj)}  # type: ignore[attr-defined]
     if isinstance(obj, numpy.ndarray) and obj.dtype.kind in "biufc":  # Booleans and numbers.
         return torch.from_numpy(obj.copy())
     if isinstance(obj, numpy.ndarray | numpy.generic):
@@ -86,9 +88,19 @@ def _normalize(obj: object, by_value: bool) -> object:
     return obj
 
 
+def _normalize_child(obj: object, by_value: bool) -> object:
+    """Like `_normalize`, but an empty container, which has no leaves, becomes one."""
+    is_empty = by_value and type(obj) in (dict, list, tuple) and not obj
+    return f"an empty {type(obj).__name__}" if is_empty else _normalize(obj, by_value)
+
+
 def _normalized_children(obj: Any, by_value: bool) -> Children:
     children = _children(obj, by_value)
-    return None if children is None else ((k, _normalize(child, by_value)) for k, child in children)
+    return (
+        None
+        if children is None
+        else ((k, _normalize_child(child, by_value)) for k, child in children)
+    )
 
 
 def _children(obj: Any, by_value: bool) -> Children:
@@ -98,6 +110,8 @@ def _children(obj: Any, by_value: bool) -> Children:
         return None
     if isinstance(obj, Iterator) and not hasattr(obj, "state_dict"):
         return None
+    if by_value and (hasattr(obj, "state_dict") or is_dataclass(obj)):
+        return _value_of_object(obj).items()  # A dataclass may have more than its fields.
     if isinstance(obj, Sequence | ValuesView):
         return enumerate(obj)
     if (children := children_of(obj)) is not None:
@@ -141,7 +155,7 @@ def _value_of_object(obj: Any) -> Mapping[Any, Any]:
         for name, value in contents_of(state, by_value=True)
         if not (isinstance(value, Tensor) and _memory_of(value) in memory)
     }
-    return {**held, "": rest}
+    return {**held, "": rest} if rest else held
 
 
 def _tensors_of(part: object) -> list[Tensor]:

@@ -45,7 +45,7 @@ def parts_of(obj: Any) -> Mapping[str, Any]:
     if isinstance(obj, ModuleType | BuiltinFunctionType):
         return {"__name__": obj.__name__}
     if isinstance(obj, MethodType):
-        return {"__name__": obj.__qualname__}
+        return {"__name__": obj.__qualname__, "__self__": obj.__self__}
     if isinstance(obj, FunctionType):
         return {"__name__": obj.__qualname__, "__defaults__": obj.__defaults__, **_captured(obj)}
     if isinstance(obj, re.Pattern):
@@ -66,7 +66,8 @@ def parts_of(obj: Any) -> Mapping[str, Any]:
         "__args__": [one for one in arguments if not isinstance(one, type)],
         "__items__": [*(items or ()), *(pairs or ())],
     }
-    return {**_named_state(state), **rest, "__class__": type(obj).__qualname__}
+    present = {name: parts for name, parts in rest.items() if parts}
+    return {**_named_state(state), **present, "__class__": type(obj).__qualname__}
 
 
 def _named_state(state: Any) -> Mapping[str, Any]:
