@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 from pytest_ddp._common.exports import lazily
 
 if TYPE_CHECKING:
+    from pytest_ddp._adoption.spawn import spawn as spawn
     from pytest_ddp._cases.handle import RegressionCase as RegressionCase
     from pytest_ddp._cases.releases.release import OldRelease as OldRelease
     from pytest_ddp._common.errors import RankError as RankError
     from pytest_ddp._common.errors import RankFailure as RankFailure
+    from pytest_ddp._common.faults import Fault as Fault
     from pytest_ddp._controller.handle import GroupHandle as GroupHandle
     from pytest_ddp._controller.scripts import ScriptResult as ScriptResult
     from pytest_ddp._rank.context import RankContext as RankContext
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from pytest_ddp._wandb.records import WandbRun as WandbRun
 
 _HOMES = {
+    "Fault": "_common.faults",
     "GroupHandle": "_controller.handle",
     "OldRelease": "_cases.releases.release",
     "RankContext": "_rank.context",
@@ -31,6 +34,7 @@ _HOMES = {
     "WandbArtifact": "_wandb.records",
     "WandbRun": "_wandb.records",
     "WandbServer": "_wandb.handle",
+    "spawn": "_adoption.spawn",
     "virtual_devices": "_virtual_devices.devices",
 }
 __all__ = list(_HOMES)

@@ -14,7 +14,14 @@ if TYPE_CHECKING:
     from pytest_ddp._controller import hooks
     from pytest_ddp._process.sources import Sources
 
+#: The sessions of this process that have finished collecting. The innermost is last.
+SESSIONS: list[pytest.Session] = []
 _ANTICIPATED = pytest.StashKey[bool]()
+
+
+def running_session() -> pytest.Session | None:
+    """Return the session whose test is running in this process, for what takes no fixture."""
+    return SESSIONS[-1] if SESSIONS else None
 
 
 def controller(session: pytest.Session) -> "hooks.Controller":

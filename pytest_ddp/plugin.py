@@ -12,6 +12,7 @@ import pytest
 from pytest_ddp import _roles
 from pytest_ddp._common import cautions
 from pytest_ddp._compat import pytest as compat
+from pytest_ddp._compat.torch.harness_classes import is_torch_class
 from pytest_ddp._config import markers, options, own_label
 from pytest_ddp._config.keys import (
     COLLECTED,
@@ -60,6 +61,9 @@ def _watch_reads(config: pytest.Config) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", own_label.MARKER_HELP)
+    config.addinivalue_line(
+        "markers", "no_ddp: run the test as usual, despite --ddp-all or a wider ddp marker"
+    )
     options.read(config)
     _watch_reads(config)  # A conftest may be what loads this plugin.
     with ExitStack() as stack:
@@ -136,6 +140,8 @@ def pytest_report_collectionfinish(config: pytest.Config, items: list[pytest.Ite
 def pytest_collection_finish(session: pytest.Session) -> None:
     """Become the controller, if any test that will run needs ranks."""
     config = session.config
+    _roles.SESSIONS.append(session)
+    config.add_cleanup(partial(_roles.SESSIONS.remove, session))
     launched = config.pluginmanager.get_plugin(_LAUNCHED)
     if launched is not None and launched.take_role(session):
         return
@@ -143,7 +149,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         not session.testsfailed or config.option.continue_on_collection_errors
     )
     listing = config.option.showfixtures or config.option.show_fixtures_per_test
-    wanted = any(SETTINGS in item.stash for item in session.items)
+    wanted = any(SETTINGS in item.stash or own_label.calls_spawn(item) for item in session.items)
     if wanted and will_run and not listing and IS_RANK not in config.stash:
         _roles.start_controller(session)
 
@@ -151,6 +157,18 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item: pytest.Item) -> None:
     item.config.stash[CURRENT_ITEM] = item
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
+    """Adapt a test of one of torch's classes, in the controller or in a rank."""
+    __tracebackhide__ = True
+    if SETTINGS not in item.stash or not is_torch_class(getattr(item, "cls", None)):
+        return (yield)
+    from pytest_ddp._adoption.torch_classes import adapted
+
+    with adapted(item):
+        return (yield)
 
 
 @pytest.hookimpl(wrapper=True)

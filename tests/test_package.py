@@ -34,6 +34,8 @@ ALLOWED = {
     "_cases": SHARED,
     "_controller": SIDES | {"_gpu", "_multinode", "strategies"},
     "_rank": SIDES | {"checks"},
+    "_scripts": BASE | {"_analyze", "_observe", "_process", "_protocol", "checks"},
+    "_adoption": SHARED | {"_controller", ""},
     "regressions": {"", "checks", "strategies"},
 }
 

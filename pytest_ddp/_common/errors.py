@@ -1,9 +1,14 @@
 """The errors that the plugin raises, and ways to describe any error."""
 
+import re
 import traceback
 from dataclasses import dataclass
 
 from pytest_ddp._common.stacks import is_users
+
+_GLOO_LOST_PEER = re.compile(
+    "closed by peer|reset by peer|Broken pipe|Socket (unexpectedly )?closed|pair closure"
+)
 
 
 @dataclass(frozen=True)
@@ -68,3 +73,18 @@ def users_line(error: BaseException | None) -> tuple[str, int] | None:
         if is_users(frame.f_code.co_filename) and not frame.f_locals.get("__tracebackhide__")
     ]
     return lines[-1] if lines else None
+
+
+def is_peer_loss(error: BaseException | None) -> bool:
+    """Say whether the error is, or was raised in the wake of, a broken connection to a rank."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if not isinstance(error, AssertionError) and _tells_of_lost_peer(text_of(error)):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def _tells_of_lost_peer(text: str) -> bool:
+    return "ncclRemoteError" in text or bool(_GLOO_LOST_PEER.search(text.partition("gloo")[2]))

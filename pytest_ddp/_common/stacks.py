@@ -11,6 +11,10 @@ _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*\n", re.MULTILINE)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CASES = os.path.join(_PACKAGE, "regressions", "")
+_RANK_LOOPS = (
+    os.path.join(_PACKAGE, "_rank", "worker.py"),
+    os.path.join(_PACKAGE, "_scripts", "rank.py"),
+)
 _RUNNERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("_pytest", "pluggy", "hypothesis"))
 _INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
 _DISTRIBUTED = os.path.join("", "torch", "distributed", "")
@@ -80,8 +84,8 @@ def format_stacks(threads: list[list[Frame]]) -> str:
 
 
 def is_rank_loop(path: str) -> bool:
-    """Say whether this file holds the loop in which a rank answers requests."""
-    return path == os.path.join(_PACKAGE, "_rank", "worker.py")
+    """Say whether this file is where a rank's own work begins: its requests, or its script."""
+    return path in _RANK_LOOPS
 
 
 def _without_harness(frames: list[Frame]) -> list[Frame]:

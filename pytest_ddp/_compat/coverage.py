@@ -14,10 +14,10 @@ def _running_coverage() -> Any:
     return module.Coverage.current() if module else None
 
 
-def describe(*, contexts: bool) -> dict[str, Any] | None:
+def describe(config: Any) -> dict[str, Any] | None:
     """Return the settings with which a rank can measure as this process does, or None.
 
-    None means that coverage is not being measured. `contexts` asks for a context for each test.
+    None means that coverage is not being measured.
     """
     running = _running_coverage()
     if running is None:
@@ -25,7 +25,10 @@ def describe(*, contexts: bool) -> dict[str, Any] | None:
     arguments = {name: running.get_option(f"run:{name}") for name in _COPIED_OPTIONS}
     arguments["data_file"] = os.path.abspath(running.get_option("run:data_file"))
     arguments["config_file"] = running.config.config_file or False
-    return {"arguments": arguments, "contexts": contexts}
+    # A script may run in another folder.
+    sources = arguments["source"] or ()
+    arguments["source"] = [os.path.abspath(s) if os.path.isdir(s) else s for s in sources] or None
+    return {"arguments": arguments, "contexts": config.getoption("cov_context", "") == "test"}
 
 
 def stop_inherited() -> None:

@@ -20,6 +20,11 @@ from pytest_ddp._common.unpatched import time
 def forget_inherited() -> None:
     """Drop the exit handlers and the child processes that a fork has inherited."""
     atexit._clear()
+    forget_inherited_finalizers()
+
+
+def forget_inherited_finalizers() -> None:
+    """Like `forget_inherited`, but keep the exit handlers that libraries register on import."""
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.atexit = False
     weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]

@@ -60,4 +60,6 @@ def _python_threads() -> list[threading.Thread]:
 def _is_harmless(thread: threading.Thread) -> bool:
     target = getattr(thread, "_target", None)
     module = getattr(target, "__module__", None) or type(thread).__module__
+    if getattr(target, "__qualname__", "") == "MultiProcessTestCase._event_listener":
+        return True  # It only waits for torch's parent process to ask for a stack.
     return module.startswith(_HARMLESS_MODULES) and not module.startswith("pytest_ddp.regressions")

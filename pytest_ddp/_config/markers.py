@@ -8,6 +8,7 @@ import pytest
 
 from pytest_ddp._compat import plugins
 from pytest_ddp._compat import pytest as compat
+from pytest_ddp._compat.torch import harness_classes
 from pytest_ddp._config.keys import FIXTURES_MODULE, ON_RANKS, OPTIONS, OWN_LABEL, SETTINGS
 from pytest_ddp._config.settings import SettingError, Settings, id_suffix, variants
 
@@ -39,15 +40,42 @@ def settle(items: Iterable[pytest.Item]) -> list[str]:
 def uses_ranks(item: pytest.Item) -> bool:
     """Say whether a test has the `ddp` marker, or takes `ddp` or `ddp_group`."""
     fixtures = (compat.uses_fixture(item, name, FIXTURES_MODULE) for name in ("ddp", "ddp_group"))
-    is_marked = item.get_closest_marker("ddp") is not None
-    return (is_marked and not item.config.stash.get(OWN_LABEL, False)) or any(fixtures)
+    return any(fixtures) or _is_marked(item)
+
+
+def _is_marked(item: pytest.Item) -> bool:
+    """Say whether the closer of `ddp` and `no_ddp` is the first; with neither, ask `--ddp-all`."""
+    markers = (one.name for one in item.iter_markers() if one.name in ("ddp", "no_ddp"))
+    if (closest := next(markers, None)) is None:
+        return item.config.stash[OPTIONS].all_tests and isinstance(item, pytest.Function)
+    return closest == "ddp" and not item.config.stash.get(OWN_LABEL, False)
+
+
+def drives_ranks(item: pytest.Item) -> bool:
+    """Say whether a test runs outside its ranks."""
+    if compat.uses_fixture(item, "ddp_group", FIXTURES_MODULE):
+        return True
+    takes_ddp = compat.uses_fixture(item, "ddp", FIXTURES_MODULE)
+    return not takes_ddp and harness_classes.starts_processes(getattr(item, "cls", None))
+
+
+def _arguments_of_class(item: pytest.Item) -> dict[str, Any]:
+    """Return what one of torch's test classes says about its ranks, as a marker's arguments."""
+    cls = getattr(item, "cls", None)
+    if not harness_classes.is_torch_class(cls):
+        return {}
+    size = harness_classes.declared_world_size(cls)
+    arguments: dict[str, Any] = {} if size is None else {"world_size": size}
+    if harness_classes.starts_processes(cls) or harness_classes.makes_its_own_group(cls):
+        arguments |= {"init": False, "fresh": True}
+    return arguments
 
 
 def _settle(item: pytest.Item) -> None:
     runs = _variants(item)
     if not runs:
         return
-    drives = compat.uses_fixture(item, "ddp_group", FIXTURES_MODULE)
+    drives = drives_ranks(item)
     if drives and compat.uses_fixture(item, "ddp", FIXTURES_MODULE):
         raise SettingError(
             "the test asks for both `ddp`, which runs it inside ranks, and `ddp_group`, which "
@@ -81,7 +109,7 @@ def _variants(item: pytest.Item) -> list[Settings]:
     """Return the settings of each run of a test; none for an ordinary test."""
     if not uses_ranks(item):
         return []
-    arguments: dict[str, Any] = {}
+    arguments = _arguments_of_class(item)
     for marker in reversed(list(item.iter_markers("ddp"))):
         if marker.args:
             raise SettingError(
@@ -89,5 +117,4 @@ def _variants(item: pytest.Item) -> list[Settings]:
                 "write, for example, ddp(world_size=2)"
             )
         arguments.update(marker.kwargs)
-    driven = compat.uses_fixture(item, "ddp_group", FIXTURES_MODULE)
-    return variants(item.config.stash[OPTIONS], arguments, driven=driven)
+    return variants(item.config.stash[OPTIONS], arguments, driven=drives_ranks(item))

@@ -18,6 +18,10 @@ _VALUES = {
     "world-size": ("N[,N...]", "ranks per test; several sizes run each test at each (default: 2)"),
     "backend": ("auto|gloo|nccl", "auto is NCCL if every rank can have a GPU, else Gloo"),
     "timeout": ("SECONDS", "time limit per test, 0 for none (default: pytest-timeout's, else 300)"),
+    "seed": (
+        "rank|same|off",
+        "how each test seeds the ranks' generators (default: rank, each its own)",
+    ),
     "start-method": ("auto|fork|spawn", "auto forks ranks from a warm template where it is safe"),
     "max-world-size": ("N", "the largest world size to accept (default: 64)"),
     "device": ("auto|cpu|cuda", "where ddp.device is; cuda with Gloo gives Gloo CUDA tensors"),
@@ -29,6 +33,7 @@ _VALUES = {
 _FLAGS = {
     "fresh": "give every test processes of its own",
     "check-sync": "fail a test whose DDP replicas differ after an optimizer step",
+    "all": "run every test on ranks, except those with the no_ddp marker",
     "strict": "fail a test in which a check compared nothing, or a feature turned itself off",
     "require-gpus": "fail a test that lacks GPUs, and do not skip it or move it to the CPU",
     "share-gpu": "put several ranks on one GPU where there are too few",
@@ -135,6 +140,8 @@ def _read(config: pytest.Config, launch: Launch | None) -> Options:
         driven_sizes=launched if launch and launch.on_one_node else sizes,
         backends=settings.backends(*_value(config, "backend", "auto")),
         timeout=_seconds(config, "timeout", settings.time_limit),
+        seed=settings.one_of(*_value(config, "seed", "rank"), settings.SEED_MODES),
+        all_tests=_flag(config, "all"),
         strict=_flag(config, "strict"),
         start_method=settings.one_of(
             *_value(config, "start-method", "auto"), settings.START_METHODS

@@ -41,6 +41,12 @@ def is_projects_own(config: pytest.Config, items: Sequence[pytest.Item]) -> bool
     return not (is_labelled and any_file_uses_plugin(config))
 
 
+def calls_spawn(item: pytest.Item) -> bool:
+    """Guess whether a test calls `pytest_ddp.spawn`, so that its ranks can be quick to start."""
+    code = getattr(getattr(item, "function", None), "__code__", None)
+    return code is not None and "spawn" in code.co_names and _imports_plugin(item.module)  # type: ignore[attr-defined]
+
+
 def _uses_plugin(item: pytest.Item) -> bool:
     if any(compat.uses_fixture(item, name, FIXTURES_MODULE) for name in _FIXTURES):
         return True

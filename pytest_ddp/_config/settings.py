@@ -7,17 +7,20 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from pytest_ddp._common.faults import Fault
 from pytest_ddp.strategies.launchers.environment import RankEnvironment
 
 BACKENDS = ("auto", "gloo", "nccl")
 DEVICES = ("auto", "cpu", "cuda")
 LAUNCHER_MODES = ("auto", "env", "none")
+SEED_MODES = ("rank", "same", "off")
 START_METHODS = ("auto", "fork", "spawn")
 DEFAULT_TIMEOUT = 300.0
 MARKER_ARGUMENTS = (
     "world_size", "backend", "device", "timeout", "fresh", "init", "env", "check_sync",
-    "check_collectives",
+    "check_collectives", "inject", "seed",
 )  # fmt: skip
+_DEVICE_BACKENDS = ("cpu:gloo", "cuda:gloo", "cuda:nccl")
 _OTHER_SPELLINGS = {"gpu": "cuda"}
 _SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
@@ -42,10 +45,22 @@ class Settings:
     check_sync: bool = False
     device: str = "auto"
     env: RankEnvironment | None = None
+    inject: tuple[Fault, ...] = ()
+    seed: str = "rank"
     #: `check_sync` comes from a marker or from `ddp_group.using`, and not from the option.
     sync_by_marker: bool = False
     #: That marker is on a class or a module, some of whose tests may well train nothing.
     sync_marker_is_wide: bool = False
+
+    @property
+    def for_processes(self) -> "Settings":
+        """These settings, without those that may change from one call on some ranks to the next."""
+        checks = dict.fromkeys(("check_sync", "sync_by_marker", "sync_marker_is_wide"), False)
+        return replace(self, timeout=None, inject=(), **checks)  # type: ignore[arg-type]
+
+    @property
+    def faults_to_send(self) -> list[list[Any]]:
+        return [[fault.kind, fault.step, fault.rank] for fault in self.inject]
 
     @property
     def sync_check(self) -> str:
@@ -69,6 +84,9 @@ class Options:
     max_world_size: int = 64
     check_sync: bool = False
     device: str = "auto"
+    seed: str = "rank"
+    #: Every test runs on ranks, unless it has the `no_ddp` marker.
+    all_tests: bool = False
     strict: bool = False
     require_gpus: bool = False
     share_gpu: bool = False
@@ -85,7 +103,10 @@ def variants(
     chosen = parse_arguments(arguments, options.max_world_size)
     sizes = chosen.pop("world_size", options.driven_sizes if driven else options.world_sizes)
     backends = chosen.pop("backend", options.backends)
-    shared = {name: getattr(options, name) for name in ("timeout", "fresh", "check_sync", "device")}
+    shared = {
+        name: getattr(options, name)
+        for name in ("timeout", "fresh", "check_sync", "device", "seed")
+    }
     return [
         _coherent(Settings(size, backend, **shared | chosen))
         for backend in backends
@@ -113,6 +134,11 @@ def _coherent(settings: Settings) -> Settings:
             f"world_size is {settings.world_size}, but env={settings.env!r} has "
             f"{settings.env.world_size} ranks; leave world_size out"
         )
+    for fault in settings.inject:
+        if fault.rank is not None and fault.rank >= settings.world_size:
+            raise SettingError(
+                f"{fault!r} is for a rank that a world of size {settings.world_size} does not have"
+            )
     if (settings.backend, settings.device) == ("nccl", "cpu"):
         raise SettingError("NCCL cannot run on device='cpu'; use backend='gloo', or device='auto'")
     return settings
@@ -132,7 +158,7 @@ def parse_arguments(arguments: Mapping[str, Any], limit: int) -> dict[str, Any]:
     """Check a marker's arguments. `world_size` and `backend` come back as tuples."""
     parsers: dict[str, Callable[[str, Any], Any]] = {
         "world_size": lambda name, value: _each(name, value, lambda v: world_size(name, v, limit)),
-        "backend": lambda name, value: _each(name, value, lambda v: one_of(name, v, BACKENDS)),
+        "backend": lambda name, value: _each(name, value, lambda v: backend(name, v)),
         "timeout": time_limit,
         "fresh": _flag,
         "init": _flag,
@@ -140,6 +166,8 @@ def parse_arguments(arguments: Mapping[str, Any], limit: int) -> dict[str, Any]:
         "check_sync": _flag,
         "device": lambda name, value: one_of(name, value, DEVICES),
         "env": _environment,
+        "inject": _faults,
+        "seed": lambda name, value: one_of(name, value, SEED_MODES),
     }
     for name in arguments.keys() - parsers.keys():
         raise SettingError(
@@ -160,7 +188,24 @@ def world_sizes(source: str, text: str, limit: int) -> tuple[int, ...]:
 
 
 def backends(source: str, text: str) -> tuple[str, ...]:
-    return _each(source, _split(text), lambda value: one_of(source, value, BACKENDS))
+    """Read a list of backends, in which the parts that name a device make one together."""
+    words = _split(text)
+    compound = ",".join(word for word in words if ":" in word)
+    return _each(source, [compound if ":" in w else w for w in words], lambda v: backend(source, v))
+
+
+def backend(source: str, value: object) -> str:
+    """Read a backend, or one for each type of device, as in torch's `cpu:gloo,cuda:nccl`."""
+    if not (isinstance(value, str) and ":" in value):
+        return one_of(source, value, BACKENDS)
+    parts = sorted(part.strip() for part in value.lower().split(","))
+    devices = {part.partition(":")[0] for part in parts}
+    if not set(parts) <= set(_DEVICE_BACKENDS) or len(devices) < len(parts):
+        raise SettingError(
+            f"{source} must give each device one backend, out of {', '.join(_DEVICE_BACKENDS)}; "
+            f"got {value!r}"
+        )
+    return ",".join(parts)
 
 
 def world_size(source: str, value: object, limit: float = math.inf) -> int:
@@ -234,6 +279,16 @@ def _environment(source: str, value: object) -> RankEnvironment | None:
             f"pytest_ddp.strategies.RankEnvironment('srun', [2, 2]), got {value!r}"
         )
     return value
+
+
+def _faults(source: str, value: object) -> tuple[Fault, ...]:
+    faults = tuple(value) if isinstance(value, list | tuple) else () if value is None else (value,)
+    if not all(isinstance(fault, Fault) for fault in faults):
+        raise SettingError(
+            f"{source} must be a Fault or a list of them, such as "
+            f"pytest_ddp.Fault('SIGTERM', step=3, rank=1), got {value!r}"
+        )
+    return faults
 
 
 def _each(source: str, value: object, parse: Callable[[Any], T]) -> tuple[T, ...]:

@@ -5,14 +5,15 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import closing, nullcontext, suppress
-from dataclasses import replace
 from typing import Any
 
 import pytest
 
 from pytest_ddp._common import cautions
 from pytest_ddp._common.errors import RankError
+from pytest_ddp._common.faults import describe_unfired
 from pytest_ddp._common.unpatched import mocks_lifted, os
+from pytest_ddp._compat import coverage
 from pytest_ddp._config.keys import CURRENT_ITEM, OPTIONS, READS, SETTINGS
 from pytest_ddp._config.settings import DEFAULT_TIMEOUT, SettingError, Settings, override, variants
 from pytest_ddp._controller import reports
@@ -22,11 +23,11 @@ from pytest_ddp._controller.limits import Deadline, time_limit
 from pytest_ddp._controller.output import Output
 from pytest_ddp._controller.pool import Pool, StartFailed
 from pytest_ddp._controller.rank_errors import raise_rank_error
-from pytest_ddp._controller.scripts import ScriptResult, run_script
+from pytest_ddp._controller.scripts import ScriptJob, ScriptResult, run_script
 from pytest_ddp._controller.state import GroupState
 from pytest_ddp._process.assignments import local_assignments
 from pytest_ddp._protocol import pickling
-from pytest_ddp._protocol.requests import RunFunction, Teardown
+from pytest_ddp._protocol.requests import RunFunction, RunScript, Teardown
 from pytest_ddp._protocol.verdict import Verdict
 
 _MAX_GROUPS = 4
@@ -41,6 +42,7 @@ class Driver:
     def __init__(self, config: pytest.Config, pool: Pool, hosts: Hosts, output: Output) -> None:
         self._config = config
         self._pool, self._hosts, self._output = pool, hosts, output
+        self._coverage = coverage.describe(config)
         #: What the project's modules hold, if a rank's own imports may have given other values.
         self._constants = pickling.module_constants() if config.stash[READS].reads else {}
         #: The current test's groups; the most recently used is last.
@@ -63,7 +65,12 @@ class Driver:
         __tracebackhide__ = True
         surroundings = os.environ.copy(), os.getcwd(), list(sys.path)
         request = RunFunction(
-            self._item.nodeid, *surroundings, settings.sync_check, _pickled(call, self._constants)
+            self._item.nodeid,
+            *surroundings,
+            settings.sync_check,
+            settings.faults_to_send,
+            settings.seed,
+            _pickled(call, self._constants),
         )
         with mocks_lifted():
             result = self._step(settings, request)
@@ -78,6 +85,7 @@ class Driver:
                 warnings.warn_explicit(str(warning.message), warning.category, *place)
         if result.verdict.status in ("skipped", "xfailed"):
             reports.raise_for(result.verdict)
+        _require_faults_fired(settings, result)
         if result.verdict.status != "passed":
             raise_rank_error(result)
         # One at a time, so that a large result is never held twice over for all ranks.
@@ -86,16 +94,43 @@ class Driver:
         return [pickle.loads(payloads.pop()) for _ in range(len(payloads))]
 
     @mocks_lifted()
-    def run_script(self, settings: Settings, argv: list[str]) -> list[ScriptResult]:
+    def run_script(
+        self,
+        settings: Settings,
+        argv: list[str],
+        environ: Mapping[str, str],
+        cwd: str,
+        *,
+        check: bool,
+    ) -> list[ScriptResult]:
         """Run a script in a new process for each rank."""
         __tracebackhide__ = True
         self._make_room(settings)
+        request = RunScript(
+            self._item.nodeid,
+            argv,
+            settings.world_size,
+            settings.check_collectives,
+            settings.sync_check,
+            settings.faults_to_send,
+            self._coverage,
+        )
+        may_fork = not settings.fresh and self._config.stash[OPTIONS].start_method != "spawn"
         seconds = time_limit(self._item, settings).seconds
         lease = self._pool.lease(self._hosts.require(settings, driven=True).gpus)
         with closing(lease) if lease else nullcontext():
             gpus = lease.gpus if lease else ()
             assignments = local_assignments(settings.world_size, settings.env, gpus)
-            return run_script(self._hosts.sources.best().server, assignments, argv, seconds)
+            job = ScriptJob(request, assignments, os.environ, environ, cwd, seconds, may_fork)
+            results, step = run_script(self._hosts.sources.scripts, job)
+        _require_faults_fired(settings, step)
+        origins = {cause.outcome.origin for cause in step.verdict.causes}
+        if origins & {"diagnosis", "timeout"} or (check and step.verdict.status != "passed"):
+            raise_rank_error(step)
+        if step.verdict.status == "passed":
+            for warning in reports.distinct_warnings(step.outcomes):
+                cautions.issue(str(warning.message))
+        return results
 
     def follow_environment(self) -> None:
         """Pass changed variables on to the ranks now, and not with the next call."""
@@ -110,6 +145,11 @@ class Driver:
             self._give_back(self._groups.popitem()[1])
         leftovers, self._leftovers = self._leftovers, []
         return leftovers
+
+    def release_ranks(self) -> None:
+        """End the test's ranks now, and wait until they are gone."""
+        self._leftovers = self.end_test()
+        self._pool.await_exits()
 
     @property
     def _item(self) -> pytest.Item:
@@ -131,13 +171,7 @@ class Driver:
 
     def _step(self, settings: Settings, request: RunFunction) -> StepResult:
         __tracebackhide__ = True
-        key = replace(
-            settings,
-            timeout=None,
-            check_sync=False,
-            sync_by_marker=False,
-            sync_marker_is_wide=False,
-        )
+        key = settings.for_processes
         seconds = time_limit(self._item, settings).seconds
         if key not in self._groups:
             self._make_room(settings)
@@ -149,7 +183,10 @@ class Driver:
             self._finish_step(key, failure.group)
             return failure.result
         try:
-            return group.step(request, Deadline.after(seconds))
+            result = group.step(request, Deadline.after(seconds))
+            if result.verdict.status == "failed" and (note := group.history.note()):
+                print(note, file=sys.stderr)  # Not in the error, whose text a test may match.
+            return result
         except pytest.fail.Exception as timeout:
             # pytest-timeout ended the test while it waited for the ranks.
             stacks = reports.describe(group.cut_short(seconds).verdict, self._config.rootpath)
@@ -167,6 +204,14 @@ class Driver:
         else:
             self._pool.give_back(group)
             self._pool.await_exits()
+
+
+def _require_faults_fired(settings: Settings, result: StepResult) -> None:
+    """Fail the test, and not by a `RankError`, which it may be expecting from the fault."""
+    __tracebackhide__ = True
+    causes, fired = result.verdict.causes, result.fired_faults
+    if text := describe_unfired(settings.inject, fired, settings.world_size, ended_well=not causes):
+        pytest.fail("\n".join([text, *(cause.headline for cause in causes)]))
 
 
 def _pickled(call: FunctionCall, constants: pickling.Constants) -> bytes:

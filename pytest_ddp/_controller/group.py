@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
-import pytest
-
 from pytest_ddp._common.unpatched import time
 from pytest_ddp._controller import post_mortem
+from pytest_ddp._controller.history import GroupHistory
 from pytest_ddp._controller.limits import Deadline
 from pytest_ddp._controller.monitor import CollectiveMonitor, ReadEvents
 from pytest_ddp._controller.state import Change, GroupState
@@ -20,7 +19,7 @@ from pytest_ddp._gpu.leases import Lease
 from pytest_ddp._observe.journal import JournalReader
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol.encoding import Message
-from pytest_ddp._protocol.replies import Draw, PropertyReached, RankOutcome, Subtest
+from pytest_ddp._protocol.replies import Draw, FaultFired, PropertyReached, RankOutcome, Subtest
 from pytest_ddp._protocol.requests import (
     Choices,
     Disconnect,
@@ -78,6 +77,11 @@ class StepResult:
         return [message for message in everything if isinstance(message, kind)]
 
     @property
+    def fired_faults(self) -> set[tuple[int, int]]:
+        """The position of each injected fault that has fired, with the rank."""
+        return {(one.position, one.rank) for one in self.said(FaultFired)}
+
+    @property
     def is_healthy(self) -> bool:
         """Whether all ranks say that they can go on, and agree on the state of their groups."""
         healths = {outcome.health for outcome in self.outcomes}
@@ -104,8 +108,7 @@ class RankGroup:
         self.lease: Lease | None = None
         #: The collection nodes, outermost first, whose fixtures the ranks hold.
         self.held: list[Any] = []
-        #: The test that ran on these ranks most recently.
-        self.last_test: pytest.Item | None = None
+        self.history = GroupHistory()
         #: Every rank had an xfail marker for any failure, when it last answered.
         self._all_may_fail = False
         #: When ranks that were sound are killed for not exiting. None for any others.
@@ -131,7 +134,7 @@ class RankGroup:
     def send_joins(self, requests: Sequence[Join]) -> None:
         """Send each of the new ranks its own first request. They connect in their own time."""
         if self.kind.check_collectives:
-            self._monitor = CollectiveMonitor([_events_of(p.journal) for p in self.ranks])
+            self._monitor = CollectiveMonitor([events_of(p.journal) for p in self.ranks])
         self._send(requests, WhileWaiting())
 
     def await_joins(self, deadline: Deadline) -> StepResult:
@@ -307,6 +310,7 @@ class RankGroup:
         self.state = self.state.after(change)
 
 
-def _events_of(journal: Stream) -> ReadEvents:
+def events_of(journal: Stream) -> ReadEvents:
+    """Return a function that reads the events which the journal has gained."""
     reader = JournalReader(with_past_waits=False)
     return lambda: itertools.chain.from_iterable(map(reader.read, journal.chunks(whole_lines=True)))

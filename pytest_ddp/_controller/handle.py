@@ -1,6 +1,7 @@
 """The value of the `ddp_group` fixture."""
 
 from collections.abc import Callable, Mapping
+from os import PathLike
 from typing import Any, TypeVar
 
 from pytest_ddp._common.unpatched import os
@@ -40,16 +41,44 @@ class GroupHandle:
         __tracebackhide__ = True
         return self._driver.run(self._driver.settings(self._arguments), (fn, args, kwargs))
 
-    def run_script(self, path: str | os.PathLike[str], /, *args: object) -> list[ScriptResult]:
+    def run_script(
+        self,
+        path: str | PathLike[str],
+        /,
+        *args: object,
+        check: bool = False,
+        environ: Mapping[str, object] | None = None,
+        cwd: str | PathLike[str] | None = None,
+    ) -> list[ScriptResult]:
         """Run a Python script once per rank, as torchrun would, and return how each ended.
 
-        Raises `RankError` only if the script runs out of time.
+        `path` may be "-m", with a module as the first argument. `environ` adds variables, and `cwd`
+        is the script's working folder, from which a relative path starts. Raises `RankError` for a
+        diagnosis, a failed check or a timeout; with `check`, also for an exit code other than 0.
         """
         __tracebackhide__ = True
-        if not os.path.isfile(path):
-            raise FileNotFoundError(
-                f"ddp_group.run_script found no script at {os.fspath(path)!r}; "
-                f"a relative path starts from {os.getcwd()!r}"
+        folder = os.path.abspath(os.curdir if cwd is None else cwd)
+        if not os.path.isdir(folder):
+            raise FileNotFoundError(f"ddp_group.run_script found no folder at cwd={folder!r}")
+        argv = [_script_argument(os.fspath(path), folder, args), *map(str, args)]
+        variables = {name: str(value) for name, value in (environ or {}).items()}
+        settings = self._driver.settings(self._arguments)
+        return self._driver.run_script(settings, argv, variables, folder, check=check)
+
+
+def _script_argument(path: str, folder: str, args: tuple[object, ...]) -> str:
+    __tracebackhide__ = True
+    if path == "-m":
+        if not args or not all(part.isidentifier() for part in str(args[0]).split(".")):
+            raise ValueError(
+                f"ddp_group.run_script takes a module's name after '-m', got {args[:1]!r}; "
+                "write, for example, run_script('-m', 'package.train')"
             )
-        argv = [os.path.abspath(path), *map(str, args)]
-        return self._driver.run_script(self._driver.settings(self._arguments), argv)
+        return path
+    whole = os.path.normpath(os.path.join(folder, path))
+    if not os.path.isfile(whole):
+        raise FileNotFoundError(
+            f"ddp_group.run_script found no script at {path!r}; "
+            f"a relative path starts from {folder!r}"
+        )
+    return whole

@@ -25,7 +25,7 @@ class LateFailures:
 
     def add(self, group: RankGroup, result: StepResult) -> None:
         """Take note of a step that belongs to no test's phase."""
-        item = group.last_test
+        item = group.history.latest
         if item is None:
             return
         out, err = self._output.collect(group.ranks)

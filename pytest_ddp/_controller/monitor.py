@@ -19,6 +19,7 @@ from pytest_ddp._protocol.requests import (
     RunBody,
     RunExample,
     RunFunction,
+    RunScript,
     Teardown,
 )
 
@@ -30,6 +31,7 @@ _BODIES: dict[type[Request], str] = {
     Resume: "the test",
     RunExample: "the example",
     RunFunction: "the function",
+    RunScript: "the script",
 }
 
 #: Returns the events that one rank has written since the last time.

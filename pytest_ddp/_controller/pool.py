@@ -57,11 +57,11 @@ class Pool:
         single_use = settings.fresh or not settings.check_collectives or settings.env is not None
         if not single_use and (group := self._take_idle(kind)):
             self._lent.append(group)
-            group.last_test = item
+            group.history.add(item)
             self.await_exits()
             return group
         group = (single_use and self._take_spare(kind)) or self._start(kind, single_use=single_use)
-        group.last_test = item
+        group.history.add(item)
         seconds = max(time_limit(item, settings).seconds, START_TIMEOUT)
         result = group.await_joins(Deadline.after(seconds))
         self.await_exits()

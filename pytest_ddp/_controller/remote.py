@@ -9,6 +9,7 @@ from warnings import WarningMessage
 import pytest
 
 from pytest_ddp._common import cautions
+from pytest_ddp._common.faults import describe_unfired
 from pytest_ddp._compat import plugins
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import FIXTURES_MODULE, SETTINGS, item_key
@@ -53,6 +54,7 @@ class RemoteTest:
         self._setup: Setup | None = None
         #: The requests that took the ranks from their setup to the property that they are at.
         self._path: list[Request] = []
+        self._fired_faults: set[tuple[int, int]] = set()
         self._last_example: StepResult | None = None
 
     def setup(self) -> None:
@@ -69,13 +71,15 @@ class RemoteTest:
     def call(self) -> None:
         """Take the place of the test's body, and run each property that the ranks come to."""
         __tracebackhide__ = True
-        request: Request = RunBody(self.item.stash[SETTINGS].sync_check)
+        request: Request = RunBody(
+            self.item.stash[SETTINGS].sync_check, self.item.stash[SETTINGS].faults_to_send
+        )
         while True:
             self._path.append(request)
             result = self._step("call", request)
             verdict = self._run_property(result) if result.said(PropertyReached) else result.verdict
             if verdict is not None:
-                self._conclude("call", verdict)
+                self._conclude("call", self._unless_fault_missed(verdict))
                 return
             request = Resume()
 
@@ -91,6 +95,7 @@ class RemoteTest:
         assert self._group is not None
         result = self._group.run_example(example, deadline, answer_draw, hurried=hurried)
         self._last_example = result
+        self._fired_faults |= result.fired_faults
         _add_records(self.item, result)
         _log_subtests(self.item, result, self._output)
         return result
@@ -143,7 +148,9 @@ class RemoteTest:
             self.deadline = Deadline.after(seconds)
         if self._setup is None:
             folder = self._hosts.new_shared_folder(item, self._group.kind)
-            self._setup = Setup(item_key(item), folder, self._host_wandb_server())
+            self._setup = Setup(
+                item_key(item), folder, self._host_wandb_server(), item.stash[SETTINGS].seed
+            )
         result = self._step("setup", self._setup)
         self._xfail = mark_of_all_ranks(result.outcomes)
         if text := reports.differing_parameters(result.outcomes):
@@ -177,11 +184,23 @@ class RemoteTest:
     def _step(self, when: Phase, request: Request) -> StepResult:
         assert self._group is not None
         result = self._group.step(request, self.deadline)
+        self._fired_faults |= result.fired_faults
         add_to_report(self.item, when, self._group, result, self._output)
         return result
 
+    def _unless_fault_missed(self, verdict: Verdict) -> Verdict:
+        """Fail a test that has passed without one of its injected faults."""
+        settings = self.item.stash[SETTINGS]
+        size = settings.world_size
+        text = describe_unfired(settings.inject, self._fired_faults, size, ended_well=True)
+        if verdict.status != "passed" or not text:
+            return verdict
+        return Verdict("failed", [Cause([0], RankOutcome(0, "failed", text, origin="diagnosis"))])
+
     def _conclude(self, when: Phase, verdict: Verdict) -> None:
         __tracebackhide__ = True
+        if verdict.status == "failed" and self._group and (note := self._group.history.note()):
+            verdict = replace(verdict, notes=[*verdict.notes, f"\n{note}"])
         if self._xfail and verdict.status == "failed" and when == "call":
             verdict = replace(verdict, xfail=self._xfail)
         conclude(self.item, verdict)

@@ -1,24 +1,38 @@
-"""Running a training script the way torchrun does."""
+"""Running a training script the way torchrun does, and judging it as a test's ranks are judged."""
 
+import math
+import select
 import signal
 import sys
-from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 
 import pytest
 
 from pytest_ddp._common import stacks
 from pytest_ddp._common.environment import loopback_variables, rank_environ
-from pytest_ddp._common.errors import RankError, RankFailure
-from pytest_ddp._common.text import label_lines
-from pytest_ddp._common.unpatched import os
+from pytest_ddp._common.text import describe_exit, label_lines
+from pytest_ddp._common.unpatched import time
+from pytest_ddp._controller import post_mortem
+from pytest_ddp._controller.group import StepResult, events_of
+from pytest_ddp._controller.limits import Deadline
+from pytest_ddp._controller.monitor import CollectiveMonitor
 from pytest_ddp._process.assignments import RankAssignment
-from pytest_ddp._process.client import Child, ForkServerClient
+from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._process.rendezvous import hosted_store
-from pytest_ddp._protocol.streams import Stream
+from pytest_ddp._process.script_sources import ScriptSources
+from pytest_ddp._protocol.encoding import Message
+from pytest_ddp._protocol.replies import RankOutcome
+from pytest_ddp._protocol.requests import RunScript
+from pytest_ddp._protocol.verdict import merge
 
-#: How long the others may go on after one process has failed, and then take to terminate.
+#: How long the others may go on after one process has failed, before they get SIGTERM.
 _GRACE = 2.0
+#: torchrun's time between SIGTERM and SIGKILL.
+KILL_AFTER = 30.0
+_KILL_TIMEOUT = 4.0
+_TICK = 0.02
 _ECHO_LIMIT = 1 << 20
 
 
@@ -33,67 +47,172 @@ class ScriptResult:
     stderr: str
 
 
-def run_script(
-    server: ForkServerClient, assignments: list[RankAssignment], argv: list[str], seconds: float
-) -> list[ScriptResult]:
-    """Run the script once for each rank, echo its output, and return how each process ended."""
+@dataclass(frozen=True)
+class ScriptJob:
+    """What to run, and in which surroundings."""
+
+    #: It is given to each rank, with that rank's number.
+    request: RunScript
+    assignments: list[RankAssignment]
+    #: The test's own variables, and then those that win over the launcher's too.
+    environ: Mapping[str, str]
+    overrides: Mapping[str, str]
+    cwd: str
+    seconds: float
+    may_fork: bool
+
+
+def run_script(sources: ScriptSources, job: ScriptJob) -> tuple[list[ScriptResult], StepResult]:
+    """Run the script once for each rank, and echo its output. Return results and verdict."""
     __tracebackhide__ = True
     with ExitStack() as stack:
         rendezvous = loopback_variables(stack.enter_context(hosted_store()), store_is_hosted=True)
-        streams = [[stack.enter_context(closing(Stream())) for _ in range(2)] for _ in assignments]
-        children: list[Child] = []
-        stack.callback(_end, server, children, signal.SIGKILL)
-        for rank, (out, err) in enumerate(streams):
-            environ = rank_environ(os.environ, assignments[rank].variables | rendezvous, rank)
-            command = [sys.executable, "-u", "-X", "faulthandler", *argv]
-            children.append(server.start(command, environ, os.getcwd(), [out.fd, err.fd]))
-        late = _supervise(server, children, seconds)
-        results = [
-            ScriptResult(rank, _code(child), out.text(), err.text())
-            for rank, (child, (out, err)) in enumerate(zip(children, streams, strict=True))
+        environs = [
+            rank_environ(job.environ, {**one.variables, **rendezvous, **job.overrides}, one.rank)
+            for one in job.assignments
         ]
+        on_gpus = job.assignments[0].device != "cpu"
+        starts = sources.start(
+            job.request.argv, environs, job.cwd, may_fork=job.may_fork, cuda=on_gpus
+        )
+        processes: list[RankProcess] = []
+        for rank, (server, command) in enumerate(starts):
+            process = RankProcess(rank, server, command, environs[rank], job.cwd)
+            processes.append(stack.enter_context(closing(process)))
+            stack.callback(_kill, [process])
+            process.requests.send(replace(job.request, rank=rank))
+        supervisor = _Supervisor(processes, job.request)
+        supervisor.wait(Deadline.after(job.seconds))
+        results, step = supervisor.conclude()
     for result in results:
         sys.stdout.write(label_lines(result.rank, result.stdout[-_ECHO_LIMIT:]))
         sys.stderr.write(label_lines(result.rank, result.stderr[-_ECHO_LIMIT:]))
-    if late:
-        raise _timeout_error([results[rank] for rank in late], seconds)
-    return results
+    return results, step
 
 
-def _supervise(server: ForkServerClient, children: list[Child], seconds: float) -> list[int]:
-    """Wait for the processes, and return the ranks that ran out of time."""
+class _Supervisor:
+    """Follows a script's processes until all have ended, and ends them as torchrun would."""
 
-    def settled() -> bool:
-        return any(c.code for c in children) or all(c.code is not None for c in children)
+    def __init__(self, processes: list[RankProcess], request: RunScript) -> None:
+        self._processes = processes
+        self._monitor = CollectiveMonitor([events_of(process.journal) for process in processes])
+        self._monitor.begin_step(request)
+        self._is_diagnosing = request.check_collectives
+        self._outcomes: dict[int, RankOutcome] = {}
+        self._messages: dict[int, list[Message]] = {process.rank: [] for process in processes}
+        self._diagnosis: RankOutcome | None = None
+        self._activity = ""
+        self._terminate_at = math.inf
+        #: The ranks that had not ended when they were sent a signal.
+        self._stopped: set[int] = set()
 
-    # pytest-timeout may end the wait first; the stacks are wanted all the same.
-    with suppress(pytest.fail.Exception):
-        if server.wait_until(settled, seconds):
-            if not server.wait_for_exit(children, _GRACE):
-                _end(server, children, signal.SIGTERM)
-            return []
-    late = [rank for rank, child in enumerate(children) if child.code is None]
-    _end(server, children, signal.SIGABRT)  # faulthandler answers with the stack.
-    return late or [0]
+    def wait(self, deadline: Deadline) -> None:
+        """Return once every process is gone."""
+        try:
+            while self._take_news() and self._diagnosis is None:
+                if time.monotonic() > self._terminate_at:
+                    self._terminate()
+                if time.monotonic() > deadline.at:
+                    break
+                self._examine(deadline)
+                self._sleep()
+            else:
+                self._examine(Deadline.after(0))
+        except pytest.fail.Exception:  # pytest-timeout ended the wait; the stacks are still wanted.
+            self._time_out(deadline.seconds)
+        if self._running() and self._diagnosis is None and not self._stopped:
+            self._time_out(deadline.seconds)
+        self._stopped |= {process.rank for process in self._running()}
+        _kill(self._processes)
+        self._take_news()
+
+    def conclude(self) -> tuple[list[ScriptResult], StepResult]:
+        """Return how each process ended, and the verdict on them all."""
+        results = [
+            ScriptResult(one.rank, _code(one), one.stdout.text(), one.stderr.text())
+            for one in self._processes
+        ]
+        outcomes = [self._final_outcome(result) for result in results]
+        verdict = merge(outcomes, diagnosis=self._diagnosis)
+        if self._activity:
+            verdict.notes.append(f"\n{self._activity}")
+        return results, StepResult(verdict, outcomes, [], False, self._messages)
+
+    def _running(self) -> list[RankProcess]:
+        return [process for process in self._processes if process.child.code is None]
+
+    def _take_news(self) -> bool:
+        """Read what the processes have said, and note their exits. Say whether any still runs."""
+        for process in self._processes:
+            process.server.check()
+            code, channel = process.child.code, process.requests
+            while not channel.at_eof and channel.is_readable(0):
+                channel.pump()
+            while channel.inbox:
+                if isinstance(message := channel.inbox.popleft(), RankOutcome):
+                    self._note(message)
+                else:
+                    self._messages[process.rank].append(message)
+            if code is not None and process.rank not in self._outcomes:
+                self._note(post_mortem.crash_outcome(process, describe_exit(code)))
+            if code:
+                self._terminate_at = min(self._terminate_at, time.monotonic() + _GRACE)
+        return bool(self._running())
+
+    def _note(self, outcome: RankOutcome) -> None:
+        self._outcomes.setdefault(outcome.rank, outcome)
+
+    def _examine(self, deadline: Deadline) -> None:
+        # What a process does once it has been told to stop proves nothing.
+        if self._is_diagnosing and self._diagnosis is None and not self._stopped:
+            self._diagnosis = self._monitor.examine(self._outcomes, deadline.at - time.monotonic())
+
+    def _sleep(self) -> None:
+        poller = select.poll()
+        for process in self._running():
+            poller.register(process.server.channel, select.POLLIN)
+        poller.poll(_TICK * 1000)
+
+    def _terminate(self) -> None:
+        for process in self._running():
+            if process.rank not in self._stopped:
+                self._stopped.add(process.rank)
+                process.signal(signal.SIGTERM)
+                process.signal(signal.SIGKILL, after=KILL_AFTER)
+
+    def _time_out(self, seconds: float) -> None:
+        monitor, late = self._monitor, self._running()
+        self._activity = monitor.activity(self._outcomes.keys()) if self._is_diagnosing else ""
+        awaited = monitor.awaited_calls() if self._is_diagnosing else None
+        for outcome in post_mortem.timeout_outcomes(late, seconds, awaited, monitor.needed_ranks()):
+            self._outcomes[outcome.rank] = outcome
+        self._stopped |= {process.rank for process in late}
+
+    def _final_outcome(self, result: ScriptResult) -> RankOutcome:
+        """Let the exit code decide, which an exit handler or a late crash may have changed."""
+        rank, code = result.rank, result.returncode
+        said = self._outcomes.get(rank) or RankOutcome(rank, "failed", origin="crash")
+        if said.origin in ("timeout", "diagnosis"):
+            return said
+        if code == 0:
+            return RankOutcome(rank, "passed", warnings=said.warnings)
+        if rank in self._stopped:
+            return RankOutcome(rank, "stopped", f"{describe_exit(code)} on being stopped")
+        if said.status == "failed" and said.origin != "crash":
+            return said
+        stack = stacks.format_stacks(stacks.parse_dump(result.stderr[-_ECHO_LIMIT:]))
+        summary, at = describe_exit(code), said.at or time.time()
+        return RankOutcome(
+            rank, "failed", summary, details=stack, origin="crash", at=at, fatal=True
+        )
 
 
-def _end(server: ForkServerClient, children: list[Child], number: int) -> None:
-    """Send the processes a signal, and kill any that is still there after the grace."""
-    for child in children:
-        server.signal(child, number)
-        server.signal(child, signal.SIGKILL, after=_GRACE)
-    server.wait_for_exit(children, 2 * _GRACE)
+def _kill(processes: Sequence[RankProcess]) -> None:
+    for process in processes:
+        process.signal(signal.SIGKILL)
+    for process in processes:
+        process.server.wait_for_exit([process.child], _KILL_TIMEOUT)
 
 
-def _code(child: Child) -> int:
-    return -signal.SIGKILL if child.code is None else child.code
-
-
-def _timeout_error(late: list[ScriptResult], seconds: float) -> RankError:
-    summary = f"timed out after {seconds:g} s"
-    failures = {
-        result.rank: RankFailure(summary, stacks.format_stacks(stacks.parse_dump(result.stderr)))
-        for result in late
-    }
-    message = "\n".join(f"rank {rank}: {f}\n{f.traceback}" for rank, f in failures.items())
-    return RankError(message, late[0].rank, failures)
+def _code(process: RankProcess) -> int:
+    return -signal.SIGKILL if process.child.code is None else process.child.code

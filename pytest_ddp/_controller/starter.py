@@ -38,8 +38,7 @@ class Starter:
         self._hosts = hosts
         self._numbers = itertools.count()
         self._lasting_port: socket.socket | None = None
-        contexts = session.config.getoption("cov_context", "") == "test"
-        self._coverage = coverage.describe(contexts=contexts)
+        self._coverage = coverage.describe(session.config)
 
     def start(self, group: RankGroup) -> None:
         """Start the ranks, without waiting for them."""

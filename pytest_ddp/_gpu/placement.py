@@ -1,6 +1,6 @@
 """This module chooses a test's backend and devices from the GPUs that are available."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_ddp._config.settings import Options, Settings
 
@@ -46,6 +46,8 @@ def wants_cpu(settings: Settings, options: Options) -> bool:
 
 def place(settings: Settings, options: Options, inventory: Inventory) -> Placement:
     """Choose the backend and the number of GPUs for a test, as docs/gpus.md tabulates."""
+    if ":" in settings.backend:
+        return _place_compound(settings, options, inventory)
     if wants_cpu(settings, options):
         return Placement("gloo", 0, "as asked")
     size, found = settings.world_size, str(inventory)
@@ -63,6 +65,18 @@ def place(settings: Settings, options: Options, inventory: Inventory) -> Placeme
     if problem:
         return Placement("gloo", gpus, f"{found}; {problem}")
     return Placement("nccl", gpus, found)
+
+
+def _place_compound(settings: Settings, options: Options, inventory: Inventory) -> Placement:
+    """Use all of a compound backend if the GPUs allow it, and else its part for the CPU, if any."""
+    by_device = dict(part.split(":") for part in settings.backend.split(","))
+    if "cuda" not in by_device or ("cpu" in by_device and settings.device == "cpu"):
+        return Placement("cpu:gloo", 0, "as asked")
+    on_gpus = place(replace(settings, backend=by_device["cuda"], device="cuda"), options, inventory)
+    may_use_cpu = "cpu" in by_device and settings.device == "auto" and not options.require_gpus
+    if on_gpus.obstacle and may_use_cpu:
+        return Placement("cpu:gloo", 0, on_gpus.reason)
+    return replace(on_gpus, backend=settings.backend)
 
 
 def _place_with_too_few_gpus(

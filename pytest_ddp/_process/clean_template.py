@@ -9,7 +9,7 @@ import pytest
 from pytest_ddp._common.environment import rank_environ
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._gpu import devices
-from pytest_ddp._process.client import ForkServerClient
+from pytest_ddp._process.client import ForkServerClient, python_command
 
 RANK_MODULE = "pytest_ddp._rank.main"
 #: With one hash seed, parameters that come from a set pair up across the ranks.
@@ -25,7 +25,9 @@ def start(environ: Mapping[str, str], *, forks: bool, cuda: bool) -> ForkServerC
     modules = [RANK_MODULE, "pytest_ddp._rank.worker"]
     modules += [name for name in _RANK_BLIND if name in sys.modules]
     server = ForkServerClient()
-    server.spawn_server(rank_environ({**HASH_SEED, **environ}, {}, 0), modules * forks, cuda=cuda)
+    arguments = " ".join(modules) if forks else "", "cuda" if cuda else ""
+    command = python_command("pytest_ddp._process.fork_server", *arguments)
+    server.spawn_server(command, rank_environ({**HASH_SEED, **environ}, {}, 0))
     return server
 
 

@@ -7,8 +7,10 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from pytest_ddp._common.process_trees import kill_process_group
@@ -70,17 +72,21 @@ class ForkServerClient:
         self._signal_server: Callable[[int], None] = lambda number: os.kill(self._pid, number)
         self._pid = 0
 
-    def spawn_server(self, environ: Mapping[str, str], modules: list[str], *, cuda: bool) -> None:
-        """Make the server a new interpreter; with `modules`, one that forks clean ranks.
+    def spawn_server(
+        self, command: list[str], environ: Mapping[str, str], *, quiet: bool = False
+    ) -> None:
+        """Make the server a new interpreter, without waiting for it.
 
-        It does not wait for the server to be ready.
+        The command gets three more arguments: its channel, this process's id and its folder.
         """
         self.scratch, fd = tempfile.mkdtemp(prefix="pytest-ddp-"), self._theirs.fileno()
-        arguments = str(fd), str(os.getpid()), self.scratch, "cuda" if cuda else "", *modules
+        output = subprocess.DEVNULL if quiet else None
         process = subprocess.Popen(
-            python_command("pytest_ddp._process.fork_server", *arguments),
+            [*command, str(fd), str(os.getpid()), self.scratch],
             env=environ,
             stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
             pass_fds=[fd],
             start_new_session=True,
         )
@@ -111,7 +117,7 @@ class ForkServerClient:
                 os._exit(1)
         self._pid, self._server_ended = pid, lambda: _reaped(pid)
         self._theirs.close()
-        self.wait_until(lambda: self.is_ready, START_TIMEOUT)
+        self.await_ready()
 
     def start_below(
         self, parent: "ForkServerClient", environ: Mapping[str, str], cwd: str, request: BeTemplate
@@ -124,6 +130,11 @@ class ForkServerClient:
         self._signal_server = lambda number: parent.signal(child, number)
         self.fork_problem = "collection in a rank's template did not finish"
         self.channel.send(request)
+
+    def await_ready(self) -> None:
+        """Wait until the server has said whether it can fork, or is gone."""
+        with _alarm_paused():
+            self.wait_until(lambda: self.is_ready, START_TIMEOUT)
 
     def hand_over(self, loss: str) -> socket.socket:
         """Return the server's end of the channel, for a bridge to another machine."""
@@ -217,3 +228,15 @@ def _reaped(pid: int) -> bool:
         return os.waitpid(pid, os.WNOHANG)[0] != 0
     except ChildProcessError:
         return True
+
+
+@contextmanager
+def _alarm_paused() -> Iterator[None]:
+    """Stop pytest-timeout's clock, so that a test does not pay for a start that all tests share."""
+    is_main = threading.current_thread() is threading.main_thread()
+    remaining = signal.setitimer(signal.ITIMER_REAL, 0) if is_main else (0.0, 0.0)
+    try:
+        yield
+    finally:
+        if remaining[0]:
+            signal.setitimer(signal.ITIMER_REAL, *remaining)

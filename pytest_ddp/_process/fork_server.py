@@ -30,11 +30,10 @@ from pytest_ddp._compat import exiting
 from pytest_ddp._process import template
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.processes import Exited, ForkServerReady, Signal, Start, Started
+from pytest_ddp._protocol.streams import FDS_VARIABLE
 
 #: Marks a rank's descendants, so that an adopted one can be traced to its rank.
 OWNER_VARIABLE = "PYTEST_DDP_OWNER"
-#: The descriptors of a `Start` are stdout, stderr, then these, listed for the child here.
-FDS_VARIABLE = "PYTEST_DDP_FDS"
 _TICK = 0.2
 #: torch's shared memory manager lingers for two seconds after its last client.
 _HELPERS_TIMEOUT = 2.5
@@ -205,13 +204,13 @@ def _owner(pid: int) -> str | None:
         return None
 
 
-def main(fd: str, controller_pid: str, scratch: str, cuda: str, *modules: str) -> NoReturn:
+def main(module_names: str, cuda: str, fd: str, controller_pid: str, scratch: str) -> NoReturn:
     """Be a fork server in a new interpreter.
 
-    With `modules` it is a clean template: it has loaded them, torch and none of the user's code,
-    and its forks call the first one's `main`.
+    With `module_names` it is a clean template: it has loaded them, torch and none of the user's
+    code, and its forks call the first one's `main`.
     """
-    channel = Channel.from_fd(int(fd))
+    channel, modules = Channel.from_fd(int(fd)), module_names.split()
     if not modules:
         ForkServer(channel, int(controller_pid), None).serve(scratch, prepare=lambda: "")
 

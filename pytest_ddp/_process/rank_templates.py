@@ -4,12 +4,9 @@ They take the place of the one template when collection reads a launcher's varia
 of the clean template that collects once, and then forks that rank as often as it is needed.
 """
 
-import signal
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
-from pytest_ddp._process.client import START_TIMEOUT, ForkServerClient
+from pytest_ddp._process.client import ForkServerClient
 from pytest_ddp._protocol.processes import BeTemplate
 
 #: It changes with each lease, and code that reads it as it is imported is no better off for a fork.
@@ -46,8 +43,7 @@ class RankTemplates:
 
     def is_usable(self, server: ForkServerClient) -> bool:
         """Wait until a template has collected, and say whether ranks can be forked from it."""
-        with _alarm_paused():
-            server.wait_until(lambda: server.is_ready, START_TIMEOUT)
+        server.await_ready()
         if server.fork_problem:
             self.problem = self.problem or server.fork_problem
             server.close()
@@ -62,15 +58,3 @@ class RankTemplates:
 
 def _key(variables: Mapping[str, str]) -> frozenset[tuple[str, str]]:
     return frozenset(pair for pair in variables.items() if pair[0] != _NOT_IN_KEY)
-
-
-@contextmanager
-def _alarm_paused() -> Iterator[None]:
-    """Stop pytest-timeout's clock, so that the first test to drive ranks does not pay for all."""
-    is_main = threading.current_thread() is threading.main_thread()
-    remaining = signal.setitimer(signal.ITIMER_REAL, 0) if is_main else (0.0, 0.0)
-    try:
-        yield
-    finally:
-        if remaining[0]:
-            signal.setitimer(signal.ITIMER_REAL, *remaining)

@@ -21,10 +21,11 @@ from pytest_ddp._config.keys import EARLY_THREADS, OPTIONS, READS, SETTINGS
 from pytest_ddp._gpu import devices
 from pytest_ddp._gpu.placement import Inventory
 from pytest_ddp._process import clean_template, template
-from pytest_ddp._process.client import START_TIMEOUT, ForkServerClient, python_command
+from pytest_ddp._process.client import ForkServerClient, python_command
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._process.rank_templates import RankTemplates
 from pytest_ddp._process.recollection import rank_arguments, recollect
+from pytest_ddp._process.script_sources import ScriptSources
 from pytest_ddp._protocol.processes import BeTemplate
 
 
@@ -63,6 +64,7 @@ class Sources:
         self._clean: Source | None = None
         #: Set if each rank must import the user's code with its own variables.
         self.rank_templates: RankTemplates | None = None
+        self.scripts = ScriptSources()
         #: For the header.
         self.description = "spawned" if self._method == "spawn" else "forked"
 
@@ -138,7 +140,7 @@ class Sources:
             server = clean_template.take_early(self._config) or clean_template.start(
                 self._environ, forks=forks, cuda=bool(self.inventory.gpus)
             )
-            server.wait_until(lambda: server.is_ready, START_TIMEOUT)
+            server.await_ready()
             environ = {**clean_template.HASH_SEED, **self._environ}
             command = None if forks and not server.fork_problem else self._spawn_command
             folder = str(self._config.invocation_params.dir)
@@ -148,6 +150,7 @@ class Sources:
         return self._clean
 
     def close(self) -> None:
+        self.scripts.close()
         if self.rank_templates is not None:
             self.rank_templates.close()
         for source in (self._warm, self._clean):

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.requests import Recollect
 
+#: In the folder of a script's warm server, a JSON list of the variables that its imports read.
+VARIABLES_READ_FILE = "variables.json"
+
 
 @dataclass(frozen=True)
 class Start(Message):

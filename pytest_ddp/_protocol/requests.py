@@ -72,6 +72,8 @@ class Setup(Request):
     #: Empty if the ranks share no file system.
     shared_tmp: str
     wandb_url: str = ""
+    #: As `Settings.seed` gives it.
+    seed: str = "rank"
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ class RunBody(Request):
 
     #: As `Settings.sync_check` gives it.
     check_sync: str = ""
+    #: The kind, the step and the rank of each fault to inject.
+    faults: list[list[Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,24 @@ class RunFunction(Request):
     cwd: str
     sys_path: list[str]
     check_sync: str
+    faults: list[list[Any]]
+    seed: str
     payload: bytes = b""
+
+
+@dataclass(frozen=True)
+class RunScript(Request):
+    """The only request to a script's process. Its answer comes as the process begins to exit."""
+
+    test: str
+    #: A file or `-m` and a module, and then the script's arguments.
+    argv: list[str]
+    world_size: int
+    check_collectives: bool
+    check_sync: str
+    faults: list[list[Any]]
+    coverage: dict[str, Any] | None
+    rank: int = 0
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from pytest_ddp._common import linux
 from pytest_ddp._common.unpatched import os
 
 _CHUNK = 1 << 20
+#: The descriptors of a `Start` are stdout, stderr, then those that this lists for the child.
+FDS_VARIABLE = "PYTEST_DDP_FDS"
 # Real-time signals where there are any: training code uses SIGUSR1 and SIGUSR2.
 #: Makes a rank write its stacks, even while it holds the GIL.
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2 + 2) - 2

@@ -2,13 +2,17 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
+from pytest_ddp._common.faults import Fault
 from pytest_ddp._compat import notices
 from pytest_ddp._config.settings import Settings
+from pytest_ddp._observe.injection import injecting
+from pytest_ddp._protocol.replies import FaultFired
 from pytest_ddp._rank import gpu
+from pytest_ddp._rank.link import Link
 
 T = TypeVar("T")
 #: The result of an example that ended early on this rank, and so says nothing of its replica.
@@ -36,3 +40,11 @@ def following_fixtures(settings: Settings | None) -> AbstractContextManager[obje
         with suppress(*notices.MOVED):  # The check reports that itself.
             stack.enter_context(ddp_models.following_fixtures())
     return stack
+
+
+def injecting_faults(sent: list[list[Any]], link: Link) -> AbstractContextManager[None]:
+    """Inject the faults of a request, and tell the controller of each."""
+    if not sent:
+        return nullcontext()
+    faults = [Fault(kind, step=step, rank=rank) for kind, step, rank in sent]
+    return injecting(faults, link.rank, lambda position: link.tell(FaultFired(position, link.rank)))

@@ -11,7 +11,7 @@ import pytest
 from pytest_ddp._analyze.hints import hint_for
 from pytest_ddp._common import cautions
 from pytest_ddp._common.environment import WANDB_ROOT, rank_environ, replace_environ
-from pytest_ddp._common.errors import summarize, users_line
+from pytest_ddp._common.errors import is_peer_loss, summarize, users_line
 from pytest_ddp._common.stacks import is_harness
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat.coverage import RankCoverage
@@ -20,7 +20,7 @@ from pytest_ddp._protocol import pickling
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import RunFunction
 from pytest_ddp._rank import outcomes
-from pytest_ddp._rank.body import run_body
+from pytest_ddp._rank.body import injecting_faults, run_body
 from pytest_ddp._rank.link import Link
 from pytest_ddp._rank.membership import Membership
 from pytest_ddp._rank.state import Generators, Snapshot
@@ -77,7 +77,8 @@ class Executor:
 
     def _call(self, request: RunFunction) -> bytes:
         device = self._membership.context.device
-        return run_body(lambda: _call(request.payload), device, check_sync=request.check_sync)
+        with injecting_faults(request.faults, self._link):
+            return run_body(lambda: _call(request.payload), device, check_sync=request.check_sync)
 
     def _follow_driver(self, request: RunFunction) -> None:
         """Take over what the driving test has changed since the last call."""
@@ -87,7 +88,7 @@ class Executor:
             self._wandb.close()
         if self._baseline is None:
             self._baseline = Snapshot.take()
-            Generators(self._link.rank).seed(request.test)
+            Generators(self._link.rank).seed(request.test, request.seed)
             replace_environ(environ)
         else:
             for name in self._environ.keys() - environ.keys():
@@ -123,7 +124,7 @@ class Executor:
             exception_name=type(error).__name__,
             hint=hint_for(error),
             at=self._link.ended_at,
-            peer_lost=outcomes.is_peer_loss(error),
+            peer_lost=is_peer_loss(error),
             payload=payload,
         )
 

@@ -12,12 +12,12 @@ from pytest_ddp._common.environment import changes_since, update_environ
 from pytest_ddp._common.unpatched import os, time
 from pytest_ddp._compat import coverage, exiting, notices
 from pytest_ddp._process import template
-from pytest_ddp._process.fork_server import FDS_VARIABLE, ForkServer
+from pytest_ddp._process.fork_server import ForkServer
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.processes import BeTemplate, ForkServerReady
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import Join
-from pytest_ddp._protocol.streams import RankFds
+from pytest_ddp._protocol.streams import FDS_VARIABLE, RankFds
 from pytest_ddp._rank import takeover
 from pytest_ddp._rank.collected import CollectedTests
 from pytest_ddp._rank.recollection import collect_again

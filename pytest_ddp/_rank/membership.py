@@ -67,7 +67,7 @@ class Membership:
                 rank=join.rank,
                 world_size=join.world_size,
                 timeout=_TORCH_TIMEOUT,
-                device_id=device if join.backend == "nccl" else None,
+                device_id=device if "nccl" in join.backend else None,
             )
         self.adopt_default_group()
 
@@ -78,7 +78,7 @@ class Membership:
         NCCL's connections cannot be cut, and a fixture may know a subgroup by its name alone.
         """
         join = self._join
-        plain = self._sees_groups and join.init and join.backend == "gloo"
+        plain = self._sees_groups and join.init and "nccl" not in join.backend
         return plain and len(compat.live_groups()) == 1
 
     def disconnect(self) -> bool:

@@ -1,6 +1,5 @@
 """Describing how a step ended, as data for the controller."""
 
-import re
 import traceback
 import warnings
 from dataclasses import replace
@@ -8,30 +7,12 @@ from dataclasses import replace
 import pytest
 
 from pytest_ddp._analyze.hints import hint_for
-from pytest_ddp._common.errors import ReplicasDiffer, summarize, text_of, users_line
+from pytest_ddp._common.errors import ReplicasDiffer, is_peer_loss, summarize, text_of, users_line
 from pytest_ddp._common.unpatched import time
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._protocol.replies import RankOutcome, RankWarning, XfailMark
 
-_GLOO_LOST_PEER = re.compile(
-    "closed by peer|reset by peer|Broken pipe|Socket (unexpectedly )?closed|pair closure"
-)
 _UNITTEST_MARK = XfailMark("unittest.expectedFailure", strict=True)
-
-
-def is_peer_loss(error: BaseException | None) -> bool:
-    """Say whether the error is, or was raised in the wake of, a broken connection to a rank."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        if not isinstance(error, AssertionError) and _tells_of_lost_peer(text_of(error)):
-            return True
-        error = error.__cause__ or error.__context__
-    return False
-
-
-def _tells_of_lost_peer(text: str) -> bool:
-    return "ncclRemoteError" in text or bool(_GLOO_LOST_PEER.search(text.partition("gloo")[2]))
 
 
 def stopped(rank: int, place: str) -> RankOutcome:

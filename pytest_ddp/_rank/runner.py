@@ -21,7 +21,7 @@ from pytest_ddp._observe.observer import Observer
 from pytest_ddp._protocol.replies import Phase, RankOutcome, RankWarning, Subtest
 from pytest_ddp._protocol.requests import Resume, RunBody, Setup, Teardown
 from pytest_ddp._rank import outcomes
-from pytest_ddp._rank.body import following_fixtures, run_body
+from pytest_ddp._rank.body import following_fixtures, injecting_faults, run_body
 from pytest_ddp._rank.collected import CollectedTests
 from pytest_ddp._rank.isolation import Isolation
 from pytest_ddp._rank.link import Link
@@ -71,7 +71,7 @@ class Runner(compat.HooksOnly):
         item.stash[WANDB_URL] = with_port(request.wandb_url, self._relay_port)
         self._failed_subtests, self._properties_sent = [], 0
         compat.prepare_item(item)
-        self.isolation.generators.seed(item.nodeid)
+        self.isolation.generators.seed(item.nodeid, request.seed)
         with following_fixtures(item.stash.get(SETTINGS, None)):
             item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         compat.release_item(item)
@@ -166,7 +166,8 @@ class Runner(compat.HooksOnly):
             with self._pausing_at_properties(item, run_as_call):
                 item.ihook.pytest_runtest_call(item=item)
 
-        return run_as_call(call)
+        with injecting_faults(request.faults, self._link):
+            return run_as_call(call)
 
     def _pausing_at_properties(
         self, item: pytest.Item, run_as_call: Callable[[Callable[[], object]], RankOutcome]

@@ -96,9 +96,13 @@ class Generators:
         self._rank = rank
         self._pinned: dict[object, RandomState] = {}
 
-    def seed(self, nodeid: str) -> None:
+    def seed(self, nodeid: str, mode: str) -> None:
         """Seed the generators for this test, then restore those that fixtures have pinned."""
-        seed = zlib.crc32(f"{nodeid} {self._rank}".encode(errors="replace"))
+        if mode == "off":
+            return
+        seed = zlib.crc32(
+            f"{nodeid} {self._rank if mode == 'rank' else 0}".encode(errors="replace")
+        )
         random.seed(seed)
         torch.default_generator.manual_seed(seed)
         if torch.cuda.is_initialized():

@@ -13,6 +13,7 @@ import wandb_service
 SECTIONS = {
     "harnesses": harnesses.compare,
     "imports": harnesses.with_lightning,
+    "scripts": harnesses.scripts,
     "check-memory": check_memory.measure,
     "collectives": scale.collectives,
     "sizes": scale.world_sizes,

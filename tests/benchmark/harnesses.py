@@ -3,7 +3,7 @@
 import statistics
 import sys
 
-from common import OURS, PYTEST, marked, run, write
+from common import OURS, PYTEST, WORKLOAD, marked, run, write
 
 OWN = """
     @pytest.mark.parametrize("number", range({count}))
@@ -102,6 +102,33 @@ def with_lightning(folder, rounds):
     _, output = run(folder, [*OURS, "-s", write(folder, "replacing", LIGHTNING + REPLACING)])
     seconds = statistics.median(row[0] for row in marked(output, "REPLACED"))
     print(f"replacing ranks: {seconds:.2f} s (target 0.5)")
+
+
+LAUNCHING = """
+    import time
+
+    def test_it(ddp_group):
+        for _ in range({count}):
+            start = time.perf_counter()
+            ddp_group.run_script("train.py", check=True)
+            print("LAUNCHED", time.perf_counter() - start)
+"""
+SCRIPT_BODY = """
+dist.init_process_group("gloo")
+step()
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def scripts(folder, rounds):
+    (folder / "train.py").write_text(WORKLOAD.replace("import pytest\n", "") + SCRIPT_BODY)
+    theirs = statistics.median(run(folder, [*TORCHRUN, "train.py"])[0] for _ in range(rounds))
+    _, output = run(folder, [*OURS, "-s", write(folder, "it", LAUNCHING.format(count=1 + rounds))])
+    first, *later = (row[0] for row in marked(output, "LAUNCHED"))
+    ours = statistics.median(later)
+    print(f"torchrun {theirs:.2f} s; run_script {first:.2f} s at first, and then {ours:.2f} s")
+    print(f"ratio: {ours / theirs:.2f} (target 0.25)")
 
 
 def compare(folder, rounds, harnesses=HARNESSES, targets=TARGETS):

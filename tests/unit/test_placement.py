@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_ddp._config.settings import Options, Settings
+from pytest_ddp._config.settings import Options, Settings, backends
 from pytest_ddp._gpu.placement import Inventory, place
 from pytest_ddp._process.assignments import launched_assignments, local_assignments
 from pytest_ddp.strategies.launchers.environment import RankEnvironment
@@ -69,3 +69,18 @@ def test_a_launchers_processes_take_gpus_that_they_see():
     ]
     assert [seat.local_rank for seat in cyclic] == [0, 0, 1, 1]
     assert views(launched_assignments("xx", ["a", "b"])) == [("a", "cuda:0"), ("b", "cuda:0")]
+
+
+@pytest.mark.parametrize(
+    ("backend", "gpus", "expected"),
+    [
+        ("cpu:gloo,cuda:nccl", 2, ("cpu:gloo,cuda:nccl", 2, False)),
+        ("cpu:gloo,cuda:nccl", 1, ("cpu:gloo", 0, False)),
+        ("cuda:nccl", 0, ("cuda:nccl", 2, True)),
+        ("cpu:gloo", 2, ("cpu:gloo", 0, False)),
+    ],
+)
+def test_a_compound_backend(backend, gpus, expected):
+    (read,) = backends("--ddp-backend", backend)
+    found = place(Settings(2, read), Options(), Inventory(("GPU-a", "GPU-b")[:gpus], (2, 30)))
+    assert (found.backend, found.gpus, bool(found.obstacle)) == expected

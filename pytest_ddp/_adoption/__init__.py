@@ -1,0 +1,1 @@
+"""Running tests that were written for other harnesses, with their bodies unedited."""

@@ -1,0 +1,112 @@
+"""Running a test of torch's MultiProcessTestCase or MultiProcContinuousTest on the plugin's ranks.
+
+The controller plays torch's parent process: it runs `setUp` and `tearDown`, and in place of the
+body it has new ranks do what torch's would. So classes that override either side keep working.
+"""
+
+import functools
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+from unittest import SkipTest, mock
+
+import pytest
+
+from pytest_ddp import _roles
+from pytest_ddp._common.errors import RankError
+from pytest_ddp._common.text import describe_exit
+from pytest_ddp._common.unpatched import os
+from pytest_ddp._compat.torch import harness_classes
+from pytest_ddp._config.keys import CONTEXT, ON_RANKS, SHARED_TMP
+from pytest_ddp._controller.handle import GroupHandle
+
+
+def adapted(item: pytest.Item) -> AbstractContextManager[None]:
+    """Return the block in which this process runs its part of the test."""
+    assert isinstance(item, pytest.Function)
+    if context := item.config.stash.get(CONTEXT, None):
+        return _in_half_moved_class(item, context.rank, context.world_size)
+    if item.stash[ON_RANKS] or not harness_classes.starts_processes(item.cls):
+        return nullcontext()
+    return _driving(item, GroupHandle(_roles.controller(item.session).driver))
+
+
+@contextmanager
+def _in_half_moved_class(item: pytest.Function, rank: int, size: int) -> Iterator[None]:
+    """Run a test whose class starts no ranks any more. All of it runs on every rank."""
+    original = item.obj
+
+    @functools.wraps(original)
+    def body() -> None:
+        __tracebackhide__ = True
+        try:
+            original()
+        except SystemExit as error:
+            if (reason := harness_classes.skip_reason(error)) is None:
+                raise
+            raise SkipTest(reason) from None
+
+    folder = item.stash[SHARED_TMP]
+    if folder is not None:
+        folder.mkdir(mode=0o700, exist_ok=True)
+    item.obj = body
+    try:
+        with harness_classes.as_one_rank(
+            item.cls, rank, size, str(folder / "store") if folder else ""
+        ):
+            yield
+    finally:
+        item.obj = original
+
+
+@contextmanager
+def _driving(item: pytest.Function, group: GroupHandle) -> Iterator[None]:
+    """Within the block, make the item's body run on ranks, and its `setUp` start none."""
+    cls, name = item.cls, item.originalname
+    is_sized = any("world_size" in marker.kwargs for marker in item.iter_markers("ddp"))
+
+    @functools.wraps(item.obj)  # unittest reads its skips and expected failures from the function.
+    def body() -> None:
+        __tracebackhide__ = True
+        case: Any = item.instance
+        size = int(case.world_size)
+        with tempfile.TemporaryDirectory() as folder:
+            file_name = getattr(case, "file_name", None) or os.path.join(folder, "store")
+            _run_on_ranks(case, name, group.using(world_size=size), file_name)
+
+    original, item.obj = item.obj, body
+    with ExitStack() as stack:
+        stack.callback(setattr, item, "obj", original)
+        stack.enter_context(harness_classes.starting_no_processes(cls))
+        if is_sized or harness_classes.counts_devices(cls):
+            stack.enter_context(mock.patch.object(cls, "world_size", group.world_size))
+        yield
+
+
+def _run_on_ranks(case: Any, name: str, group: GroupHandle, file_name: str) -> None:
+    __tracebackhide__ = True
+    try:
+        group.run(_in_rank, type(case), name, group.world_size, file_name)
+    except RankError as error:
+        if not _is_foreseen(error, case, name):
+            raise
+
+
+def _is_foreseen(error: RankError, case: Any, name: str) -> bool:
+    """Say whether the ranks have only crashed or exited, in a test that is listed for that."""
+    messages = {rank: failure.message for rank, failure in error.failures.items()}
+    exits = all(
+        text.startswith(("died of", "exited with", "SystemExit")) for text in messages.values()
+    )
+    if not (exits and harness_classes.ignores_exit_codes(case, name)):
+        return False
+    code = harness_classes.expected_exit_code(case, name)
+    return code is None or messages.get(0) in (describe_exit(code), f"SystemExit: {code}")
+
+
+def _in_rank(cls: type, name: str, size: int, file_name: str) -> None:
+    __tracebackhide__ = True
+    reason = harness_classes.run_body(cls, name, int(os.environ["RANK"]), size, file_name)
+    if reason is not None:
+        pytest.skip(reason)  # This also frees the ranks that wait for this one.

@@ -1,0 +1,202 @@
+"""One process of a script, with the observer and the checks that a test's rank would have.
+
+They need torch, which the script may want to import only after it has set some variables. So they
+start at the moment that torch has been imported.
+"""
+
+import atexit
+import faulthandler
+import importlib.util
+import os as real_os
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from pytest_ddp._analyze.hints import hint_for
+from pytest_ddp._common import cautions
+from pytest_ddp._common.errors import ReplicasDiffer, is_peer_loss, summarize, users_line
+from pytest_ddp._common.faults import Fault
+from pytest_ddp._common.text import describe_exit
+from pytest_ddp._common.unpatched import os, time
+from pytest_ddp._compat import notices
+from pytest_ddp._compat.coverage import RankCoverage
+from pytest_ddp._protocol.channel import Channel
+from pytest_ddp._protocol.replies import FaultFired, RankOutcome, RankWarning
+from pytest_ddp._protocol.requests import RunScript
+from pytest_ddp._protocol.streams import FDS_VARIABLE, STACK_SIGNAL, RankFds
+from pytest_ddp._scripts import as_main
+
+if TYPE_CHECKING:
+    from pytest_ddp._observe.observer import Observer
+
+
+def main() -> NoReturn:
+    """Run the script that the controller names, in a new interpreter or a fork of a warm one."""
+    fds = RankFds(*map(int, os.environ.pop(FDS_VARIABLE).split()))
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    faulthandler.enable(2)
+    faulthandler.register(STACK_SIGNAL, fds.stacks)
+    channel = Channel.from_fd(fds.requests)
+    request = channel.receive()
+    if not isinstance(request, RunScript):
+        os._exit(1)
+    _ScriptRank(request, channel, fds).run()
+
+
+class _ScriptRank:
+    """Runs the script, and tells the controller how it ended before the process does."""
+
+    def __init__(self, request: RunScript, channel: Channel, fds: RankFds) -> None:
+        self._request, self._channel, self._fds = request, channel, fds
+        self._pid = os.getpid()
+        self._observer: Observer | None = None
+        self._coverage: RankCoverage | None = None
+        self._hooks = ExitStack()
+        self._outcome = RankOutcome(request.rank, "passed")
+        self._cancel_check: Callable[[], None] = lambda: None
+        self._has_finished = False
+
+    def run(self) -> NoReturn:
+        atexit.register(self._finish)  # It is the first, and so runs after the script's own.
+        real_os._exit = self._exit_at_once
+        if "torch" in sys.modules:
+            self._attach()
+        else:
+            sys.meta_path.insert(0, _AfterImport("torch", self._attach))
+        if self._request.coverage:
+            self._coverage = RankCoverage(self._request.coverage)
+            self._coverage.enter(self._request.test, "call")
+        error = None
+        try:
+            as_main.run_as_main(self._request.argv)
+        except BaseException as caught:
+            error = caught
+        failed_at, code = time.time(), as_main.report(error)
+        self._outcome = _outcome(self._request.rank, code, error, failed_at)
+        del error
+        as_main.exit_interpreter(code)
+
+    def _attach(self) -> None:
+        """Start whatever needs torch."""
+        from pytest_ddp._observe.injection import injecting
+
+        request = self._request
+        if request.check_collectives:
+            self._start_observer()
+        faults = [Fault(kind, step=step, rank=rank) for kind, step, rank in request.faults]
+        self._hooks.enter_context(injecting(faults, request.rank, self._tell_of_fault))
+        if request.check_sync:
+            from pytest_ddp.checks.monitor import watching_replicas
+
+            watch = watching_replicas(request.check_sync)
+            self._cancel_check = self._hooks.enter_context(watch)
+
+    def _start_observer(self) -> None:
+        from pytest_ddp._compat.torch import groups
+        from pytest_ddp._observe.observer import Observer
+
+        observer = Observer(self._fds.journal, self._request.rank, self._request.world_size)
+        self._observer = observer
+        observer.start()
+        try:
+            groups.around_group_creation(observer.creating)
+        except notices.MOVED as error:
+            observer.stop(error)
+        observer.begin_step(self._request.id)
+
+    def _tell_of_fault(self, position: int) -> None:
+        if self._coverage is not None:  # It writes out what a kill would lose.
+            self._coverage.enter(self._request.test, "call")
+        self._channel.send(FaultFired(position, self._request.rank))
+
+    def _exit_at_once(self, status: int) -> NoReturn:
+        """Take the place of `os._exit`, with which many scripts avoid a slow or failing exit."""
+        try:
+            self._outcome = _outcome(self._request.rank, status, None, time.time())
+            self._finish()
+        finally:
+            os._exit(status)
+
+    def _finish(self) -> None:
+        if self._has_finished or os.getpid() != self._pid:
+            return
+        self._has_finished, outcome = True, self._outcome
+        if outcome.status != "passed":  # It may have stopped in the middle of a step.
+            self._cancel_check()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", cautions.UncheckedWarning)
+            try:
+                self._hooks.close()
+            except ReplicasDiffer as error:
+                summary, _, details = str(error).partition("\n")
+                outcome = RankOutcome(
+                    outcome.rank, "failed", summary, details=details, origin="diagnosis", fatal=True
+                )
+        if self._observer is not None:
+            self._observer.end_step()
+        if self._coverage is not None:
+            self._coverage.save()
+        texts = [str(one.message) for one in caught if one.category is cautions.UncheckedWarning]
+        if self._request.check_sync == "marker" and "torch" not in sys.modules:
+            texts.append("check_sync compared nothing: the script never imported torch")
+        found = [RankWarning(text, [], __file__, 1) for text in [*texts, *notices.take()]]
+        self._channel.send(replace(outcome, warnings=found))
+
+
+def _outcome(rank: int, code: int, error: BaseException | None, at: float) -> RankOutcome:
+    if code == 0:
+        return RankOutcome(rank, "passed")
+    if error is None or isinstance(error, SystemExit):
+        return RankOutcome(
+            rank, "failed", describe_exit(code), at=at, peer_lost=is_peer_loss(error)
+        )
+    path, line = users_line(error) or ("", 0)
+    details = "".join(traceback.format_exception(error))
+    return RankOutcome(
+        rank,
+        "failed",
+        summarize(error),
+        path,
+        line,
+        details=details,
+        hint=hint_for(error),
+        at=at,
+        peer_lost=is_peer_loss(error),
+    )
+
+
+class _AfterImport:
+    """A finder that calls a function once a module has been imported, and then leaves."""
+
+    def __init__(self, name: str, then: Callable[[], None]) -> None:
+        self._name, self._then = name, then
+        self._is_searching = False
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        """Return the module's real spec, with a loader that also calls the function."""
+        if name != self._name or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec is not None:  # Libraries also look for a spec that they never load.
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def execute_and_tell(module: ModuleType) -> None:
+                del loader.exec_module
+                execute(module)
+                sys.meta_path.remove(self)
+                self._then()
+
+            loader.exec_module = execute_and_tell
+        return spec

@@ -1,0 +1,88 @@
+"""A fork server that has made a script's first imports, with one rank's variables."""
+
+import importlib
+import json
+import os
+import random
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pytest_ddp._compat import exiting
+from pytest_ddp._process import template
+from pytest_ddp._process.fork_server import ForkServer
+from pytest_ddp._protocol.channel import Channel
+from pytest_ddp._protocol.processes import VARIABLES_READ_FILE
+from pytest_ddp._scripts import rank
+
+#: What each fork would otherwise import for itself.
+_OWN_MODULES = (
+    "pytest_ddp._observe.injection",
+    "pytest_ddp._observe.observer",
+    "pytest_ddp.checks.monitor",
+)
+
+
+def main(imports: str, cuda: str, fd: str, controller_pid: str, scratch: str) -> NoReturn:
+    """Run the import statements, and then serve forks that each run a script."""
+
+    def load() -> None:
+        exec(imports, {})
+        for name in _OWN_MODULES:
+            importlib.import_module(name)
+
+    def prepare() -> str:
+        threads = threading.enumerate()
+        with _recording_reads() as names:
+            problem = template.warm_up(load)
+        Path(scratch, VARIABLES_READ_FILE).write_text(json.dumps(sorted(names)))
+        return problem or template.lost_threads(threads) or template.probe_fork(cuda=bool(cuda))
+
+    ForkServer(Channel.from_fd(int(fd)), int(controller_pid), _be_new_process).serve(
+        scratch, prepare
+    )
+
+
+def _be_new_process() -> NoReturn:
+    """Give a fork the random numbers of a new interpreter, and run the script."""
+    import torch
+
+    exiting.forget_inherited_finalizers()
+    torch.default_generator.manual_seed(random.SystemRandom().getrandbits(63))
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    rank.main()
+
+
+@contextmanager
+def _recording_reads() -> Iterator[set[str]]:
+    """Collect the names that are asked for one by one, and not those of a copy of them all."""
+    plain: Any = type(os.environ)
+    names: set[str] = set()
+    listed: list[str] = []
+
+    class RecordingEnviron(plain):  # type: ignore[misc]
+        """The same mapping, but it notes each name that is looked up."""
+
+        def __getitem__(self, key: str) -> str:
+            if listed != [key]:
+                names.add(key)
+            return super().__getitem__(key)  # type: ignore[no-any-return]
+
+        def __iter__(self) -> Iterator[str]:
+            for key in super().__iter__():
+                listed[:] = [key]
+                yield key
+            listed.clear()
+
+        def copy(self) -> dict[str, str]:
+            return dict(self.items())
+
+    os.environ.__class__ = RecordingEnviron
+    try:
+        yield names
+    finally:
+        os.environ.__class__ = plain

@@ -1,0 +1,170 @@
+"""Unedited scripts under `ddp_group.run_script`. Every test here passes."""
+
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from pytest_ddp import Fault, RankError
+from pytest_ddp.checks import UncheckedWarning
+
+pytestmark = pytest.mark.ddp(backend="gloo", timeout=120)
+
+HEAD = """\
+import os, signal, sys, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+"""
+TRAIN = """
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def step(forward=model):
+    optimizer.zero_grad(); forward(torch.full((4,), 1.0 + rank)).backward(); optimizer.step()
+"""
+#: Gloo may abort a process that exits with its group alive.
+END = "\ndist.barrier(); dist.destroy_process_group()"
+MIXED_OPS = "dist.all_reduce(torch.ones(1), dist.ReduceOp.MIN if rank else dist.ReduceOp.SUM)"
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(body, head=HEAD):
+        (path := tmp_path / "train.py").write_text(head + textwrap.dedent(body))
+        return path
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (MIXED_OPS, r"(?s)reduce op.*train\.py:4"),
+        (f"{MIXED_OPS}; os._exit(0)", "reduce op"),
+        ("dist.recv(torch.ones(1), 1 - rank)", r"(?s)deadlock.*recv.*train\.py:4"),
+        ("rank and dist.barrier()", "rank 0 left the script"),
+        ("dist.all_reduce(torch.ones(1 + rank))", r"float32\[2\]"),
+    ],
+)
+def test_a_diagnosis_raises(ddp_group, script, body, message):
+    with pytest.raises(RankError, match=message) as caught:
+        ddp_group.run_script(script(body))
+    assert "timed out" not in str(caught.value)
+
+
+def test_so_it_does_in_a_new_interpreter(ddp_group, script):
+    early = "import os\nos.environ['OMP_NUM_THREADS'] = os.environ['MKL_NUM_THREADS'] = '2'\n"
+    body = f"assert torch.get_num_threads() == min(2, os.cpu_count())\n{MIXED_OPS}"
+    with pytest.raises(RankError, match="reduce op"):
+        ddp_group.run_script(script(body, early + HEAD))
+
+
+def test_the_diagnosis_can_be_turned_off(ddp_group, script):
+    ddp_group.using(check_collectives=False).run_script(script(MIXED_OPS + END), check=True)
+
+
+@pytest.mark.filterwarnings("default::pytest_ddp.checks.UncheckedWarning")
+def test_check_sync(ddp_group, script):
+    group = ddp_group.using(check_sync=True)
+    group.run_script(script("step()" + END, HEAD + TRAIN), check=True)
+    with pytest.raises(RankError, match=r"replicas differ after optimizer step 1 \(train.py:8\)"):
+        group.run_script(script("step(model.module)" + END, HEAD + TRAIN))
+    with pytest.warns(UncheckedWarning):
+        group.run_script(script(END))
+
+
+@pytest.mark.parametrize(
+    ("body", "code", "message"),
+    [
+        ("1 / (1 - rank)", 1, "ZeroDivisionError"),
+        ("rank and sys.exit(3)", 3, "exited with code 3"),
+        ("rank and os.kill(os.getpid(), signal.SIGSEGV)", -11, r"(?s)died of SIGSEGV.*train\.py"),
+    ],
+)
+def test_an_exit_code_raises_only_with_check(ddp_group, script, body, code, message):
+    path = script(body + END)
+    assert ddp_group.run_script(path)[1].returncode == code
+    with pytest.raises(RankError, match=f"(?s)^rank 1: {message.removeprefix('(?s)')}") as caught:
+        ddp_group.run_script(path, check=True)
+    assert list(caught.value.failures) == [1]
+
+
+SURROUNDINGS = """
+    import atexit, json, os, sys, threading, time
+    import torch
+    import __main__
+
+    class Last:
+        def __del__(self, print=print):
+            print("finalized")
+
+    last = Last()
+    atexit.register(lambda: print("at exit", sys.modules["__main__"].last is last))
+    threading.Timer(0.2, print, ["thread"]).start()
+    print(json.dumps([__name__, __file__, __package__, sys.argv, sys.path, os.getcwd()]))
+    print(os.environ["FLAG"], "pytest" in sys.modules, __main__.last is last)
+    raise KeyError("planted")
+"""
+
+
+@pytest.mark.parametrize("arguments", [["train.py"], ["-m", "train"]])
+def test_a_script_sees_what_it_would_under_python(ddp_group, script, arguments, monkeypatch):
+    folder = script(SURROUNDINGS, head="").parent
+    ours = ddp_group.run_script(*arguments, "a b", environ={"FLAG": 1}, cwd=folder)[0]
+    monkeypatch.setenv("FLAG", "1")
+    command = [sys.executable, *(str(folder / one) if ".py" in one else one for one in arguments)]
+    plain = subprocess.run(
+        [*command, "a b"], cwd=folder, capture_output=True, text=True, timeout=100
+    )
+    assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout)
+    assert ours.stderr.splitlines()[-3:] == plain.stderr.splitlines()[-3:]
+    assert "pytest_ddp" not in ours.stderr
+
+
+def test_warm_processes_are_as_unlike_as_new_ones(ddp_group, script):
+    path = script("print(hash('a'), torch.rand(1).item(), os.getppid())" + END)
+    first, second = ([one.stdout.split() for one in ddp_group.run_script(path)] for _ in range(2))
+    assert first[0][0] != first[1][0]
+    assert len({rank[1] for rank in first + second}) == 4
+    assert [rank[2] for rank in first] == [rank[2] for rank in second]
+
+
+def test_a_variable_that_torch_reads_as_it_loads(ddp_group, script):
+    path = script("print(torch._dynamo.config.disable)", "import torch._dynamo\n")
+    alone = ddp_group.using(world_size=1)
+    assert alone.run_script(path)[0].stdout == "False\n"
+    assert alone.run_script(path, environ={"TORCH_COMPILE_DISABLE": 1})[0].stdout == "True\n"
+
+
+def test_sigterm_and_a_slow_save(ddp_group, script):
+    body = """
+        stop = torch.zeros(())
+        signal.signal(signal.SIGTERM, lambda *_: stop.fill_(1))
+        for number in range(1, 99):
+            step(); dist.all_reduce(flag := stop.clone())
+            if flag: break
+        if rank == 0:
+            time.sleep(4.5); print("saved at", number)
+        os._exit(143)
+    """
+    group = ddp_group.using(inject=Fault(signal.SIGTERM, step=3, rank=1))
+    first, _ = group.run_script(script(body, HEAD + TRAIN))
+    assert (first.returncode, first.stdout) == (143, "saved at 3\n")
+
+
+def test_a_fault_that_never_fires_fails_the_test(ddp_group, script):
+    path = script("step()" + END, HEAD + TRAIN)
+    killed = ddp_group.using(inject=Fault("SIGKILL", step=1)).run_script(path)
+    assert [result.returncode for result in killed] == [-9, -9]
+    with pytest.raises(pytest.fail.Exception, match="never fired on ranks 0-1"):
+        ddp_group.using(inject=Fault("SIGKILL", step=2)).run_script(path)
+
+
+def test_bad_input(ddp_group, tmp_path):
+    with pytest.raises(ValueError, match="a module's name after '-m'"):
+        ddp_group.run_script("-m", "train.py --fast")
+    with pytest.raises(FileNotFoundError, match="no folder at cwd="):
+        ddp_group.run_script("train.py", cwd=tmp_path / "absent")
+    with pytest.raises(RankError, match="exited with code 1"):
+        ddp_group.using(world_size=1).run_script("-m", "absent", check=True)
