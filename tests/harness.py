@@ -18,10 +18,12 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 SCENARIOS = Path(__file__).parent / "scenarios"
 REPOSITORY = Path(__file__).parent.parent
 RUN_TIMEOUT = 500
+FSDP_RUNS_ON_CPU = hasattr(torch.cpu.Stream, "record_event")
 
 _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(["torch._dynamo", "psutil", "pytest"])
@@ -173,7 +175,7 @@ class _Recorder:
         elif report.failed and report.when != "call":
             outcome = f"{report.when} error"
         name = report.nodeid.partition("::")[2]
-        if isinstance(report, pytest.SubtestReport):
+        if type(report).__name__.lower() == "subtestreport":
             name += " " + report.head_line.partition(" ")[2]
         sections = "".join(f"{title}\n{text}\n" for title, text in report.sections)
         with self.path.open("a") as file:

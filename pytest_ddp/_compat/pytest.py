@@ -1,6 +1,8 @@
 """Private parts of pytest and pluggy."""
 
+import ast
 import gc
+import importlib
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -13,7 +15,6 @@ from _pytest import runner, threadexception, unraisableexception
 from _pytest._code.code import ExceptionChainRepr, ReprFileLocation, ReprTracebackNative
 from _pytest.capture import MultiCapture
 from _pytest.skipping import Xfail, evaluate_xfail_marks, xfailed_key
-from _pytest.subtests import SubtestContext
 from _pytest.unittest import TestCaseFunction
 from _pytest.warnings import catch_warnings_for_item
 
@@ -175,18 +176,39 @@ def record_warning(item: pytest.Item, warning: WarningMessage) -> None:
 
 
 def subtest_context(report: pytest.TestReport) -> dict[str, Any] | None:
-    """Return the message and the arguments of a subtest's report; None for any other."""
-    if isinstance(report, pytest.SubtestReport):
-        return {"msg": report.context.msg, "kwargs": dict(report.context.kwargs)}
-    return None
+    """Return the message and the arguments of a subtest's report; None for any other.
+
+    Before pytest 9, subtests come from the pytest-subtests plugin, whose values are no reprs.
+    """
+    kind: Any = type(report)
+    if not any(base.__name__ in ("SubtestReport", "SubTestReport") for base in kind.__mro__):
+        return None
+    context: Any = vars(report)["context"]
+    show = str if hasattr(pytest, "SubtestReport") else repr
+    return {"msg": context.msg, "kwargs": {k: show(value) for k, value in context.kwargs.items()}}
 
 
 def as_subtest(report: pytest.TestReport, context: dict[str, Any]) -> pytest.TestReport:
     """Turn a report into that of the subtest with this context."""
+    if not hasattr(pytest, "SubtestReport"):
+        plugin: Any = importlib.import_module("pytest_subtests.plugin")
+        older: pytest.TestReport = plugin.SubTestReport._from_test_report(report)
+        values = {name: _literal(text) for name, text in context["kwargs"].items()}
+        vars(older)["context"] = plugin.SubTestContext(context["msg"], values)
+        return older
+    from _pytest.subtests import SubtestContext
+
     revived = SubtestContext(msg=context["msg"], kwargs={})
     # The values are reprs already, and the constructor would quote them again.
     object.__setattr__(revived, "kwargs", context["kwargs"])
     return pytest.SubtestReport._new(report, revived, None, None)
+
+
+def _literal(text: str) -> object:
+    try:
+        return ast.literal_eval(text)
+    except (SyntaxError, ValueError):
+        return text
 
 
 # A rank's copy of pytest.
@@ -323,4 +345,4 @@ def ini_value(config: pytest.Config, name: str) -> object:
     try:
         return config.getini(name)
     except (TypeError, pytest.UsageError):
-        return config._inicfg[name].value
+        return config._inicfg[name].value if hasattr(config, "_inicfg") else config.inicfg[name]

@@ -102,11 +102,17 @@ def _explaining_clash() -> Iterator[None]:
 
 
 def _require_own_destinations(parser: pytest.Parser) -> None:
-    """Refuse an option such as `--ddp_backend`, whose value would end up in place of ours."""
+    """Refuse a second option with one of our names, or with the same place in `config.option`.
+
+    pytest 9.2 notices both at once, and older releases later or never.
+    """
     ours = {_key(name): f"--ddp-{name}" for name in (*_VALUES, *_FLAGS)}
+    seen: set[str] = set()
     for destination, spellings in compat.options_by_destination(parser):
-        if destination in ours and spellings != [ours[destination]]:
-            raise pytest.UsageError(_CLASH.format(ours[destination]))
+        clashing = {ours.get(destination, ""), *spellings}.intersection(ours.values())
+        for name in clashing & seen:
+            raise pytest.UsageError(_CLASH.format(name))
+        seen |= clashing
 
 
 def _detect(config: pytest.Config, mode: str) -> Launch | None:

@@ -27,6 +27,7 @@ def hosted_store(*, on_loopback: bool = True) -> Iterator[int]:
         is_master=True,
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
+        use_libuv=False,  # In torch 2.6, the libuv server takes no descriptor.
     )
     try:
         yield port

@@ -89,7 +89,10 @@ def test_a_sharded_teacher_keeps_its_peers():
 
 #: How to wrap a model on a mesh of two by two, and between how many ranks that splits the batch.
 LAYOUTS = {
-    "tensor parallel": (lambda model, mesh: split_layers(model, mesh._flatten("all")), 1),
+    "tensor parallel": (
+        lambda model, mesh: split_layers(model, init_device_mesh("cpu", (dist.get_world_size(),))),
+        1,
+    ),
     "hsdp": (lambda model, mesh: fully_shard(model, mesh=mesh), 4),
     "2-d": (lambda model, mesh: fully_shard(split_layers(model, mesh["tp"]), mesh=mesh["dp"]), 2),
 }

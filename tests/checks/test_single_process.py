@@ -250,7 +250,12 @@ def test_the_recommended_collectives_work_and_are_not_deprecated():
         assert_matches_single_process(mlp, contrastive(cutting), make_batch())
     assert "FSDP" not in str(caught.value)
     recommended = importlib.import_module(str(caught.value).split()[-1].rstrip("."))
-    gather = partial(recommended.all_gather_single, gather_dim=0, group=dist.group.WORLD)
+
+    def gather(rows):
+        if hasattr(recommended, "all_gather_single"):
+            return recommended.all_gather_single(rows, 0, dist.group.WORLD)
+        return torch.cat(recommended.all_gather(rows))
+
     assert_matches_single_process(mlp, contrastive(gather), make_batch())
 
 

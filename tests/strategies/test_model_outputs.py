@@ -1,16 +1,20 @@
 """`model_outputs` and `assert_gatherable`, against torch's own DataParallel."""
 
+import inspect
 import pickle
 
 import pytest
 import torch
 from hypothesis import find, given, settings
+from torch.nn.parallel import gather
 
 from pytest_ddp import strategies
 from pytest_ddp.checks import assert_gatherable
 from pytest_ddp.strategies import ByReplica, Container, ReplicaOutputs, model_outputs
 
 MANY_EXAMPLES = settings(max_examples=3000)
+#: Older releases cut the longer sequences short.
+UNEQUAL_LENGTHS = "ValueError" if "strict=True" in inspect.getsource(gather) else "silently wrong"
 
 
 def is_faithful(merged, parts):
@@ -25,6 +29,8 @@ def is_faithful(merged, parts):
             is_faithful(merged[key], [part[key] for part in parts]) for key in merged
         )
     if not all(isinstance(part, list | tuple) for part in parts):
+        return False
+    if len({len(part) for part in parts}) > 1:
         return False
     # Only the items of a per-sample list are integer tensors.
     if first and getattr(first[0], "dtype", None) == torch.long:
@@ -74,7 +80,7 @@ def test_predictions_hold_on_gpus():
         (Container("namedtuple", {"n": "bool"}), "TypeError: output.n is a bool"),
         (Container("dataclass", {"a": "tensor"}), "TypeError: output is an Output, a dataclass"),
         (Container("defaultdict", {"a": "int"}), "TypeError: output is a defaultdict"),
-        (ByReplica(["tensor"], []), "ValueError: output is of length 1 on replica 0 but"),
+        (ByReplica(["tensor"], []), f"{UNEQUAL_LENGTHS}: output is of length 1 on replica 0 but"),
         (ByReplica({"a": None}, {}), "ValueError: output is keyed by ['a'] on replica 0"),
         (ByReplica({"a": None}, {"b": None}), "KeyError: output is keyed by ['a']"),
         (ByReplica("tensor", None), "AttributeError: output is a Tensor on replica 0 but None"),

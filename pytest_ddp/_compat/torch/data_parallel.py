@@ -24,6 +24,15 @@ class _TorchProxy:
             current_stream=lambda device=None: nullcontext(),
             device_index=lambda index: nullcontext(),
         )
+        # Older releases ask CUDA by name.
+        self.cuda = SimpleNamespace(
+            Stream=torch.cuda.Stream,
+            is_available=lambda: False,
+            current_stream=lambda device=None: nullcontext(),
+            device=lambda index: nullcontext(),
+            stream=lambda stream: nullcontext(),
+        )
+        self.amp = SimpleNamespace(autocast=lambda _, **options: torch.autocast("cpu", **options))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)

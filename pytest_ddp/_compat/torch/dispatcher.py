@@ -5,6 +5,7 @@ backend through the `c10d` operators. A kernel under the BackendSelect key, whic
 do not use, runs just before the backend's own.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Iterable
 from sys import _getframe
 from types import FrameType
@@ -13,12 +14,16 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from pytest_ddp._compat.torch import reduce_ops
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 #: The kernels last as long as their libraries do.
 _libraries: list[torch.library.Library] = []
 _operators: dict[str, "Operator"] = {}
-_REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_SKIPS_RECURSIVELY = hasattr(torch._C._dynamo.eval_frame, "_FrameAction")
+#: How many frames a kernel has, with what hides it from the compiler.
+_OWN_FRAMES = 1 if _SKIPS_RECURSIVELY else 2
 
 
 class Operator:
@@ -55,7 +60,7 @@ class Operator:
         at = self._group_at
         rest = args[at + 1 :]
         if self._has_op:
-            rest = rest[0]._get_method("op")(), *rest[1:]
+            rest = reduce_ops.value_of(rest[0]), *rest[1:]
         # The keys tell the device and the layout of the tensors.
         return (
             self,
@@ -105,24 +110,39 @@ def unbox_work(result: Any) -> dist.Work | None:
     return None if boxed is None else dist.Work.unbox(boxed)
 
 
-def reduce_op_name(boxed: Any) -> str:
-    """Return the name, such as SUM, of the reduce op that an operator was given."""
-    return _REDUCE_OPS.get(boxed.op(), "?")
-
-
 def hide_from_compiler(function: F) -> F:
     """Keep torch.compile out of this function and all that it calls, without importing dynamo."""
     frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    if _SKIPS_RECURSIVELY:
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    else:
+        function = _with_dynamo_off(function)
     vars(function)["_torchdynamo_disable"] = True  # Nor is it inlined into a compiled caller.
     return function
+
+
+def _with_dynamo_off(function: F) -> F:
+    """Do what `torch.compiler.disable` does, for torch 2.6, where a skip covers one frame only."""
+    frames: Any = torch._C._dynamo.eval_frame
+
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        callback = frames.set_eval_frame(None)
+        try:
+            return function(self, *args, **kwargs)
+        finally:
+            frames.set_eval_frame(callback)
+
+    wrapper.__code__ = wrapper.__code__.replace(co_name=function.__code__.co_name)
+    frames.skip_code(wrapper.__code__)
+    return functools.wraps(function)(wrapper)  # type: ignore[return-value]
 
 
 def _kernel(operator: Operator) -> Callable[..., Any]:
     def kernel(keyset: Any, *args: Any) -> Any:
         __tracebackhide__ = True
-        return operator.interceptor(operator, keyset, args, _getframe().f_back)
+        return operator.interceptor(operator, keyset, args, _getframe(_OWN_FRAMES - 1).f_back)
 
     return hide_from_compiler(kernel)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, strided
 
-from pytest_ddp._compat.torch.dispatcher import reduce_op_name
+from pytest_ddp._compat.torch import reduce_ops
 
 #: Per member, the dtype and shape of each tensor: plain tuples, which are quick to make and hash.
 Side = tuple[tuple[tuple[Any, tuple[int, ...]], ...], ...]
@@ -36,7 +36,7 @@ def read(operator: str, arguments: Arguments, members: tuple[int, ...]) -> Reque
     return Request(
         kind,
         *traffic(arguments, len(members)),
-        "" if boxed is None else reduce_op_name(boxed),
+        "" if boxed is None else reduce_ops.name_of(boxed),
         None if peer is None else members[peer],
     )
 

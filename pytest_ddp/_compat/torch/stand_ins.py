@@ -69,6 +69,10 @@ def meshes_shrunk(meshes: Sequence[DeviceMesh], single: dist.ProcessGroup) -> It
             kept = ("_root_mesh", "_flatten_mapping", "_dim_group_names")
             changes = {name: value for name, value in vars(small).items() if name not in kept}
             changes["_pg_registry"] = dict.fromkeys(vars(mesh).get("_pg_registry", ()), single)
+            if infos := vars(mesh).get(
+                "_dim_group_infos"
+            ):  # torch 2.6 finds groups by their ranks.
+                changes["_dim_group_infos"] = [(tag, [0], name) for tag, _, name in infos]
             stack.enter_context(mock.patch.dict(vars(mesh), changes))
         yield
 
@@ -101,7 +105,7 @@ def _clear_dtensor_caches() -> None:
     if (tensor := sys.modules.get("torch.distributed.tensor")) is None:
         return
     propagator = tensor.DTensor._op_dispatcher.sharding_propagator
-    propagator.propagate_op_sharding.cache_clear()
+    propagator.propagate_op_sharding.cache.cache_clear()
     # Not every release has the others.
     planning = sys.modules.get("torch.distributed.tensor._redistribute")
     for clear in (

@@ -34,7 +34,9 @@ class Peers:
                 f"{check} was given a group that rank {dist.get_rank()} is not in; "
                 "call it on the group's members only"
             )
-        return cls(group, dist.get_rank(), tuple(dist.get_process_group_ranks(group)))
+        return cls(
+            group, dist.get_rank(), tuple(dist.get_process_group_ranks(group or dist.group.WORLD))
+        )
 
     @property
     def size(self) -> int:

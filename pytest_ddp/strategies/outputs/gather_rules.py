@@ -7,9 +7,10 @@ That is why it does not use `_common.containers`.
 """
 
 import dataclasses
+import functools
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from numbers import Number
 from typing import Any
 
@@ -150,14 +151,26 @@ class _GatherSimulation:
         names = getattr(first, "_fields", None) if is_named else None
         merged = (
             self.merge(row, f"{path}.{names[i]}" if names else f"{path}[{i}]")
-            for i, row in enumerate(zip(*values, strict=True))
+            for i, row in enumerate(zip(*values, strict=_compares_lengths()))
         )
         # gather passes a `map` object, and error texts name the type of the argument.
         lazy = map(lambda part: part, parts(merged))  # noqa: C417
         constructor = type(first) if names is None else type(first)._make
         constructor(lazy)
+        if len({len(value) for value in values if isinstance(value, Sized)}) > 1:
+            return False  # The longer ones were cut short.
         # A set has no order, so gather would pair its items at random.
         return consumed and not (isinstance(first, set | frozenset) and len(first) > 1)
+
+
+@functools.cache
+def _compares_lengths() -> bool:
+    """Tell whether this torch's gather refuses sequences of different lengths, as newer ones do."""
+    try:
+        torch.nn.parallel.gather([[None], []], torch.device("cpu"))
+    except ValueError:
+        return True
+    return False
 
 
 def _is_single_value_to_user(value: object) -> bool:
