@@ -38,8 +38,9 @@ def spawn(
             "pytest_ddp.spawn cannot leave processes running, got join=False; use join=True, or "
             "keep torch.multiprocessing.spawn for this test"
         )
-    handle = GroupHandle(_roles.controller(session).driver)
-    group = handle.using(world_size=nprocs, init=False, fresh=True)
+    driver = _roles.controller(session).driver
+    settings: dict[str, Any] = {"world_size": nprocs, "init": False, "fresh": True}
+    group = GroupHandle(driver).using(**settings)
     arguments = tuple(args)
     # What a queue or a shared tensor is pickled to can be loaded only once.
     parcels = [sharing.pack(arguments) for _ in range(nprocs)]
@@ -48,7 +49,7 @@ def spawn(
     except RankError as error:
         raise _as_torchs(error) from error.__cause__ or error.__context__
     finally:
-        _roles.controller(session).driver.release_ranks()
+        driver.release_ranks(settings)
 
 
 def _in_rank(fn: Callable[..., object], parcels: list[sharing.Parcel]) -> None:

@@ -91,6 +91,9 @@ def _run_on_ranks(case: Any, name: str, group: GroupHandle, file_name: str) -> N
     except RankError as error:
         if not _is_foreseen(error, case, name):
             raise
+    else:
+        if code := harness_classes.expected_exit_code(case, name):
+            pytest.fail(f"the class expects this test's ranks to exit with code {code}; none did")
 
 
 def _is_foreseen(error: RankError, case: Any, name: str) -> bool:
@@ -102,7 +105,9 @@ def _is_foreseen(error: RankError, case: Any, name: str) -> bool:
     if not (exits and harness_classes.ignores_exit_codes(case, name)):
         return False
     code = harness_classes.expected_exit_code(case, name)
-    return code is None or messages.get(0) in (describe_exit(code), f"SystemExit: {code}")
+    # Rank 0 is the one that counts, unless it was stopped because another had exited first.
+    decisive = messages.get(0, messages[error.rank])
+    return code is None or decisive in (describe_exit(code), f"SystemExit: {code}")
 
 
 def _in_rank(cls: type, name: str, size: int, file_name: str) -> None:

@@ -4,6 +4,8 @@ Every pytest run loads this module, so it imports the rest of the package only w
 """
 
 import argparse
+import importlib.util
+from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from pytest_ddp._cases.reporting import CaseReporter
 
 _REPORTER_NAME = "ddp-cases"
+_SHIPPED_CASES = Path(__file__).parents[1] / "regressions"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -60,6 +63,19 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     if problems := "\n".join(prepare_cases(config, items)):
         items.clear()
         refuse(config, "ddp_case", problems)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    """Skip the shipped cases that import wandb if it is missing, so that the others still run."""
+    report = yield
+    is_shipped = report.failed and collector.path.parent == _SHIPPED_CASES
+    if is_shipped and importlib.util.find_spec("wandb") is None and "wandb" in report.longreprtext:
+        reason = "Skipped: wandb is not installed"
+        return pytest.CollectReport(report.nodeid, "skipped", (str(collector.path), 1, reason), [])
+    return report
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

@@ -146,9 +146,10 @@ class Driver:
         leftovers, self._leftovers = self._leftovers, []
         return leftovers
 
-    def release_ranks(self) -> None:
-        """End the test's ranks now, and wait until they are gone."""
-        self._leftovers = self.end_test()
+    def release_ranks(self, arguments: Mapping[str, Any]) -> None:
+        """End the test's ranks that have these marker arguments, and wait until they are gone."""
+        if group := self._groups.pop(self.settings(arguments).for_processes, None):
+            self._give_back(group)
         self._pool.await_exits()
 
     @property

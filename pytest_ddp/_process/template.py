@@ -1,6 +1,5 @@
 """Making a fork of the controller into a template: warm, and known to be safe to fork."""
 
-import contextlib
 import ctypes
 import gc
 import select
@@ -28,10 +27,14 @@ def lost_threads(earlier: Collection[threading.Thread]) -> str:
 
 def stop_openmp_threads() -> None:
     """End OpenMP's threads before a fork, in which it would wait for them for ever."""
-    if "torch" in sys.modules:
+    if "torch" in sys.modules and _can_stop_openmp_threads():
         omp_pause_soft = 1
-        with contextlib.suppress(AttributeError):
-            ctypes.CDLL(None).omp_pause_resource_all(omp_pause_soft)
+        ctypes.CDLL(None).omp_pause_resource_all(omp_pause_soft)
+
+
+def _can_stop_openmp_threads() -> bool:
+    """The OpenMP that comes with torch 2.6 is too old for it."""
+    return hasattr(ctypes.CDLL(None), "omp_pause_resource_all")
 
 
 def warm_up(prepare: Callable[[], None]) -> str:
@@ -84,9 +87,10 @@ def probe_fork(*, cuda: bool) -> str:
 def _tensor_work(cuda: bool) -> None:
     import torch
 
-    torch.set_num_threads(1)
+    # With threads that could not be stopped, a second one shows whether the fork would hang.
+    torch.set_num_threads(1 if _can_stop_openmp_threads() else 2)
     if cuda:
         torch.cuda.init()  # It makes no context, so it needs no lease.
     with torch.enable_grad():
         weights = torch.ones(256, 256, device="cpu", requires_grad=True)
-        (weights @ weights).sum().backward()
+        (weights @ weights).exp().sum().backward()

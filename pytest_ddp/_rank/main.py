@@ -37,7 +37,8 @@ def prepare_template(session: pytest.Session, tests: CollectedTests | None = Non
     takeover.silence_reporting(session.config)
     session.config.stash[_TESTS] = tests or CollectedTests(session.items)
     if any("wandb_server" in getattr(item, "fixturenames", ()) for item in session.items):
-        importlib.import_module("wandb")
+        with suppress(ImportError):  # The fixture says so, for the tests that need it.
+            importlib.import_module("wandb")
 
 
 def run_forked(session: pytest.Session) -> NoReturn:

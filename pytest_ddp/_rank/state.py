@@ -33,6 +33,13 @@ def _attribute(owner: object, name: str) -> tuple[Callable[[], Any], Callable[[A
     return lambda: getattr(owner, name), lambda value: setattr(owner, name, value)
 
 
+def _default_device() -> torch.device:
+    try:
+        return torch.get_default_device()
+    except AttributeError:  # torch 2.6 raises this once the default has been set back to None.
+        return torch.device("cpu")
+
+
 def _matmul_precision() -> str | None:
     try:
         return torch.get_float32_matmul_precision()
@@ -44,7 +51,7 @@ def _matmul_precision() -> str | None:
 _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
     (_cwd, _chdir),
     (torch.get_default_dtype, torch.set_default_dtype),
-    (torch.get_default_device, lambda d: torch.set_default_device(None if d.type == "cpu" else d)),
+    (_default_device, lambda d: torch.set_default_device(None if d.type == "cpu" else d)),
     (torch.is_grad_enabled, torch.set_grad_enabled),
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     (torch.get_num_threads, torch.set_num_threads),

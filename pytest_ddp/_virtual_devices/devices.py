@@ -49,8 +49,10 @@ class _CpuComm:
         return [real, *([tensor.detach().clone() for tensor in real] for _ in devices[1:])]
 
     @staticmethod
-    def reduce_add_coalesced(inputs: Sequence[Sequence[Tensor]], destination: int) -> list[Tensor]:
-        return [sum(copies[1:], copies[0]) for copies in zip(*inputs, strict=True)]
+    def reduce_add_coalesced(
+        inputs: Sequence[Sequence[Tensor]], destination: int
+    ) -> tuple[Tensor, ...]:
+        return tuple(sum(copies[1:], copies[0]) for copies in zip(*inputs, strict=True))
 
     @staticmethod
     def scatter(

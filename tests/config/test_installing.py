@@ -4,6 +4,7 @@ import math
 import os
 
 import pytest
+from harness import REPOSITORY
 
 from pytest_ddp._config import settings
 from pytest_ddp._config.options import expand_path
@@ -106,3 +107,33 @@ def test_a_temporary_folder_that_cannot_be_made(project):
     run = project.run("--basetemp=/proc/ddp", basetemp=False)
     assert (run.code, "INTERNALERROR" in run.output) == (4, False)
     assert "pass --basetemp with a folder that you may write to" in run.output
+
+
+def test_all_but_the_wandb_features_work_without_wandb(project):
+    project.write("absent.py", "import sys\nsys.modules.update(wandb=None, graphql=None)")
+    project.write("pytest.ini", "[pytest]\npythonpath = .")
+    project.write(
+        "test_it.py",
+        """
+        from pytest_ddp import checks
+
+        def test_on_ranks(ddp):
+            checks.assert_in_sync(1)
+
+        def test_driven(ddp_group):
+            assert ddp_group.run(int) == [0, 0]
+
+        def test_logging(ddp, wandb_server):
+            pass
+        """,
+    )
+    cases = REPOSITORY / "pytest_ddp" / "regressions"
+    files = cases / "test_init_before_the_rank.py", cases / "test_unused_layer.py"
+    run = project.run("-p", "absent", "-c", "pytest.ini", "-rs", "test_it.py", *files)
+    run.expect("test_logging", "setup error", "graphql")
+    assert [name for name, one in run.results.items() if one.outcome != "passed"] == [
+        "test_logging"
+    ]
+    assert len(run.results) > 3
+    assert "ranks forked" in run.output
+    assert "wandb is not installed" in run.output

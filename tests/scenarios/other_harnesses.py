@@ -23,7 +23,11 @@ class TestAsTorchWritesThem(harness.MultiProcessTestCase):
     def setUp(self):
         super().setUp()
         os.environ["FROM_THE_PARENT"] = "yes"
-        expecting_7 = self.test_an_expected_exit, self.test_broken_another_exit
+        expecting_7 = (
+            self.test_an_expected_exit,
+            self.test_broken_another_exit,
+            self.test_broken_no_exit,
+        )
         self.special_return_code_checks = {getattr(m, "__wrapped__", m): 7 for m in expecting_7}
         self._spawn_processes()
 
@@ -51,6 +55,9 @@ class TestAsTorchWritesThem(harness.MultiProcessTestCase):
 
     def test_broken_another_exit(self):
         os._exit(8)
+
+    def test_broken_no_exit(self):
+        pass
 
     def test_skipped_by_exit_code(self):
         sys.exit(harness.TEST_SKIPS["small_worldsize"].exit_code)

@@ -122,7 +122,8 @@ def test_a_script_sees_what_it_would_under_python(ddp_group, script, arguments, 
     assert "pytest_ddp" not in ours.stderr
 
 
-def test_warm_processes_are_as_unlike_as_new_ones(ddp_group, script):
+def test_warm_processes_are_as_unlike_as_new_ones(ddp_group, script, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)  # tox sets it.
     path = script("print(hash('a'), torch.rand(1).item(), os.getppid())" + END)
     first, second = ([one.stdout.split() for one in ddp_group.run_script(path)] for _ in range(2))
     assert first[0][0] != first[1][0]
