@@ -1,6 +1,8 @@
 """`spawn`, which takes the place of `torch.multiprocessing.spawn` in a test."""
 
 import importlib
+import re
+import signal
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -70,6 +72,19 @@ def _as_torchs(error: RankError) -> RankError:
     theirs = getattr(importlib.import_module("torch.multiprocessing"), name)
     both: Any = type("RankError", (RankError, theirs), {"__module__": "pytest_ddp"})
     converted: RankError = both.__new__(both, *error.args)
-    for attribute, value in {**vars(error), "msg": str(error), "error_index": error.rank}.items():
+    attributes = {**vars(error), "msg": str(error), "error_index": error.rank}
+    if has_exited:
+        attributes["exit_code"], attributes["signal_name"] = _how_it_ended(first.message)
+    for attribute, value in attributes.items():
         setattr(converted, attribute, value)  # Some of torch's are slots.
     return converted
+
+
+def _how_it_ended(message: str) -> tuple[int, str | None]:
+    """Return the exit code and the name of the signal, if any, that a failure's message gives."""
+    if found := re.match(r"died of (SIG\w+)", message):
+        return -signal.Signals[found[1]], found[1]
+    if found := re.match(r"died of signal (\d+)", message):
+        return -int(found[1]), None
+    found = re.match(r"exited with code (\d+)|SystemExit: (-?\d+)$", message)
+    return (int(found[1] or found[2]) & 0xFF if found else 1), None

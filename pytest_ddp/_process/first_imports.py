@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pytest_ddp._common.modules import modules_in
+
 #: Libraries whose import has no effect that a fork would lose or share. These ones import torch.
 _WITH_TORCH = frozenset({
     "accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "torch", "torchdata",
@@ -40,6 +42,9 @@ def first_imports(argv: Sequence[str], cwd: str, search_path: Sequence[str]) -> 
         reader.read_file(Path(argv[0]))
     elif reader.read_module(argv[1]):
         reader.read_module(f"{argv[1]}.__main__")
+    if modules_in(first) & (_LIBRARIES | sys.stdlib_module_names):
+        # The libraries would get the project's module of that name, which a warm process has not.
+        return FirstImports(variables_set=reader.found.variables_set)
     return reader.found
 
 

@@ -9,6 +9,7 @@ import sys
 from types import CodeType, ModuleType
 from typing import NoReturn
 
+from pytest_ddp._common.modules import modules_in
 from pytest_ddp._common.stacks import is_harness
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import exiting
@@ -23,12 +24,12 @@ def run_as_main(argv: list[str]) -> None:
     vars(module).update(__builtins__=builtins, __annotations__={})
     if argv[0] == "-m":
         sys.argv[:] = ["-m", *argv[2:]]
-        sys.path.insert(0, os.getcwd())
+        _put_first_on_path(os.getcwd())
         code = _load_module(argv[1], module)
         sys.argv[0] = str(module.__file__)
     else:
         sys.argv[:] = argv
-        sys.path.insert(0, os.path.dirname(os.path.realpath(argv[0])))
+        _put_first_on_path(os.path.dirname(os.path.realpath(argv[0])))
         loader = importlib.machinery.SourceFileLoader("__main__", argv[0])
         vars(module).update(__file__=argv[0], __loader__=loader, __cached__=None)
         code = loader.source_to_code(loader.get_data(argv[0]), argv[0])
@@ -60,6 +61,23 @@ def exit_interpreter(code: int) -> NoReturn:
         _die_of(-code)
     ctypes.pythonapi.Py_Exit(code)
     raise AssertionError("the interpreter has not exited")
+
+
+def _put_first_on_path(folder: str) -> None:
+    """Also forget the modules that the folder hides, which the plugin has imported for itself."""
+    sys.path.insert(0, folder)
+    loaded = list(sys.modules)
+    # A new interpreter has all up to `site` too, and no folder hides one that is part of it.
+    later = loaded[loaded.index("site") + 1 :]
+    hidden = {
+        name
+        for name in (modules_in(folder) - {"__main__", "pytest_ddp"}).intersection(later)
+        if getattr(getattr(sys.modules[name], "__spec__", None), "has_location", False)
+        and not str(sys.modules[name].__file__).startswith(os.path.join(folder, name))
+    }
+    for name in later:
+        if name.partition(".")[0] in hidden:
+            del sys.modules[name]
 
 
 def _die_of(number: int) -> None:

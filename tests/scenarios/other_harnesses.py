@@ -134,8 +134,15 @@ def test_spawn_raises_what_torchs_does():
     with pytest.raises(mp.ProcessRaisedException, match="rank 1: ZeroDivisionError") as caught:
         pytest_ddp.spawn(lambda rank: 1 / (1 - rank), nprocs=2)
     assert (isinstance(caught.value, pytest_ddp.RankError), caught.value.error_index) == (True, 1)
-    with pytest.raises(mp.ProcessExitedException):
-        pytest_ddp.spawn(lambda rank: os._exit(3))
+    for end, expected in [
+        (lambda rank: os._exit(3), (3, None)),
+        (lambda rank: sys.exit(4), (4, None)),
+        (lambda rank: sys.exit("no data"), (1, None)),
+        (lambda rank: os.kill(os.getpid(), 9), (-9, "SIGKILL")),
+    ]:
+        with pytest.raises(mp.ProcessExitedException) as exited:
+            pytest_ddp.spawn(end)
+        assert (exited.value.exit_code, exited.value.signal_name) == expected
     with pytest.raises(ValueError, match="got join=False"):
         pytest_ddp.spawn(print, join=False)
 

@@ -131,6 +131,19 @@ def test_warm_processes_are_as_unlike_as_new_ones(ddp_group, script, monkeypatch
     assert [rank[2] for rank in first] == [rank[2] for rank in second]
 
 
+@pytest.mark.parametrize("name", ["queue", "random"])
+def test_a_module_beside_the_script_breaks_torch(ddp_group, script, tmp_path, name):
+    (tmp_path / f"{name}.py").touch()
+    (result,) = ddp_group.using(world_size=1).run_script(script("import torch", ""))
+    assert result.returncode == 1
+    assert name in result.stderr.splitlines()[-1]
+
+
+def test_a_module_beside_the_script_hides_one_of_the_plugins(ddp_group, script, tmp_path):
+    (tmp_path / "psutil.py").write_text("IS_OWN = True")
+    ddp_group.run_script(script("import psutil; psutil.IS_OWN" + END), check=True)
+
+
 def test_a_variable_that_torch_reads_as_it_loads(ddp_group, script):
     path = script("print(torch._dynamo.config.disable)", "import torch._dynamo\n")
     alone = ddp_group.using(world_size=1)
