@@ -193,7 +193,7 @@ def pytest_testnodedown(node: Any) -> None:
     lines.extend(getattr(node, "workeroutput", {}).get("ddp_header", []))
 
 
-def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter") -> None:
     if terminalreporter.verbosity >= 0:
         for line in dict.fromkeys(terminalreporter.config.stash.get(SUMMARY_LINES, [])):
             terminalreporter.write_line(line)

@@ -23,7 +23,11 @@ import torch
 SCENARIOS = Path(__file__).parent / "scenarios"
 REPOSITORY = Path(__file__).parent.parent
 RUN_TIMEOUT = 500
-FSDP_RUNS_ON_CPU = hasattr(torch.cpu.Stream, "record_event")
+
+if not hasattr(torch.cpu.Stream, "record_event"):
+    # In torch 2.6 FSDP2 is for GPUs. These two methods are all that it lacks on the CPU.
+    torch.cpu.Stream.record_event = lambda stream, event=None: torch.cpu.Event()
+    torch.cpu.Stream.wait_event = lambda stream, event: None
 
 _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(["torch._dynamo", "psutil", "pytest"])
@@ -41,6 +45,10 @@ class Result:
     @property
     def outcome(self):
         return "+".join(self.outcomes) or "passed"
+
+    @property
+    def needs_newer_torch(self):
+        return self.outcome == "skipped" and "needs a newer torch" in self.text
 
 
 @dataclass
@@ -62,7 +70,8 @@ class Run:
 
     def expect_all_passed(self):
         assert self.code == 0, self.output
-        assert {result.outcome for result in self.results.values()} == {"passed"}, self.output
+        ran = (result for result in self.results.values() if not result.needs_newer_torch)
+        assert {result.outcome for result in ran} == {"passed"}, self.output
 
 
 #: Lets a test see the warning that `--ddp-strict` would fail it for.

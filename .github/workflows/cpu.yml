@@ -22,6 +22,7 @@ jobs:
         include:
           - { python: "3.10", env: oldest }
           - { python: "3.11", env: tests }
+          - { python: "3.12", env: torch211 }
           - { python: "3.13", env: torch214 }
           - { python: "3.11", env: wandb022 }
     env:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
 
@@ -14,6 +15,7 @@ from pytest_ddp._cases.declaration import (
     installed_version,
     parse_ranges,
 )
+from pytest_ddp._common.errors import text_of
 from pytest_ddp._config.keys import CURRENT_ITEM
 
 #: A block records its observation under this name in `item.user_properties`, which reach the
@@ -22,6 +24,41 @@ OBSERVATION_PROPERTY = "ddp_case"
 REPRODUCED, NOT_REPRODUCED = "reproduced", "did not reproduce"
 
 Errors = type[BaseException] | tuple[type[BaseException], ...]
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """The error by which a bug shows. pytest has its own such matcher only from 8.4 on."""
+
+    expected: Errors
+    match: str | re.Pattern[str]
+    check: Callable[[Any], bool] | None
+
+    def __post_init__(self) -> None:
+        for kind in self._kinds:
+            if not (isinstance(kind, type) and issubclass(kind, BaseException)):
+                raise TypeError(f"reproduces takes an exception class or a tuple, got {kind!r}")
+        try:
+            re.compile(self.match)
+        except re.error as error:
+            raise ValueError(
+                f"match must be a regular expression, got {self.match!r} ({error}); use re.escape"
+            ) from None
+
+    def __str__(self) -> str:
+        names = " or ".join(kind.__name__ for kind in self._kinds)
+        return f"{names} with {getattr(self.match, 'pattern', self.match)!r}"
+
+    def matches(self, error: BaseException) -> bool:
+        """Judge the error as `pytest.raises` would, which also searches its notes."""
+        text = "\n".join([text_of(error), *getattr(error, "__notes__", ())])
+        if not (isinstance(error, self._kinds) and re.search(self.match, text)):
+            return False
+        return self.check is None or bool(self.check(error))
+
+    @property
+    def _kinds(self) -> tuple[type[BaseException], ...]:
+        return self.expected if isinstance(self.expected, tuple) else (self.expected,)
 
 
 class RegressionCase:
@@ -63,7 +100,7 @@ class RegressionCase:
                 f"match must tell the bug from other errors, got {match!r}; give a part of the "
                 "error's message"
             )
-        return Replay(*self._current_case(), pytest.RaisesExc(expected, match=match, check=check))
+        return Replay(*self._current_case(), Symptom(expected, match, check))
 
     def _current_case(self) -> tuple[pytest.Item, Declaration, Version]:
         """Return the running test, its case and the installed version of the case's package.
@@ -92,7 +129,7 @@ class Replay:
         item: pytest.Item,
         case: Declaration,
         version: Version,
-        symptom: "pytest.RaisesExc[BaseException]",
+        symptom: Symptom,
     ) -> None:
         self._item, self._case, self._version, self._symptom = item, case, version, symptom
         self.error: Any = None
@@ -124,5 +161,5 @@ class Replay:
             pytest.fail(
                 f"the bug did not reproduce on {release}, which is declared affected "
                 f"({case.affected}): the block raised nothing, and should match "
-                f"{self._symptom!r}; correct the test, or the marker's affected="
+                f"{self._symptom}; correct the test, or the marker's affected="
             )

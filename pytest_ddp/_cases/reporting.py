@@ -31,7 +31,9 @@ class CaseReporter:
         self._rows.extend(table.rows_of(report))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None]:
+    def pytest_terminal_summary(
+        self, terminalreporter: "pytest.TerminalReporter"
+    ) -> Generator[None]:
         """Print the table after all other summaries. An inner pytest leaves it to the outer."""
         yield
         if self._rows and not terminalreporter.config.getoption("ddp_release_job"):

@@ -7,6 +7,8 @@ from types import CodeType, FrameType
 _RAISES = ("RERAISE", "RAISE_VARARGS")
 #: The context managers that are known to end an exception.
 _SUPPRESSING = frozenset(("raises", "suppress", "assertRaises", "assertRaisesRegex"))
+_OPENS_BLOCK = ("SETUP_FINALLY", "SETUP_WITH", "SETUP_ASYNC_WITH")
+_CLOSES_BLOCK = ("POP_BLOCK", "POP_EXCEPT", "END_ASYNC_FOR")
 _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
 
 
@@ -16,8 +18,6 @@ def may_swallow(frame: FrameType, *, in_handler: bool) -> bool:
     With `in_handler` the frame is handling the exception now. Otherwise the exception is about to
     reach it from the function that it is calling. A `with` block is taken to suppress nothing,
     unless the function uses one of `_SUPPRESSING`.
-
-    Python 3.10 has no table of handlers, so there only the block that is running is seen.
     """
     return _may_swallow(frame.f_code, frame.f_lasti, in_handler)
 
@@ -27,9 +27,12 @@ def _may_swallow(code: CodeType, offset: int, in_handler: bool) -> bool:
     bytecode = dis.Bytecode(code)
     steps = list(bytecode)
     index_at = {step.offset: index for index, step in enumerate(steps)}
-    handlers = getattr(bytecode, "exception_entries", ())
+    handlers = getattr(bytecode, "exception_entries", None)
+    blocks = _open_blocks(steps, index_at) if handlers is None else {}
 
     def on_raising(index: int) -> list[int]:
+        if handlers is None:
+            return [target for target in blocks.get(index, ()) if target is not None][-1:]
         at = steps[index].offset
         return [index_at[entry.target] for entry in handlers if entry.start <= at < entry.end]
 
@@ -52,6 +55,30 @@ def _may_swallow(code: CodeType, offset: int, in_handler: bool) -> bool:
         else:
             pending += _successors(steps[index], index, index_at)
     return False
+
+
+def _open_blocks(
+    steps: list[dis.Instruction], index_at: dict[int, int]
+) -> dict[int, tuple[int | None, ...]]:
+    """Return the stack of blocks at each step, for Python 3.10, which has no table of handlers.
+
+    A block is the index of its handler, or None while that handler runs.
+    """
+    blocks: dict[int, tuple[int | None, ...]] = {}
+    pending: list[tuple[int, tuple[int | None, ...]]] = [(0, ())]
+    while pending:
+        index, stack = pending.pop()
+        if index in blocks or index >= len(steps):
+            continue
+        blocks[index], step = stack, steps[index]
+        if step.opname in _OPENS_BLOCK:
+            pending.append((index_at[step.argval], (*stack, None)))
+            stack = *stack, index_at[step.argval]
+        elif step.opname in _CLOSES_BLOCK:
+            stack = stack[:-1]
+        if step.opname not in _RAISES:
+            pending += [(following, stack) for following in _successors(step, index, index_at)]
+    return blocks
 
 
 def _raises_next(steps: list[dis.Instruction], index: int) -> bool:

@@ -313,6 +313,8 @@ def run_plain_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool:
 
 def raise_late_errors(config: pytest.Config) -> None:
     """Collect garbage, then warn of unraisable errors and those in threads, as filters say."""
+    if not hasattr(unraisableexception, "collect_unraisable"):
+        return  # Before 8.4, pytest reports only those that come during a test's phases.
     with catch_warnings_for_item(config=config, ihook=config.hook, when="runtest", item=None):
         gc.collect()
         if config.pluginmanager.has_plugin("unraisableexception"):

@@ -17,6 +17,8 @@ from pytest_ddp._observe.waits import Waits
 _INTERVAL = 0.1
 #: Gloo's socket thread wakes every 10 ms even if there is nothing to do (`tcp::Loop::run`).
 _ALWAYS_AWAKE = "gloo_tcp_loop"
+#: In torch 2.6 that thread has no name of its own, and is known by the arguments of its poll.
+_ITS_POLL = 64, 10
 
 
 class _Look(NamedTuple):
@@ -42,6 +44,7 @@ class Sampler:
         self._has_others = False
         self._looks: dict[int, _Look] = {}
         self._schedules: dict[int, scheduler.Schedule | None] = {}
+        self._socket_threads: set[int] = set()
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="pytest-ddp sampler", daemon=True).start()
@@ -98,11 +101,16 @@ class Sampler:
         """Ask the kernel about each thread whose running could mean progress."""
         ignored = {get_native_id(), *stdlib.harmless_thread_ids()} - {self._threads.main_native_id}
         found = {one: scheduler.read_schedule(one) for one in scheduler.list_threads()}
-        return {
-            native_id: schedule
-            for native_id, schedule in found.items()
-            if native_id not in ignored and (schedule is None or schedule.name != _ALWAYS_AWAKE)
-        }
+        self._socket_threads = {one for one in found if self._is_socket_thread(one, found[one])}
+        return {one: found[one] for one in found.keys() - ignored - self._socket_threads}
+
+    def _is_socket_thread(self, native_id: int, schedule: scheduler.Schedule | None) -> bool:
+        if schedule is None:
+            return False
+        if schedule.name == _ALWAYS_AWAKE or native_id in self._socket_threads:
+            return True
+        has_woken = schedule != self._schedules.get(native_id)
+        return has_woken and schedule.sleeping and scheduler.read_poll(native_id) == _ITS_POLL
 
     def _judge(
         self, thread: ThreadNotes, frame: FrameType, *, unmoved: bool, sleeps: bool

@@ -16,6 +16,8 @@ _STATUS = re.compile(
     rb"Name:\t([^\n]*)\n.*?State:\t(\w).*\nvoluntary_ctxt_switches:\t(\d+)", re.DOTALL
 )
 _FUTEX_SYSCALL = {"x86_64": b"202", "aarch64": b"98", "ppc64le": b"221"}.get(platform.machine())
+#: The calls through which glibc's `epoll_wait` enters the kernel.
+_EPOLL_SYSCALL = {"x86_64": b"232", "aarch64": b"22", "ppc64le": b"238"}.get(platform.machine())
 _FUTEX_WAIT_BITSET, _FUTEX_PRIVATE, _FUTEX_REALTIME = 9, 128, 256
 _TIMESPEC = struct.Struct("qq")
 
@@ -72,6 +74,14 @@ def read_lock_wait(thread: int) -> LockWait | None:
         clock = time.CLOCK_REALTIME if operation & _FUTEX_REALTIME else time.CLOCK_MONOTONIC
         timeout -= time.clock_gettime(clock)
     return LockWait(timeout)
+
+
+def read_poll(thread: int) -> tuple[int, int] | None:
+    """If the thread is in `epoll_wait`, return the most events it takes and its timeout in ms."""
+    fields = _read(f"/proc/self/task/{thread}/syscall").split()
+    if len(fields) < 5 or fields[0] != _EPOLL_SYSCALL:
+        return None
+    return int(fields[3], 16), int(fields[4], 16)
 
 
 def _read(path: str, size: int = 8192, offset: int = 0) -> bytes:

@@ -45,7 +45,7 @@ class Isolation(HooksOnly):
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(
-        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+        self, fixturedef: "pytest.FixtureDef[Any]", request: pytest.FixtureRequest
     ) -> Generator[None, object, object]:
         """Let a wider fixture keep what it changes, and own the calls and threads it starts."""
         __tracebackhide__ = True
@@ -63,5 +63,5 @@ class Isolation(HooksOnly):
             if self._baseline and before:
                 self._baseline.absorb(before, Snapshot.take())
 
-    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+    def pytest_fixture_post_finalizer(self, fixturedef: "pytest.FixtureDef[Any]") -> None:
         self.generators.unpin(fixturedef)

@@ -37,6 +37,8 @@ def faults(new_project):
 def test_the_fault_is_found_and_told_truly(faults, name):
     results = [faults[key] for key in faults.results if re.sub(r".*::|\[.*", "", key) == name]
     assert results, faults.output
+    if all(result.needs_newer_torch for result in results):
+        pytest.skip("the scenario needs a newer torch")
     says, never = phrases(FAULTS[name], "Says"), phrases(FAULTS[name], "Never")
     for result in results:
         assert result.outcome in ("failed", "teardown error")

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 CASES = """
     import pytest
@@ -61,6 +62,15 @@ def test_a_bad_declaration_is_a_usage_error(project, arguments, message):
 
 
 @pytest.mark.slow
+def test_the_batch_norm_case_reproduces_until_torchs_fix(project):
+    run = project.run("--pyargs", "pytest_ddp.regressions.test_batch_norm_two_forwards")
+    run.expect_all_passed()
+    seen = "reproduced" if torch.__version__ < "2.13" else "did not reproduce"
+    assert run["test_one_backward_follows_two_forwards"].properties == [["ddp_case", seen]]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch has no fix to turn off")
 def test_the_batch_norm_case_fails_without_torchs_fix(project):
     project.write(
         "conftest.py",

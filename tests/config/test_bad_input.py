@@ -71,7 +71,10 @@ def test_the_limit_can_be_raised(project):
 @pytest.mark.parametrize(
     "table",
     [
-        "[tool.pytest]\nddp_world_size = [1, 3]\nddp_timeout = 30\nddp_fresh = true",
+        pytest.param(
+            "[tool.pytest]\nddp_world_size = [1, 3]\nddp_timeout = 30\nddp_fresh = true",
+            marks=pytest.mark.skipif(pytest.version_tuple < (9,), reason="new in pytest 9"),
+        ),
         "[tool.pytest.ini_options]\nddp_world_size = [1, 3]",
         '[tool.pytest.ini_options]\nddp_world_size = "1, 3"',
     ],

@@ -77,11 +77,11 @@ def test_a_suite_that_needs_ranks_is_told_of_the_bad_variable(project):
     ("file", "option"),
     [("conftest", "--ddp-backend"), ("conftest", "--ddp_backend"), ("earlier", "--ddp-backend")],
 )
-def test_a_clash_of_options_names_the_way_out(project, file, option):
-    project.write("pytest.ini", "[pytest]\npythonpath = .")
+def test_a_clash_of_options_names_the_way_out(project, monkeypatch, file, option):
     project.write(f"{file}.py", f"def pytest_addoption(parser): parser.addoption('{option}')")
     project.write("test_it.py", "def test_it(): pass")
     plugins = [] if file == "conftest" else ["-p", file]
+    monkeypatch.syspath_prepend(project.path)  # The run inherits the path.
     run = project.run(*plugins)
     assert (run.code, "`-p no:ddp`" in run.output) == (4, True), run.output
     project.run(*plugins, "-p", "no:ddp").expect_all_passed()

@@ -21,6 +21,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 ALIAS_FROM_BEFORE_THE_FORK = dist.Work.wait
+sets_timeout = pytest.mark.skipif(
+    not hasattr(dist.ProcessGroup, "set_timeout"), reason="set_timeout needs a newer torch"
+)
 
 
 def own_group():
@@ -85,6 +88,7 @@ def test_cycle_beside_a_thread_that_might_end_it(ddp):
     started().wait()
 
 
+@sets_timeout
 def test_cycle_that_ends_by_a_timeout_of_its_own(ddp):
     """Says: deadlock; raised in; Timed out waiting"""
     group = own_group()

@@ -70,11 +70,15 @@ def test_rooted_and_uneven(ddp):
     dist.gather(own, parts if ddp.rank == 2 else None, 2)
     dist.scatter(own, parts if ddp.rank == 1 else None, 1)
     dist.reduce(own, 0)
-    dist.reduce_scatter(own, parts)
     dist.all_gather_into_tensor(torch.ones(6), own)
     dist.reduce_scatter_tensor(own, torch.ones(6))
     dist.all_to_all_single(torch.ones(3 * ddp.rank, 2), torch.ones(3, 2), [ddp.rank] * 3, [0, 1, 2])
     dist.monitored_barrier()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="Gloo's reduce_scatter needs a newer torch")
+def test_reduce_scatter_of_a_list():
+    dist.reduce_scatter(torch.ones(2), [torch.ones(2) for _ in range(3)])
 
 
 def test_any_source(ddp):

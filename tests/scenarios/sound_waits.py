@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import inspect
 import multiprocessing
 import os
 import queue
@@ -23,6 +24,13 @@ from torch.nn.parallel import DistributedDataParallel
 #: Longer than it takes to diagnose a deadlock.
 PAUSE = 0.8
 SHORT = timedelta(seconds=PAUSE)
+sets_timeout = pytest.mark.skipif(
+    not hasattr(dist.ProcessGroup, "set_timeout"), reason="set_timeout needs a newer torch"
+)
+limits_barrier = pytest.mark.skipif(
+    "timeout" not in inspect.signature(dist.barrier).parameters,
+    reason="a barrier's timeout needs a newer torch",
+)
 
 
 def sleeps():
@@ -175,12 +183,22 @@ def later_wait(group):
     ("timeout", "call"),
     [
         (None, lambda group: dist.monitored_barrier(group, SHORT)),
-        (None, lambda group: dist.barrier(group, timeout=SHORT)),
+        pytest.param(None, lambda group: dist.barrier(group, timeout=SHORT), marks=limits_barrier),
         (None, lambda group: dist.irecv(torch.ones(1), 1, group).wait(SHORT)),
         (None, later_wait),
-        (SHORT, lambda group: dist.all_reduce(torch.ones(1), group=group)),
-        (SHORT, lambda group: dist.barrier(group, async_op=True).get_future().wait()),
-        (SHORT, lambda group: functional.all_reduce(torch.ones(1), "sum", group).wait()),
+        pytest.param(
+            SHORT, lambda group: dist.all_reduce(torch.ones(1), group=group), marks=sets_timeout
+        ),
+        pytest.param(
+            SHORT,
+            lambda group: dist.barrier(group, async_op=True).get_future().wait(),
+            marks=sets_timeout,
+        ),
+        pytest.param(
+            SHORT,
+            lambda group: functional.all_reduce(torch.ones(1), "sum", group).wait(),
+            marks=sets_timeout,
+        ),
     ],
     ids=["monitored", "barrier", "irecv", "later", "group", "future", "functional"],
 )
@@ -202,6 +220,7 @@ def test_expected_timeout_with_another_call_open(ddp):
     dist.barrier()
 
 
+@sets_timeout
 def test_expected_timeout_that_a_callback_sees(ddp):
     group, done = dist.new_group(), threading.Event()
     if ddp.rank == 0:
@@ -219,6 +238,7 @@ def test_expected_timeout_of_a_recv(ddp):
     dist.barrier()
 
 
+@sets_timeout
 def test_expected_timeout_in_a_backward_pass(ddp):
     model = DistributedDataParallel(nn.Linear(1, 1), process_group=dist.new_group())
     if ddp.rank == 0:
@@ -228,6 +248,7 @@ def test_expected_timeout_in_a_backward_pass(ddp):
     dist.barrier()
 
 
+@limits_barrier
 def test_calls_on_a_group_that_has_timed_out(ddp):
     group = dist.new_group()
     if ddp.rank == 0:
