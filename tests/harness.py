@@ -74,6 +74,16 @@ class Run:
         assert {result.outcome for result in ran} == {"passed"}, self.output
 
 
+#: In torch 2.6 FSDP2 asks Gloo for an average, which that refuses, or takes for a sum.
+needs_gloo_average = pytest.mark.skipif(torch.__version__ < "2.8", reason="needs a newer torch")
+
+
+def with_fsdp_marked(names):
+    """Give `needs_gloo_average` to those of a test's parameters that name a use of FSDP2."""
+    uses = ("fsdp2", "hsdp", "2-d")
+    return [pytest.param(one, marks=[needs_gloo_average] * one.startswith(uses)) for one in names]
+
+
 #: Lets a test see the warning that `--ddp-strict` would fail it for.
 expects_unchecked = pytest.mark.filterwarnings("default::pytest_ddp.checks.UncheckedWarning")
 
@@ -151,7 +161,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("thorough"):
+    if not config.getoption("thorough", False):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("thorough")])
         items[:] = [item for item in items if not item.get_closest_marker("thorough")]
 

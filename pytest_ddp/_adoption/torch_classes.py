@@ -8,6 +8,7 @@ import functools
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import MethodType
 from typing import Any
 from unittest import SkipTest, mock
 
@@ -38,7 +39,7 @@ def _in_half_moved_class(item: pytest.Function, rank: int, size: int) -> Iterato
     original = item.obj
 
     @functools.wraps(original)
-    def body() -> None:
+    def body(case: Any) -> None:
         __tracebackhide__ = True
         try:
             original()
@@ -50,7 +51,7 @@ def _in_half_moved_class(item: pytest.Function, rank: int, size: int) -> Iterato
     folder = item.stash[SHARED_TMP]
     if folder is not None:
         folder.mkdir(mode=0o700, exist_ok=True)
-    item.obj = body
+    item.obj = MethodType(body, item.instance)  # Before 8.2, pytest finds the instance there.
     try:
         with harness_classes.as_one_rank(
             item.cls, rank, size, str(folder / "store") if folder else ""
@@ -67,15 +68,14 @@ def _driving(item: pytest.Function, group: GroupHandle) -> Iterator[None]:
     is_sized = any("world_size" in marker.kwargs for marker in item.iter_markers("ddp"))
 
     @functools.wraps(item.obj)  # unittest reads its skips and expected failures from the function.
-    def body() -> None:
+    def body(case: Any) -> None:
         __tracebackhide__ = True
-        case: Any = item.instance
         size = int(case.world_size)
         with tempfile.TemporaryDirectory() as folder:
             file_name = getattr(case, "file_name", None) or os.path.join(folder, "store")
             _run_on_ranks(case, name, group.using(world_size=size), file_name)
 
-    original, item.obj = item.obj, body
+    original, item.obj = item.obj, MethodType(body, item.instance)
     with ExitStack() as stack:
         stack.callback(setattr, item, "obj", original)
         stack.enter_context(harness_classes.starting_no_processes(cls))

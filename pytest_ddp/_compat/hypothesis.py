@@ -183,7 +183,7 @@ class Invocation:
             if data.frozen and isinstance(error, Exception):
                 return False
             self._trim_traceback(error)
-            raise
+            raise error  # In Python 3.10 a bare `raise` brings the whole traceback back.
         if result is not None:
             pytest.fail(f"a test under @given must return None, got {result!r}", pytrace=False)
         return not data.frozen

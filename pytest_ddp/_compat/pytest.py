@@ -30,6 +30,17 @@ class _SuffixedTestCase(TestCaseFunction):
     def _getinstance(self) -> Any:
         return self.parent.obj(self.originalname)  # type: ignore[union-attr]
 
+    def setup(self) -> None:
+        """Before 8.2, pytest makes the instance here, from the item's name."""
+        if hasattr(TestCaseFunction, "_getinstance"):
+            super().setup()
+            return
+        name, self.name = self.name, self.originalname
+        try:
+            super().setup()
+        finally:
+            self.name = name
+
 
 def with_id_suffix(item: pytest.Function, suffix: str) -> pytest.Function:
     """Make a second item for the same test. Unlike parametrize, it works for unittest classes."""

@@ -6,8 +6,12 @@ import threading
 from concurrent.futures import thread as thread_pool
 from types import FrameType
 
-#: Modules whose threads do no work for a test: pytest's plugins, debuggers and progress bars.
-_HARMLESS_MODULES = ("pytest_", "_pytest", "xdist", "execnet", "pydevd", "debugpy", "tqdm")
+#: Modules whose threads do no work for a test: pytest's plugins, debuggers, progress bars and
+#: the compiler's pool.
+_HARMLESS_MODULES = (
+    "pytest_", "_pytest", "xdist", "execnet", "pydevd", "debugpy", "tqdm",
+    "torch._inductor.compile_worker",
+)  # fmt: skip
 
 
 def python_thread(ident: int) -> threading.Thread | None:

@@ -8,6 +8,7 @@ asleep. The files read here are described in proc(5), and the lock operations in
 import platform
 import re
 import struct
+from threading import get_native_id
 from typing import NamedTuple
 
 from pytest_ddp._common.unpatched import os, time
@@ -52,6 +53,15 @@ def read_schedule(thread: int) -> Schedule | None:
     if found is None:
         return None
     return Schedule(found[1].decode(errors="replace"), found[2] == b"S", int(found[3]))
+
+
+def let_other_threads_finish() -> None:
+    """Sleep, for a second at most, until all other threads are seen asleep twice in a row."""
+    deadline, calm_looks = time.monotonic() + 1, 0
+    while calm_looks < 2 and time.monotonic() < deadline:
+        time.sleep(0.006)  # Longer than a thread that queues for the GIL sleeps.
+        others = (read_schedule(one) for one in list_threads() if one != get_native_id())
+        calm_looks = calm_looks + 1 if all(one is None or one.sleeping for one in others) else 0
 
 
 def read_lock_wait(thread: int) -> LockWait | None:

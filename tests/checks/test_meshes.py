@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from harness import needs_gloo_average, with_fsdp_marked
 from torch import nn
 from torch.distributed import _functional_collectives as functional
 from torch.distributed import all_reduce
@@ -103,7 +104,7 @@ def square_mesh():
 
 
 @pytest.mark.ddp(world_size=4)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", with_fsdp_marked(LAYOUTS))
 def test_the_batch_is_split_between_data_parallel_ranks_only(layout):
     (wrap, parts), mesh, seen = LAYOUTS[layout], square_mesh(), set()
 
@@ -121,6 +122,7 @@ def test_the_batch_is_split_between_data_parallel_ranks_only(layout):
 
 
 @pytest.mark.ddp(world_size=4)
+@needs_gloo_average
 def test_a_wrapper_that_leaves_ranks_out_needs_data_group():
     mesh = square_mesh()
     for wrap in (

@@ -12,7 +12,7 @@ import numpy
 import pytest
 import torch
 import torch.distributed as dist
-from harness import expects_unchecked
+from harness import expects_unchecked, needs_gloo_average
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import init_device_mesh
@@ -102,6 +102,7 @@ def test_only_digests_travel_while_all_is_equal(monkeypatch):
 
 
 @pytest.mark.ddp(world_size=4)
+@needs_gloo_average
 def test_shards_are_compared_with_their_replicas(ddp):
     torch.manual_seed(0)
     model = fully_shard(mlp(), mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("r", "s")))
@@ -385,7 +386,11 @@ def unseeded_hybrid_shards():
         (wrapper_dropped, "no DDP wrapper that still exists"),
         (hook_that_reduces_nothing, "communication hook noop_hook"),
         (lambda: by_hand(reduced=3), r"parameter 2\.bias differs"),
-        (unseeded_hybrid_shards, "before optimizer step 1.*broadcasts nothing"),
+        pytest.param(
+            unseeded_hybrid_shards,
+            "before optimizer step 1.*broadcasts nothing",
+            marks=needs_gloo_average,
+        ),
     ],
 )
 def test_diverged_replicas_fail(ddp_group, training, message):

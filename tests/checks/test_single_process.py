@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from harness import expects_unchecked
+from harness import expects_unchecked, with_fsdp_marked
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
@@ -131,13 +131,13 @@ UNFAIR = {
 }
 
 
-@pytest.mark.parametrize("name", SOUND)
+@pytest.mark.parametrize("name", with_fsdp_marked(SOUND))
 def test_sound(name):
     make_model, loss, wrap = SOUND[name]
     assert_matches_single_process(make_model, loss, make_batch(), wrap=wrap)
 
 
-@pytest.mark.parametrize("name", BROKEN)
+@pytest.mark.parametrize("name", with_fsdp_marked(BROKEN))
 def test_broken(name):
     make_model, loss, wrap, cause = BROKEN[name]
     with pytest.raises(AssertionError, match=cause):
@@ -177,7 +177,7 @@ JUST_PAST = {"autocast": 1.07, "bf16": 1.07, "fsdp2 bf16": 1.07, "compressed": 1
 
 
 @pytest.mark.ddp(world_size=2)
-@pytest.mark.parametrize("name", SOUND)
+@pytest.mark.parametrize("name", with_fsdp_marked(SOUND))
 def test_each_sound_case_fails_just_past_its_tolerance(name):
     make_model, loss, wrap = SOUND[name]
     wrong = scaled(loss, JUST_PAST.get(name, 1.0004))

@@ -109,9 +109,9 @@ def test_a_temporary_folder_that_cannot_be_made(project):
     assert "pass --basetemp with a folder that you may write to" in run.output
 
 
-def test_all_but_the_wandb_features_work_without_wandb(project):
+def test_all_but_the_wandb_features_work_without_wandb(project, monkeypatch):
     project.write("absent.py", "import sys\nsys.modules.update(wandb=None, graphql=None)")
-    project.write("pytest.ini", "[pytest]\npythonpath = .")
+    monkeypatch.syspath_prepend(project.path)
     project.write(
         "test_it.py",
         """

@@ -1,5 +1,7 @@
 """Choosing between fork and its fallbacks, and failing to start."""
 
+import ctypes
+
 import pytest
 
 pytestmark = pytest.mark.slow
@@ -28,7 +30,9 @@ def test_heavy_tensor_work_at_import_does_not_hang_the_fork(project):
     project.write("test_it.py", CHECK)
     run = project.run("--ddp-timeout=60")
     run.expect_all_passed()
-    assert "ranks forked" in run.output
+    # The OpenMP of older releases of torch cannot stop its threads, and a trial fork shows that.
+    can_stop = hasattr(ctypes.CDLL(None), "omp_pause_resource_all")
+    assert ("ranks forked" if can_stop else "ranks collect again") in run.output
 
 
 def test_threads_started_at_import_work_in_ranks(project):

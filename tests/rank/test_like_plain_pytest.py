@@ -196,8 +196,9 @@ def test_what_goes_wrong_after_a_test_fails_the_run(project, workers):
     project.write("test_it.py", f"import atexit, gc, time\n{HEADER}{source}")
     run = project.run("-Werror::pytest.PytestWarning", f"-n{workers}")
     assert run.code == 1
-    assert "9 passed, 4 errors" in run.output
-    for number, (_, message) in enumerate(LATE.values()):
+    reported = 4 if pytest.version_tuple >= (8, 4) else 2  # Plain pytest then misses the others.
+    assert f"9 passed, {reported} errors" in run.output
+    for number, (_, message) in enumerate(list(LATE.values())[:reported]):
         assert message in (run.output if workers else run[f"test_{number}"].text)
 
 

@@ -11,6 +11,7 @@ import hashlib
 import importlib
 import inspect
 import json
+import os
 import re
 import subprocess
 import sys
@@ -100,10 +101,13 @@ def _public_members(cls):
 
 
 def _ask_pytest(flag):
-    plugins = ["--disable-plugin-autoload", "-p", "pytest_ddp.plugin"]
+    plugins, environ = (
+        ["-p", "pytest_ddp.plugin"],
+        os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+    )
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "pytest", *plugins, "--color=no", "-v", flag]
-        return subprocess.check_output(command, cwd=folder, text=True, timeout=120)
+        return subprocess.check_output(command, cwd=folder, env=environ, text=True, timeout=120)
 
 
 def _first_test(code):

@@ -208,11 +208,13 @@ def test_one_unit_of_different_fsdp_models(ddp):
 def test_gradients_of_different_parameters(ddp):
     """Says: ranks reduce the gradients of different parameters; [audio.weight, audio.bias] on"""
 
-    class Unit(nn.ModuleDict):
+    class Unit(nn.Module):
         def forward(self, name):
-            return self[name](torch.ones(4))
+            return getattr(self, name)(torch.ones(4))
 
-    model = fully_shard(Unit({"vision": nn.Linear(4, 4), "audio": nn.Linear(4, 4)}))
+    model = Unit()
+    model.vision, model.audio = nn.Linear(4, 4), nn.Linear(4, 4)
+    fully_shard(model)
     model("vision" if ddp.rank else "audio").sum().backward()
 
 

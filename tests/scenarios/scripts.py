@@ -102,7 +102,9 @@ SURROUNDINGS = """
     last = Last()
     atexit.register(lambda: print("at exit", sys.modules["__main__"].last is last))
     threading.Timer(0.2, print, ["thread"]).start()
-    print(json.dumps([__name__, __file__, __package__, sys.argv, sys.path, os.getcwd()]))
+    # torch 2.6 adds a temporary folder, as it loads what a warm process has loaded already.
+    path = [one for one in sys.path if not os.path.basename(one).startswith("tmp")]
+    print(json.dumps([__name__, __file__, __package__, sys.argv, path, os.getcwd()]))
     print(os.environ["FLAG"], "pytest" in sys.modules, __main__.last is last)
     raise KeyError("planted")
 """
@@ -145,7 +147,7 @@ def test_a_module_beside_the_script_hides_one_of_the_plugins(ddp_group, script, 
 
 
 def test_a_variable_that_torch_reads_as_it_loads(ddp_group, script):
-    path = script("print(torch._dynamo.config.disable)", "import torch._dynamo\n")
+    path = script("print(bool(torch._dynamo.config.disable))", "import torch._dynamo\n")
     alone = ddp_group.using(world_size=1)
     assert alone.run_script(path)[0].stdout == "False\n"
     assert alone.run_script(path, environ={"TORCH_COMPILE_DISABLE": 1})[0].stdout == "True\n"

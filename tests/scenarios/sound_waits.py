@@ -308,7 +308,7 @@ def test_models_are_known_although_ranks_wrap_them_differently(ddp):
         fully_shard(nn.Linear(2, 2))
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     for layer in list(model)[:: -1 if ddp.rank else 1]:
-        fully_shard(layer)
+        fully_shard(layer, reshard_after_forward=False)  # torch 2.6 cannot, on the CPU.
     fully_shard(model)(torch.ones(2)).sum().backward()
 
 

@@ -96,6 +96,22 @@ def around_group_creation(context: Callable[[NewGroup], AbstractContextManager[o
     c10d._new_process_group_helper = helper
 
 
+def before_each_destruction(wait: Callable[[], None]) -> None:
+    """In torch 2.6, call `wait` before any group is destroyed. Later releases do not need it.
+
+    There, Gloo's destructor holds the GIL while it joins its threads. One of those needs the GIL if
+    it has yet to let go of the last call's tensors, once Python has seen them.
+    """
+    original = getattr(c10d, "_shutdown_backend", None)
+    if original is not None and not hasattr(dist.ProcessGroup, "shutdown"):
+
+        def shut_down(group: dist.ProcessGroup) -> None:
+            wait()
+            original(group)
+
+        vars(c10d)["_shutdown_backend"] = shut_down
+
+
 def serve_rendezvous(port: int, make_store: Callable[[], dist.Store]) -> None:
     """Answer `env://` and `tcp://` rendezvous at `port` with a store of ours.
 
