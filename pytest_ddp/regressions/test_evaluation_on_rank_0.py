@@ -13,7 +13,7 @@ from pytest_ddp import GroupHandle, RankError, RegressionCase
 from pytest_ddp.regressions.training import own_device
 
 pytestmark = pytest.mark.ddp_case(
-    report="https://github.com/pytorch/pytorch/issues/54059", package="torch", affected=">=2.13"
+    report="https://github.com/pytorch/pytorch/issues/54059", package="torch", affected=">=2.6"
 )
 
 

@@ -15,7 +15,7 @@ from pytest_ddp.strategies import RankEnvironment
 pytestmark = [
     pytest.mark.ddp(env=RankEnvironment("torchrun", [2, 2])),
     pytest.mark.ddp_case(
-        report="https://github.com/NVIDIA/apex/issues/886", package="torch", affected=">=2.13"
+        report="https://github.com/NVIDIA/apex/issues/886", package="torch", affected=">=2.6"
     ),
 ]
 

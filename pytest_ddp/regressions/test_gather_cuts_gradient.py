@@ -17,7 +17,7 @@ pytestmark = [
     pytest.mark.ddp_case(
         report="https://github.com/huggingface/accelerate/issues/1154",
         package="torch",
-        affected=">=2.13",
+        affected=">=2.6",
     ),
 ]
 

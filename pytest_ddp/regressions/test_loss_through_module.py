@@ -10,7 +10,7 @@ from pytest_ddp.regressions.training import small_model, train_step
 pytestmark = [
     pytest.mark.ddp(check_sync=True),
     pytest.mark.ddp_case(
-        report="https://github.com/k2-fsa/icefall/issues/226", package="torch", affected=">=2.13"
+        report="https://github.com/k2-fsa/icefall/issues/226", package="torch", affected=">=2.6"
     ),
 ]
 

@@ -21,7 +21,7 @@ pytestmark = [
     pytest.mark.ddp_case(
         report="https://github.com/KempnerInstitute/KempnerForge/pull/115",
         package="torch",
-        affected=">=2.13",
+        affected=">=2.6",
     ),
 ]
 

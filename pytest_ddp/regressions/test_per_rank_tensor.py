@@ -13,7 +13,7 @@ from pytest_ddp import RankContext, RegressionCase
 from pytest_ddp.checks import assert_resumes
 
 pytestmark = pytest.mark.ddp_case(
-    report="https://github.com/pytorch/pytorch/issues/120356", package="torch", affected=">=2.13"
+    report="https://github.com/pytorch/pytorch/issues/120356", package="torch", affected=">=2.6"
 )
 
 

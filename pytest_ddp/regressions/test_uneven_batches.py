@@ -12,7 +12,7 @@ from pytest_ddp.checks import assert_in_sync
 from pytest_ddp.regressions.training import small_model, train_step
 
 pytestmark = pytest.mark.ddp_case(
-    report="https://github.com/pytorch/pytorch/issues/33148", package="torch", affected=">=2.13"
+    report="https://github.com/pytorch/pytorch/issues/33148", package="torch", affected=">=2.6"
 )
 
 

@@ -16,7 +16,7 @@ from pytest_ddp.strategies import SavedCheckpoint, saved_checkpoints
 pytestmark = pytest.mark.ddp_case(
     report="https://github.com/huggingface/pytorch-image-models/pull/2003",
     package="torch",
-    affected=">=2.13",
+    affected=">=2.6",
 )
 
 PLAIN_LOAD = {"load_wrappers": (), "load_block_wrappers": (), "strict": False}

@@ -102,8 +102,8 @@ SURROUNDINGS = """
     last = Last()
     atexit.register(lambda: print("at exit", sys.modules["__main__"].last is last))
     threading.Timer(0.2, print, ["thread"]).start()
-    # torch 2.6 adds a temporary folder, as it loads what a warm process has loaded already.
-    path = [one for one in sys.path if not os.path.basename(one).startswith("tmp")]
+    # A warm process has loaded what an optimizer would. In torch 2.6 that adds these two folders.
+    path = [one for one in sys.path if not os.path.basename(one).startswith(("tmp", "_vendor"))]
     print(json.dumps([__name__, __file__, __package__, sys.argv, path, os.getcwd()]))
     print(os.environ["FLAG"], "pytest" in sys.modules, __main__.last is last)
     raise KeyError("planted")
