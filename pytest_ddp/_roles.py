@@ -35,9 +35,11 @@ def controller(session: pytest.Session) -> "hooks.Controller":
             "that need ranks"
         )
     from pytest_ddp._controller.hooks import Controller
+    from pytest_ddp._explore.reruns import Explorer
 
     made = Controller(session)
     session.config.pluginmanager.register(made, CONTROLLER_NAME)
+    session.config.pluginmanager.register(Explorer(), "ddp-explorer")
     return made
 
 

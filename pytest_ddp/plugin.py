@@ -5,6 +5,7 @@ import threading
 from collections.abc import Generator
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import pytest
@@ -29,6 +30,7 @@ from pytest_ddp._config.keys import (
     SUMMARY_LINES,
 )
 from pytest_ddp._config.launcher_reads import LauncherReads
+from pytest_ddp._explore import tally
 
 pytest_plugins = ["pytest_ddp.fixtures", "pytest_ddp._cases.hooks"]
 
@@ -194,6 +196,8 @@ def pytest_testnodedown(node: Any) -> None:
 
 
 def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter") -> None:
+    for line in tally.summary_lines(chain.from_iterable(terminalreporter.stats.values())):
+        terminalreporter.write_line(line)  # Also under -q, since it says what a pass means.
     if terminalreporter.verbosity >= 0:
         for line in dict.fromkeys(terminalreporter.config.stash.get(SUMMARY_LINES, [])):
             terminalreporter.write_line(line)

@@ -92,7 +92,7 @@ class Project:
     def __init__(self, path):
         self.path = path
         path.mkdir(exist_ok=True)
-        self.write("pytest.ini", "[pytest]\n")
+        self.write("pytest.ini", "[pytest]\nmarkers = thorough\n")
 
     def write(self, name, text):
         path = self.path / name

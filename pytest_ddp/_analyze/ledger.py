@@ -50,10 +50,11 @@ class Ledger:
         }
 
     def apply(self, rank: int, news: Iterable[events.Event]) -> None:
-        """Take in the next events of one rank."""
+        """Take in the next events of one rank. Those that a `Watch` adds are passed over."""
         record, handlers = self.ranks[rank], self._handlers
         for event in news:
-            handlers[type(event)](rank, record, event)
+            if handler := handlers.get(type(event)):
+                handler(rank, record, event)
 
     def note_death(self, rank: int) -> None:
         """Count the calls that a dead rank was in: Gloo can abort it inside the operator."""

@@ -59,6 +59,11 @@ def loopback_variables(port: int, *, store_is_hosted: bool) -> dict[str, str]:
     }
 
 
+def hash_seed(seeds: str, rank: int) -> dict[str, str]:
+    """Return the variable that gives a rank its "own" hash seed or the "same"; else nothing."""
+    return {"PYTHONHASHSEED": str(1 + rank if seeds == "own" else 1)} if seeds else {}
+
+
 def with_wandb_rank(environ: Mapping[str, str], rank: int) -> dict[str, str]:
     """Give a rank its own wandb service, and the base URL by which `wandb_server` knows it."""
     own = {name: value for name, value in environ.items() if name != "WANDB_SERVICE"}

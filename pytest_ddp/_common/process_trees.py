@@ -1,7 +1,7 @@
 """Ending a process together with everything that it started."""
 
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import psutil
@@ -9,6 +9,8 @@ import psutil
 from pytest_ddp._common.unpatched import os, time
 
 _POLL_INTERVAL = 0.002
+_FREEZE_TIMEOUT = 5.0
+_FROZEN = (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
 _RESOURCE_TRACKER = "from multiprocessing.resource_tracker import"
 
 
@@ -41,6 +43,28 @@ def kill_tree(pid: int, *, spare_helpers: bool = False) -> None:
             with suppress(psutil.Error):
                 if not (spare_helpers and is_cleanup_helper(process.pid)):
                     process.kill()
+
+
+def kill_together(pids: Iterable[int]) -> None:
+    """Kill these processes and their descendants so that none sees another die, and acts on it."""
+    pending = list(pids)
+    frozen: list[psutil.Process] = []
+    deadline = time.monotonic() + _FREEZE_TIMEOUT
+    try:
+        while pending:
+            with suppress(psutil.Error):
+                process = psutil.Process(pending.pop())
+                process.suspend()
+                frozen.append(process)
+                pending += [c.pid for c in process.children() if not is_cleanup_helper(c.pid)]
+        for process in frozen:
+            with suppress(psutil.Error):
+                while process.status() not in _FROZEN and time.monotonic() < deadline:
+                    time.sleep(_POLL_INTERVAL)
+    finally:
+        for process in frozen:
+            with suppress(psutil.Error):
+                process.kill()
 
 
 def kill_process_group(leader: int) -> None:

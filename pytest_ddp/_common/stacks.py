@@ -3,6 +3,8 @@
 import linecache
 import re
 import sysconfig
+import zlib
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from pytest_ddp._common.unpatched import os
@@ -32,6 +34,15 @@ class Frame(NamedTuple):
 def short_place(frame: Frame | None) -> str:
     """Return a frame's file and line as a report shows them, such as `train.py:41`."""
     return f"{os.path.basename(frame.path)}:{frame.line}" if frame else ""
+
+
+def site_id(stack: Iterable[Frame], kind: str) -> str:
+    """Return a short name for doing one kind of thing from one stack, the same in every run.
+
+    Folders are left out, since a test may write its script into a new one each time.
+    """
+    text = " ".join([kind, *map(short_place, stack)])
+    return f"{zlib.crc32(text.encode(errors='replace')):08x}"
 
 
 def is_harness(path: str) -> bool:

@@ -7,9 +7,12 @@ otherwise lose it, since a rank's session never ends.
 import math
 import sys
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import pytest
+
+from pytest_ddp._config.keys import IS_REPEAT
 
 #: Apart by more than the offsets of a test's three phases, which pytest-randomly adds to its seed.
 _SEED_STRIDE = 1_000_003
@@ -74,3 +77,22 @@ def timeout_of(item: pytest.Item) -> tuple[float, bool] | None:
     if settings.timeout is None:
         return None
     return (settings.timeout if settings.timeout > 0 else math.inf), not settings.func_only
+
+
+def restart_timeout(item: pytest.Item, extra_seconds: float) -> None:
+    """Start pytest-timeout's timer for a test again, if one is running."""
+    plugin: Any = item.config.pluginmanager.get_plugin("timeout")
+    if getattr(plugin, "__name__", "") != "pytest_timeout":
+        return
+    settings, hooks = plugin._get_item_settings(item), item.config.pluginmanager.hook
+    # With `func_only` the timer runs only in the test's body, and each run starts its own.
+    if (settings.timeout or 0) > 0 and not (settings.func_only and IS_REPEAT in item.stash):
+        hooks.pytest_timeout_cancel_timer(item=item)
+        longer = settings._replace(timeout=settings.timeout + extra_seconds)
+        hooks.pytest_timeout_set_timer(item=item, settings=longer)
+
+
+def uncaptured(config: pytest.Config) -> AbstractContextManager[None]:
+    """Suspend pytest's capture, so that the terminal can be written to."""
+    capture = config.pluginmanager.getplugin("capturemanager")
+    return capture.global_and_fixture_disabled() if capture else nullcontext()

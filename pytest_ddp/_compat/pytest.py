@@ -4,8 +4,8 @@ import ast
 import gc
 import importlib
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 from warnings import WarningMessage
@@ -19,7 +19,7 @@ from _pytest.unittest import TestCaseFunction
 from _pytest.warnings import catch_warnings_for_item
 
 from pytest_ddp._common.unpatched import os
-from pytest_ddp._protocol.replies import XfailMark
+from pytest_ddp._protocol.replies import Phase, XfailMark
 
 # Items.
 
@@ -101,6 +101,34 @@ def release_item(item: pytest.Item) -> None:
         item.funcargs = None  # type: ignore[attr-defined]
 
 
+def renew_item(item: pytest.Item) -> None:
+    """Make an item that has been torn down as it was before it first ran."""
+    restore_phases(item)
+    release_item(item)
+    prepare_item(item)
+
+
+@contextmanager
+def records_kept(item: pytest.Item) -> Iterator[None]:
+    """Give the item back, after the block, the output and the properties that it has now."""
+    sections, properties = list(item._report_sections), list(item.user_properties)
+    try:
+        yield
+    finally:
+        item._report_sections[:], item.user_properties[:] = sections, properties
+
+
+def run_phase(
+    item: pytest.Item, when: Phase, **arguments: object
+) -> tuple[pytest.CallInfo[None], pytest.TestReport]:
+    """Run one phase through all of its hooks, and return its report without logging it."""
+    hook = getattr(item.ihook, f"pytest_runtest_{when}")
+    call = pytest.CallInfo.from_call(
+        lambda: hook(item=item, **arguments), when, (pytest.exit.Exception, KeyboardInterrupt)
+    )
+    return call, item.ihook.pytest_runtest_makereport(item=item, call=call)
+
+
 def take_sections(item: pytest.Item) -> list[list[str]]:
     """Remove the report sections that the item has gathered, and return their keys and texts."""
     sections = [[key, text] for _, key, text in item._report_sections]
@@ -149,6 +177,12 @@ def serialize_longrepr(report: pytest.TestReport) -> str | dict[str, Any]:
     """Return a report's failure as plain text, or in the form that xdist sends."""
     longrepr = pytest.TestReport._to_json(report)["longrepr"]
     return longrepr if isinstance(longrepr, dict) else str(longrepr or "")
+
+
+def gist(report: pytest.TestReport) -> str:
+    """Return the message by which pytest's short summary names a failure."""
+    crash = getattr(report.longrepr, "reprcrash", None)
+    return str(crash.message) if crash else report.longreprtext
 
 
 def join_longreprs(

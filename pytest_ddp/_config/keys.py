@@ -13,6 +13,7 @@ from pytest_ddp._config.launcher_reads import LauncherReads
 from pytest_ddp._config.settings import Options, Settings
 
 if TYPE_CHECKING:
+    from pytest_ddp._controller.steering import Steering
     from pytest_ddp._rank.context import RankContext
 
 FIXTURES_MODULE = "pytest_ddp.fixtures"
@@ -43,6 +44,10 @@ CURRENT_ITEM = pytest.StashKey[pytest.Item]()
 #: On a test that runs on ranks or drives them.
 SETTINGS = pytest.StashKey[Settings]()
 ON_RANKS = pytest.StashKey[bool]()
+#: What follows, and perhaps forces, the ranks of the run that is being explored.
+STEERING: "pytest.StashKey[Steering]" = pytest.StashKey()
+#: Set while the test is run again, and while the last such setup is one that must do nothing.
+IS_REPEAT, IS_PLACEHOLDER = pytest.StashKey[bool](), pytest.StashKey[bool]()
 #: None if the ranks share no file system.
 SHARED_TMP = pytest.StashKey[Path | None]()
 WANDB_URL = pytest.StashKey[str]()

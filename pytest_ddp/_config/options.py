@@ -22,6 +22,8 @@ _VALUES = {
         "rank|same|off",
         "how each test seeds the ranks' generators (default: rank, each its own)",
     ),
+    "explore-limit": ("N", f"the most orders to try for a test (default: {Options.explore_limit})"),
+    "replay-order": ("CODE", "run each test once, under the order that a report on a race names"),
     "start-method": ("auto|fork|spawn", "auto forks ranks from a warm template where it is safe"),
     "max-world-size": ("N", "the largest world size to accept (default: 64)"),
     "device": ("auto|cpu|cuda", "where ddp.device is; cuda with Gloo gives Gloo CUDA tensors"),
@@ -33,6 +35,7 @@ _VALUES = {
 _FLAGS = {
     "fresh": "give every test processes of its own",
     "check-sync": "fail a test whose DDP replicas differ after an optimizer step",
+    "explore": "run each test that passes again, under other legal orders of its ranks",
     "all": "run every test on ranks, except those with the no_ddp marker",
     "strict": "fail a test in which a check compared nothing, or a feature turned itself off",
     "require-gpus": "fail a test that lacks GPUs, and do not skip it or move it to the CPU",
@@ -141,12 +144,16 @@ def _read(config: pytest.Config, launch: Launch | None) -> Options:
     )
     sizes = settings.world_sizes(*_value(config, "world-size", "2"), limit)
     launched = (launch.size,) if launch and not config.getoption("ddp_world_size") else sizes
+    most_orders = _value(config, "explore-limit", str(Options.explore_limit))
     return Options(
         world_sizes=launched,
         driven_sizes=launched if launch and launch.on_one_node else sizes,
         backends=settings.backends(*_value(config, "backend", "auto")),
         timeout=_seconds(config, "timeout", settings.time_limit),
         seed=settings.one_of(*_value(config, "seed", "rank"), settings.SEED_MODES),
+        explore=_flag(config, "explore"),
+        explore_limit=settings.count(most_orders[0], settings.number(most_orders[1], int)),
+        replay_order=settings.order(*_value(config, "replay-order", "")),
         all_tests=_flag(config, "all"),
         strict=_flag(config, "strict"),
         start_method=settings.one_of(

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from pytest_ddp._common.faults import Fault
+from pytest_ddp._protocol import orders
+from pytest_ddp._protocol.orders import Order
 from pytest_ddp.strategies.launchers.environment import RankEnvironment
 
 BACKENDS = ("auto", "gloo", "nccl")
@@ -16,9 +18,10 @@ LAUNCHER_MODES = ("auto", "env", "none")
 SEED_MODES = ("rank", "same", "off")
 START_METHODS = ("auto", "fork", "spawn")
 DEFAULT_TIMEOUT = 300.0
+DEFAULT_EXPLORE_LIMIT = 50
 MARKER_ARGUMENTS = (
     "world_size", "backend", "device", "timeout", "fresh", "init", "env", "check_sync",
-    "check_collectives", "inject", "seed",
+    "check_collectives", "inject", "seed", "explore", "explore_limit",
 )  # fmt: skip
 _DEVICE_BACKENDS = ("cpu:gloo", "cuda:gloo", "cuda:nccl")
 _OTHER_SPELLINGS = {"gpu": "cuda"}
@@ -47,6 +50,14 @@ class Settings:
     env: RankEnvironment | None = None
     inject: tuple[Fault, ...] = ()
     seed: str = "rank"
+    explore: bool = False
+    explore_limit: int = DEFAULT_EXPLORE_LIMIT
+    #: The run needs new processes. Unlike under `fresh`, a script's may still be forks.
+    new_ranks: bool = False
+    #: If set, the ranks import separately, with their "own" hash seeds or all with the "same".
+    hash_seeds: str = ""
+    #: Added to the time limit, for the stops that are forced on the ranks.
+    extra_seconds: float = 0.0
     #: `check_sync` comes from a marker or from `ddp_group.using`, and not from the option.
     sync_by_marker: bool = False
     #: That marker is on a class or a module, some of whose tests may well train nothing.
@@ -55,8 +66,10 @@ class Settings:
     @property
     def for_processes(self) -> "Settings":
         """These settings, without those that may change from one call on some ranks to the next."""
-        checks = dict.fromkeys(("check_sync", "sync_by_marker", "sync_marker_is_wide"), False)
-        return replace(self, timeout=None, inject=(), **checks)  # type: ignore[arg-type]
+        checks = dict.fromkeys(
+            ("check_sync", "sync_by_marker", "sync_marker_is_wide", "explore"), False
+        )
+        return replace(self, timeout=None, inject=(), explore_limit=0, **checks)  # type: ignore[arg-type]
 
     @property
     def faults_to_send(self) -> list[list[Any]]:
@@ -85,6 +98,10 @@ class Options:
     check_sync: bool = False
     device: str = "auto"
     seed: str = "rank"
+    explore: bool = False
+    explore_limit: int = DEFAULT_EXPLORE_LIMIT
+    #: The one order to force, in place of exploring.
+    replay_order: Order | None = None
     #: Every test runs on ranks, unless it has the `no_ddp` marker.
     all_tests: bool = False
     strict: bool = False
@@ -105,7 +122,7 @@ def variants(
     backends = chosen.pop("backend", options.backends)
     shared = {
         name: getattr(options, name)
-        for name in ("timeout", "fresh", "check_sync", "device", "seed")
+        for name in ("timeout", "fresh", "check_sync", "device", "seed", "explore", "explore_limit")
     }
     return [
         _coherent(Settings(size, backend, **shared | chosen))
@@ -168,6 +185,8 @@ def parse_arguments(arguments: Mapping[str, Any], limit: int) -> dict[str, Any]:
         "env": _environment,
         "inject": _faults,
         "seed": lambda name, value: one_of(name, value, SEED_MODES),
+        "explore": _flag,
+        "explore_limit": count,
     }
     for name in arguments.keys() - parsers.keys():
         raise SettingError(
@@ -208,9 +227,25 @@ def backend(source: str, value: object) -> str:
     return ",".join(parts)
 
 
-def world_size(source: str, value: object, limit: float = math.inf) -> int:
+def count(source: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise SettingError(f"{source} must be a whole number of at least 1, got {value!r}")
+    return value
+
+
+def order(source: str, code: str) -> Order | None:
+    """Read the code of an order, if one is given."""
+    found = orders.parse(code)
+    if code and found is None:
+        raise SettingError(
+            f"{source} must be the code of an order, got {code!r}; copy it from the last line of "
+            "the report on a race"
+        )
+    return found
+
+
+def world_size(source: str, value: object, limit: float = math.inf) -> int:
+    value = count(source, value)
     if value > limit:
         raise SettingError(
             f"{source} is {value}, past the limit of {limit} ranks; if this machine can take "

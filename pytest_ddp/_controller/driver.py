@@ -14,7 +14,7 @@ from pytest_ddp._common.errors import RankError
 from pytest_ddp._common.faults import describe_unfired
 from pytest_ddp._common.unpatched import mocks_lifted, os
 from pytest_ddp._compat import coverage
-from pytest_ddp._config.keys import CURRENT_ITEM, OPTIONS, READS, SETTINGS
+from pytest_ddp._config.keys import CURRENT_ITEM, OPTIONS, READS, SETTINGS, STEERING
 from pytest_ddp._config.settings import DEFAULT_TIMEOUT, SettingError, Settings, override, variants
 from pytest_ddp._controller import reports
 from pytest_ddp._controller.group import RankGroup, StepResult
@@ -23,8 +23,9 @@ from pytest_ddp._controller.limits import Deadline, time_limit
 from pytest_ddp._controller.output import Output
 from pytest_ddp._controller.pool import Pool, StartFailed
 from pytest_ddp._controller.rank_errors import raise_rank_error
-from pytest_ddp._controller.scripts import ScriptJob, ScriptResult, run_script
+from pytest_ddp._controller.scripts import Script, ScriptJob, ScriptResult, run_script
 from pytest_ddp._controller.state import GroupState
+from pytest_ddp._controller.steering import Steering
 from pytest_ddp._process.assignments import local_assignments
 from pytest_ddp._protocol import pickling
 from pytest_ddp._protocol.requests import RunFunction, RunScript, Teardown
@@ -54,27 +55,18 @@ class Driver:
         """Return the current test's settings, with these marker arguments applied."""
         __tracebackhide__ = True
         options = self._config.stash[OPTIONS]
-        own = self._item.stash.get(SETTINGS, None) or variants(options, {}, driven=True)[0]
+        own = self.item.stash.get(SETTINGS, None) or variants(options, {}, driven=True)[0]
         try:
             return override(own, arguments, options.max_world_size)
         except SettingError as error:
             raise pytest.UsageError(f"ddp_group.using: {error}") from None
 
-    def run(self, settings: Settings, call: FunctionCall) -> list[Any]:
+    def run(
+        self, settings: Settings, call: FunctionCall, steering: Steering | None = None
+    ) -> list[Any]:
         """Make the call on every rank, and return the results in rank order."""
         __tracebackhide__ = True
-        surroundings = os.environ.copy(), os.getcwd(), list(sys.path)
-        request = RunFunction(
-            self._item.nodeid,
-            *surroundings,
-            settings.sync_check,
-            settings.faults_to_send,
-            settings.seed,
-            _pickled(call, self._constants),
-        )
-        with mocks_lifted():
-            result = self._step(settings, request)
-        del request
+        result = self.call_function(settings, call, steering)
         for warning in reports.distinct_warnings(result.outcomes):
             if warning.category is cautions.UncheckedWarning:
                 cautions.issue(str(warning.message))
@@ -93,36 +85,29 @@ class Driver:
         del result
         return [pickle.loads(payloads.pop()) for _ in range(len(payloads))]
 
-    @mocks_lifted()
-    def run_script(
-        self,
-        settings: Settings,
-        argv: list[str],
-        environ: Mapping[str, str],
-        cwd: str,
-        *,
-        check: bool,
-    ) -> list[ScriptResult]:
-        """Run a script in a new process for each rank."""
+    def call_function(
+        self, settings: Settings, call: FunctionCall, steering: Steering | None
+    ) -> StepResult:
+        """Make the call on every rank, and return what came of it, whatever that is."""
         __tracebackhide__ = True
-        self._make_room(settings)
-        request = RunScript(
-            self._item.nodeid,
-            argv,
-            settings.world_size,
-            settings.check_collectives,
+        surroundings = os.environ.copy(), os.getcwd(), list(sys.path)
+        request = RunFunction(
+            self.item.nodeid,
+            *surroundings,
             settings.sync_check,
             settings.faults_to_send,
-            self._coverage,
+            settings.seed,
+            _pickled(call, self._constants),
         )
-        may_fork = not settings.fresh and self._config.stash[OPTIONS].start_method != "spawn"
-        seconds = time_limit(self._item, settings).seconds
-        lease = self._pool.lease(self._hosts.require(settings, driven=True).gpus)
-        with closing(lease) if lease else nullcontext():
-            gpus = lease.gpus if lease else ()
-            assignments = local_assignments(settings.world_size, settings.env, gpus)
-            job = ScriptJob(request, assignments, os.environ, environ, cwd, seconds, may_fork)
-            results, step = run_script(self._hosts.sources.scripts, job)
+        with mocks_lifted():
+            return self._step(settings, request, steering or self._steering_of_test(settings))
+
+    def run_script(
+        self, settings: Settings, script: Script, steering: Steering | None = None, *, check: bool
+    ) -> list[ScriptResult]:
+        """Run a script in a new process for each rank, and raise for what its checks find."""
+        __tracebackhide__ = True
+        results, step = self.launch_script(settings, script, steering)
         _require_faults_fired(settings, step)
         origins = {cause.outcome.origin for cause in step.verdict.causes}
         if origins & {"diagnosis", "timeout"} or (check and step.verdict.status != "passed"):
@@ -131,6 +116,44 @@ class Driver:
             for warning in reports.distinct_warnings(step.outcomes):
                 cautions.issue(str(warning.message))
         return results
+
+    @mocks_lifted()
+    def launch_script(
+        self, settings: Settings, script: Script, steering: Steering | None
+    ) -> tuple[list[ScriptResult], StepResult]:
+        """Run a script in a new process for each rank, and return what came of it."""
+        __tracebackhide__ = True
+        steering = steering or self._steering_of_test(settings)
+        # While exploring, only the one run that is meant to has different hash seeds.
+        seeds = settings.hash_seeds or ("same" if steering else "")
+        self._make_room(settings)
+        request = RunScript(
+            self.item.nodeid,
+            script.argv,
+            settings.world_size,
+            settings.check_collectives,
+            settings.sync_check,
+            settings.faults_to_send,
+            self._coverage,
+        )
+        may_fork = not settings.fresh and self._config.stash[OPTIONS].start_method != "spawn"
+        seconds = time_limit(self.item, settings).seconds
+        lease = self._pool.lease(self._hosts.require(settings, driven=True).gpus)
+        with closing(lease) if lease else nullcontext():
+            gpus = lease.gpus if lease else ()
+            assignments = local_assignments(settings.world_size, settings.env, gpus)
+            job = ScriptJob(
+                request,
+                assignments,
+                os.environ,
+                script.environ,
+                script.cwd,
+                seconds,
+                may_fork,
+                steering,
+                seeds,
+            )
+            return run_script(self._hosts.sources.scripts, job)
 
     def follow_environment(self) -> None:
         """Pass changed variables on to the ranks now, and not with the next call."""
@@ -152,9 +175,23 @@ class Driver:
             self._give_back(group)
         self._pool.await_exits()
 
+    def discard_ranks(self, settings: Settings) -> None:
+        """Let the test's ranks with these settings exit, and take no note of how they do."""
+        if group := self._groups.pop(settings.for_processes, None):
+            group.dismiss(judged=True)
+            group.await_exit()
+            self._pool.give_back(group)
+        self._pool.await_exits()
+
     @property
-    def _item(self) -> pytest.Item:
+    def item(self) -> pytest.Item:
+        """The test that is in progress."""
         return self._config.stash[CURRENT_ITEM]
+
+    def _steering_of_test(self, settings: Settings) -> Steering | None:
+        """Return what follows the test's calls, if it is explored or replayed as a whole."""
+        is_wanted = settings.explore or self._config.stash[OPTIONS].replay_order is not None
+        return self.item.stash.get(STEERING, None) if is_wanted else None
 
     def _give_back(self, group: RankGroup) -> None:
         if group.is_reusable or group.has_open_calls:
@@ -170,19 +207,22 @@ class Driver:
             if len(self._groups) >= _MAX_GROUPS or (on_gpus and group.kind.gpus):
                 self._give_back(self._groups.pop(key))
 
-    def _step(self, settings: Settings, request: RunFunction) -> StepResult:
+    def _step(
+        self, settings: Settings, request: RunFunction, steering: Steering | None
+    ) -> StepResult:
         __tracebackhide__ = True
         key = settings.for_processes
-        seconds = time_limit(self._item, settings).seconds
+        seconds = time_limit(self.item, settings).seconds
         if key not in self._groups:
             self._make_room(settings)
         try:
             group = self._groups.pop(key, None) or self._pool.acquire(
-                self._item, settings, driven=True
+                self.item, settings, driven=True
             )
         except StartFailed as failure:
             self._finish_step(key, failure.group)
             return failure.result
+        group.steering = steering
         try:
             result = group.step(request, Deadline.after(seconds))
             if result.verdict.status == "failed" and (note := group.history.note()):
@@ -197,6 +237,7 @@ class Driver:
 
     def _finish_step(self, key: Settings, group: RankGroup) -> None:
         """Show the ranks' output, and keep the group for the test's next call if it is sound."""
+        group.steering = None
         out, err = self._output.collect(group.ranks)
         sys.stdout.write(out)
         sys.stderr.write(err)

@@ -14,6 +14,7 @@ from pytest_ddp._controller.history import GroupHistory
 from pytest_ddp._controller.limits import Deadline
 from pytest_ddp._controller.monitor import CollectiveMonitor, ReadEvents
 from pytest_ddp._controller.state import Change, GroupState
+from pytest_ddp._controller.steering import Steering
 from pytest_ddp._controller.waiter import Answers, StepWaiter, WhileWaiting
 from pytest_ddp._gpu.leases import Lease
 from pytest_ddp._observe.journal import JournalReader
@@ -57,6 +58,8 @@ class GroupKind:
     driven: bool
     #: One rank for each of a launcher's processes, rather than all on this machine.
     spread: bool
+    #: As in `Settings`.
+    hash_seeds: str = ""
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,8 @@ class RankGroup:
         #: The collection nodes, outermost first, whose fixtures the ranks hold.
         self.held: list[Any] = []
         self.history = GroupHistory()
+        #: While it is set, it follows each step.
+        self.steering: Steering | None = None
         #: Every rank had an xfail marker for any failure, when it last answered.
         self._all_may_fail = False
         #: When ranks that were sound are killed for not exiting. None for any others.
@@ -243,8 +248,12 @@ class RankGroup:
         # A rank that was lost in an earlier step has had its failure reported.
         ranks = [process for process in self.ranks if connected or process.alive]
         monitor = self._monitor if connected else None
+        watch = self.steering.watch if self.steering and connected else None
+        if self.steering and watch:
+            self.steering.begin_step(request_id, len(ranks))
+            duties = replace(duties, has_stops=bool(watch.stops))
         if monitor is not None:
-            monitor.begin_step(requests[0])
+            monitor.begin_step(requests[0], self.steering)
         self._waiter = StepWaiter(
             ranks,
             request_id,
@@ -255,7 +264,7 @@ class RankGroup:
         )
         with self._noting_interruption():
             for process in ranks:
-                process.requests.send(replace(requests[process.rank], id=request_id))
+                process.requests.send(replace(requests[process.rank], id=request_id, watch=watch))
 
     def _await_answers(self, deadline: Deadline) -> StepResult:
         assert self._waiter is not None

@@ -1,12 +1,15 @@
 """The value of the `ddp_group` fixture."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from os import PathLike
 from typing import Any, TypeVar
 
 from pytest_ddp._common.unpatched import os
+from pytest_ddp._config.settings import Settings
 from pytest_ddp._controller.driver import Driver
-from pytest_ddp._controller.scripts import ScriptResult
+from pytest_ddp._controller.scripts import Script, ScriptResult
+from pytest_ddp._explore.calls import explore_call
 
 T = TypeVar("T")
 
@@ -39,7 +42,9 @@ class GroupHandle:
         Raises `RankError` if a rank raises, exits or runs out of time.
         """
         __tracebackhide__ = True
-        return self._driver.run(self._driver.settings(self._arguments), (fn, args, kwargs))
+        driver = self._driver
+        make_call = partial(driver.run, call=(fn, args, kwargs))
+        return explore_call(driver, driver.settings(self._arguments), make_call)
 
     def run_script(
         self,
@@ -57,16 +62,32 @@ class GroupHandle:
         diagnosis, a failed check or a timeout; with `check`, also for an exit code other than 0.
         """
         __tracebackhide__ = True
-        folder = os.path.abspath(os.curdir if cwd is None else cwd)
-        if not os.path.isdir(folder):
-            raise FileNotFoundError(f"ddp_group.run_script found no folder at cwd={folder!r}")
-        argv = [_script_argument(os.fspath(path), folder, args), *map(str, args)]
-        variables = {name: str(value) for name, value in (environ or {}).items()}
-        settings = self._driver.settings(self._arguments)
-        return self._driver.run_script(settings, argv, variables, folder, check=check)
+        driver, script = self._driver, named_script(path, args, environ or {}, cwd)
+        make_call = partial(driver.run_script, script=script, check=check)
+        return explore_call(driver, driver.settings(self._arguments), make_call)
 
 
-def _script_argument(path: str, folder: str, args: tuple[object, ...]) -> str:
+def driver_and_settings(handle: GroupHandle) -> tuple[Driver, Settings]:
+    """Open a handle up, for a check that makes many runs of a job."""
+    return handle._driver, handle._driver.settings(handle._arguments)
+
+
+def named_script(
+    path: str | PathLike[str],
+    args: Sequence[object],
+    environ: Mapping[str, object],
+    cwd: str | PathLike[str] | None,
+) -> Script:
+    """Check the arguments of `run_script`, and return the script that they name."""
+    __tracebackhide__ = True
+    folder = os.path.abspath(os.curdir if cwd is None else cwd)
+    if not os.path.isdir(folder):
+        raise FileNotFoundError(f"ddp_group.run_script found no folder at cwd={folder!r}")
+    argv = [_script_argument(os.fspath(path), folder, args), *map(str, args)]
+    return Script(argv, {name: str(value) for name, value in environ.items()}, folder)
+
+
+def _script_argument(path: str, folder: str, args: Sequence[object]) -> str:
     __tracebackhide__ = True
     if path == "-m":
         if not args or not all(part.isidentifier() for part in str(args[0]).split(".")):

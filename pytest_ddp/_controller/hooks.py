@@ -6,7 +6,14 @@ import pytest
 
 from pytest_ddp._compat import plugins
 from pytest_ddp._compat import pytest as compat
-from pytest_ddp._config.keys import CURRENT_ITEM, ON_RANKS, READS, SETTINGS, SUMMARY_LINES
+from pytest_ddp._config.keys import (
+    CURRENT_ITEM,
+    IS_PLACEHOLDER,
+    ON_RANKS,
+    READS,
+    SETTINGS,
+    SUMMARY_LINES,
+)
 from pytest_ddp._config.settings import Settings
 from pytest_ddp._controller import remote, reports
 from pytest_ddp._controller.driver import Driver
@@ -82,6 +89,8 @@ class Controller:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if IS_PLACEHOLDER in item.stash:
+            return
         if SETTINGS in item.stash and item.get_closest_marker("skipif"):
             self._hosts.require_any_gpu(item.stash[SETTINGS], driven=not item.stash[ON_RANKS])
         if item.stash.get(ON_RANKS, False):

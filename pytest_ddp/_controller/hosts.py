@@ -56,6 +56,7 @@ class Hosts:
             settings.check_collectives,
             driven,
             spread=self._cluster_for(settings, driven=driven) is not None,
+            hash_seeds=settings.hash_seeds,
         )
 
     def require_any_gpu(self, settings: Settings, *, driven: bool) -> None:

@@ -1,6 +1,6 @@
 """How long a test may take."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -45,5 +45,6 @@ def time_limit(item: pytest.Item, settings: Settings | None) -> TimeLimit:
     if settings is None:
         return TimeLimit(item.config.stash[OPTIONS].timeout or DEFAULT_TIMEOUT)
     if settings.timeout is not None:
-        return TimeLimit(settings.timeout)
-    return TimeLimit(*plugins.timeout_of(item) or ())
+        return TimeLimit(settings.timeout + settings.extra_seconds)
+    limit = TimeLimit(*plugins.timeout_of(item) or ())
+    return replace(limit, seconds=limit.seconds + settings.extra_seconds)

@@ -10,8 +10,10 @@ from pytest_ddp._analyze.explanation import describe_misuse, explain
 from pytest_ddp._analyze.ledger import Ledger
 from pytest_ddp._analyze.misuse import MisusedWork
 from pytest_ddp._common.unpatched import time
+from pytest_ddp._controller.steering import Steering
 from pytest_ddp._observe.calls import TEST_SCOPE
 from pytest_ddp._observe.events import Event
+from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import (
     Request,
@@ -60,6 +62,7 @@ class CollectiveMonitor:
         self._ledger = Ledger(len(journals))
         self._phase, self._due = "", Due()
         self._suspicion: _Suspicion | None = None
+        self._steering: Steering | None = None
 
     @property
     def is_settled(self) -> bool:
@@ -84,8 +87,9 @@ class CollectiveMonitor:
         self._read({})
         self._ledger = Ledger(len(self._journals))
 
-    def begin_step(self, request: Request) -> None:
-        self._suspicion = None
+    def begin_step(self, request: Request, steering: Steering | None = None) -> None:
+        """Begin a step, whose events also go to `steering`."""
+        self._suspicion, self._steering = None, steering
         if isinstance(request, Teardown):
             self._phase, self._due = "its fixtures' teardown", Due(kept_scope=request.keep)
         elif type(request) in _BODIES:
@@ -114,6 +118,13 @@ class CollectiveMonitor:
             said.rank, "failed", said.headline, details=said.body, origin="diagnosis", fatal=True
         )
 
+    def steer(self, ranks: Sequence[RankProcess], outcomes: Outcomes) -> None:
+        """Bring the step's steering, if it has one, up to date, and let it act."""
+        if self._steering is not None:
+            self._read(outcomes)
+            if len(outcomes) < len(ranks):
+                self._steering.act(ranks, self._ledger, outcomes.keys())
+
     def all_are_stuck(self, pending: Collection[int], answered: Collection[int]) -> bool:
         """Say whether every pending rank waits, in the end, for one that has answered."""
         return set(pending) <= set(deadlocks.stuck_ranks(self._ledger, answered))
@@ -141,7 +152,8 @@ class CollectiveMonitor:
 
     def _read(self, outcomes: Outcomes) -> None:
         for rank, read_events in enumerate(self._journals):
-            self._ledger.apply(rank, read_events())
+            news = read_events()
+            self._ledger.apply(rank, self._steering.tap(rank, news) if self._steering else news)
         for rank, outcome in outcomes.items():
             if outcome.origin == "crash":
                 self._ledger.note_death(rank)

@@ -4,13 +4,13 @@ import itertools
 import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TextIO
 
 import pytest
 
 from pytest_ddp._common.text import label_lines
+from pytest_ddp._compat import plugins
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol.streams import Stream
 
@@ -44,17 +44,12 @@ class Output:
             stream.recycle()
         return out, err
 
-    def uncaptured(self) -> AbstractContextManager[None]:
-        """Suspend pytest's capture, so that the terminal can be written to."""
-        capture = self._config.pluginmanager.getplugin("capturemanager")
-        return capture.global_and_fixture_disabled() if capture else nullcontext()
-
     def _show_on_terminal(self, process: RankProcess, final: bool) -> None:
         reporter = self._config.pluginmanager.getplugin("terminalreporter")
         text = b"".join(process.terminal.chunks(whole_lines=not final)).decode(errors="replace")
         lines = "\n".join(line for line in text.splitlines() if line.strip())
         if reporter is not None and lines:
-            with self.uncaptured():
+            with plugins.uncaptured(self._config):
                 reporter.write_line(label_lines(process.rank, lines).rstrip("\n"))
 
     def _clipped(self, rank: int, stream: Stream) -> str:

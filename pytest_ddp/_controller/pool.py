@@ -54,7 +54,8 @@ class Pool:
         __tracebackhide__ = True
         kind = self._hosts.require(settings, driven=driven)
         # Without a journal, nobody knows what calls the test has left open.
-        single_use = settings.fresh or not settings.check_collectives or settings.env is not None
+        single_use = not settings.check_collectives or settings.env is not None
+        single_use |= settings.fresh or settings.new_ranks
         if not single_use and (group := self._take_idle(kind)):
             self._lent.append(group)
             group.history.add(item)
@@ -82,6 +83,7 @@ class Pool:
     def give_back(self, group: RankGroup) -> None:
         """Keep the group for another test if it is fit for one, and else dismiss it."""
         self._lent.remove(group)
+        group.steering = None
         if group.is_reusable:
             self._idle.append(group)
             return

@@ -12,7 +12,7 @@ from pytest_ddp._common import cautions
 from pytest_ddp._common.faults import describe_unfired
 from pytest_ddp._compat import plugins
 from pytest_ddp._compat import pytest as compat
-from pytest_ddp._config.keys import FIXTURES_MODULE, SETTINGS, item_key
+from pytest_ddp._config.keys import FIXTURES_MODULE, IS_REPEAT, SETTINGS, STEERING, item_key
 from pytest_ddp._controller import reports
 from pytest_ddp._controller.group import RankGroup, StepResult
 from pytest_ddp._controller.hosts import Hosts
@@ -97,7 +97,7 @@ class RemoteTest:
         self._last_example = result
         self._fired_faults |= result.fired_faults
         _add_records(self.item, result)
-        _log_subtests(self.item, result, self._output)
+        _log_subtests(self.item, result)
         return result
 
     def restore(self) -> Verdict | None:
@@ -127,7 +127,8 @@ class RemoteTest:
         request = Teardown(0)
         if nextitem is not None and group.is_reusable:
             keep = shared_depth(group.held[:-1], nextitem.listchain())
-            request = Teardown(keep, item_key(nextitem) if nextitem is not self.item else None)
+            key = item_key(nextitem)
+            request = Teardown(keep, None if key == item_key(self.item) else key)
         with self._resources:
             return tear_down(self.item, group, request, self._pool, self._output)
 
@@ -142,6 +143,7 @@ class RemoteTest:
             self._pool.give_back(failure.group)
             return failure.result.verdict
         self._group.held = item.listchain()
+        self._group.steering = item.stash.get(STEERING, None)
         if self._next_is_alike and self._group.single_use:
             self._pool.start_spare(like=self._group)
         if seconds is not None:
@@ -239,12 +241,13 @@ def add_to_report(
     for key, text in sections.items():
         item.add_report_section(when, key, text)
     _add_records(item, result)
-    _log_subtests(item, result, output)
+    _log_subtests(item, result)
 
 
-def _log_subtests(item: pytest.Item, result: StepResult, output: Output) -> None:
-    for report in reports.subtest_reports(item, result):
-        with output.uncaptured():
+def _log_subtests(item: pytest.Item, result: StepResult) -> None:
+    """Log them, unless this is a repeat of the test. One that fails there fails the repeat."""
+    for report in () if IS_REPEAT in item.stash else reports.subtest_reports(item, result):
+        with plugins.uncaptured(item.config):
             item.ihook.pytest_runtest_logreport(report=report)
 
 

@@ -11,13 +11,14 @@ from dataclasses import dataclass, replace
 import pytest
 
 from pytest_ddp._common import stacks
-from pytest_ddp._common.environment import loopback_variables, rank_environ
+from pytest_ddp._common.environment import hash_seed, loopback_variables, rank_environ
 from pytest_ddp._common.text import describe_exit, label_lines
 from pytest_ddp._common.unpatched import time
 from pytest_ddp._controller import post_mortem
 from pytest_ddp._controller.group import StepResult, events_of
 from pytest_ddp._controller.limits import Deadline
 from pytest_ddp._controller.monitor import CollectiveMonitor
+from pytest_ddp._controller.steering import Steering
 from pytest_ddp._process.assignments import RankAssignment
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._process.rendezvous import hosted_store
@@ -48,6 +49,17 @@ class ScriptResult:
 
 
 @dataclass(frozen=True)
+class Script:
+    """A script as a test names it."""
+
+    #: A file or `-m` and a module, and then the script's arguments.
+    argv: list[str]
+    #: The variables to add, and the working folder.
+    environ: Mapping[str, str]
+    cwd: str
+
+
+@dataclass(frozen=True)
 class ScriptJob:
     """What to run, and in which surroundings."""
 
@@ -60,6 +72,9 @@ class ScriptJob:
     cwd: str
     seconds: float
     may_fork: bool
+    steering: Steering | None
+    #: As in `Settings`.
+    hash_seeds: str
 
 
 def run_script(sources: ScriptSources, job: ScriptJob) -> tuple[list[ScriptResult], StepResult]:
@@ -68,7 +83,16 @@ def run_script(sources: ScriptSources, job: ScriptJob) -> tuple[list[ScriptResul
     with ExitStack() as stack:
         rendezvous = loopback_variables(stack.enter_context(hosted_store()), store_is_hosted=True)
         environs = [
-            rank_environ(job.environ, {**one.variables, **rendezvous, **job.overrides}, one.rank)
+            rank_environ(
+                job.environ,
+                {
+                    **one.variables,
+                    **rendezvous,
+                    **hash_seed(job.hash_seeds, one.rank),
+                    **job.overrides,
+                },
+                one.rank,
+            )
             for one in job.assignments
         ]
         on_gpus = job.assignments[0].device != "cpu"
@@ -76,12 +100,13 @@ def run_script(sources: ScriptSources, job: ScriptJob) -> tuple[list[ScriptResul
             job.request.argv, environs, job.cwd, may_fork=job.may_fork, cuda=on_gpus
         )
         processes: list[RankProcess] = []
+        watch = job.steering.watch if job.steering else None
         for rank, (server, command) in enumerate(starts):
             process = RankProcess(rank, server, command, environs[rank], job.cwd)
             processes.append(stack.enter_context(closing(process)))
             stack.callback(_kill, [process])
-            process.requests.send(replace(job.request, rank=rank))
-        supervisor = _Supervisor(processes, job.request)
+            process.requests.send(replace(job.request, rank=rank, watch=watch))
+        supervisor = _Supervisor(processes, job.request, job.steering)
         supervisor.wait(Deadline.after(job.seconds))
         results, step = supervisor.conclude()
     for result in results:
@@ -93,10 +118,14 @@ def run_script(sources: ScriptSources, job: ScriptJob) -> tuple[list[ScriptResul
 class _Supervisor:
     """Follows a script's processes until all have ended, and ends them as torchrun would."""
 
-    def __init__(self, processes: list[RankProcess], request: RunScript) -> None:
+    def __init__(
+        self, processes: list[RankProcess], request: RunScript, steering: Steering | None
+    ) -> None:
         self._processes = processes
         self._monitor = CollectiveMonitor([events_of(process.journal) for process in processes])
-        self._monitor.begin_step(request)
+        self._monitor.begin_step(request, steering)
+        if steering is not None:
+            steering.begin_step(request.id, len(processes))
         self._is_diagnosing = request.check_collectives
         self._outcomes: dict[int, RankOutcome] = {}
         self._messages: dict[int, list[Message]] = {process.rank: [] for process in processes}
@@ -163,6 +192,7 @@ class _Supervisor:
         self._outcomes.setdefault(outcome.rank, outcome)
 
     def _examine(self, deadline: Deadline) -> None:
+        self._monitor.steer(self._processes, self._outcomes)
         # What a process does once it has been told to stop proves nothing.
         if self._is_diagnosing and self._diagnosis is None and not self._stopped:
             self._diagnosis = self._monitor.examine(self._outcomes, deadline.at - time.monotonic())

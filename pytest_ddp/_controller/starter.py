@@ -16,7 +16,7 @@ from pytest_ddp._controller.hosts import Hosts
 from pytest_ddp._process.assignments import RankAssignment, local_assignments
 from pytest_ddp._process.recollection import recollect
 from pytest_ddp._process.rendezvous import hosted_store, reserve_port
-from pytest_ddp._process.sources import Source
+from pytest_ddp._process.sources import Source, Sources
 from pytest_ddp._protocol.requests import Join, Recollect
 
 
@@ -43,19 +43,19 @@ class Starter:
     def start(self, group: RankGroup) -> None:
         """Start the ranks, without waiting for them."""
         kind, number = group.kind, next(self._numbers)
-        port, own = self._reserve_port(group), self._hosts.sources
-        plan = self._spread(group) if kind.spread else self._local(group, number)
+        port, own = self._reserve_port(group), self._sources_by_rank(group)
+        plan = self._spread(group) if kind.spread else self._local(group, number, own)
         all_variables = [
             a.variables | self._rendezvous(group, a.rank, port) for a in plan.assignments
         ]
         for rank, variables in enumerate(all_variables):
             if plan.sources[rank] is None:  # First for all, so that they collect side by side.
-                own.prepare(rank, variables)
+                own[rank].prepare(rank, variables)
         joins = []
         for rank, (assignment, variables) in enumerate(
             zip(plan.assignments, all_variables, strict=True)
         ):
-            source = plan.sources[rank] or own.for_rank(rank, variables)
+            source = plan.sources[rank] or own[rank].for_rank(rank, variables)
             base = source.basetemp
             group.ranks.append(source.start(rank, variables))
             joins.append(
@@ -81,24 +81,29 @@ class Starter:
         if self._lasting_port is not None:
             self._lasting_port.close()
 
+    def _sources_by_rank(self, group: RankGroup) -> list[Sources]:
+        seeds, sources = group.kind.hash_seeds, self._hosts.sources
+        ranks = range(group.kind.world_size)
+        return [sources.with_hash_seed(seeds, rank) if seeds else sources for rank in ranks]
+
     def _reserve_port(self, group: RankGroup) -> int:
         """Return the group's MASTER_PORT. Templates may have read it, and then it never changes."""
-        if self._hosts.sources.rank_templates is None:
+        if self._hosts.sources.rank_templates is None and not group.kind.hash_seeds:
             holder = group.resources.enter_context(reserve_port())
         else:
             holder = self._lasting_port = self._lasting_port or reserve_port()
         return int(holder.getsockname()[1])
 
-    def _local(self, group: RankGroup, number: int) -> _Plan:
+    def _local(self, group: RankGroup, number: int, own: list[Sources]) -> _Plan:
         """Plan ranks that are all on this machine, and meet through a file."""
-        kind, sources = group.kind, self._hosts.sources
+        kind = group.kind
         # A library may read its rank as it is imported, which the template has already done.
-        source = sources.clean() if kind.env else None
-        store = Path((source or sources.best()).server.scratch, f"store-{number}")
+        sources = [one.clean() if kind.env else None for one in own]
+        store = Path((sources[0] or own[0].best()).server.scratch, f"store-{number}")
         group.resources.callback(store.unlink, missing_ok=True)
         gpus = group.lease.gpus if group.lease else ()
         assignments = local_assignments(kind.world_size, kind.env, gpus)
-        return _Plan(assignments, [source] * kind.world_size, str(store))
+        return _Plan(assignments, sources, str(store))
 
     def _spread(self, group: RankGroup) -> _Plan:
         """Plan a rank for each of a launcher's processes. They meet at a store in this one."""

@@ -19,7 +19,7 @@ from pytest_ddp._protocol.requests import Choices, Interrupt
 from pytest_ddp._protocol.verdict import is_decisive
 
 #: Seconds between two looks at the journals and the output.
-_TICK, _HURRIED_TICK = 0.05, 0.002
+_TICK, _STEERED_TICK, _HURRIED_TICK = 0.05, 0.01, 0.002
 
 
 @dataclass
@@ -45,6 +45,8 @@ class WhileWaiting:
     answer_draw: Callable[[Draw], Choices] = lambda draw: Choices([])
     #: Free waiting ranks at once, without learning where they stood: the report is not shown.
     hurried: bool = False
+    #: A rank may stop at a file access, and wait to be told to go on.
+    has_stops: bool = False
 
 
 class StepWaiter:
@@ -80,7 +82,10 @@ class StepWaiter:
         """Return once every rank has answered or is dead, and no open call is left in doubt."""
         last_tick = time.monotonic()
         while self._pending:
-            self._read(_HURRIED_TICK if self._policy.is_in_a_hurry else _TICK)
+            tick = _STEERED_TICK if self._duties.has_stops else _TICK
+            self._read(_HURRIED_TICK if self._policy.is_in_a_hurry else tick)
+            if self._monitor is not None:
+                self._monitor.steer(self._ranks, self._answers.outcomes)
             if self._pending and (
                 self._policy.is_in_a_hurry or time.monotonic() >= last_tick + _TICK
             ):

@@ -91,6 +91,10 @@ class Call:
     handling: str = ""
     #: Whether that exception is bound to leave the test.
     exception_escapes: bool = False
+    #: The caller may go on before the call has completed.
+    is_async: bool = False
+    #: If the user gets its `Work` and its result can be kept back, the `site_id` of its stack.
+    async_site: str = ""
 
     @property
     def is_point_to_point(self) -> bool:

@@ -9,7 +9,8 @@ NCCL it only joins a stream, and gives `CallBegan`, `CallReturned` and `StreamWa
 
 from typing import Literal, NamedTuple
 
-from pytest_ddp._observe.calls import Call, Model
+from pytest_ddp._compat.file_operations import Kind
+from pytest_ddp._observe.calls import TEST_SCOPE, Call, Model
 
 MAIN_THREAD = 0
 
@@ -148,6 +149,8 @@ class ThreadSample(NamedTuple):
     started_in: int = 0
     #: It is the worker of a thread pool, and is running a job that was submitted to that.
     runs_a_job: bool = False
+    #: At this very moment it has a core, or waits for one.
+    is_runnable: bool = False
 
 
 class ThreadsSampled(NamedTuple):
@@ -157,6 +160,58 @@ class ThreadsSampled(NamedTuple):
     threads: tuple[ThreadSample, ...]
     #: No thread of the process has run since the last look, native threads included.
     quiet: bool = False
+
+
+class FileAccessed(NamedTuple):
+    """A thread is about to act on a file or a folder. Only a step with a `Watch` has these."""
+
+    time: int
+    thread: int
+    kind: Kind
+    #: With links resolved. For a rename, the new name.
+    path: str
+    #: Names the stack and the kind. With `occurrence`, which counts the accesses from that site in
+    #: this step from 0, it names the same access in another run, whatever its path is there.
+    site: str
+    occurrence: int
+    #: The user's line, as a report shows it.
+    place: str
+    #: For a rename, the old name.
+    source: str = ""
+    #: The path as the program named it, if a link leads from there to `path`.
+    alias: str = ""
+    existed: bool = False
+    #: A kill can come in the middle of it.
+    has_middle: bool = False
+    #: The thread stops here, as the `Watch` has asked.
+    stops: bool = False
+    #: As in `Call`.
+    scope: int = TEST_SCOPE
+    #: The nanoseconds since the thread was started; None if that is not known.
+    thread_age: int | None = None
+
+
+class ResultHeld(NamedTuple):
+    """The result of an async call is kept back until it is waited for."""
+
+    time: int
+    #: The call and its line, as a report names them.
+    label: str
+
+
+class OptimizerStepped(NamedTuple):
+    """An optimizer step has ended. Steps count from 1, over all optimizers together."""
+
+    time: int
+    number: int
+    #: The program has a handler for SIGTERM.
+    handles_sigterm: bool
+
+
+class SignalHandled(NamedTuple):
+    """The program's handler of the SIGTERM that it was sent has returned, and not raised."""
+
+    time: int
 
 
 class RecordingStopped(NamedTuple):
@@ -180,5 +235,9 @@ Event = (
     | StreamWaits
     | ReductionPrepared
     | ThreadsSampled
+    | FileAccessed
+    | ResultHeld
+    | OptimizerStepped
+    | SignalHandled
     | RecordingStopped
 )

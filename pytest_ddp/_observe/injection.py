@@ -10,14 +10,11 @@ from unittest import mock
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from pytest_ddp._common.faults import BAD_NUMBERS, Fault
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat.torch import replicas
+from pytest_ddp._observe.optimizer_steps import around_each_step
 
 
 @contextmanager
@@ -27,8 +24,7 @@ def injecting(faults: Sequence[Fault], rank: int, tell: Callable[[int], None]) -
     injector = _Injector(pending, tell)
     with ExitStack() as stack:
         if pending:
-            stack.enter_context(register_optimizer_step_pre_hook(injector.before_step))
-            stack.enter_context(register_optimizer_step_post_hook(injector.after_step))
+            stack.enter_context(around_each_step(injector.after_step))
         if any(fault.kind in BAD_NUMBERS for fault in pending.values()):
             backward = injector.around_backward(torch.autograd.backward)
             stack.enter_context(mock.patch.object(torch.autograd, "backward", backward))
@@ -36,27 +32,18 @@ def injecting(faults: Sequence[Fault], rank: int, tell: Callable[[int], None]) -
 
 
 class _Injector:
-    """Counts the steps of all optimizers together, and fires each fault once."""
+    """Fires each fault once, at its step."""
 
     def __init__(self, pending: dict[int, Fault], tell: Callable[[int], None]) -> None:
         self._pending, self._tell = pending, tell
         self._pid = os.getpid()
         self._steps_ended = 0
-        #: An optimizer may step another inside its own step, as ZeRO does. That is one step.
-        self._open_steps = 0
         self._open_passes = 0
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def before_step(self, *_: Any) -> None:
-        self._open_steps += 1
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def after_step(self, *_: Any) -> None:
-        self._open_steps -= 1
-        if self._open_steps == 0:
-            self._steps_ended += 1
-            for fault in self._take_due(self._steps_ended, bad_numbers=False):
-                signal.raise_signal(signal.Signals[str(fault.kind)])
+    def after_step(self, number: int) -> None:
+        self._steps_ended = number
+        for fault in self._take_due(number, bad_numbers=False):
+            signal.raise_signal(signal.Signals[str(fault.kind)])
 
     def around_backward(self, backward: Callable[..., None]) -> Callable[..., None]:
         """Wrap the function, which a reentrant checkpoint also calls inside a backward pass."""

@@ -33,6 +33,8 @@ class ThreadNotes:
     #: The step in which it was started, and the user's line that did so.
     started_in: int = 0
     started_at: Frame | None = None
+    #: The time at which it was started, if that was seen.
+    started_when: int = 0
     #: The call whose operator it is in.
     calling: MadeCall | None = None
     #: A blocking call that has returned, and whose `Work` the thread is about to wait for.
@@ -62,6 +64,8 @@ class CallSite:
     #: On a backend that queues, the stream that it joins, and whether that waits for it.
     stream: int | None = None
     holds_stream: bool = False
+    #: As in its `Call`.
+    async_site: str = ""
 
     @property
     def may_block(self) -> bool:

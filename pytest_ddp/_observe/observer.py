@@ -23,6 +23,8 @@ from pytest_ddp._observe.sampler import Sampler
 from pytest_ddp._observe.sites import Sites
 from pytest_ddp._observe.threads import Threads
 from pytest_ddp._observe.waits import WAIT_TENSOR, Waits
+from pytest_ddp._observe.watching import Watchers
+from pytest_ddp._protocol.watch import Watch
 
 _FEATURE = "the diagnosis of collectives"
 
@@ -52,6 +54,7 @@ class Observer:
         self._waits = Waits(self._journal, self._threads)
         self._sampler = Sampler(self._journal, self._threads, self._waits)
         self._sites = Sites(self._journal)
+        self.watchers = Watchers(self._journal, self._threads, rank)
         self._serials = itertools.count(1)
         self._recording = True
 
@@ -78,15 +81,17 @@ class Observer:
         if error is not None:
             notices.turn_off(_FEATURE, error)
 
-    def begin_step(self, step: int) -> None:
+    def begin_step(self, step: int, watch: Watch | None = None) -> None:
         """Begin a piece of work that all ranks know by this number."""
         self._threads.step = step
         self._models.begin_step(step)
         self._journal.add(events.StepBegan(now(), step))
-        self._sampler.begin_step()
+        self._sampler.begin_step(hurried=bool(watch and watch.stops))
+        self.watchers.begin_step(watch)
 
     def end_step(self) -> None:
         """Say that the main thread is done, and write out all that is buffered."""
+        self.watchers.end_step()
         self._waits.end_step()
         self._sampler.end_step()
         if not self._recording:  # Again, since the reader may have started afresh.
@@ -158,8 +163,9 @@ class Observer:
                 return operator.run(keyset, args)
         serial, _, site = call
         site.thread.calling = call
+        late = self.watchers.late_results
         try:
-            result = operator.run(keyset, args)
+            result = late.run(site, operator, keyset, args) if late else operator.run(keyset, args)
         except Exception:
             self._journal.write(events.CallRefused(now(), serial))
             raise

@@ -14,7 +14,8 @@ from pytest_ddp._observe.notes import MadeCall, ThreadNotes
 from pytest_ddp._observe.threads import Threads
 from pytest_ddp._observe.waits import Waits
 
-_INTERVAL = 0.1
+#: The seconds between two looks, and between two while a stopped thread waits for the verdict.
+_INTERVAL, _HURRIED_INTERVAL = 0.1, 0.025
 #: Gloo's socket thread wakes every 10 ms even if there is nothing to do (`tcp::Loop::run`).
 _ALWAYS_AWAKE = "gloo_tcp_loop"
 #: In torch 2.6 that thread has no name of its own, and is known by the arguments of its poll.
@@ -41,6 +42,7 @@ class Sampler:
         #: Held while a sample is written, so that none shows a main thread after its step's end.
         self._lock = threading.Lock()
         self._in_step = True
+        self._interval = _INTERVAL
         self._has_others = False
         self._looks: dict[int, _Look] = {}
         self._schedules: dict[int, scheduler.Schedule | None] = {}
@@ -49,8 +51,9 @@ class Sampler:
     def start(self) -> None:
         threading.Thread(target=self._run, name="pytest-ddp sampler", daemon=True).start()
 
-    def begin_step(self) -> None:
+    def begin_step(self, *, hurried: bool) -> None:
         self._in_step = True
+        self._interval = _HURRIED_INTERVAL if hurried else _INTERVAL
 
     def end_step(self) -> None:
         """Buffer a sample of the threads that live on, so that the step's end is never without."""
@@ -64,7 +67,7 @@ class Sampler:
 
     def _run(self) -> None:
         while True:
-            time.sleep(_INTERVAL)
+            time.sleep(self._interval)
             if self._in_step or self._has_others:
                 with self._lock:
                     self._journal.write(self._sample())
@@ -91,7 +94,11 @@ class Sampler:
                 # Where the kernel does not say, a thread that has not moved passes for asleep.
                 sleeps = native_id in asleep or self._schedules.get(native_id) is None
                 sample = self._judge(thread, frame, unmoved=unmoved, sleeps=sleeps)
-                samples.append(sample._replace(runs_a_job=stdlib.runs_a_job(frame)))
+                schedule = self._schedules.get(native_id)
+                runnable = not schedule.sleeping if schedule else not unmoved
+                samples.append(
+                    sample._replace(runs_a_job=stdlib.runs_a_job(frame), is_runnable=runnable)
+                )
             else:  # It is starting, or ending.
                 samples.append(_sample_of(thread, "running"))
         quiet = bool(asleep) and asleep == self._schedules.keys()

@@ -7,10 +7,12 @@ each step of Python costs five times what it usually does, so a repeated call on
 
 import sys
 from collections.abc import Hashable
+from dataclasses import replace
 from operator import attrgetter
 from types import FrameType
 from typing import Any
 
+from pytest_ddp._common.stacks import site_id
 from pytest_ddp._compat.torch import files, operators, work
 from pytest_ddp._compat.torch.dispatcher import Operator
 from pytest_ddp._observe import callers, handling
@@ -69,6 +71,13 @@ class Sites:
         device, synchronous = operators.device_type(arguments), not arguments.get("async_op", True)
         stream = work.current_stream(device) if group.backend(device).queues else None
         call = _describe(request, group, thread, frames, via, stream)
+        waiting = _waiting_of(frames, synchronous=synchronous)
+        if waiting == "tensor":
+            call = replace(call, is_async=True)
+        elif waiting == "work" and work.is_async(frames):
+            has_result = device == "cpu" and stream is None and call.kind not in ("send", "barrier")
+            name = site_id(call.stack, call.kind) if has_result else ""
+            call = replace(call, is_async=True, async_site=name)
         return CallSite(
             self._journal.define(call),
             thread,
@@ -76,13 +85,14 @@ class Sites:
             device,
             operators.timeout(arguments),
             arguments.get("tag", 0) if stream is None else 0,  # NCCL ignores tags.
-            _waiting_of(frames, synchronous=synchronous),
+            waiting,
             is_point_to_point=request.kind in ("send", "recv"),
             is_recv=request.kind == "recv",
             label=f"{call.kind} ({call.place})" if call.place else call.kind,
             from_any_source=request.kind == "recv" and request.peer is None,
             stream=stream,
             holds_stream=synchronous and stream is not None,
+            async_site=call.async_site,
         )
 
     def of_blocking_call(

@@ -9,6 +9,7 @@ from threading import get_ident, get_native_id
 from pytest_ddp._compat import stdlib
 from pytest_ddp._observe import callers
 from pytest_ddp._observe.events import MAIN_THREAD
+from pytest_ddp._observe.journal import now
 from pytest_ddp._observe.notes import ThreadNotes
 
 
@@ -32,7 +33,7 @@ class Threads:
         def start(thread: threading.Thread) -> None:
             parent = self.current()
             site = parent.started_at or callers.site_of(currentframe())
-            notes = ThreadNotes(-1, thread.name, False, parent.scope, self.step, site)
+            notes = ThreadNotes(-1, thread.name, False, parent.scope, self.step, site, now())
             self._python.setdefault(thread, notes)
             original(thread)
 

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import pytest
 
-from pytest_ddp._common.environment import rank_environ
+from pytest_ddp._common.environment import hash_seed, rank_environ
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import coverage
 from pytest_ddp._compat import pytest as compat
-from pytest_ddp._config.keys import EARLY_THREADS, OPTIONS, READS, SETTINGS
+from pytest_ddp._config.keys import CURRENT_ITEM, EARLY_THREADS, OPTIONS, READS, SETTINGS
 from pytest_ddp._gpu import devices
 from pytest_ddp._gpu.placement import Inventory
 from pytest_ddp._process import clean_template, template
@@ -52,13 +52,18 @@ class Source:
 class Sources:
     """This machine's sources of ranks. Each is started when it is first needed."""
 
-    def __init__(self, session: pytest.Session) -> None:
+    def __init__(self, session: pytest.Session, environ: dict[str, str] | None = None) -> None:
         self._session = session
         self._config = config = session.config
         self.basetemp = compat.basetemp(config)
         self._method = config.stash[OPTIONS].start_method
         # As they are after collection: an ordinary test's changes must not reach the ranks.
-        self._environ, self._cwd = os.environ.copy(), os.getcwd()
+        self._environ, self._cwd = environ or os.environ.copy(), os.getcwd()
+        #: The tests whose files a rank's template collects; if empty, all that use ranks.
+        self._tests: list[pytest.Item] = []
+        self._by_seed: dict[str, Sources] = {}
+        #: A clean template that has been started, and not yet waited for.
+        self._starting: ForkServerClient | None = None
         self._spawn_command = python_command(clean_template.RANK_MODULE)
         self._warm: Source | None = None
         self._clean: Source | None = None
@@ -101,6 +106,27 @@ class Sources:
         if problem:
             self.description = f"collect again ({problem})"
 
+    def with_hash_seed(self, seeds: str, rank: int) -> "Sources":
+        """Return sources whose ranks import for themselves, under the seed that this rank is due.
+
+        Their interpreter is started now, without waiting, and serves the whole run.
+        """
+        variable = hash_seed(seeds, rank)
+        if (key := str(variable)) not in self._by_seed:
+            own = self._by_seed[key] = Sources(self._session, self._environ | variable)
+            own._cwd = self._cwd
+            own.rank_templates = None if self._method == "spawn" else RankTemplates()
+            own._starting = own._start_clean()
+        self._by_seed[key]._cover(self._config.stash[CURRENT_ITEM])
+        return self._by_seed[key]
+
+    def _cover(self, item: pytest.Item) -> None:
+        """Let the templates know this test and all that are marked for exploring, and no more."""
+        if self.rank_templates is not None and all(one.path != item.path for one in self._tests):
+            self.rank_templates.close()
+            marked = (one for one in self._session.items if SETTINGS in one.stash)
+            self._tests = [item, *(one for one in marked if one.stash[SETTINGS].explore)]
+
     def prepare(self, rank: int, variables: dict[str, str]) -> bool:
         """Start this rank's template if it needs one. Say whether `for_rank` would not wait."""
         templates, clean = self.rank_templates, self.best()
@@ -108,7 +134,7 @@ class Sources:
             return True
         if (server := templates.find(variables)) is not None:
             return server.is_ready or not server.alive
-        tests = (item for item in self._session.items if SETTINGS in item.stash)
+        tests = self._tests or [item for item in self._session.items if SETTINGS in item.stash]
         request = BeTemplate(
             recollect(self._config, rank_arguments(self._config), tests), bool(self.inventory.gpus)
         )
@@ -137,9 +163,8 @@ class Sources:
             self._clean = None
         if self._clean is None:
             forks = self._method != "spawn"
-            server = clean_template.take_early(self._config) or clean_template.start(
-                self._environ, forks=forks, cuda=bool(self.inventory.gpus)
-            )
+            server, self._starting = self._starting, None
+            server = server or clean_template.take_early(self._config) or self._start_clean()
             server.await_ready()
             environ = {**clean_template.HASH_SEED, **self._environ}
             command = None if forks and not server.fork_problem else self._spawn_command
@@ -151,12 +176,20 @@ class Sources:
 
     def close(self) -> None:
         self.scripts.close()
+        while self._by_seed:
+            self._by_seed.popitem()[1].close()
+        if self._starting is not None:
+            self._starting.close()
         if self.rank_templates is not None:
             self.rank_templates.close()
         for source in (self._warm, self._clean):
             if source is not None:
                 source.server.close()
-        self._warm = self._clean = None
+        self._warm = self._clean = self._starting = None
+
+    def _start_clean(self) -> ForkServerClient:
+        forks, cuda = self._method != "spawn", bool(self.inventory.gpus)
+        return clean_template.start(self._environ, forks=forks, cuda=cuda)
 
     def _fork_template(self, prepare: Callable[[], None], become_rank: Callable[[], object]) -> str:
         """Fork it and try it out. Return what is wrong with it, if anything."""

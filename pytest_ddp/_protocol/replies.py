@@ -16,6 +16,11 @@ Status = Literal["passed", "failed", "skipped", "xfailed", "stopped"]
 #:   rejected   `assume` turned the example down
 #:   expected   the `@example` failed as its `xfail` expects
 Origin = Literal["", "crash", "timeout", "diagnosis", "exit", "rejected", "expected"]
+#: What a rank says, after its own name, of a test that it cannot find.
+NOT_COLLECTED = (
+    "collected the tests again and did not find this one. Test ids must be the same in every "
+    "process: give parameters that are random, or come from a set, fixed ids"
+)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_ddp._protocol.encoding import Message
+from pytest_ddp._protocol.watch import Watch
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Request(Message):
 
     #: Counts the steps of a group of ranks, from 0 for its `Join`. All ranks get the same.
     id: int = field(default=0, kw_only=True)
+    watch: Watch | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)

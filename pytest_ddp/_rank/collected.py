@@ -8,12 +8,7 @@ import pytest
 from pytest_ddp._common.text import abbreviate_list, first_line, without_addresses
 from pytest_ddp._config.keys import item_key, tests_by_function
 from pytest_ddp._config.markers import uses_ranks
-from pytest_ddp._protocol.replies import RankOutcome
-
-_NOT_COLLECTED = (
-    "collected the tests again and did not find this one. Test ids must be the same in every "
-    "process: give parameters that are random, or come from a set, fixed ids"
-)
+from pytest_ddp._protocol.replies import NOT_COLLECTED, RankOutcome
 
 
 class CollectedTests:
@@ -61,7 +56,7 @@ class CollectedTests:
         if error := self.errors.get(_file_of(key)) or "\n".join(self.errors.values()):
             summary = "could not collect the tests again"
             return RankOutcome(rank, "failed", summary, details=error, fatal=True)
-        return RankOutcome(rank, "failed", _NOT_COLLECTED, fatal=True)
+        return RankOutcome(rank, "failed", NOT_COLLECTED, fatal=True)
 
     def describe_parameters(self, item: pytest.Item) -> dict[str, str]:
         """Describe each parameter by a text that is equal on two ranks if the values are."""

@@ -13,6 +13,7 @@ from pytest_ddp._compat.stdlib import thread_frames
 from pytest_ddp._observe.callers import site_of
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.requests import Interrupt
+from pytest_ddp._protocol.watch import GoOn
 from pytest_ddp._rank.sockets import PeerSockets
 
 # A real-time signal where there is one, since training code uses SIGUSR1 and SIGUSR2.
@@ -28,7 +29,9 @@ class Interrupted(KeyboardInterrupt):
 class InterruptListener:
     """On an `Interrupt`, cuts the rank's connections and stops the user's code."""
 
-    def __init__(self, channel: Channel, sockets: PeerSockets) -> None:
+    def __init__(self, channel: Channel, sockets: PeerSockets, go_on: Callable[[], None]) -> None:
+        """`go_on` frees a thread that has stopped at a file access."""
+        self._go_on = go_on
         self._channel = channel
         self._sockets = sockets
         self._main = threading.get_ident()
@@ -86,9 +89,11 @@ class InterruptListener:
 
     def _listen(self) -> None:
         while (message := self._channel.receive()) is not None:
-            if isinstance(message, Interrupt):
-                with self._lock:
+            with self._lock:
+                if isinstance(message, Interrupt):
                     self._interrupt(message.request_id)
+                if isinstance(message, Interrupt | GoOn) and message.request_id == self._request_id:
+                    self._go_on()
 
     def _interrupt(self, request_id: int) -> None:
         if request_id < self._first_valid_id:

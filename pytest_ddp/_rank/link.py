@@ -43,7 +43,7 @@ class Link:
         self._put_back = False
         self.interrupts.begin_step(self._request.id)
         if self._observer is not None:
-            self._observer.begin_step(self._request.id)
+            self._observer.begin_step(self._request.id, self._request.watch)
         return self._request
 
     def put_back(self) -> None:

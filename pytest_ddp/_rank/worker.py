@@ -60,7 +60,10 @@ class Worker:
         _adopt_settings(config, join)
         config.stash[CONTEXT] = membership.context
         single_rank_world.follow(membership.context)
-        interrupts = InterruptListener(Channel.from_fd(self._fds.interrupts), membership.sockets)
+        go_on = observer.watchers.go_on if observer else lambda: None
+        interrupts = InterruptListener(
+            Channel.from_fd(self._fds.interrupts), membership.sockets, go_on
+        )
         link = Link(join, self._channel, interrupts, observer)
         membership.connect()
         coverage = RankCoverage(join.coverage) if join.coverage else None

@@ -9,6 +9,7 @@ import faulthandler
 import importlib.util
 import os as real_os
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable
@@ -109,7 +110,16 @@ class _ScriptRank:
             groups.around_group_creation(observer.creating)
         except notices.MOVED as error:
             observer.stop(error)
-        observer.begin_step(self._request.id)
+        watch = self._request.watch
+        observer.begin_step(self._request.id, watch)
+        if watch is not None and watch.stops:
+            threading.Thread(target=self._await_go_on, name="pytest-ddp stop", daemon=True).start()
+
+    def _await_go_on(self) -> None:
+        """Free the thread that stops at a file access, once the controller says so."""
+        Channel.from_fd(self._fds.interrupts).receive()
+        assert self._observer is not None
+        self._observer.watchers.go_on()
 
     def _tell_of_fault(self, position: int) -> None:
         if self._coverage is not None:  # It writes out what a kill would lose.

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from pytest_ddp.checks.gradients.single_process import (
         assert_matches_single_process as assert_matches_single_process,
     )
+    from pytest_ddp.checks.preemption.survives import (
+        assert_survives_preemption as assert_survives_preemption,
+    )
     from pytest_ddp.checks.rank_resolution import assert_resolves_rank as assert_resolves_rank
     from pytest_ddp.checks.replicas.in_sync import assert_in_sync as assert_in_sync
     from pytest_ddp.checks.support.failures import UncheckedWarning as UncheckedWarning
@@ -31,6 +34,7 @@ _HOMES = {
     "assert_resolves_rank": "rank_resolution",
     "assert_resumes": "checkpoints.resumes",
     "assert_single_writer": "checkpoints.single_writer",
+    "assert_survives_preemption": "preemption.survives",
 }
 __all__ = list(_HOMES)
 __getattr__ = lazily(__name__, _HOMES)

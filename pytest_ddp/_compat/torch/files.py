@@ -18,6 +18,8 @@ DDP = _in_torch("nn/parallel/distributed.py")
 AUTOGRAD = _in_torch("autograd/graph.py")
 FSDP = _in_torch("distributed/fsdp/")
 WRAPPERS = (DDP, AUTOGRAD, FSDP)
+SERIALIZATION = _in_torch("serialization.py")
+COMPILERS = (_in_torch("_dynamo/"), _in_torch("_inductor/"))
 #: The public collectives, which hand their `Work` to Python.
 COLLECTIVES = _in_torch("distributed/distributed_c10d.py")
 #: Those, the decorator that logs their errors, and the way to the functional collectives.

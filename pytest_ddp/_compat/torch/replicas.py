@@ -130,3 +130,14 @@ def fixed_buckets() -> AbstractContextManager[object]:
         return False
 
     return mock.patch.object(dist.Reducer, "_rebuild_buckets", check_only)
+
+
+def own_pieces(parameter: Any) -> list[tuple[list[int], Any]]:
+    """Return this rank's pieces of a parameter, each after its offsets in the whole tensor.
+
+    It makes no collective, and so works after the groups are destroyed.
+    """
+    if not hasattr(parameter, "__create_chunk_list__"):
+        return [([0] * parameter.ndim, parameter.detach().cpu())]
+    local = parameter._local_tensor.detach().cpu()
+    return [(list(chunk.offsets), local) for chunk in parameter.__create_chunk_list__()]

@@ -3,11 +3,14 @@
 import ctypes
 import functools
 from collections.abc import Callable
+from itertools import takewhile
+from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from pytest_ddp._compat.torch import files
 from pytest_ddp._compat.torch.dispatcher import hide_from_compiler
 
 #: Takes the place of a function. It is given the original, then the caller's arguments.
@@ -56,6 +59,40 @@ def replace_waits(
     _replace(torch._C.Future, "wait", future_wait)
     _replace(torch._C.Future, "then", future_then)
     _replace(torch._C, "_collect_all", collect_futures)
+
+
+def replace_completions(
+    *,
+    work_ends: Replacement,
+    get_future: Replacement,
+    future_ends: Replacement,
+    future_is_chained: Replacement,
+    collect_futures: Replacement,
+) -> None:
+    """Likewise for all the ways in which Python learns that a call has completed.
+
+    A function whose name has `ends` tells so by returning anything but False.
+    """
+    for name in ("wait", "is_completed", "result"):
+        _replace(dist.Work, name, work_ends)
+    _replace(dist.Work, "get_future", get_future)
+    for name in ("wait", "done", "value"):
+        _replace(torch._C.Future, name, future_ends)
+    for name in ("then", "add_done_callback"):
+        _replace(torch._C.Future, name, future_is_chained)
+    _replace(torch._C, "_collect_all", collect_futures)
+
+
+def is_async(frames: list[FrameType]) -> bool:
+    """Say whether the public function in these frames, innermost first, returns without waiting.
+
+    The operators of older releases have no argument that tells.
+    """
+    own = list(takewhile(lambda frame: frame.f_code.co_filename in files.C10D, frames))
+    names = [frame.f_code.co_name for frame in own]
+    if names[:1] in (["isend"], ["irecv"]):
+        return "send" not in names and "recv" not in names
+    return bool(own) and bool(own[0].f_locals.get("async_op"))
 
 
 def replace_messages(replacement: Replacement) -> None:

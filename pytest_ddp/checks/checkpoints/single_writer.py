@@ -16,7 +16,7 @@ import torch.distributed as dist
 from pytest_ddp._common import cautions
 from pytest_ddp._common.text import abbreviate_list, name_ranks
 from pytest_ddp._common.unpatched import mocks_lifted, os
-from pytest_ddp._compat.file_writes import recording_writes
+from pytest_ddp.checks.checkpoints.file_changes import recording_writes
 from pytest_ddp.checks.support.failures import LikelyCause, failure
 from pytest_ddp.checks.support.peers import Peers
 

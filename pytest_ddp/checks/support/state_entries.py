@@ -8,7 +8,7 @@ a model has the same entries with and without DDP.
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -112,6 +112,12 @@ def state_entries(
     return _with_unique_labels(
         entry for entry in entries if entry.kind in kinds and entry.name not in per_rank_names
     )
+
+
+def comparable_values(obj: object) -> dict[str, Tensor | str]:
+    """Take any object apart, and return each of its values, gradients aside, by its label."""
+    kinds = [kind for kind in get_args(EntryKind) if kind != "gradient"]
+    return {one.label: comparable(one.value) for one in state_entries(obj, kinds, by_value=True)}
 
 
 def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

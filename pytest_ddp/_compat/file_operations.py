@@ -1,0 +1,215 @@
+"""Telling listeners of each operation on a file, just before this process makes it.
+
+Most of Python's own calls raise audit events. `torch.save` and safetensors work in native code,
+which raises none, so the functions through which they open their files are wrapped. `file_calls`
+adds the two kinds of Python's calls that raise no event either: looks and writes.
+"""
+
+import functools
+import importlib
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple
+
+from pytest_ddp._common.unpatched import os
+
+#: "create" opens a file to write it from its start, and "append" opens it to write anywhere else.
+#: "replace" puts a whole file in place at once.
+Kind = Literal[
+    "look", "list", "read", "create", "append", "write", "replace", "mkdir", "rmdir", "rename",
+    "link", "delete",
+]  # fmt: skip
+
+
+class Operation(NamedTuple):
+    """One operation, which may yet fail."""
+
+    kind: Kind
+    #: As the caller named it, made absolute. For a rename, the new name.
+    path: str
+    #: For a rename, the old name.
+    source: str = ""
+    #: Leaves the file as a kill in the middle of the operation would. None if there is no middle.
+    do_half: Callable[[], object] | None = None
+
+
+Listener = Callable[[Operation], None]
+
+#: For each audit event, its kind, the position of its path, and that of the descriptor of the
+#: folder which the path may be relative to.
+_EVENTS: dict[str, tuple[Kind, int, int | None]] = {
+    "os.link": ("link", 1, 3),
+    "os.listdir": ("list", 0, None),
+    "os.mkdir": ("mkdir", 0, 2),
+    "os.remove": ("delete", 0, 1),
+    "os.rmdir": ("rmdir", 0, 1),
+    "os.scandir": ("list", 0, None),
+    "os.symlink": ("link", 1, 2),
+    "os.truncate": ("write", 0, None),
+    "shutil.rmtree": ("delete", 0, 1),
+}
+
+listeners: list[Listener] = []
+#: Its `is_telling` is set while the thread is in a listener, whose own operations are not told.
+_thread = threading.local()
+
+
+def listen(listener: Listener) -> None:
+    """Call `listener` from now on, until it is removed from `listeners`."""
+    _install_hooks()
+    listeners.append(listener)
+
+
+def tell(
+    kind: Kind,
+    path: Any,
+    folder_fd: int | None = None,
+    *,
+    source: str = "",
+    do_half: Callable[[], object] | None = None,
+) -> None:
+    """Tell the listeners of an operation on a path or a descriptor, unless it names no file."""
+    if not listeners or getattr(_thread, "is_telling", False):
+        return
+    _thread.is_telling = True
+    try:
+        if whole := _absolute(path, folder_fd):
+            for listener in tuple(listeners):
+                listener(Operation(kind, whole, source, do_half))
+    finally:
+        _thread.is_telling = False
+
+
+def without_folder_links(path: str) -> str:
+    """Resolve the links on the way to a name in a folder, but not the name itself."""
+    folder, name = os.path.split(path)
+    return str(os.path.join(os.path.realpath(folder), name))
+
+
+def _absolute(path: Any, folder_fd: int | None) -> str:
+    with suppress(OSError, TypeError, ValueError):
+        if isinstance(path, int):
+            name = os.readlink(f"/proc/self/fd/{path}")
+            return name if name.startswith(os.sep) else ""  # A pipe or a socket has no path.
+        name = os.fsdecode(os.curdir if path is None else path)
+        if folder_fd is not None and folder_fd >= 0:
+            name = os.path.join(os.readlink(f"/proc/self/fd/{folder_fd}"), name)
+        return os.path.abspath(name) if name and "\0" not in name else ""
+    return ""
+
+
+@functools.cache
+def _install_hooks() -> None:
+    """Install the audit hook and the wrappers, only once: an audit hook cannot be removed."""
+    sys.addaudithook(_on_audit_event)
+    with suppress(ImportError, AttributeError):
+        _wrap_torch()
+    with suppress(ImportError, AttributeError):
+        _wrap_safetensors()
+
+
+def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if not listeners:
+        return
+    if event == "open":
+        _on_open(arguments[0], arguments[2])
+    elif event == "os.rename":
+        tell("rename", arguments[1], arguments[3], source=_absolute(arguments[0], arguments[2]))
+    elif event in _EVENTS:
+        kind, path, folder = _EVENTS[event]
+        tell(kind, arguments[path], arguments[folder] if folder and arguments[folder:] else None)
+
+
+def _on_open(path: Any, flags: int) -> None:
+    if isinstance(path, int):  # It is open already.
+        return
+    if not flags & (os.O_WRONLY | os.O_RDWR):
+        tell("read", path)
+    elif flags & (os.O_TRUNC | os.O_EXCL):
+        tell("create", path, do_half=lambda: os.close(os.open(path, flags, 0o666)))
+    else:
+        tell("append", path)
+
+
+def _wrap_torch() -> None:
+    torch: Any = importlib.import_module("torch")
+    writer = torch.serialization._open_zipfile_writer_file
+    begin, end = writer.__init__, writer.__exit__
+
+    @functools.wraps(begin)
+    def begin_archive(self: Any, name: Any) -> None:
+        __tracebackhide__ = True
+        self._ddp_path = name
+        tell("create", name, do_half=functools.partial(_make_empty, name))
+        begin(self, name)
+
+    @functools.wraps(end)
+    def end_archive(self: Any, *args: Any) -> None:
+        __tracebackhide__ = True
+        path = getattr(self, "_ddp_path", "")
+        tell("write", path, do_half=lambda: _cut_in_half(path, lambda: end(self, *args)))
+        end(self, *args)
+
+    writer.__init__, writer.__exit__ = begin_archive, end_archive
+    torch._C.ScriptModule.save = _in_place_writer(torch._C.ScriptModule.save)
+
+
+def _wrap_safetensors() -> None:
+    library: Any = importlib.import_module("safetensors")
+    write, read = library.serialize_file, library.safe_open
+
+    def write_at_once(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        tell("replace", args[1] if args[1:] else kwargs.get("filename", ""))
+        return write(*args, **kwargs)
+
+    def open_to_read(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        tell("read", args[0] if args else kwargs.get("filename", ""))
+        return read(*args, **kwargs)
+
+    writer = write_at_once if _replaces_its_file(write) else _in_place_writer(write)
+    # Modules that were imported earlier have their own names for the two.
+    for module in list(sys.modules.values()):
+        names = getattr(module, "__dict__", {})
+        if names.get("serialize_file") is write:
+            names["serialize_file"] = writer
+        if names.get("safe_open") is read:
+            names["safe_open"] = open_to_read
+
+
+def _replaces_its_file(write: Callable[..., Any]) -> bool:
+    """Find out whether safetensors writes elsewhere and renames, as its newer releases do."""
+    with suppress(Exception), tempfile.NamedTemporaryFile() as file:
+        write({}, file.name)
+        return not os.fstat(file.fileno()).st_size
+    return False
+
+
+def _in_place_writer(write: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a native function that creates and writes the file which is its second argument."""
+
+    @functools.wraps(write)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        path = args[1] if args[1:] else kwargs.get("filename", "")
+        if listeners:
+            with suppress(OSError, TypeError, ValueError):  # The function says so itself.
+                _make_empty(path)  # This is its own first act, and raises the audit event.
+            whole = functools.partial(write, *args, **kwargs)
+            tell("write", path, do_half=lambda: _cut_in_half(path, whole))
+        return write(*args, **kwargs)
+
+    return wrapper
+
+
+def _make_empty(path: Any) -> None:
+    os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666))
+
+
+def _cut_in_half(path: Any, finish_writing: Callable[[], object]) -> None:
+    finish_writing()
+    os.truncate(path, os.stat(path).st_size // 2)

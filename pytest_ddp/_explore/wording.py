@@ -1,0 +1,135 @@
+"""The words of a report on a race."""
+
+import shlex
+from typing import Any, NamedTuple
+
+import pytest
+
+from pytest_ddp._analyze.races import changes_files, describe_access
+from pytest_ddp._common.text import abbreviate_list, first_line, table
+from pytest_ddp._common.unpatched import os
+from pytest_ddp._controller.steering import Steering
+from pytest_ddp._explore.forcing import ForcedRun
+from pytest_ddp._explore.planning import pairs_in
+from pytest_ddp._explore.search import Finding
+from pytest_ddp._observe.events import CallBegan, FileAccessed
+from pytest_ddp._protocol.orders import FileOrder, LateResult, SeparateInterpreters
+
+_MOST_SUSPECTS = 4
+_BARRIER = "put a dist.barrier() between the two accesses, on every rank"
+_UNCONFIRMED = (
+    "The test passed when this order was forced a second time, so the failure also depends on "
+    "something else, or has another cause."
+)
+
+
+class Explanation(NamedTuple):
+    """What a report says before the failure itself, and after it."""
+
+    headline: str
+    opening: str
+    closing: str
+
+
+def explain(finding: Finding[Any], item: pytest.Item) -> Explanation:
+    """Say which order was forced, how to mend the test, and how to replay the order."""
+    run, order = finding.run, finding.run.order
+    assert order is not None
+    if isinstance(order, FileOrder) and run.stopped_at:
+        headline, forced, remedy = _file_race(run, order)
+    elif isinstance(order, LateResult) and run.held_call:
+        headline = f"the result of an async {run.held_call} is used before it is waited for"
+        forced = "The call's tensors kept their old values until wait(), as on a slow network."
+        remedy = "call wait() on the call's Work before anything reads or changes its tensors"
+    elif isinstance(order, SeparateInterpreters):
+        headline, forced, remedy = _separate_interpreters(order)
+    else:
+        headline = "the test has passed, and then failed when it was run again"
+        forced = "It failed before any order was forced on it."
+        remedy = "look for something else that differs from run to run"
+    _, colons, names = item.nodeid.partition("::")
+    path = os.path.relpath(item.path, item.config.invocation_params.dir)
+    command = shlex.join(["pytest", f"{path}{colons}{names}"])
+    closing = [
+        *[_UNCONFIRMED] * (finding.is_confirmed is False),
+        f"Remedy: {remedy}.",
+        f"Replay just this order: {command} --ddp-replay-order={order.code}",
+    ]
+    opening = f"{headline}\n\n{forced}\nThe test then failed:\n\n"
+    return Explanation(headline, opening, "\n" + "\n".join(closing) + "\n")
+
+
+def describe_suspects(run: Steering) -> str:
+    """List what may have raced in a run that has failed by itself. Empty if there is nothing."""
+    lines = []
+    if pairs := [pair for pair in pairs_in(run) if not pair.repeat][-_MOST_SUSPECTS:]:
+        lines.append("No collective orders these accesses, which may race:")
+        for pair in pairs:
+            lines.append(
+                "  " + ", and then ".join(describe_access(a.rank, a.event) for a in pair[:2])
+            )
+        lines.append(f"If a pair is the cause, {_BARRIER}.")
+    calls = (event.call for _, event in run.events() if isinstance(event, CallBegan))
+    own = dict.fromkeys(f"{c.kind} ({c.place})" for c in calls if c.async_site and c.direct)
+    if labels := abbreviate_list(list(own)):
+        lines.append(f"The result of an async call is there only after its wait(): {labels}.")
+    return "\n".join(["The test failed with no order forced.", *lines]) if lines else ""
+
+
+def describe_unrepeatable(failure: str) -> str:
+    return (
+        "explore gave up, since the test fails when it is run again on new ranks, in whatever "
+        f"order ({first_line(failure)}); keep its state in function-scoped fixtures, or pass "
+        "explore=False"
+    )
+
+
+def _file_race(run: ForcedRun, order: FileOrder) -> tuple[str, str, str]:
+    first, second = order.first.rank, order.second.rank
+    events = {rank: run.stopped_at[rank] for rank in (first, second) if rank in run.stopped_at}
+    sides = [describe_access(rank, event) for rank, event in events.items()]
+    if len(sides) == 2:
+        sides = sides if run.went_first else sides[::-1]
+        headline = f"race between ranks: the test fails if {sides[0]} before {sides[1]}"
+    else:
+        headline = f"race between ranks: the test fails if the others run ahead before {sides[0]}"
+    rows = [[f"rank {rank}", one.kind, one.path, one.place] for rank, one in events.items()]
+    held, ahead = (second, first) if run.went_first or first not in events else (first, second)
+    if held not in events:
+        held, ahead = ahead, held
+    forced = (
+        f"{table(['', 'access', 'path', 'where'], rows)}\n\nNo collective orders the two. Rank "
+        f"{held} was held at its access until rank {ahead} had gone as far as it could."
+    )
+    return headline, forced, _remedy(list(events.values()))
+
+
+def _remedy(events: list[FileAccessed]) -> str:
+    kinds = {event.kind for event in events}
+    same_path = len({event.path for event in events}) == 1
+    if kinds == {"mkdir"} or (kinds == {"mkdir", "look"} and same_path):
+        return f"make the folder on every rank with exist_ok=True, or on one rank; then {_BARRIER}"
+    if len(events) == 2 and all(map(changes_files, events)):
+        return f"let one rank do this, or give each rank its own path, or {_BARRIER}"
+    if "write" in kinds:
+        return (
+            f"{_BARRIER}; if a rank polls for the file, write it under another name and "
+            "os.replace() it"
+        )
+    return f"{_BARRIER}, or make both under a file lock"
+
+
+def _separate_interpreters(order: SeparateInterpreters) -> tuple[str, str, str]:
+    if order.same_seed:
+        return (
+            "the test fails if each rank is an interpreter of its own, as under a launcher",
+            "Each rank imported the code for itself, where forked ranks share one import.",
+            "do not count on a value made at import, such as a random name, a time or a temporary "
+            "folder, being the same on all ranks; make it on one, and broadcast it",
+        )
+    return (
+        "the test fails if each rank has its own hash seed, as under a launcher",
+        "The ranks ran in separate interpreters. With one PYTHONHASHSEED for all, the test passed.",
+        "the order of a set of strings, and hash() of one, differ from rank to rank; use sorted() "
+        "on the set, and zlib.crc32 or hashlib in place of hash()",
+    )

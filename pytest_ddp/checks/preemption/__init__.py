@@ -1,0 +1,1 @@
+"""`assert_survives_preemption`, which starts in `survives`."""

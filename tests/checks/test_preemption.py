@@ -1,0 +1,19 @@
+"""`assert_survives_preemption` on jobs of our own, and on the savers of real libraries."""
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+def test_scenarios(project):
+    project.add("preemption").run("--ddp-strict", "-m", "not thorough").expect_all_passed()
+
+
+@pytest.mark.thorough
+def test_further_scenarios(project):
+    project.add("preemption").run("--ddp-strict", "-m", "thorough").expect_all_passed()
+
+
+@pytest.mark.thorough
+def test_the_savers_of_libraries(project):
+    project.add("savers").run("--ddp-strict").expect_all_passed()

@@ -1,0 +1,164 @@
+"""`explore=True` on real ranks: what it finds, what it lets pass, and what it tells the user."""
+
+import ast
+import multiprocessing
+import re
+import shlex
+
+import pytest
+from harness import SCENARIOS
+
+pytestmark = pytest.mark.slow
+
+CASES = {
+    node.name: ast.get_docstring(node)
+    for node in ast.walk(ast.parse((SCENARIOS / "races.py").read_text()))
+    if isinstance(node, ast.FunctionDef) and node.name.startswith("test_")
+}
+#: Each of these is one more member of a kind that another stands for.
+MORE_OF_A_KIND = (
+    "test_broken_a_barrier_that_is_waited_for_too_late",
+    "test_broken_an_early_look_could_come_in_the_middle",
+    "test_broken_in_a_class",
+    "test_broken_in_the_working_folder",
+    "test_broken_lost_update",
+    "test_sound_script",
+)
+RACE = """
+    import time
+    import pytest
+    import torch
+
+    def test_race(ddp, ddp_tmp_path):
+        time.sleep(0.5) if ddp.rank else torch.save(1, ddp_tmp_path / "best")
+        torch.load(ddp_tmp_path / "best")
+"""
+SHARED_FOLDERS = """
+    import os
+
+    def test_folders(ddp_tmp_path):
+        os.makedirs(ddp_tmp_path / "a", exist_ok=True)
+        os.makedirs(ddp_tmp_path / "b", exist_ok=True)
+"""
+
+
+def check_case(run, name):
+    results = [run[key] for key in run.results if re.sub(r".*::|\[.*", "", key) == name]
+    assert results, run.output
+    for result in results:
+        assert result.outcome == ("failed" if CASES[name] else "passed"), result.text
+        for phrase in CASES[name].split("; ") if CASES[name] else ():
+            assert phrase in result.text
+
+
+@pytest.fixture(scope="module")
+def run(new_project):
+    return (
+        new_project()
+        .add("races")
+        .run("--ddp-strict", "-k", "not " + " and not ".join(MORE_OF_A_KIND))
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in MORE_OF_A_KIND])
+def test_scenario(run, name):
+    check_case(run, name)
+
+
+def spin():
+    while True:
+        pass
+
+
+@pytest.mark.thorough
+def test_every_scenario_on_a_busy_machine(project):
+    load = [multiprocessing.get_context("fork").Process(target=spin) for _ in range(2)]
+    try:
+        for process in load:
+            process.start()
+        run = project.add("races").run("--ddp-strict")
+    finally:
+        for process in load:
+            process.kill()
+    for name in CASES:
+        if CASES[name] and "race between ranks" in CASES[name]:
+            # The first run may lose its race there, and the pair is then named as a suspect.
+            found = [run[key] for key in run.results if name in key]
+            assert all(one.outcome == "failed" and "race" in one.text for one in found), name
+        else:
+            check_case(run, name)
+
+
+def test_the_reported_command_replays_the_order(project):
+    path = project.write("test_it.py", RACE)
+    report = project.run("--ddp-explore").expect("test_race", "failed", "race between ranks").text
+    _, *arguments = shlex.split(re.search(r"Replay just this order: (.*)", report)[1])
+    replay = project.run(*arguments)
+    replay.expect("test_race", "failed", report.splitlines()[0])
+    assert "orders tried" not in replay.output
+    path.write_text("def test_race(ddp): pass")
+    project.run("--ddp-strict", *arguments).expect("test_race", "failed", "never came up")
+
+
+def test_the_summary_counts_the_orders_that_were_left_also_under_xdist(project):
+    project.write("test_it.py", SHARED_FOLDERS)
+    run = project.run("--ddp-explore", "--ddp-explore-limit=1", "-n1")
+    run.expect_all_passed()
+    assert re.search(r"explored 1 test; orders tried: 2.*, left: [1-9]", run.output)
+    assert "test_it.py::test_folders passed with" in run.output
+
+
+def test_other_plugins_and_marks_see_one_test(project):
+    project.write(
+        "test_it.py",
+        RACE.replace("def test_race", "@pytest.mark.xfail(strict=True)\n    def test_race")
+        + """
+    @pytest.mark.timeout(60)
+    def test_each_run_has_its_fixtures(ddp, ddp_tmp_path, counted):
+        assert not list(ddp_tmp_path.glob(f"*{ddp.rank}"))
+        (ddp_tmp_path / f"mark{ddp.rank}").touch()
+
+    @pytest.fixture
+    def counted(ddp):
+        with open(f"{__file__}.log", "a") as log:
+            log.write("(" * (ddp.rank == 0))
+            log.flush()
+            yield
+            log.write(")" * (ddp.rank == 0))
+    """,
+    )
+    (log := project.path / "test_it.py.log").touch()
+    run = project.run("--ddp-explore", "--junitxml=out.xml")
+    run.expect("test_race", "xfailed")
+    run.expect("test_each_run_has_its_fixtures", "passed")
+    assert re.fullmatch(r"(\(\)){2,}", log.read_text())
+    assert (project.path / "out.xml").read_text().count("<testcase") == 2
+
+
+def test_a_test_that_cannot_be_repeated_is_no_race(project):
+    project.write(
+        "test_it.py",
+        """
+        import pathlib
+
+        def test_once(ddp):
+            if ddp.rank == 0:
+                with pathlib.Path("runs").open("a") as runs:
+                    assert not runs.tell()
+                    runs.write("one")
+        """,
+    )
+    project.write("runs", "")
+    run = project.run("--ddp-explore")
+    run.expect_all_passed()
+    assert "explore gave up" in run.output
+
+
+@pytest.mark.parametrize(
+    ("option", "phrase"),
+    [("--ddp-explore-limit=0", "--ddp-explore-limit"), ("--ddp-replay-order=soon", "'soon'")],
+)
+def test_bad_options(project, option, phrase):
+    run = project.run(option)
+    assert run.code == pytest.ExitCode.USAGE_ERROR
+    assert phrase in run.output

@@ -1,0 +1,156 @@
+"""Which file accesses are ordered, which moments are distinct, and when ranks stand still."""
+
+import itertools
+from collections import Counter
+
+import pytest
+from simulated import WORLD, FakeClock, Ranks
+
+from pytest_ddp._analyze.moments import distinct_moments
+from pytest_ddp._analyze.ordering import order_accesses
+from pytest_ddp._analyze.races import unordered_pairs
+from pytest_ddp._analyze.standstill import Standstill, longest_stop
+from pytest_ddp._observe.calls import Call, GroupId
+from pytest_ddp._observe.events import MAIN_THREAD, FileAccessed
+from pytest_ddp._protocol import orders
+from pytest_ddp._protocol.watch import Stop
+
+BARRIER = Call("barrier", WORLD)
+
+
+class FileRanks(Ranks):
+    def __init__(self, size=3):
+        super().__init__(size)
+        self._counts = Counter()
+
+    def access(self, rank, kind, path="/run/file", thread=MAIN_THREAD, **fields):
+        self._counts[rank, kind] += 1
+        self.write(rank, FileAccessed, thread, kind, path, kind, self._counts[rank, kind], "")
+        self.unread[rank][-1] = self.unread[rank][-1]._replace(**fields)
+        return self.unread[rank][-1]
+
+    def pairs(self):
+        found = unordered_pairs(order_accesses(self.unread))
+        return [(one.earlier.event.kind, one.later.event.kind) for one in found]
+
+
+def everyone(call):
+    return list(zip(call.group.members, itertools.repeat(call)))
+
+
+def message(sender, receiver):
+    return [
+        (sender, Call("send", WORLD, peer=receiver)),
+        (receiver, Call("recv", WORLD, peer=sender)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("calls", "is_ordered"),
+    [
+        ([], False),
+        (everyone(BARRIER), True),
+        (everyone(Call("barrier", WORLD, is_async=True)), False),
+        (everyone(Call("all_reduce", WORLD)), True),
+        (everyone(Call("all_reduce", WORLD, stream=1)), False),
+        (everyone(Call("broadcast", WORLD, peer=0)), True),
+        (everyone(Call("broadcast", WORLD, peer=1)), False),
+        (everyone(Call("reduce", WORLD, peer=1)), True),
+        (everyone(Call("reduce", WORLD, peer=0)), False),
+        (everyone(Call("barrier", GroupId("other", 1, (1, 2)))), False),
+        (message(0, 1), True),
+        (message(1, 0), False),
+        (message(0, 2) + message(2, 1), True),
+        (message(2, 1) + message(0, 2), False),
+    ],
+)
+def test_what_orders_a_read_on_rank_1_after_a_write_on_rank_0(calls, is_ordered):
+    ranks = FileRanks()
+    ranks.access(0, "create")
+    for rank, call in calls:
+        ranks.call(rank, call)
+    ranks.access(1, "read")
+    assert ranks.pairs() == ([] if is_ordered else [("create", "read")])
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "conflicts"),
+    [
+        (("read", "/a/b"), ("read", "/a/b"), False),
+        (("create", "/a/b"), ("create", "/a/c"), False),
+        (("create", "/a/b"), ("list", "/a"), True),
+        (("mkdir", "/a"), ("create", "/a/b"), True),
+        (("mkdir", "/a"), ("create", "/ab"), False),
+    ],
+)
+def test_which_accesses_bear_on_each_other(first, second, conflicts):
+    ranks = FileRanks()
+    ranks.access(0, *first)
+    ranks.access(1, *second)
+    assert bool(ranks.pairs()) == conflicts
+
+
+def test_a_barrier_does_not_wait_for_another_thread():
+    ranks = FileRanks()
+    ranks.access(0, "create", thread=7)
+    for rank, call in everyone(BARRIER):
+        ranks.call(rank, call)
+    ranks.access(1, "read")
+    assert ranks.pairs() == [("create", "read")]
+
+
+def test_a_loop_of_saves_is_folded():
+    ranks, saves = FileRanks(), []
+    for step in range(100):
+        saves.append((0, ranks.access(0, "create", f"/run/step{step}", has_middle=True)))
+        ranks.access(1, "read", f"/run/step{step}")
+    assert len(ranks.pairs()) == 3
+    moments = [(one.access.path, one.halfway) for one in distinct_moments(saves)]
+    assert moments == [(f"/run/step{n}", half) for n in (0, 1, 99) for half in (False, True)]
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        orders.FileOrder(Stop(0, "0123abcd", 2), Stop(11, "ffffffff", 0)),
+        orders.LateResult("0123abcd"),
+        orders.SeparateInterpreters(),
+        orders.SeparateInterpreters(same_seed=True),
+    ],
+)
+def test_an_order_is_known_by_its_code(order):
+    assert orders.parse(order.code) == order
+
+
+def seconds_until_standstill(act):
+    """Stop rank 0, and let rank 1 `act` once in each tenth of a second."""
+    ranks, clock = FileRanks(2), FakeClock()
+    standstill = Standstill(1.0, clock)
+    standstill.see(0, ranks.access(0, "create", stops=True))
+    for tick in itertools.count():
+        clock.now = tick / 10
+        ranks.sample(0, "asleep")
+        act(ranks, standstill, tick)
+        if standstill.is_reached(ranks.ledger(), finished=()):
+            return clock.now
+
+
+def test_a_rank_in_a_collective_has_gone_as_far_as_it_can():
+    def wait(ranks, standstill, tick):
+        ranks.sample(1, "locked") if tick else ranks.block_in(1, BARRIER)
+
+    assert seconds_until_standstill(wait) < 0.5
+
+
+def test_so_has_a_rank_that_polls():
+    def poll(ranks, standstill, tick):
+        standstill.see(1, ranks.access(1, "look")._replace(time=tick * 10**8))
+        ranks.sample(1, "running")
+
+    assert 0.2 < seconds_until_standstill(poll) < 1
+
+
+def test_a_rank_that_sleeps_gets_time_and_one_starved_of_cpu_gets_more():
+    asleep = seconds_until_standstill(lambda ranks, *_: ranks.sample(1, "asleep"))
+    starved = seconds_until_standstill(lambda r, *_: r.sample(1, "running", is_runnable=True))
+    assert 2 < asleep < longest_stop(1.0) <= starved
