@@ -64,7 +64,7 @@ def test_the_example_files(project):
     shutil.copytree(REPOSITORY / "docs" / "examples", project.path / "examples")
     run = project.run("--ddp-strict", "--strict-markers")
     run.expect_all_passed()
-    assert len(run.results) >= len(list(project.path.glob("examples/test_*.py")))
+    assert len(run.results) >= len(list(project.path.glob("examples/**/test_*.py")))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

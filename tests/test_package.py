@@ -25,7 +25,7 @@ ALLOWED = {
     "_virtual_devices": BASE,
     "strategies": BASE | {"_virtual_devices"},
     "checks": SIDES | {"_controller", "strategies", "_virtual_devices"},
-    "_config": BASE | {"strategies"},
+    "_config": BASE | {"_protocol", "strategies"},
     "_gpu": SHARED,
     "_process": SHARED | {"_gpu", "strategies"},
     "_multinode": SHARED | {"_gpu", "_process", ""},

@@ -17,7 +17,7 @@ from pytest_ddp._common.text import group_ranks, name_ranks
 from pytest_ddp._observe.events import WorkMisused
 
 _MOST_LISTED = 3
-_OPT_OUT = (
+OPT_OUT = (
     "If the test does this on purpose, mark it with @pytest.mark.ddp(check_collectives=False)."
 )
 _DOUBTS = {
@@ -77,7 +77,7 @@ def explain(
         *_handled_errors(account.entries, escaping),
         *_doubts(() if isinstance(fault, Mismatch) else fault.doubts, waited),
         *_advice([ESCAPING_ERROR] if escaping else advise(fault, ledger)),
-        _OPT_OUT,
+        OPT_OUT,
     ]
     body = "\n".join(lines)
     for error, ranks in group_ranks(dict(sorted(escaping.items()))).items():
@@ -91,7 +91,7 @@ def describe_misuse(rank: int, misuse: WorkMisused) -> str:
 
 
 def _misused_work(fault: MisusedWork, ledger: Ledger, waited: float) -> Explanation:
-    lines = [*_advice(advise(fault, ledger)), _OPT_OUT]
+    lines = [*_advice(advise(fault, ledger)), OPT_OUT]
     if fault.stalled:
         stalled = (
             f"Rank {fault.stalled[0]} has waited {waited:.0f} s for a call that has its match."

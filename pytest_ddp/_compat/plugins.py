@@ -12,8 +12,6 @@ from typing import Any
 
 import pytest
 
-from pytest_ddp._config.keys import IS_REPEAT
-
 #: Apart by more than the offsets of a test's three phases, which pytest-randomly adds to its seed.
 _SEED_STRIDE = 1_000_003
 #: For each such fixture, the options that ask for its results, and what to do instead.
@@ -79,14 +77,14 @@ def timeout_of(item: pytest.Item) -> tuple[float, bool] | None:
     return (settings.timeout if settings.timeout > 0 else math.inf), not settings.func_only
 
 
-def restart_timeout(item: pytest.Item, extra_seconds: float) -> None:
+def restart_timeout(item: pytest.Item, extra_seconds: float, *, in_body: bool) -> None:
     """Start pytest-timeout's timer for a test again, if one is running."""
     plugin: Any = item.config.pluginmanager.get_plugin("timeout")
     if getattr(plugin, "__name__", "") != "pytest_timeout":
         return
     settings, hooks = plugin._get_item_settings(item), item.config.pluginmanager.hook
     # With `func_only` the timer runs only in the test's body, and each run starts its own.
-    if (settings.timeout or 0) > 0 and not (settings.func_only and IS_REPEAT in item.stash):
+    if (settings.timeout or 0) > 0 and (in_body or not settings.func_only):
         hooks.pytest_timeout_cancel_timer(item=item)
         longer = settings._replace(timeout=settings.timeout + extra_seconds)
         hooks.pytest_timeout_set_timer(item=item, settings=longer)

@@ -6,6 +6,7 @@ import pytest
 
 from pytest_ddp._common.unpatched import time
 from pytest_ddp._compat import plugins
+from pytest_ddp._config.keys import IS_REPEAT
 
 #: The seconds of silence after which a line is shown.
 INTERVAL = 10.0
@@ -20,7 +21,9 @@ class Progress:
 
     def begin_run(self, text: str, extra_seconds: float = 0.0) -> None:
         """Start pytest-timeout's clock anew, since the test's limit holds for each run."""
-        plugins.restart_timeout(self._item, extra_seconds)
+        plugins.restart_timeout(
+            self._item, extra_seconds, in_body=IS_REPEAT not in self._item.stash
+        )
         config = self._item.config
         if time.monotonic() - self._shown_at < INTERVAL:
             return

@@ -7,6 +7,7 @@ from pathlib import Path
 import check_memory
 import faults
 import harnesses
+import reruns
 import scale
 import wandb_service
 
@@ -14,6 +15,8 @@ SECTIONS = {
     "harnesses": harnesses.compare,
     "imports": harnesses.with_lightning,
     "scripts": harnesses.scripts,
+    "explore": reruns.exploring,
+    "preemption": reruns.preemption,
     "check-memory": check_memory.measure,
     "collectives": scale.collectives,
     "sizes": scale.world_sizes,

@@ -1,6 +1,7 @@
 """`assert_survives_preemption` on jobs of our own, and on the savers of real libraries."""
 
 import pytest
+from harness import needs_gloo_average
 
 pytestmark = pytest.mark.slow
 
@@ -14,6 +15,7 @@ def test_further_scenarios(project):
     project.add("preemption").run("--ddp-strict", "-m", "thorough").expect_all_passed()
 
 
+@needs_gloo_average
 @pytest.mark.thorough
 def test_the_savers_of_libraries(project):
     project.add("savers").run("--ddp-strict").expect_all_passed()

@@ -36,7 +36,7 @@ RACE = """
 SHARED_FOLDERS = """
     import os
 
-    def test_folders(ddp_tmp_path):
+    def test_folders(ddp, ddp_tmp_path):
         os.makedirs(ddp_tmp_path / "a", exist_ok=True)
         os.makedirs(ddp_tmp_path / "b", exist_ok=True)
 """

@@ -82,15 +82,17 @@ def loading(change):
     return lambda folder: (state := load(folder)) and change(state)
 
 
+@pytest.mark.thorough
 def test_agreeing_on_sigterm(ddp_group):
     assert_survives_preemption(ddp_group, partial(job, on_sigterm="agree"))
 
 
+@pytest.mark.thorough
 def test_a_handler_that_only_exits_is_as_good_as_none(ddp_group):
     assert_survives_preemption(ddp_group, partial(job, on_sigterm="exit"))
 
 
-@pytest.mark.parametrize("way", ["alone", "leave"])
+@pytest.mark.parametrize("way", [pytest.param("alone", marks=pytest.mark.thorough), "leave"])
 def test_each_rank_obeys_its_own_sigterm(ddp_group, way):
     headline = (
         "SIGTERM to rank 0 as step 1 ends, and to rank 1 as step 2 ends: its ranks then disag"
@@ -98,6 +100,7 @@ def test_each_rank_obeys_its_own_sigterm(ddp_group, way):
     fails(ddp_group, partial(job, on_sigterm=way), headline, "all_reduce the flag")
 
 
+@pytest.mark.thorough
 def test_overwriting_the_only_checkpoint(ddp_group):
     moment = r"a kill just after rank 0 creates last.pt \(test_preemption.py:\d+\)"
     held = r"2 optimizer steps, and its folder held:\n  last.pt \(0 bytes\)"
@@ -112,6 +115,7 @@ def test_a_half_written_file_that_is_not_empty(ddp_group):
     fails(ddp_group, broken, "a kill halfway, as rank 0 writes last.pt", "started again, it fails")
 
 
+@pytest.mark.thorough
 def test_a_half_written_line(ddp_group):
     def save_and_log(state, folder):
         save_atomically(state, folder)
@@ -134,6 +138,7 @@ def test_deleting_before_saving(ddp_group):
     fails(ddp_group, partial(job, save=save), "it loses work that it had saved", "from step 0")
 
 
+@pytest.mark.thorough
 def test_a_copy_that_is_cut_short(ddp_group):
     def save(state, folder):
         if dist.get_rank() == 0:
@@ -161,6 +166,7 @@ def test_a_mark_that_does_not_wait_for_the_other_shards(ddp_group):
     fails(ddp_group, partial(broken, load=load_shards), "rank 1", "2/done", "FileNotFoundError")
 
 
+@pytest.mark.thorough
 def test_a_mark_after_a_barrier(ddp_group):
     save = partial(save_shards, between=dist.barrier)
     assert_survives_preemption(ddp_group, partial(job, save=save, load=load_shards))
@@ -173,6 +179,7 @@ def test_state_that_is_not_restored(ddp_group):
     )
 
 
+@pytest.mark.thorough
 def test_weights_that_are_just_past_the_tolerance(ddp_group):
     def nudged(by):
         return loading(lambda s: s | {"model": {k: v + by for k, v in s["model"].items()}})
@@ -229,6 +236,7 @@ def sharded_job(folder, position=lambda step, size: step):
             save_atomically({"model": whole, "step": step}, folder)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="needs a newer torch")
 def test_another_world_size(ddp_group):
     assert_survives_preemption(ddp_group, sharded_job, resume_world_size=1)
     broken = partial(sharded_job, position=lambda step, size: step * size // 2)

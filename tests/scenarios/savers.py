@@ -84,7 +84,7 @@ def with_lightning(folder):
     trainer.fit(Regression(), loader, ckpt_path=newest(folder.glob("epoch=*.ckpt")))
 
 
-def with_accelerate(folder, waits=True):
+def with_accelerate(folder):
     torch.manual_seed(0)
     accelerator, model, done = Accelerator(cpu=True), nn.Linear(4, 1), 0
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
@@ -98,7 +98,7 @@ def with_accelerate(folder, waits=True):
         optimizer.step()
         if step == 2:
             accelerator.save_state(folder / "part")
-            accelerator.wait_for_everyone() if waits else None
+            accelerator.wait_for_everyone()
             if accelerator.is_main_process:
                 os.replace(folder / "part", folder / f"step{step}")
 
@@ -108,14 +108,14 @@ class Scored(nn.Linear):
         return {"loss": super().forward(rows).square().mean()}
 
 
-def with_trainer(folder, latest=get_last_checkpoint):
+def with_trainer(folder):
     torch.manual_seed(0)
     arguments = TrainingArguments(
         folder, max_steps=4, save_steps=2, per_device_train_batch_size=2, use_cpu=True,
         learning_rate=0.1, report_to="none", disable_tqdm=True, ddp_backend="gloo",
     )  # fmt: skip
     trainer = Trainer(Scored(4, 1), arguments, train_dataset=[{"rows": row} for row in DATA])
-    trainer.train(resume_from_checkpoint=latest(folder))
+    trainer.train(resume_from_checkpoint=get_last_checkpoint(folder))
 
 
 @pytest.mark.parametrize("job", [with_async_save, with_lightning, with_accelerate, with_trainer])
@@ -123,10 +123,22 @@ def test_no_race(ddp_group, tmp_path, job):
     ddp_group.using(explore=True).run(job, tmp_path)
 
 
-@pytest.mark.parametrize("job", [with_async_save, with_lightning, with_accelerate, with_trainer])
+@pytest.mark.parametrize("job", [with_async_save, with_accelerate])
 def test_survives(ddp_group, job):
     assert_survives_preemption(ddp_group, job)
 
 
-def test_one_folder(ddp_group):
-    assert_survives_preemption(ddp_group, partial(with_async_save, one_folder=True))
+def test_lightning_survives_every_kill_and_no_skewed_sigterm(ddp_group):
+    """Kills are tried before signals, so a failure by a signal shows that all of them passed."""
+    with pytest.raises(AssertionError, match=r"SIGTERM to rank 0 as step 1 .* ranks then disagree"):
+        assert_survives_preemption(ddp_group, with_lightning)
+
+
+def test_trainer_resumes_from_half_a_checkpoint(ddp_group):
+    with pytest.raises(AssertionError, match=r"(?s)checkpoint-2.*started again, it fails"):
+        assert_survives_preemption(ddp_group, with_trainer)
+
+
+def test_async_save_into_one_folder(ddp_group):
+    with pytest.raises(AssertionError, match=r"(?s)distcp.*other weights.*os\.replace"):
+        assert_survives_preemption(ddp_group, partial(with_async_save, one_folder=True))

@@ -85,10 +85,8 @@ class _Trial:
         self._runner = JobRunner(CHECK, group, job, self._folder)
         item = driver_and_settings(group)[0].item
         self._root, self._progress = item.config.rootpath, Progress(item)
-        self._watch, self._numbers = (
-            Watch(folder=str(self._folder), counts_steps=True),
-            itertools.count(),
-        )
+        self._watch = Watch(folder=str(self._folder), counts_steps=True)
+        self._numbers = itertools.count()
         self._stage = "running the job whole"
         self._survived: list[_Survived] = []
         #: The steps of the resumed run for each state of the folder so far, by its digest.
@@ -182,7 +180,9 @@ class _Trial:
     def _disagreement(self, run: JobRun) -> Problem | None:
         origins = {cause.outcome.origin for cause in run.result.verdict.causes}
         if "diagnosis" in origins:
-            return Problem("its ranks then disagree", _AGREE, run.describe_failure(self._root))
+            # The diagnosis ends with remedies of its own, which know nothing of the signal.
+            headline_and_table = run.describe_failure(self._root).split("\n\n")[:2]
+            return Problem("its ranks then disagree", _AGREE, "\n\n".join(headline_and_table))
         if "timeout" in origins:
             return Problem("it then does not end", _AGREE, run.describe_failure(self._root))
         if run.cut_off:
@@ -199,8 +199,9 @@ class _Trial:
         held, state = folders.listing(self._folder), folders.digest_tree(self._folder)
         if state not in self._steps_by_state:
             run, ending = self._run_to_the_end(self._resume_size)
+            can_resume = any(one.kept > 0 for one in self._survived)
             if problem := (
-                self._reference.problem_with(ending, cut)
+                self._reference.problem_with(ending, cut, can_resume)
                 if ending
                 else verdicts.failed_resume(run, self._root)
             ):

@@ -67,11 +67,17 @@ class Reference:
         """The steps of a whole run on as many ranks as the job is resumed on."""
         return self.steps if self._resume_size == self._size else self._again.run.steps
 
-    def problem_with(self, resumed: Ending, cut: Interruption) -> Problem | None:
-        """Compare a resumed run that has finished."""
+    def problem_with(self, resumed: Ending, cut: Interruption, can_resume: bool) -> Problem | None:
+        """Compare a resumed run that has finished.
+
+        `can_resume` says that the job has gone on well from another checkpoint. Then a whole one
+        holds all that it needs, and the fault is in what a kill has left of this one.
+        """
         __tracebackhide__ = True
         taken, is_resized = resumed.run.steps, self._resume_size != self._size
         remedy = _SAVE_ALL + _GLOBAL_POSITION * is_resized
+        if can_resume and cut.moment is not None:
+            remedy = f"if the kill came in the middle of a save, {_ATOMIC_SAVE}; else {remedy}"
         counts = f"The resumed run took {taken} of the job's {self.steps} optimizer steps."
         if self.steps_at_resume_size == self.steps and cut.steps + taken < self.steps:
             skipped = self.steps - cut.steps - taken

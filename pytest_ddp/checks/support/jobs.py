@@ -9,6 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from pytest_ddp._analyze.explanation import OPT_OUT
 from pytest_ddp._common.errors import is_peer_loss
 from pytest_ddp._controller import reports
 from pytest_ddp._controller.driver import FunctionCall
@@ -50,7 +51,9 @@ class JobRun:
         return max(self.steps_by_rank.values(), default=0)
 
     def describe_failure(self, root: Path) -> str:
-        return "".join(map(str, reports.describe(self.result.verdict, root))).rstrip()
+        """Return the run's report, less the advice to turn off the observer that a check needs."""
+        report = "".join(map(str, reports.describe(self.result.verdict, root)))
+        return report.replace(f"\n{OPT_OUT}", "").rstrip()
 
 
 @dataclass(frozen=True)
