@@ -1,5 +1,6 @@
 """Choosing the moments in a job's file operations at which a kill would leave something new."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
@@ -35,7 +36,10 @@ def distinct_moments(accesses: Iterable[tuple[int, FileAccessed]]) -> list[Momen
             key = rank, access.site, name_pattern(access.path), is_first_write, halfway
             alike[key].append(Moment(rank, access, halfway))
     by_site: defaultdict[Hashable, list[Moment]] = defaultdict(list)
-    for moment in (moment for repeats in alike.values() for moment in folded(repeats)):
+    # One moment of each save is enough to resume from the middle, as at the end of an epoch.
+    of_each_save = max(alike.values(), key=len, default=[])
+    kept = (repeats if repeats is of_each_save else folded(repeats) for repeats in alike.values())
+    for moment in itertools.chain.from_iterable(kept):
         by_site[moment.rank, moment.access.site, moment.halfway].append(moment)
     chosen = (one for moments in by_site.values() for one in _spread(sorted(moments, key=_time)))
     return sorted(chosen, key=_time)

@@ -1,4 +1,4 @@
-"""Replacing the calls by which Python looks at a file or writes to one, which raise no audit event.
+"""Replacing the calls by which Python looks at, reads or writes a file without an audit event.
 
 The replacements tell the listeners of `file_operations`, and stay in place for good.
 """
@@ -77,10 +77,21 @@ def _open(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     file = original(*args, **kwargs)
     buffer = getattr(file, "buffer", file)
     raw = getattr(buffer, "raw", buffer)
-    if type(raw) is io.FileIO and raw.writable() and _is_regular(raw.fileno()):
-        # A buffer looks this name up on the object, each time that it hands data to the kernel.
-        vars(raw)["write"] = functools.partial(_write_to_raw, weakref.ref(raw), raw.fileno())
+    if type(raw) is io.FileIO and _is_regular(raw.fileno()):
+        # A buffer looks these names up on the object, each time that it turns to the kernel.
+        if raw.writable():
+            vars(raw)["write"] = functools.partial(_write_to_raw, weakref.ref(raw), raw.fileno())
+        for name in ("readinto", "readall") if raw.readable() else ():
+            vars(raw)[name] = functools.partial(_read_from_raw, weakref.ref(raw), name)
     return file
+
+
+def _read_from_raw(reference: "weakref.ref[io.FileIO]", method: str, *args: Any) -> Any:
+    __tracebackhide__ = True
+    raw = reference()
+    if raw is not None and not raw.closed:
+        tell("read", raw.fileno())
+    return getattr(io.FileIO, method)(raw, *args)
 
 
 def _write_to_raw(reference: "weakref.ref[io.FileIO]", fd: int, data: Any) -> int | None:

@@ -2,7 +2,7 @@
 
 Most of Python's own calls raise audit events. `torch.save` and safetensors work in native code,
 which raises none, so the functions through which they open their files are wrapped. `file_calls`
-adds the two kinds of Python's calls that raise no event either: looks and writes.
+adds those of Python's calls that raise no event either: looks, and an open file's reads and writes.
 """
 
 import functools

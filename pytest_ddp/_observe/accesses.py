@@ -24,10 +24,10 @@ _SHARED_MEMORY = "/dev/shm/"
 #: The operations that follow a link, and do not act on the link itself.
 _FOLLOWING = ("look", "list", "read", "create", "append", "write")
 #: Code whose files are not the program's data: they are its source, or caches with their own locks.
-_NOT_THE_PROGRAM = (
-    "importlib._bootstrap", "/linecache.py", "/inspect.py", "/coverage/", "/triton/",
-    "/multiprocessing/", *files.COMPILERS,
+_TOOLS = (
+    "/linecache.py", "/inspect.py", "/coverage/", "/triton/", "/multiprocessing/", *files.COMPILERS
 )  # fmt: skip
+_IMPORTS = "importlib._bootstrap"
 #: Libraries that only carry out the access which their caller asks for.
 _CARRIERS = (files.SERIALIZATION, "/safetensors/", "/fsspec/", "/numpy/")
 _INTERCEPTION = (__file__, file_calls.__file__, file_operations.__file__)
@@ -61,7 +61,11 @@ class AccessWatcher:
         __tracebackhide__ = True
         kind, named = operation.kind, operation.path
         is_data = not named.startswith(_NO_DATA) or named.startswith(_SHARED_MEMORY)
-        if not is_data or os.getpid() != self._pid or not _is_the_programs(currentframe()):
+        if not is_data or os.getpid() != self._pid:
+            return
+        # Another rank may have written the module that is imported.
+        is_module = kind == "read" and named.endswith(".py") and not is_standard_library(named)
+        if not _is_the_programs(currentframe(), _TOOLS if is_module else (_IMPORTS, *_TOOLS)):
             return
         path = os.path.realpath(named) if kind in _FOLLOWING else without_folder_links(named)
         source = operation.source and without_folder_links(operation.source)
@@ -101,12 +105,12 @@ class AccessWatcher:
             pass
 
 
-def _is_the_programs(frame: FrameType | None) -> bool:
+def _is_the_programs(frame: FrameType | None, left_out: tuple[str, ...]) -> bool:
     """Say whether the access is made for the user's code, and not for Python's or the harness's."""
     through_library = False
     while frame is not None:
         path = frame.f_code.co_filename
-        if any(part in path for part in _NOT_THE_PROGRAM):
+        if any(part in path for part in left_out):
             return False
         if callers.owner_of(path) is callers.Owner.USER:
             return True

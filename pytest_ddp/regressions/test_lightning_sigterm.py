@@ -1,7 +1,7 @@
 """Lightning stops rank 0 in the step in which its SIGTERM comes, and the others wait for it.
 
 Its fix for the report has rank 0 broadcast the news, and the others then call a barrier that rank 0
-has already gone past.
+never calls. That ends only with an error, which Lightning swallows, once rank 0 has exited.
 """
 
 import signal
@@ -14,10 +14,7 @@ import torch.distributed as dist
 from pytest_ddp import Fault, GroupHandle, RankError, RegressionCase
 
 pytestmark = [
-    pytest.mark.ddp(
-        world_size=2,
-        inject=[Fault("SIGTERM", step=1, rank=0)],
-    ),
+    pytest.mark.ddp(world_size=2, inject=Fault("SIGTERM", step=1, rank=0)),
     pytest.mark.filterwarnings("ignore:::.*lightning"),
     pytest.mark.ddp_case(
         report="https://github.com/Lightning-AI/pytorch-lightning/pull/20825",

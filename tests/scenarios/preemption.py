@@ -220,6 +220,53 @@ def test_a_job_that_differs_from_itself(ddp_group):
     fails(ddp_group, unseeded, "two whole runs of it end with different weights", "seed")
 
 
+def test_a_kill_in_the_save_that_follows_sigterm(ddp_group):
+    def save(state, folder):
+        if state["step"] % 2:
+            save_in_place(state, folder)
+        else:
+            save_atomically(state, folder)
+
+    broken = partial(job, save=save, on_sigterm="agree")
+    fails(ddp_group, broken, "SIGTERM as step 3 ends, and then a kill just after rank 0 creates")
+
+
+@pytest.mark.thorough
+def test_a_save_after_sigterm_that_is_never_read(ddp_group):
+    def save(state, folder):
+        if state["step"] % 2:
+            torch.save(state, folder / f"interrupted{dist.get_rank()}.pt")
+        else:
+            save_atomically(state, folder)
+
+    with pytest.warns(UncheckedWarning, match="interrupted0.pt after SIGTERM, but never read"):
+        assert_survives_preemption(ddp_group, partial(job, save=save, on_sigterm="agree"))
+
+
+def test_sorting_checkpoints_as_text(ddp_group):
+    def save(state, folder):
+        if dist.get_rank() == 0:
+            torch.save(state, folder / "part")
+            os.replace(folder / "part", folder / f"s{3 * state['step']}.pt")
+
+    def load_last(folder):
+        return (latest := max(folder.glob("*.pt"), default=None)) and torch.load(latest)
+
+    fails(ddp_group, partial(job, save=save, load=load_last), "from s6.pt, although s12.pt")
+
+
+def test_a_finished_job_may_log_before_it_returns(ddp_group):
+    def logging_job(folder):
+        (folder / f"log{dist.get_rank()}").write_text("start")
+        if (state := load(folder)) and state["step"] == STEPS:
+            torch.manual_seed(0)
+            torch.optim.SGD(torch.nn.Linear(4, 1).parameters(), 0.1)
+        else:
+            job(folder)
+
+    assert_survives_preemption(ddp_group.using(world_size=1), logging_job)
+
+
 def sharded_job(folder, position=lambda step, size: step):
     torch.manual_seed(0)
     model, (rank, size), done = torch.nn.Linear(4, 3), whoami(), 0

@@ -3,6 +3,7 @@
 A `test_broken` fails, and its docstring lists phrases of the report. A `test_sound` passes.
 """
 
+import importlib
 import json
 import os
 import shutil
@@ -156,6 +157,21 @@ def test_broken_a_thread_outlasts_the_barrier(ddp, ddp_tmp_path):
     else:
         time.sleep(LAG)
         torch.load(ddp_tmp_path / "saved")
+
+
+def test_broken_read_of_a_file_that_is_open_already(ddp, checkpoint):
+    """race between ranks; rank 1 reads weights"""
+    with open(checkpoint / "weights") as file:
+        dist.barrier()
+        time.sleep(LAG) if ddp.rank else (checkpoint / "weights").write_text("2")
+        assert file.read() == "2"
+
+
+def test_broken_import_of_a_generated_module(ddp, ddp_tmp_path, monkeypatch):
+    """race between ranks; rank 1 reads generated.py; ModuleNotFoundError"""
+    monkeypatch.syspath_prepend(ddp_tmp_path)
+    time.sleep(LAG) if ddp.rank else (ddp_tmp_path / "generated.py").write_text("X = 1")
+    assert importlib.import_module("generated").X == 1
 
 
 def test_broken_in_the_working_folder():

@@ -106,7 +106,8 @@ def test_a_loop_of_saves_is_folded():
         ranks.access(1, "read", f"/run/step{step}")
     assert len(ranks.pairs()) == 3
     moments = [(one.access.path, one.halfway) for one in distinct_moments(saves)]
-    assert moments == [(f"/run/step{n}", half) for n in (0, 1, 99) for half in (False, True)]
+    assert [path for path, half in moments if half] == [f"/run/step{n}" for n in (0, 1, 99)]
+    assert [path for path, half in moments if not half] == [f"/run/step{9 * n}" for n in range(12)]
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_ddp._analyze.moments import Moment
@@ -25,6 +25,8 @@ class Interruption:
     #: For a kill, the moment as the whole run had it.
     moment: Moment | None = None
     is_by_sigterm: bool = False
+    #: The kill has left a file half-made.
+    is_halfway: bool = False
 
     def comes_before(self, other: "Interruption") -> bool:
         """Say whether the job had done nothing by this one that it had not done by the other."""
@@ -46,7 +48,13 @@ def by_kill(run: JobRun, moment: Moment, access: FileAccessed, folder: Path) -> 
     if moment.halfway:
         when = "halfway, as" if access.kind == "write" else "just after"
     text = f"a kill {when} {describe_access(moment.rank, access, str(folder))}"
-    return Interruption(text, run.steps, _changes(run), moment)
+    return Interruption(text, run.steps, _changes(run), moment, is_halfway=moment.halfway)
+
+
+def after_sigterm(kill: Interruption, step: int) -> Interruption:
+    """Return a kill that came in the grace period, whose moment the whole run does not have."""
+    text = f"SIGTERM as step {step} ends, and then {kill.description}"
+    return replace(kill, description=text, moment=None)
 
 
 def by_kill_at_the_end(whole: JobRun) -> Interruption:

@@ -4,6 +4,7 @@ import itertools
 import shutil
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from pytest_ddp._controller.progress import Progress
 from pytest_ddp._controller.steering import Steering
 from pytest_ddp._observe.events import CallBegan, FileAccessed, OptimizerStepped, SignalHandled
 from pytest_ddp._protocol.watch import Watch
-from pytest_ddp.checks.preemption import interruptions, verdicts
+from pytest_ddp.checks.preemption import interruptions, saves, verdicts
 from pytest_ddp.checks.preemption.endings import Weights
 from pytest_ddp.checks.preemption.interruptions import Interruption
 from pytest_ddp.checks.preemption.killing import Killer
@@ -89,9 +90,8 @@ class _Trial:
         self._numbers = itertools.count()
         self._stage = "running the job whole"
         self._survived: list[_Survived] = []
-        #: The steps of the resumed run for each state of the folder so far, by its digest.
-        self._steps_by_state: dict[str, int] = {}
-        self._has_read = False
+        #: The resumed run for each state of the folder so far, by its digest.
+        self._resumed: dict[str, JobRun] = {}
         self._reference = Reference(self._run_whole, self._size, resume_size, rtol)
 
     def run(self) -> None:
@@ -106,21 +106,38 @@ class _Trial:
             self._stage = f"interruption {number} of {total}"
             missed += not self._kill_at(moment)
         self._stage = f"interruption {len(moments) + 1} of {total}"
-        self._new_folder(source=finished)
-        self._resume(interruptions.by_kill_at_the_end(whole))
-        only_exits = False
-        for number, steps in enumerate(plans, len(moments) + 2):
-            self._stage = f"interruption {number} of {total}"
-            is_skewed = len(set(steps)) > 1
-            if not (is_skewed and only_exits):
-                ran = self._signal_at(steps)
-                only_exits = only_exits if is_skewed else _only_exits(ran)
+        self._resume_when_finished(finished)
+        self._try_signals(plans, first_number=len(moments) + 2)
         self._require_resuming(whole)
         if missed:
             cautions.issue(
                 f"{CHECK} could not kill the job at {missed} of {len(moments)} moments, which did "
                 "not come up again; save by steps, and not by the clock"
             )
+
+    def _resume_when_finished(self, finished: Path) -> None:
+        """Resume on the whole run's folder, where the job must choose its newest checkpoint."""
+        __tracebackhide__ = True
+        whole = self._reference.ending.run
+        self._new_folder(source=finished)
+        cut, held = interruptions.by_kill_at_the_end(whole), folders.listing(self._folder)
+        if paths := saves.newer_checkpoint(whole, self._resume(cut)):
+            raise verdicts.failure(cut, held, verdicts.passed_over(*paths, self._folder))
+
+    def _try_signals(self, plans: list[list[int]], first_number: int) -> None:
+        __tracebackhide__ = True
+        together: tuple[JobRun, list[int]] | None = None
+        for number, steps in enumerate(plans, first_number):
+            self._stage = f"interruption {number} of {first_number + len(plans) - 1}"
+            if len(set(steps)) == 1:
+                together = self._signal_at(steps), steps
+            elif not (together and _only_exits(together[0])):
+                self._signal_at(steps)
+        if together:  # The grace period may end in the middle of the save that follows the signal.
+            self._stage = "killing the job after SIGTERM"
+            changes = saves.emergency_changes(together[0], self._reference.ending.run)
+            for moment in distinct_moments(changes):
+                self._kill_at(moment, sigterm_steps=together[1])
 
     def _run_whole(self, size: int) -> Ending:
         """Run the job from its start. A folder that is in use is put back afterwards."""
@@ -151,16 +168,21 @@ class _Trial:
         finally:
             shutil.rmtree(weights)  # A file stays readable for as long as it is mapped.
 
-    def _kill_at(self, moment: Moment) -> bool:
+    def _kill_at(self, moment: Moment, sigterm_steps: Sequence[int] = ()) -> bool:
         """Kill a new run at this moment, and resume it. Return False if the moment never came."""
         __tracebackhide__ = True
         usual = self._reference.ending.run.steering.longest_step
-        killer = Killer(self._watch, moment, usual)
+        killer = Killer(replace(self._watch, sigterm_steps=list(sigterm_steps)), moment, usual)
         self._new_folder()
         self._progress.begin_run(self._stage, longest_stop(usual))
-        run = self._runner.run(killer, self._size, extra_seconds=longest_stop(usual))
+        run = self._runner.run(
+            killer, self._size, may_stop=bool(sigterm_steps), extra_seconds=longest_stop(usual)
+        )
         if killer.killed_at is not None:
-            self._resume(interruptions.by_kill(run, moment, killer.killed_at, self._folder))
+            cut = interruptions.by_kill(run, moment, killer.killed_at, self._folder)
+            self._resume(
+                interruptions.after_sigterm(cut, sigterm_steps[0]) if sigterm_steps else cut
+            )
         return killer.killed_at is not None
 
     def _signal_at(self, steps: list[int]) -> JobRun:
@@ -174,15 +196,25 @@ class _Trial:
         if problem := self._disagreement(run):
             print(run.output, end="", file=sys.stderr)
             raise verdicts.failure(cut, folders.listing(self._folder), problem)
-        self._resume(cut)
+        changes = saves.emergency_changes(run, self._reference.ending.run)
+        saved = {one.path for _, one in changes if saves.may_hold_weights(one.path)}
+        resumed = self._resume(cut)
+        if (
+            saved
+            and saved.isdisjoint(saves.files_read(resumed))
+            and self._survived[-1].kept < cut.steps
+        ):
+            cautions.issue(
+                f"{CHECK} saw the job save {Path(min(saved)).name} after SIGTERM, but never read "
+                "it: started again, the job went on from an earlier step"
+            )
         return run
 
     def _disagreement(self, run: JobRun) -> Problem | None:
         origins = {cause.outcome.origin for cause in run.result.verdict.causes}
         if "diagnosis" in origins:
-            # The diagnosis ends with remedies of its own, which know nothing of the signal.
-            headline_and_table = run.describe_failure(self._root).split("\n\n")[:2]
-            return Problem("its ranks then disagree", _AGREE, "\n\n".join(headline_and_table))
+            details = verdicts.headline_and_table(run.describe_failure(self._root))
+            return Problem("its ranks then disagree", _AGREE, details)
         if "timeout" in origins:
             return Problem("it then does not end", _AGREE, run.describe_failure(self._root))
         if run.cut_off:
@@ -193,27 +225,24 @@ class _Trial:
             return Problem("its ranks then disagree on when to stop", _AGREE, details)
         return None
 
-    def _resume(self, cut: Interruption) -> None:
+    def _resume(self, cut: Interruption) -> JobRun:
         """Start the job again on the folder as it is, unless an equal folder has been tried."""
         __tracebackhide__ = True
         held, state = folders.listing(self._folder), folders.digest_tree(self._folder)
-        if state not in self._steps_by_state:
+        if state not in self._resumed:
             run, ending = self._run_to_the_end(self._resume_size)
             can_resume = any(one.kept > 0 for one in self._survived)
             if problem := (
                 self._reference.problem_with(ending, cut, can_resume)
                 if ending
-                else verdicts.failed_resume(run, self._root)
+                else verdicts.failed_resume(run, cut, self._root)
             ):
                 print(run.output, end="", file=sys.stderr)
                 raise verdicts.failure(cut, held, problem)
-            self._steps_by_state[state] = run.steps
-            self._has_read |= any(
-                a.kind == "read" and a.existed for _, a in run.steering.accesses()
-            )
-        self._note(
-            _Survived(cut, held, self._reference.steps_at_resume_size - self._steps_by_state[state])
-        )
+            self._resumed[state] = replace(run, returned=[], output="")
+        resumed = self._resumed[state]
+        self._note(_Survived(cut, held, self._reference.steps_at_resume_size - resumed.steps))
+        return resumed
 
     def _note(self, new: _Survived) -> None:
         """Keep an interruption, and fail if it shows that a later one keeps less."""
@@ -247,7 +276,8 @@ class _Trial:
     def _require_resuming(self, whole: JobRun) -> None:
         __tracebackhide__ = True
         total = self._reference.steps_at_resume_size
-        if any(0 < one.kept < total for one in self._survived) or (not total and self._has_read):
+        has_read = any(map(saves.files_read, self._resumed.values()))
+        if any(0 < one.kept < total for one in self._survived) or (not total and has_read):
             return
         midway = [one.held for one in self._survived if 0 < one.cut.steps < whole.steps]
         if not any(midway) and any(one.kept > 0 for one in self._survived):

@@ -8,6 +8,7 @@ from pathlib import Path
 from pytest_ddp._analyze.races import changes_files
 from pytest_ddp._common import cautions
 from pytest_ddp._common.text import abbreviate_list
+from pytest_ddp.checks.preemption import saves
 from pytest_ddp.checks.preemption.endings import Weights, result_differences, weight_difference
 from pytest_ddp.checks.preemption.interruptions import Interruption
 from pytest_ddp.checks.support.jobs import JobRun
@@ -21,6 +22,10 @@ _ATOMIC_SAVE = (
 _SAVE_ALL = (
     "save and restore all state together: the model, the optimizer, the scheduler, the position in "
     "the data and the random generators"
+)
+_STOP_BETWEEN_STEPS = (
+    "the job resumes well after a kill, so look at what it does after SIGTERM: let the handler "
+    "only set a flag, save between two steps, and do not mark a job that stops early as done"
 )
 _GLOBAL_POSITION = (
     "; for another world size, keep the position in the data as a count of global steps or samples"
@@ -71,12 +76,14 @@ class Reference:
         """Compare a resumed run that has finished.
 
         `can_resume` says that the job has gone on well from another checkpoint. Then a whole one
-        holds all that it needs, and the fault is in what a kill has left of this one.
+        holds all that it needs, and the fault is in what the interruption has left.
         """
         __tracebackhide__ = True
         taken, is_resized = resumed.run.steps, self._resume_size != self._size
         remedy = _SAVE_ALL + _GLOBAL_POSITION * is_resized
-        if can_resume and cut.moment is not None:
+        if can_resume and cut.is_by_sigterm:
+            remedy = _STOP_BETWEEN_STEPS
+        elif can_resume:
             remedy = f"if the kill came in the middle of a save, {_ATOMIC_SAVE}; else {remedy}"
         counts = f"The resumed run took {taken} of the job's {self.steps} optimizer steps."
         if self.steps_at_resume_size == self.steps and cut.steps + taken < self.steps:
@@ -92,8 +99,8 @@ class Reference:
 
     def _weight_difference(self, other: Ending) -> str:
         whole = self.ending
-        has_written = any(changes_files(access) for _, access in other.run.steering.accesses())
-        is_idle = not other.run.steps and not has_written
+        changed = (one.path for _, one in other.run.steering.accesses() if changes_files(one))
+        is_idle = not other.run.steps and not any(map(saves.may_hold_weights, changed))
         if is_idle and not weight_difference(other.last, whole.first, whole.first, 0.0):
             return ""  # A job that finds itself done may return before it loads anything.
         return weight_difference(other.last, whole.last, whole.first, self._rtol)
@@ -133,12 +140,35 @@ class Reference:
         return set(labels)
 
 
-def failed_resume(run: JobRun, root: Path) -> Problem:
+def failed_resume(run: JobRun, cut: Interruption, root: Path) -> Problem:
     """Choose the remedy by how the run has failed, and whether it had got back to training."""
-    remedy = _SAVE_ALL if run.steps else _ATOMIC_SAVE
+    origins = {cause.outcome.origin for cause in run.result.verdict.causes}
+    remedy, details = _ATOMIC_SAVE, run.describe_failure(root)
     if _meets_a_leftover(run):
         remedy = "let a save replace, or first remove, what an interrupted save has left"
-    return Problem("started again, it fails", remedy, run.describe_failure(root))
+    elif "timeout" in origins:
+        remedy = "if it waits for a file, such as the killed run's lock, remove that first"
+    elif "diagnosis" in origins:
+        remedy = f"all ranks must resume from one step: {_ATOMIC_SAVE}"
+        details = headline_and_table(details)
+    elif run.steps and cut.is_halfway:
+        remedy = "write this file under another name and os.replace() it, or skip a torn last line"
+    elif run.steps:
+        remedy = _SAVE_ALL
+    return Problem("started again, it fails", remedy, details)
+
+
+def headline_and_table(diagnosis: str) -> str:
+    """Leave out a diagnosis's own remedies, which know nothing of the interruption."""
+    return "\n\n".join(diagnosis.split("\n\n")[:2])
+
+
+def passed_over(old: str, newest: str, folder: Path) -> Problem:
+    old, newest = (str(Path(path).relative_to(folder)) for path in (old, newest))
+    return Problem(
+        f"started again, it goes on from {old}, although {newest} was saved later",
+        "choose the newest checkpoint by the number in its name; as text, 9 sorts after 12",
+    )
 
 
 def _meets_a_leftover(run: JobRun) -> bool:

@@ -102,6 +102,8 @@ class Gap:
         else:
             amount = f"by {self.size:.3g}"
         one, other = (_format_number(value, 6 if index else 10) for value in self.values)
+        if one == other:
+            one, other = (_format_number(value, 17) for value in self.values)
         position = f" at {index}" if index else ""
         return f"{amount}: {one} {first}, {other} {second}{position}"
 
