@@ -5,9 +5,11 @@ that has only imported torch, which saves several seconds a run; `Project.comman
 interpreter where that matters.
 """
 
+import ast
 import json
 import multiprocessing
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -226,3 +228,19 @@ def _read_results(path):
         result.text += text
         result.sections, result.properties = sections, properties
     return results
+
+
+def described_tests(scenario):
+    """Map each test of a scenario to its docstring, which lists the phrases of its failure."""
+    tree = ast.parse((SCENARIOS / f"{scenario}.py").read_text())
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    return {one.name: ast.get_docstring(one) for one in functions if one.name.startswith("test_")}
+
+
+def expect_as_described(run, name, phrases):
+    results = [run[key] for key in run.results if re.sub(r".*::|\[.*", "", key) == name]
+    assert results, run.output
+    for result in (one for one in results if not one.needs_newer_torch):
+        assert result.outcome == ("failed" if phrases else "passed"), result.text
+        for phrase in phrases.split("; ") if phrases else ():
+            assert phrase in result.text

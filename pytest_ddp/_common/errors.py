@@ -47,8 +47,8 @@ class RankTraceback(Exception):
     """Carries a rank's traceback as text, in the chain of an exception."""
 
 
-class ReplicasDiffer(AssertionError):
-    """Raised by `check_sync` on the rank that ends last. Its text names ranks and a line."""
+class CheckFailed(AssertionError):
+    """Raised by a check such as `check_sync` on the rank that ends last. Its text names ranks."""
 
 
 def text_of(error: BaseException | None) -> str:

@@ -1,5 +1,6 @@
 """Telling the user's frames from the harness's, and reading faulthandler's dumps."""
 
+import inspect
 import linecache
 import re
 import sysconfig
@@ -34,6 +35,14 @@ class Frame(NamedTuple):
 def short_place(frame: Frame | None) -> str:
     """Return a frame's file and line as a report shows them, such as `train.py:41`."""
     return f"{os.path.basename(frame.path)}:{frame.line}" if frame else ""
+
+
+def users_place() -> str:
+    """Return the innermost line of the user's code on this stack, as in "train.py:41", or ""."""
+    frame = inspect.currentframe()
+    while frame is not None and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
 
 
 def site_id(stack: Iterable[Frame], kind: str) -> str:

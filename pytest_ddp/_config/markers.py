@@ -88,9 +88,9 @@ def _settle(item: pytest.Item) -> None:
             "world_size and backend can differ between runs of a test only if the marker is on "
             "a test function, class or module before pytest_collection_modifyitems"
         )
-    is_wide = not any(one.name == "ddp" and "check_sync" in one.kwargs for one in item.own_markers)
+    own = {name for one in item.own_markers if one.name == "ddp" for name in one.kwargs}
     fresh = runs[0].fresh or plugins.is_forked(item)
-    settings = replace(runs[0], fresh=fresh, sync_marker_is_wide=runs[0].sync_by_marker and is_wide)
+    settings = replace(runs[0], fresh=fresh, widely_marked_checks=runs[0].marked_checks - own)
     item.stash[SETTINGS], item.stash[ON_RANKS] = settings, not drives
 
 

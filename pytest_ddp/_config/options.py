@@ -35,6 +35,8 @@ _VALUES = {
 _FLAGS = {
     "fresh": "give every test processes of its own",
     "check-sync": "fail a test whose DDP replicas differ after an optimizer step",
+    "check-data": "fail a test whose ranks or workers train on the same samples, or in one order",
+    "check-rng": "fail a test whose ranks or workers train on the same random numbers",
     "explore": "run each test that passes again, under other legal orders of its ranks",
     "all": "run every test on ranks, except those with the no_ddp marker",
     "strict": "fail a test in which a check compared nothing, or a feature turned itself off",
@@ -162,6 +164,8 @@ def _read(config: pytest.Config, launch: Launch | None) -> Options:
         fresh=_flag(config, "fresh"),
         max_world_size=limit,
         check_sync=_flag(config, "check-sync"),
+        check_data=_flag(config, "check-data"),
+        check_rng=_flag(config, "check-rng"),
         device=settings.one_of(*_value(config, "device", "auto"), settings.DEVICES),
         require_gpus=_flag(config, "require-gpus"),
         share_gpu=_flag(config, "share-gpu"),

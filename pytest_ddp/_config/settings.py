@@ -21,8 +21,10 @@ DEFAULT_TIMEOUT = 300.0
 DEFAULT_EXPLORE_LIMIT = 50
 MARKER_ARGUMENTS = (
     "world_size", "backend", "device", "timeout", "fresh", "init", "env", "check_sync",
-    "check_collectives", "inject", "seed", "explore", "explore_limit",
+    "check_collectives", "inject", "seed", "explore", "explore_limit", "check_data", "check_rng",
 )  # fmt: skip
+#: The checks that watch an unchanged test.
+CHECKS = ("check_sync", "check_data", "check_rng")
 _DEVICE_BACKENDS = ("cpu:gloo", "cuda:gloo", "cuda:nccl")
 _OTHER_SPELLINGS = {"gpu": "cuda"}
 _SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
@@ -46,6 +48,8 @@ class Settings:
     init: bool = True
     check_collectives: bool = True
     check_sync: bool = False
+    check_data: bool = False
+    check_rng: bool = False
     device: str = "auto"
     env: RankEnvironment | None = None
     inject: tuple[Fault, ...] = ()
@@ -58,29 +62,34 @@ class Settings:
     hash_seeds: str = ""
     #: Added to the time limit, for the stops that are forced on the ranks.
     extra_seconds: float = 0.0
-    #: `check_sync` comes from a marker or from `ddp_group.using`, and not from the option.
-    sync_by_marker: bool = False
-    #: That marker is on a class or a module, some of whose tests may well train nothing.
-    sync_marker_is_wide: bool = False
+    #: Those of the `CHECKS` that a marker or `ddp_group.using` asks for, and not just an option.
+    marked_checks: frozenset[str] = frozenset()
+    #: Those whose marker is on a class or a module, some of whose tests may well train nothing.
+    widely_marked_checks: frozenset[str] = frozenset()
+    #: If given, the file that tells each rank what to do for `assert_same_training`.
+    training_plan: str = ""
 
     @property
     def for_processes(self) -> "Settings":
         """These settings, without those that may change from one call on some ranks to the next."""
-        checks = dict.fromkeys(
-            ("check_sync", "sync_by_marker", "sync_marker_is_wide", "explore"), False
-        )
-        return replace(self, timeout=None, inject=(), explore_limit=0, **checks)  # type: ignore[arg-type]
+        varying = [*CHECKS, "marked_checks", "widely_marked_checks", "training_plan"]
+        varying += ["timeout", "inject", "explore", "explore_limit"]
+        return replace(self, **{name: getattr(Settings, name) for name in varying})
 
     @property
     def faults_to_send(self) -> list[list[Any]]:
         return [[fault.kind, fault.step, fault.rank] for fault in self.inject]
 
     @property
-    def sync_check(self) -> str:
-        """Who asks for `check_sync`: "marker", "wide marker", "option", or nobody."""
-        if not self.sync_by_marker:
-            return "option" if self.check_sync else ""
-        return "wide marker" if self.sync_marker_is_wide else "marker"
+    def checks(self) -> dict[str, str]:
+        """Map each check that is on to who asks for it: "marker", "wide marker" or "option".
+
+        `assert_same_training` is listed too, as "same_training" with its plan.
+        """
+        askers = dict.fromkeys(CHECKS, "option") | dict.fromkeys(self.marked_checks, "marker")
+        askers |= dict.fromkeys(self.widely_marked_checks, "wide marker")
+        found = {name: asker for name, asker in askers.items() if getattr(self, name)}
+        return found | ({"same_training": self.training_plan} if self.training_plan else {})
 
 
 @dataclass(frozen=True)
@@ -96,6 +105,8 @@ class Options:
     fresh: bool = False
     max_world_size: int = 64
     check_sync: bool = False
+    check_data: bool = False
+    check_rng: bool = False
     device: str = "auto"
     seed: str = "rank"
     explore: bool = False
@@ -122,8 +133,9 @@ def variants(
     backends = chosen.pop("backend", options.backends)
     shared = {
         name: getattr(options, name)
-        for name in ("timeout", "fresh", "check_sync", "device", "seed", "explore", "explore_limit")
+        for name in (*CHECKS, "timeout", "fresh", "device", "seed", "explore", "explore_limit")
     }
+    shared["marked_checks"] = frozenset(chosen.keys() & CHECKS)
     return [
         _coherent(Settings(size, backend, **shared | chosen))
         for backend in backends
@@ -141,6 +153,8 @@ def override(settings: Settings, arguments: Mapping[str, Any], limit: int) -> Se
                 "to run at several, put the list in the test's ddp marker"
             )
         chosen[name] = chosen[name][0]
+    chosen["marked_checks"] = settings.marked_checks | (chosen.keys() & CHECKS)
+    chosen["widely_marked_checks"] = settings.widely_marked_checks - chosen.keys()
     return _coherent(replace(settings, **chosen))
 
 
@@ -180,7 +194,7 @@ def parse_arguments(arguments: Mapping[str, Any], limit: int) -> dict[str, Any]:
         "fresh": _flag,
         "init": _flag,
         "check_collectives": _flag,
-        "check_sync": _flag,
+        **dict.fromkeys(CHECKS, _flag),
         "device": lambda name, value: one_of(name, value, DEVICES),
         "env": _environment,
         "inject": _faults,
@@ -194,8 +208,6 @@ def parse_arguments(arguments: Mapping[str, Any], limit: int) -> dict[str, Any]:
             f"the arguments are {', '.join(parsers)}"
         )
     parsed = {name: parsers[name](name, value) for name, value in arguments.items()}
-    if "check_sync" in parsed:
-        parsed |= {"sync_by_marker": parsed["check_sync"], "sync_marker_is_wide": False}
     if env := parsed.get("env"):
         parsed.setdefault("world_size", (world_size("the size of env", env.world_size, limit),))
     return parsed

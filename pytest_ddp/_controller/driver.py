@@ -94,7 +94,7 @@ class Driver:
         request = RunFunction(
             self.item.nodeid,
             *surroundings,
-            settings.sync_check,
+            settings.checks,
             settings.faults_to_send,
             settings.seed,
             _pickled(call, self._constants),
@@ -132,7 +132,7 @@ class Driver:
             script.argv,
             settings.world_size,
             settings.check_collectives,
-            settings.sync_check,
+            settings.checks,
             settings.faults_to_send,
             self._coverage,
         )

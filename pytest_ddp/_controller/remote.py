@@ -72,7 +72,7 @@ class RemoteTest:
         """Take the place of the test's body, and run each property that the ranks come to."""
         __tracebackhide__ = True
         request: Request = RunBody(
-            self.item.stash[SETTINGS].sync_check, self.item.stash[SETTINGS].faults_to_send
+            self.item.stash[SETTINGS].checks, self.item.stash[SETTINGS].faults_to_send
         )
         while True:
             self._path.append(request)

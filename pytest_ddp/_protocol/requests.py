@@ -82,8 +82,8 @@ class Setup(Request):
 class RunBody(Request):
     """Run the body of the test that was set up."""
 
-    #: As `Settings.sync_check` gives it.
-    check_sync: str = ""
+    #: As `Settings.checks` gives them.
+    checks: dict[str, str] = field(default_factory=dict)
     #: The kind, the step and the rank of each fault to inject.
     faults: list[list[Any]] = field(default_factory=list)
 
@@ -104,7 +104,7 @@ class RunFunction(Request):
     environ: dict[str, str]
     cwd: str
     sys_path: list[str]
-    check_sync: str
+    checks: dict[str, str]
     faults: list[list[Any]]
     seed: str
     payload: bytes = b""
@@ -119,7 +119,7 @@ class RunScript(Request):
     argv: list[str]
     world_size: int
     check_collectives: bool
-    check_sync: str
+    checks: dict[str, str]
     faults: list[list[Any]]
     coverage: dict[str, Any] | None
     rank: int = 0

@@ -1,6 +1,6 @@
 """What surrounds the user's code in a rank: a test's body, an example, or a driven function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any, TypeVar
 
@@ -13,18 +13,17 @@ from pytest_ddp._observe.injection import injecting
 from pytest_ddp._protocol.replies import FaultFired
 from pytest_ddp._rank import gpu
 from pytest_ddp._rank.link import Link
+from pytest_ddp.checks.watching import watching
 
 T = TypeVar("T")
 #: The result of an example that ended early on this rank, and so says nothing of its replica.
 SET_ASIDE = object()
 
 
-def run_body(action: Callable[[], T], device: torch.device, *, check_sync: str) -> T:
+def run_body(action: Callable[[], T], device: torch.device, *, checks: Mapping[str, str]) -> T:
     """Run the user's code under the checks that it asked for, and wait for its GPU."""
     __tracebackhide__ = True
-    if check_sync:
-        from pytest_ddp.checks.monitor import watching_replicas
-    with watching_replicas(check_sync) if check_sync else nullcontext(lambda: None) as call_off:
+    with watching(checks) as call_off:
         if (result := action()) is SET_ASIDE:
             call_off()
     gpu.finish_work(device)

@@ -78,7 +78,7 @@ class Executor:
     def _call(self, request: RunFunction) -> bytes:
         device = self._membership.context.device
         with injecting_faults(request.faults, self._link):
-            return run_body(lambda: _call(request.payload), device, check_sync=request.check_sync)
+            return run_body(lambda: _call(request.payload), device, checks=request.checks)
 
     def _follow_driver(self, request: RunFunction) -> None:
         """Take over what the driving test has changed since the last call."""

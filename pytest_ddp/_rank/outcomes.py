@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from pytest_ddp._analyze.hints import hint_for
-from pytest_ddp._common.errors import ReplicasDiffer, is_peer_loss, summarize, text_of, users_line
+from pytest_ddp._common.errors import CheckFailed, is_peer_loss, summarize, text_of, users_line
 from pytest_ddp._common.unpatched import time
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._protocol.replies import RankOutcome, RankWarning, XfailMark
@@ -71,7 +71,7 @@ def from_error(rank: int, error: BaseException) -> RankOutcome:
 
 def finding(rank: int, error: BaseException | None) -> RankOutcome | None:
     """Return the outcome for a fault of the ranks together, which is shown with no traceback."""
-    if not isinstance(error, ReplicasDiffer):
+    if not isinstance(error, CheckFailed):
         return None
     summary, _, details = str(error).partition("\n")
     return RankOutcome(rank, "failed", summary, details=details, origin="diagnosis", fatal=True)

@@ -158,7 +158,7 @@ class Runner(compat.HooksOnly):
         device = self._membership.context.device
 
         def run_as_call(action: Callable[[], object]) -> RankOutcome:
-            body = partial(run_body, action, device, check_sync=request.check_sync)
+            body = partial(run_body, action, device, checks=request.checks)
             return self._phase(item, "call", body, is_example=action is not call)
 
         def call() -> None:

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from pytest_ddp._analyze.hints import hint_for
 from pytest_ddp._common import cautions
-from pytest_ddp._common.errors import ReplicasDiffer, is_peer_loss, summarize, users_line
+from pytest_ddp._common.errors import CheckFailed, is_peer_loss, summarize, users_line
 from pytest_ddp._common.faults import Fault
 from pytest_ddp._common.text import describe_exit
 from pytest_ddp._common.unpatched import os, time
@@ -32,6 +32,7 @@ from pytest_ddp._protocol.replies import FaultFired, RankOutcome, RankWarning
 from pytest_ddp._protocol.requests import RunScript
 from pytest_ddp._protocol.streams import FDS_VARIABLE, STACK_SIGNAL, RankFds
 from pytest_ddp._scripts import as_main
+from pytest_ddp.checks.watching import watching
 
 if TYPE_CHECKING:
     from pytest_ddp._observe.observer import Observer
@@ -93,11 +94,7 @@ class _ScriptRank:
             self._start_observer()
         faults = [Fault(kind, step=step, rank=rank) for kind, step, rank in request.faults]
         self._hooks.enter_context(injecting(faults, request.rank, self._tell_of_fault))
-        if request.check_sync:
-            from pytest_ddp.checks.monitor import watching_replicas
-
-            watch = watching_replicas(request.check_sync)
-            self._cancel_check = self._hooks.enter_context(watch)
+        self._cancel_check = self._hooks.enter_context(watching(request.checks))
 
     def _start_observer(self) -> None:
         from pytest_ddp._compat.torch import groups
@@ -144,7 +141,7 @@ class _ScriptRank:
             warnings.simplefilter("always", cautions.UncheckedWarning)
             try:
                 self._hooks.close()
-            except ReplicasDiffer as error:
+            except CheckFailed as error:
                 summary, _, details = str(error).partition("\n")
                 outcome = RankOutcome(
                     outcome.rank, "failed", summary, details=details, origin="diagnosis", fatal=True
@@ -154,8 +151,9 @@ class _ScriptRank:
         if self._coverage is not None:
             self._coverage.save()
         texts = [str(one.message) for one in caught if one.category is cautions.UncheckedWarning]
-        if self._request.check_sync == "marker" and "torch" not in sys.modules:
-            texts.append("check_sync compared nothing: the script never imported torch")
+        for check, asked_by in self._request.checks.items():
+            if asked_by == "marker" and "torch" not in sys.modules:
+                texts.append(f"{check} compared nothing: the script never imported torch")
         found = [RankWarning(text, [], __file__, 1) for text in [*texts, *notices.take()]]
         self._channel.send(replace(outcome, warnings=found))
 

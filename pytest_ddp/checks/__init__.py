@@ -1,7 +1,7 @@
 """One-line checks for your own training code. Each raises AssertionError, with a remedy.
 
-`_HOMES` below gives the module of each check, which is the place to start reading it. `check_sync`
-is a marker argument rather than a function, and starts in `monitor`.
+`_HOMES` below gives the module of each check, which is the place to start reading it. Those that
+are marker arguments, such as `check_sync`, start in `watching`.
 """
 
 from typing import TYPE_CHECKING
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from pytest_ddp.checks.rank_resolution import assert_resolves_rank as assert_resolves_rank
     from pytest_ddp.checks.replicas.in_sync import assert_in_sync as assert_in_sync
     from pytest_ddp.checks.support.failures import UncheckedWarning as UncheckedWarning
+    from pytest_ddp.checks.training.same import assert_same_training as assert_same_training
 
 _HOMES = {
     "UncheckedWarning": "support.failures",
@@ -33,6 +34,7 @@ _HOMES = {
     "assert_partitions": "data.partitions",
     "assert_resolves_rank": "rank_resolution",
     "assert_resumes": "checkpoints.resumes",
+    "assert_same_training": "training.same",
     "assert_single_writer": "checkpoints.single_writer",
     "assert_survives_preemption": "preemption.survives",
 }

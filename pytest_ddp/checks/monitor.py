@@ -9,8 +9,6 @@ into every optimizer. The rest is in `checks.replicas`, in this order:
 4. `compare_histories` finds where replicas diverged, and `divergence_report` words the error.
 """
 
-import inspect
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -25,11 +23,9 @@ from torch.optim.optimizer import (
 )
 
 from pytest_ddp._common import cautions
-from pytest_ddp._common.errors import ReplicasDiffer
-from pytest_ddp._common.stacks import is_users
-from pytest_ddp._common.unpatched import os
+from pytest_ddp._common.errors import CheckFailed
+from pytest_ddp._common.stacks import users_place
 from pytest_ddp._compat import notices
-from pytest_ddp._compat.torch import world
 from pytest_ddp._compat.torch.groups import live_groups
 from pytest_ddp.checks.replicas import ddp_models
 from pytest_ddp.checks.replicas.ddp_models import DdpModel
@@ -37,6 +33,7 @@ from pytest_ddp.checks.replicas.history_exchange import HistoryExchange
 from pytest_ddp.checks.replicas.recorder import StepRecorder, optimizer_parameters
 from pytest_ddp.checks.replicas.replica_finder import name_parameters, replicas_on_meshes
 from pytest_ddp.checks.support import tensors
+from pytest_ddp.checks.support.last_rank import Handovers, RunKeys
 from pytest_ddp.checks.support.parallelism import Parallelism
 
 _NOTHING_COMPARED = (
@@ -47,9 +44,7 @@ _LEFT_OUT = (
     "check_sync left out {} of {} stepped parameters, which began with other values on each rank; "
     "if they are meant to be replicas, broadcast them first"
 )
-#: How many monitors have started during the life of each group. Its members count alike without
-#: communicating, so the count gives each monitor keys of its own in the group's store.
-_monitor_counts: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
+_handovers = Handovers("check_sync")
 #: The monitors that are running, innermost last.
 _monitors: list["_ReplicaMonitor"] = []
 
@@ -58,21 +53,19 @@ _monitors: list["_ReplicaMonitor"] = []
 def watching_replicas(asked_by: str = "option") -> Iterator[Callable[[], None]]:
     """Fail if replicas differ after an optimizer step. Every rank must enter it.
 
-    `asked_by` is as `Settings.sync_check` gives it. It yields a function with which any one rank
+    `asked_by` is as in `Settings.checks`. It yields a function with which any one rank
     can cancel the check. When these blocks are nested, as around a Hypothesis test and each of its
     examples, only the innermost records steps.
     """
     __tracebackhide__ = True
     try:
         existing = ddp_models.existing()
-        groups = [group for group in live_groups() if world.store_of(group) is not None]
+        keys = _handovers.begin_run(len(_monitors))
     except notices.MOVED as error:
         notices.turn_off("check_sync", error)
         yield lambda: None
         return
-    for group in groups:
-        _monitor_counts[group] = _monitor_counts.get(group, 0) + 1
-    monitor = _ReplicaMonitor(existing, asked_by)
+    monitor = _ReplicaMonitor(existing, asked_by, keys)
     with ExitStack() as stack:
         _monitors.append(monitor)
         stack.callback(_monitors.remove, monitor)
@@ -86,12 +79,12 @@ def watching_replicas(asked_by: str = "option") -> Iterator[Callable[[], None]]:
 class _ReplicaMonitor:
     """Gives each replica on this rank a recorder, and passes each optimizer step on to them."""
 
-    def __init__(self, existing_models: list[DdpModel], asked_by: str) -> None:
+    def __init__(self, existing_models: list[DdpModel], asked_by: str, keys: RunKeys) -> None:
         self._by_marker = asked_by != "option"
         #: The test itself has asked, and so must train something.
         self._expects_steps = asked_by == "marker"
         self._exchanges: dict[dist.ProcessGroup, HistoryExchange] = {}
-        self._depth, self._counts_at_start = len(_monitors), _monitor_counts.copy()
+        self._keys = keys
         #: The parameters that have been looked at. They are kept, so that their ids stay theirs.
         self._seen: dict[int, Tensor] = {}
         #: The recorders for parameters that nothing distributes.
@@ -119,7 +112,7 @@ class _ReplicaMonitor:
         self._look_for_master_copies(optimizer)
         if dist.is_initialized() and dist.get_world_size() > 1:
             self._add_new_parameters(optimizer)
-        call_site, stepped = _user_call_site(), set(map(id, optimizer_parameters(optimizer)))
+        call_site, stepped = users_place(), set(map(id, optimizer_parameters(optimizer)))
         for recorder in self._recorders():
             recorder.before_step(optimizer, stepped, call_site)
 
@@ -149,7 +142,7 @@ class _ReplicaMonitor:
         results = {one: one.submit(has_compared=has_compared) for one in self._exchanges.values()}
         for result in filter(None, results.values()):
             if result.error is not None:
-                raise ReplicasDiffer(*result.error.args)
+                raise CheckFailed(*result.error.args)
         if _monitors:
             _monitors[-1]._inner_has_compared |= bool(stepped)
         elif self._expects_steps or (self._has_stepped and (self._by_marker or _is_alone())):
@@ -167,8 +160,7 @@ class _ReplicaMonitor:
 
     def _exchange_for(self, group: dist.ProcessGroup) -> HistoryExchange:
         if group not in self._exchanges:
-            key = f"{self._depth} {self._counts_at_start.get(group, 0)}"
-            self._exchanges[group] = HistoryExchange.of(group, key)
+            self._exchanges[group] = HistoryExchange(self._keys.open(group))
         return self._exchanges[group]
 
     def _exchange_of_world(self) -> HistoryExchange | None:
@@ -247,11 +239,3 @@ def _guesses(parameters: Mapping[str, Tensor]) -> list[StepRecorder]:
 
 def _is_alone() -> bool:
     return dist.is_initialized() and dist.get_world_size() == 1
-
-
-def _user_call_site() -> str:
-    """Return the innermost line of the user's code on this stack, as in "train.py:41", or ""."""
-    frame = inspect.currentframe()
-    while frame is not None and not is_users(frame.f_code.co_filename):
-        frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""

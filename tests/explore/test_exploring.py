@@ -1,20 +1,15 @@
 """`explore=True` on real ranks: what it finds, what it lets pass, and what it tells the user."""
 
-import ast
 import multiprocessing
 import re
 import shlex
 
 import pytest
-from harness import SCENARIOS
+from harness import described_tests, expect_as_described
 
 pytestmark = pytest.mark.slow
 
-CASES = {
-    node.name: ast.get_docstring(node)
-    for node in ast.walk(ast.parse((SCENARIOS / "races.py").read_text()))
-    if isinstance(node, ast.FunctionDef) and node.name.startswith("test_")
-}
+CASES = described_tests("races")
 #: Each of these is one more member of a kind that another stands for.
 MORE_OF_A_KIND = (
     "test_broken_a_barrier_that_is_waited_for_too_late",
@@ -42,15 +37,6 @@ SHARED_FOLDERS = """
 """
 
 
-def check_case(run, name):
-    results = [run[key] for key in run.results if re.sub(r".*::|\[.*", "", key) == name]
-    assert results, run.output
-    for result in results:
-        assert result.outcome == ("failed" if CASES[name] else "passed"), result.text
-        for phrase in CASES[name].split("; ") if CASES[name] else ():
-            assert phrase in result.text
-
-
 @pytest.fixture(scope="module")
 def run(new_project):
     return (
@@ -62,7 +48,7 @@ def run(new_project):
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in MORE_OF_A_KIND])
 def test_scenario(run, name):
-    check_case(run, name)
+    expect_as_described(run, name, CASES[name])
 
 
 def spin():
@@ -86,7 +72,7 @@ def test_every_scenario_on_a_busy_machine(project):
             found = [run[key] for key in run.results if name in key]
             assert all(one.outcome == "failed" and "race" in one.text for one in found), name
         else:
-            check_case(run, name)
+            expect_as_described(run, name, CASES[name])
 
 
 def test_the_reported_command_replays_the_order(project):

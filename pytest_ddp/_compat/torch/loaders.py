@@ -1,8 +1,13 @@
 """Private parts of the loaders of torch, torchdata and accelerate."""
 
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+from unittest import mock
 
 from torch.utils.data import DataLoader
+from torch.utils.data._utils import fetch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 #: With these attributes, a loader begins a new epoch and touches no iterator that it has.
@@ -54,3 +59,70 @@ def position(loader: Any) -> int | None:
         at_snapshot = loaded.get("_snapshot", {}).get("_snapshot_step", 0)
         return int(loaded.get("_num_yielded", at_snapshot + loaded.get("_steps_since_snapshot", 0)))
     return int(getattr(attributes.get("_iterator"), "_num_yielded", 0))
+
+
+class LoaderListener(Protocol):
+    """Is told what the iterators of all loaders do."""
+
+    def begin_epoch(self, iterator: Any, loader: Any) -> None:
+        """An iterator starts, or starts over. No sample of the epoch has been read yet."""
+
+    def next_batch(self, iterator: Any, take: Callable[[], Any]) -> Any:
+        """Return `take()`, which is the iterator's next batch, or raises StopIteration."""
+
+    def make_fetcher(self, fetcher: Any) -> None:
+        """A worker, or a loader that has none, makes what will read its samples for one epoch."""
+
+    def fetch(self, fetcher: Any, indices: Any, read: Callable[[], Any]) -> Any:
+        """Return `read()`, which is the batch that the fetcher makes from these indices."""
+
+
+@contextmanager
+def following_loaders(listener: LoaderListener) -> Iterator[None]:
+    """Tell `listener` of every loader's work within the block. Forked workers tell their copies."""
+
+    def start(original: Any, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        __tracebackhide__ = True
+        # `__init__` goes on to start the workers, and then calls `_reset` with `first_iter`.
+        if not (args[:1] == (True,) or kwargs.get("first_iter")):
+            listener.begin_epoch(iterator, loader)
+        original(iterator, loader, *args, **kwargs)
+
+    def take(original: Any, iterator: Any) -> Any:
+        __tracebackhide__ = True
+        return listener.next_batch(iterator, functools.partial(original, iterator))
+
+    def make(original: Any, fetcher: Any, *args: Any, **kwargs: Any) -> None:
+        original(fetcher, *args, **kwargs)
+        listener.make_fetcher(fetcher)
+
+    def read(original: Any, fetcher: Any, indices: Any) -> Any:
+        __tracebackhide__ = True
+        return listener.fetch(fetcher, indices, functools.partial(original, fetcher, indices))
+
+    wrappers: list[tuple[type, str, Callable[..., Any]]] = [
+        (_BaseDataLoaderIter, "__init__", start),
+        (_BaseDataLoaderIter, "_reset", start),
+        (_BaseDataLoaderIter, "__next__", take),
+        (fetch._BaseDatasetFetcher, "__init__", make),
+        (fetch._MapDatasetFetcher, "fetch", read),
+        (fetch._IterableDatasetFetcher, "fetch", read),
+    ]
+    with ExitStack() as stack:
+        for owner, name, wrapper in wrappers:
+            stack.enter_context(mock.patch.object(owner, name, _method(wrapper, vars(owner)[name])))
+        yield
+
+
+def _method(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return wrapper(original, *args, **kwargs)
+
+    return method
+
+
+def dataset_and_sampler(iterator: Any) -> tuple[Any, Any]:
+    """Return an iterator's data set, and its batch sampler or else its sampler."""
+    return iterator._dataset, iterator._index_sampler

@@ -53,7 +53,7 @@ def explain_missing(mismatches: Sequence[GradientMismatch]) -> LikelyCause:
 
 
 def explain_common_factor(
-    mismatches: Sequence[GradientMismatch],
+    multiples: Sequence[float | None],
     *,
     element_count: int,
     sizes: tuple[int, int],
@@ -63,11 +63,12 @@ def explain_common_factor(
 ) -> LikelyCause | None:
     """Explain gradients that are all the right ones times one factor. Return None for others.
 
+    `multiples` has each gradient's factor, if it has one.
     `sizes` counts the data-parallel ranks, and all ranks. `element_count` is the gradients' total
     size. Any single number is a multiple of any other, so with one only a power of a size counts.
     """
-    factors = [one.factor for one in mismatches if one.factor is not None]
-    if len(factors) < len(mismatches):
+    factors = [one for one in multiples if one is not None]
+    if len(factors) < len(multiples):
         return None
     factor = factors[0]
     if not all(math.isclose(other, factor, rel_tol=2 * rtol) for other in factors):

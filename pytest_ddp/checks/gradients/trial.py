@@ -139,7 +139,7 @@ class Trial:
         if any(one.missing for one in mismatches) and not step.drew_random_numbers:
             return causes.explain_missing(mismatches)
         return causes.explain_common_factor(
-            mismatches,
+            [one.factor for one in mismatches],
             element_count=sum(self.replica.shapes[one.name].numel() for one in mismatches),
             sizes=(len(self.replica.split.rows), self._peers.size),
             rtol=max(1e-3, *(self._tolerances[one.name].relative for one in mismatches)),

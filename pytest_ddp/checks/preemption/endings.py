@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pytest_ddp._observe.training import weights_file
 from pytest_ddp.checks.support.gaps import Gap, rms
+from pytest_ddp.checks.support.shards import put_together
 from pytest_ddp.checks.support.state_entries import comparable_values
 from pytest_ddp.checks.support.tensors import dtype_and_shape
 
@@ -48,14 +49,7 @@ class Weights:
 
 
 def _joined(by_rank: Sequence[_Stored]) -> Tensor:
-    shape, pieces = by_rank[0][0], [piece for _, own in by_rank for piece in own]
-    if list(pieces[0][1].shape) == shape:
-        return pieces[0][1]
-    whole = pieces[0][1].new_zeros(shape)
-    for offsets, piece in pieces:
-        if piece.numel():
-            whole[tuple(slice(a, a + n) for a, n in zip(offsets, piece.shape, strict=True))] = piece
-    return whole
+    return put_together(by_rank[0][0], [piece for _, own in by_rank for piece in own])
 
 
 def weight_difference(ours: Weights, last: Weights, first: Weights, rtol: float) -> str:

@@ -3,7 +3,6 @@
 import itertools
 import shutil
 import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +13,6 @@ from pytest_ddp._analyze.standstill import longest_stop
 from pytest_ddp._common import cautions, folders
 from pytest_ddp._common.arguments import require_count
 from pytest_ddp._common.text import abbreviate_list, name_ranks
-from pytest_ddp._compat import pytest as compat
 from pytest_ddp._controller.handle import GroupHandle, driver_and_settings
 from pytest_ddp._controller.progress import Progress
 from pytest_ddp._controller.steering import Steering
@@ -25,7 +23,14 @@ from pytest_ddp.checks.preemption.endings import Weights
 from pytest_ddp.checks.preemption.interruptions import Interruption
 from pytest_ddp.checks.preemption.killing import Killer
 from pytest_ddp.checks.preemption.verdicts import CHECK, Ending, Problem, Reference
-from pytest_ddp.checks.support.jobs import Job, JobRun, JobRunner
+from pytest_ddp.checks.support.jobs import (
+    FOLDER,
+    Job,
+    JobRun,
+    JobRunner,
+    require_group,
+    scratch_folder,
+)
 
 #: The default tolerances. On another number of ranks, sums are rounded in another order.
 _RTOL, _RESIZED_RTOL = 1e-5, 1e-3
@@ -49,8 +54,7 @@ def assert_survives_preemption(
     Weights may differ by `rtol` of the distance that training has moved them.
     """
     __tracebackhide__ = True
-    if not isinstance(ddp_group, GroupHandle):
-        raise TypeError(f"{CHECK} takes the ddp_group fixture first, got {ddp_group!r}")
+    require_group(CHECK, ddp_group)
     size = resume_size = ddp_group.world_size
     if resume_world_size is not None:
         require_count(f"{CHECK}: resume_world_size", resume_world_size)
@@ -59,9 +63,15 @@ def assert_survives_preemption(
         rtol = _RTOL if resume_size == size else _RESIZED_RTOL
     if isinstance(rtol, bool) or not isinstance(rtol, int | float) or not 0 <= rtol < 1:
         raise ValueError(f"{CHECK}: rtol must be a number from 0 to below 1, got {rtol!r}")
-    config = driver_and_settings(ddp_group)[0].item.config
-    with tempfile.TemporaryDirectory(prefix="ddp-job-", dir=compat.basetemp(config)) as scratch:
-        _Trial(ddp_group, job, Path(scratch).resolve(), resume_size, rtol).run()
+    if not driver_and_settings(ddp_group)[1].check_collectives:
+        raise ValueError(f"{CHECK} cannot observe a job with check_collectives=False; turn it on")
+    if isinstance(job, list | tuple) and job and not any(FOLDER in str(one) for one in job):
+        raise ValueError(
+            f"{CHECK} must tell the script its folder, but no argument in {list(job)!r} has "
+            f"'{FOLDER}'; write, for example, ['train.py', '--out', '{FOLDER}']"
+        )
+    with scratch_folder(ddp_group) as scratch:
+        _Trial(ddp_group, job, scratch, resume_size, rtol).run()
 
 
 @dataclass(frozen=True)

@@ -85,6 +85,8 @@ class Reference:
             remedy = _STOP_BETWEEN_STEPS
         elif can_resume:
             remedy = f"if the kill came in the middle of a save, {_ATOMIC_SAVE}; else {remedy}"
+        elif cut.moment is not None:
+            remedy += f"; and if the kill came in the middle of a save, {_ATOMIC_SAVE}"
         counts = f"The resumed run took {taken} of the job's {self.steps} optimizer steps."
         if self.steps_at_resume_size == self.steps and cut.steps + taken < self.steps:
             skipped = self.steps - cut.steps - taken

@@ -2,8 +2,9 @@
 
 import io
 import pickle
-from collections.abc import Callable, Sequence
-from contextlib import redirect_stderr, redirect_stdout
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -11,16 +12,20 @@ from typing import Any
 
 from pytest_ddp._analyze.explanation import OPT_OUT
 from pytest_ddp._common.errors import is_peer_loss
+from pytest_ddp._compat import pytest as compat
 from pytest_ddp._controller import reports
 from pytest_ddp._controller.driver import FunctionCall
 from pytest_ddp._controller.group import StepResult
 from pytest_ddp._controller.handle import GroupHandle, driver_and_settings, named_script
 from pytest_ddp._controller.steering import Steering
 from pytest_ddp._observe.events import OptimizerStepped
+from pytest_ddp._protocol.watch import Watch
+from pytest_ddp.checks.support import shards
 
 #: A function that each rank calls with the folder, or a script and its arguments.
 Job = Callable[[Path], object] | Sequence[object]
-_FOLDER = "{folder}"
+#: In a script's arguments, it stands for the job's folder.
+FOLDER = "{folder}"
 
 
 @dataclass(frozen=True)
@@ -69,12 +74,8 @@ class JobRunner:
     def __init__(self, check: str, group: GroupHandle, job: Job, folder: Path) -> None:
         __tracebackhide__ = True
         self._driver, settings = driver_and_settings(group)
-        if not settings.check_collectives:
-            raise ValueError(
-                f"{check} cannot observe a job with check_collectives=False; turn it on"
-            )
         if settings.inject:
-            raise ValueError(f"{check} injects its own faults, got inject=; leave that out")
+            raise ValueError(f"{check} takes no faults, got inject=; leave that out")
         self._settings = replace(settings, new_ranks=True, explore=False)
         self._function, self._folder = job if callable(job) else None, folder
         if not callable(job):
@@ -83,15 +84,21 @@ class JobRunner:
 
     def run(
         self,
-        steering: Steering,
+        steering: Steering | None,
         world_size: int,
         *,
         may_stop: bool = False,
         extra_seconds: float = 0.0,
+        training_plan: str = "",
     ) -> JobRun:
         """Run the job. With `may_stop`, a function may raise, and the other ranks go on."""
         __tracebackhide__ = True
-        settings = replace(self._settings, world_size=world_size, extra_seconds=extra_seconds)
+        settings = replace(
+            self._settings,
+            world_size=world_size,
+            extra_seconds=extra_seconds,
+            training_plan=training_plan,
+        )
         returned: list[Any] = []
         with redirect_stdout(output := io.StringIO()), redirect_stderr(output):
             if self._function is None:
@@ -103,19 +110,33 @@ class JobRunner:
         if result.verdict.status in ("skipped", "xfailed"):
             reports.raise_for(result.verdict)
         if self._function is not None and result.verdict.status == "passed":
-            returned = [pickle.loads(outcome.payload) for outcome in result.outcomes]
+            returned = shards.joined([pickle.loads(outcome.payload) for outcome in result.outcomes])
         cut_off = [outcome.rank for outcome in result.outcomes if outcome.peer_lost]
         cut_off += [
             n for n, one in enumerate(returned) if isinstance(one, _Stopped) and one.lost_peer
         ]
-        return JobRun(result, steering, returned, cut_off, output.getvalue())
+        return JobRun(result, steering or Steering(Watch()), returned, cut_off, output.getvalue())
+
+
+def require_group(check: str, ddp_group: object) -> None:
+    __tracebackhide__ = True
+    if not isinstance(ddp_group, GroupHandle):
+        raise TypeError(f"{check} takes the ddp_group fixture first, got {ddp_group!r}")
+
+
+@contextmanager
+def scratch_folder(group: GroupHandle) -> Iterator[Path]:
+    """Give a check a folder below pytest's temporary one, and remove it afterwards."""
+    parent = compat.basetemp(driver_and_settings(group)[0].item.config)
+    with tempfile.TemporaryDirectory(prefix="ddp-job-", dir=parent) as name:
+        yield Path(name).resolve()
 
 
 def _call_job(function: Callable[[Path], object], folder: Path, may_stop: bool) -> object:
     """In a rank, call the job. An exit with code 0 is as good as a return."""
     __tracebackhide__ = True
     try:
-        return function(folder)
+        return shards.detached(function(folder))
     except (Exception, SystemExit, KeyboardInterrupt) as error:
         if may_stop:
             return _Stopped(is_peer_loss(error))
@@ -129,11 +150,6 @@ def _script_arguments(check: str, job: object, folder: Path) -> list[str]:
     if isinstance(job, str | bytes | PathLike) or not isinstance(job, Sequence) or not job:
         raise TypeError(
             f"{check} takes a function of a folder, or a list with a script and its arguments, "
-            f"got {job!r}; write, for example, ['train.py', '--out', '{_FOLDER}']"
+            f"got {job!r}; write, for example, ['train.py', '--out', '{FOLDER}']"
         )
-    if not any(_FOLDER in str(argument) for argument in job):
-        raise ValueError(
-            f"{check} must tell the script its folder, but no argument in {list(job)!r} has "
-            f"'{_FOLDER}'; write, for example, ['train.py', '--out', '{_FOLDER}']"
-        )
-    return [str(argument).replace(_FOLDER, str(folder)) for argument in job]
+    return [str(argument).replace(FOLDER, str(folder)) for argument in job]

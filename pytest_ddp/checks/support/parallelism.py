@@ -30,7 +30,17 @@ class Parallelism:
     def of(cls, parameters: Iterable[Tensor]) -> "Parallelism":
         """Describe the model that has these parameters. It scans the heap, so it is slow."""
         parameters = list(parameters)
-        owners = owners_of(parameters, *replicas.wrapper_classes())
+        return cls._under(owners_of(parameters, *replicas.wrapper_classes()), parameters)
+
+    @classmethod
+    def of_module(cls, module: nn.Module) -> "Parallelism":
+        """Describe a model that is a wrapper itself, or has its wrappers inside it."""
+        kinds = tuple(replicas.wrapper_classes())
+        owners = [one for one in module.modules() if isinstance(one, kinds)]
+        return cls._under(owners, list(module.parameters()))
+
+    @classmethod
+    def _under(cls, owners: list[nn.Module], parameters: list[Tensor]) -> "Parallelism":
         ddp = [one for one in owners if isinstance(one, DistributedDataParallel)]
         data_ranks = max(map(replicas.averaged_ranks, owners), key=len, default=[])
         sharing = {rank for one in parameters for rank in _model_ranks(one, data_ranks)}

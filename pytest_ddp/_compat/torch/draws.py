@@ -1,0 +1,81 @@
+"""Seeing each draw from one of torch's random generators, by way of the dispatcher.
+
+Functions such as `torch.randn` and `dropout` end in a few operators that fill a tensor. These do
+not use the BackendSelect key, so a kernel there sees them, and no other operator is slowed down.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytest_ddp._compat.torch.dispatcher import hide_from_compiler
+
+#: Each one's result has the shape of its first argument, or at least as many rows.
+_OPERATORS = (
+    "_sample_dirichlet", "_standard_gamma", "bernoulli_.Tensor", "bernoulli_.float", "cauchy_",
+    "exponential_", "geometric_", "log_normal_", "multinomial", "native_dropout", "normal_",
+    "normal.Tensor_Tensor", "normal.Tensor_float", "poisson", "random_", "random_.from",
+    "random_.to", "uniform_",
+)  # fmt: skip
+#: These call one of the above, and show that the shape was taken from another tensor.
+_LIKE_OPERATORS = ("rand_like", "randint_like", "randint_like.low_dtype", "randn_like")
+
+#: It is given the first argument, the generator's state before the draw, and whether the call was
+#: of the `_like` kind.
+Listener = Callable[[Tensor, Tensor, bool], None]
+_listeners: list[Listener] = []
+_libraries: list[torch.library.Library] = []
+_open_calls: list[str] = []
+
+
+@contextmanager
+def after_each_draw(listener: Listener) -> Iterator[None]:
+    """Call `listener` after each draw within the block."""
+    _listeners.append(listener)
+    try:
+        if not _libraries:
+            _libraries.append(torch.library.Library("aten", "IMPL"))
+            for name in (*_OPERATORS, *_LIKE_OPERATORS):
+                _libraries[0].impl(name, _kernel(name), "BackendSelect", with_keyset=True)
+        yield
+    finally:
+        _listeners.remove(listener)
+        if _libraries and not _listeners:
+            _libraries.pop()._destroy()
+
+
+def _kernel(name: str) -> Callable[..., Any]:
+    packet, _, overload = name.partition(".")
+    redispatch = getattr(getattr(torch.ops.aten, packet), overload or "default").redispatch
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        state = None if _open_calls else _state(args, kwargs)
+        _open_calls.append(name)
+        try:
+            result = redispatch(keyset & below, *args, **kwargs)
+        finally:
+            _open_calls.pop()
+        if state is not None:
+            for listener in _listeners:
+                listener(args[0], state, name in _LIKE_OPERATORS)
+        return result
+
+    return hide_from_compiler(kernel)
+
+
+def _state(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """Return the state of the generator that a call will use; None if it draws no real numbers."""
+    device = args[0].device
+    if type(args[0]) not in (Tensor, torch.nn.Parameter) or device.type not in ("cpu", "cuda"):
+        return None
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return None
+    given = (one for one in (*args, *kwargs.values()) if isinstance(one, torch.Generator))
+    if (generator := next(given, None)) is not None:
+        return generator.get_state()
+    return torch.get_rng_state() if device.type == "cpu" else torch.cuda.get_rng_state(device)

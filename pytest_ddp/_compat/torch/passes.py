@@ -1,0 +1,133 @@
+"""Private parts of modules, autograd and optimizers, for following a model's training."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from sys import _getframe
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
+
+from pytest_ddp._compat.torch import files
+from pytest_ddp._compat.torch.dispatcher import hide_from_compiler
+
+
+@contextmanager
+def around_each_module(
+    before: Callable[[nn.Module, tuple[Any, ...]], None],
+    after: Callable[[nn.Module, tuple[Any, ...], Any], None],
+) -> Iterator[None]:
+    """Call these around each module's call, except in compiled code. `after` may get no output."""
+
+    @hide_from_compiler
+    def call(function: Callable[..., None], *args: Any) -> None:
+        __tracebackhide__ = True
+        function(*args)
+
+    def begin(module: nn.Module, args: tuple[Any, ...]) -> None:
+        if not torch.compiler.is_compiling():
+            call(before, module, args)
+
+    def end(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if not torch.compiler.is_compiling():
+            call(after, module, args, output)
+
+    with ExitStack() as stack:
+        stack.enter_context(modules.register_module_forward_pre_hook(begin))
+        stack.enter_context(modules.register_module_forward_hook(end, always_call=True))
+        # Otherwise a compiled module warns that such hooks see it twice, which these allow for.
+        quiet = mock.patch.object(modules, "_has_any_global_hook", _has_no_hook, create=True)
+        stack.enter_context(quiet)
+        yield
+
+
+def _has_no_hook() -> bool:
+    return False
+
+
+def keyword_arguments() -> dict[str, Any]:
+    """In a hook on every module, return the call's keyword arguments, which it is not given."""
+    frame: Any = _getframe()
+    while frame is not None and frame.f_code.co_filename != files.MODULE:
+        frame = frame.f_back
+    return dict(frame.f_locals.get("kwargs", {})) if frame else {}
+
+
+def on_backward_through(tensor: Tensor, notify: Callable[[], None]) -> None:
+    """Call `notify` when a backward pass reaches this result."""
+
+    @hide_from_compiler
+    def hook(gradients: Any) -> None:
+        notify()
+
+    # A view that is changed in place loses its node, and the tensor that it is a view of does not.
+    for one in (tensor, tensor._base):
+        if one is not None and one.grad_fn is not None:
+            one.grad_fn.register_prehook(hook)
+
+
+@contextmanager
+def around_each_backward(
+    before: Callable[[Any], None], after: Callable[[], None]
+) -> Iterator[None]:
+    """Call these around each outermost backward pass. `before` is given the loss."""
+    backward = torch.autograd.backward
+
+    @functools.wraps(backward)
+    def wrapper(tensors: Any, *args: Any, **kwargs: Any) -> None:
+        __tracebackhide__ = True
+        if torch.compiler.is_compiling() or is_in_backward():
+            backward(tensors, *args, **kwargs)
+        else:
+            before(tensors)
+            backward(tensors, *args, **kwargs)
+            after()
+
+    with mock.patch.object(torch.autograd, "backward", wrapper):
+        yield
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Say whether a tensor's values can be read, as they cannot while code is being traced."""
+    if (
+        tensor.is_meta
+        or tensor.is_nested
+        or type(tensor).__name__.startswith(("Fake", "Functional"))
+    ):
+        return False
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch.jit.is_tracing():
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def collectives_so_far() -> int:
+    """Count the collectives that this rank has made on the default group."""
+    world: Any = dist.group.WORLD
+    try:
+        return 0 if world is None else int(world._get_sequence_number_for_group())
+    except RuntimeError:  # The backend does not count.
+        return 0
+
+
+def leaves_gradients_alone(optimizer: torch.optim.Optimizer) -> bool:
+    """Say whether the gradients are final as a step begins. Another's step may yet reduce them."""
+    is_torchs = type(optimizer).__module__.startswith("torch.")
+    return is_torchs and not getattr(optimizer, "_optimizer_step_pre_hooks", None)
+
+
+def communication_dtypes(module: Any) -> list[torch.dtype]:
+    """Return the dtypes to which FSDP2, or a hook of DDP's, casts this module's gradients."""
+    if hasattr(module, "_get_fsdp_state"):
+        policy = module._get_fsdp_state()._mp_policy
+        return [dtype for dtype in (policy.param_dtype, policy.reduce_dtype) if dtype is not None]
+    hooks = [getattr(hook, "func", hook) for hook, _ in vars(module).get("_comm_hooks", ())]
+    names = " ".join(getattr(hook, "__name__", "") for hook in hooks)
+    return [torch.float16] * ("fp16" in names) + [torch.bfloat16] * ("bf16" in names)

@@ -1,0 +1,1 @@
+"""`check_data` and `check_rng`, which start in `monitor`."""

@@ -1,0 +1,217 @@
+"""`check_data`'s judgement of the ranks' records."""
+
+import itertools
+from collections.abc import Iterator
+
+from pytest_ddp.checks.loops import partners
+from pytest_ddp.checks.loops.overlaps import shared_samples
+from pytest_ddp.checks.loops.partners import Partners, Records
+from pytest_ddp.checks.loops.record import Epoch, LoopRecord, TrainedBatch
+from pytest_ddp.checks.loops.rng_faults import first_disagreement
+from pytest_ddp.checks.support.failures import LikelyCause, failure
+
+#: A shuffle may give fewer samples than this in the same order again by chance.
+_LONG_ENOUGH = 8
+_SHARD = (
+    "give each data-parallel rank its own samples, with a DistributedSampler or by slicing the "
+    "batch by rank"
+)
+
+
+def find_faults(records: Records) -> Iterator[AssertionError]:
+    """Yield what is wrong with the samples, the plainest faults first."""
+    pairs = list(partners.data_parallel(records))
+    for pair in pairs:
+        yield from _overlapping_epochs(pair, records[pair.first], records[pair.second])
+    for rank, record in records.items():
+        yield from _repeating_workers(rank, record)
+    for pair in pairs:
+        yield from _equal_inputs(pair, records[pair.first], records[pair.second])
+    for rank, record in records.items():
+        yield from _repeating_order(rank, record)
+    for pair in partners.tensor_parallel(records):
+        found = first_disagreement(pair, records)
+        if found is not None and found.draw is None and not found.is_augmented:
+            yield failure(
+                f"tensor-parallel {pair} compute one batch together, but were given different "
+                f"samples ({found.batch.place})",
+                LikelyCause(
+                    "the data is sharded over all ranks, and not over the data-parallel ones",
+                    "take the sampler's rank and num_replicas from the mesh's data-parallel "
+                    "dimension, or broadcast the batch within the tensor-parallel group",
+                ),
+            )
+
+
+def _overlapping_epochs(
+    pair: Partners, one: LoopRecord, two: LoopRecord
+) -> Iterator[AssertionError]:
+    epochs = zip(one.epochs_of(pair.model), two.epochs_of(pair.model), strict=False)
+    for number, (own, other) in enumerate(epochs, 1):
+        if not (own.is_cut or other.is_cut) and (shared := _overlap(own, other, pair.size)):
+            yield failure(
+                f"{pair} train on the same samples: {shared} of the {len(own.samples.keys)} that "
+                f"rank {pair.first} has in epoch {number} ({own.place})",
+                _cause_of_overlap(pair, own, other),
+            )
+
+
+def _overlap(own: Epoch, other: Epoch, size: int) -> int:
+    """Compare by index where both have one data set, which sees through augmentation."""
+    is_even = len(own.samples.keys) == len(other.samples.keys)
+    are_whole = own.is_finished and other.is_finished
+    padding = (size * own.pads_to - 1) * is_even
+    if not _share_indices(own, other):
+        are_varied = own.samples.are_varied and other.samples.are_varied
+        keys = own.samples.keys, other.samples.keys
+        return shared_samples(*keys, padding=padding, are_varied=are_varied, are_whole=are_whole)
+    first_lap = None if are_whole else max(2, own.size // size)
+    return shared_samples(
+        own.indices[:first_lap],
+        other.indices[:first_lap],
+        padding=padding * are_whole,
+        are_unique=own.never_repeats and other.never_repeats,
+    )
+
+
+def _share_indices(own: Epoch, other: Epoch) -> bool:
+    if not (own.indices and other.indices and own.dataset == other.dataset != ""):
+        return False
+    if own.augmentations or any(len(e.indices) != len(e.samples.keys) for e in (own, other)):
+        return True
+    contents = dict(zip(own.indices, own.samples.keys, strict=True))
+    pairs = zip(other.indices, other.samples.keys, strict=True)
+    agreements = [contents[index] == key for index, key in pairs if index in contents]
+    return not agreements or any(agreements)
+
+
+def _cause_of_overlap(pair: Partners, own: Epoch, other: Epoch) -> LikelyCause:
+    if own.is_stream:
+        return LikelyCause(
+            "the IterableDataset does not take this rank's share, or the shares overlap",
+            "in its __iter__, yield only the samples of this rank and worker",
+        )
+    same_data = own.dataset == other.dataset != ""
+    if not (own.settings and other.settings):
+        if same_data and len(own.indices) < own.size and own.is_finished:
+            return LikelyCause(
+                "the ranks' shards overlap", "cut them from one order, with no overlap"
+            )
+        return LikelyCause(
+            f"the loader has a {own.sampler} and no DistributedSampler, and the ranks' data is "
+            "not split in another way",
+            "pass sampler=DistributedSampler(dataset), and call its set_epoch in each epoch",
+        )
+    for name in ("seed", "epoch"):
+        if (ours := own.settings.get(name)) != (theirs := other.settings.get(name)):
+            return LikelyCause(
+                f"the DistributedSampler's {name} is {ours} on rank {pair.first} and {theirs} on "
+                f"rank {pair.second}, so they take their shares from different orders",
+                f"give it the same {name} on all ranks",
+            )
+    if own.settings == other.settings:
+        return LikelyCause(
+            f"both DistributedSamplers have rank={own.settings.get('rank')} and "
+            f"num_replicas={own.settings.get('num_replicas')}",
+            "pass the rank and the size of the data-parallel group, and not those of a node",
+        )
+    return LikelyCause(
+        "the ranks shuffle, split or list the data differently before each takes its share",
+        "sort any list of files, and give random splits the same seed on all ranks",
+    )
+
+
+def _repeating_workers(rank: int, record: LoopRecord) -> Iterator[AssertionError]:
+    for epoch in (one for one in record.epochs if one.is_stream):
+        by_worker: dict[int, list[int]] = {}
+        for worker, key in zip(epoch.workers, epoch.samples.keys, strict=True):
+            if worker is not None:
+                by_worker.setdefault(worker, []).append(key)
+        for first, second in itertools.combinations(sorted(by_worker), 2):
+            if shared := shared_samples(
+                by_worker[first],
+                by_worker[second],
+                are_varied=epoch.samples.are_varied,
+                are_whole=epoch.is_finished,
+            ):
+                yield failure(
+                    f"workers {first} and {second} of rank {rank} yield the same samples: {shared} "
+                    f"of worker {first}'s {len(by_worker[first])} ({epoch.place})",
+                    LikelyCause(
+                        "each worker has its own copy of the IterableDataset, and reads all of it",
+                        "in its __iter__, take this worker's share by get_worker_info()",
+                    ),
+                )
+
+
+def _equal_inputs(pair: Partners, one: LoopRecord, two: LoopRecord) -> Iterator[AssertionError]:
+    """Compare what the model itself was given, which needs no loader."""
+    both = zip(one.batches_of(pair.model), two.batches_of(pair.model), strict=False)
+    real = [(a, b) for a, b in both if a.inputs.keys and not a.inputs.is_placeholder]
+    equal = [a for a, b in real if _are_equal(a, b)]
+    if equal and 2 * len(equal) >= len(real):
+        yield failure(
+            f"{pair} train on the same samples: the model's inputs are equal in {len(equal)} of "
+            f"{len(real)} batches ({equal[0].place})",
+            LikelyCause("the ranks read, or make from one seed, the same data", _SHARD),
+        )
+    elif not any(not epoch.is_cut for epoch in one.epochs_of(pair.model)):
+        overlapping = [a for a, b in real if _overlap_in_part(a, b, pair.size)]
+        if 2 * len(overlapping) > len(real):
+            yield failure(
+                f"{pair} train on the same samples: the model's inputs have rows in common in "
+                f"{len(overlapping)} of {len(real)} batches ({overlapping[0].place})",
+                LikelyCause("the ranks' slices of the batch overlap", _SHARD),
+            )
+
+
+def _are_equal(own: TrainedBatch, other: TrainedBatch) -> bool:
+    """Equal inputs with other targets, as in a graph that all ranks hold, give another loss."""
+    has_same_rows = sorted(own.inputs.keys) == sorted(other.inputs.keys)
+    is_reordered = own.inputs.keys != other.inputs.keys and own.inputs.are_varied
+    return has_same_rows and (own.loss == other.loss or bool(own.draws) or is_reordered)
+
+
+def _overlap_in_part(own: TrainedBatch, other: TrainedBatch, size: int) -> bool:
+    keys = own.inputs.keys, other.inputs.keys
+    if not own.inputs.are_varied or set(keys[0]) == set(keys[1]):
+        return False
+    return bool(shared_samples(*keys, padding=size - 1, are_varied=True))
+
+
+def _repeating_order(rank: int, record: LoopRecord) -> Iterator[AssertionError]:
+    for model in record.models:
+        by_loader: dict[tuple[str, int], list[Epoch]] = {}
+        for epoch in record.epochs_of(model):
+            by_loader.setdefault((epoch.sampler, epoch.size), []).append(epoch)
+        for epochs in by_loader.values():
+            for number, (earlier, later) in enumerate(itertools.pairwise(epochs), 1):
+                if earlier.shuffles and _have_one_order(earlier, later):
+                    yield failure(
+                        f"rank {rank} trains on its shuffled samples in the same order in epochs "
+                        f"{number} and {number + 1} ({later.place})",
+                        _cause_of_one_order(earlier, later),
+                    )
+
+
+def _have_one_order(earlier: Epoch, later: Epoch) -> bool:
+    by_index = earlier.indices and later.indices and earlier.dataset == later.dataset
+    one, other = (epoch.indices if by_index else epoch.samples.keys for epoch in (earlier, later))
+    count = min(len(one), len(other))
+    is_certain = bool(earlier.settings) and earlier.settings == later.settings
+    return one[:count] == other[:count] and len(set(one[:count])) >= (
+        2 if is_certain else _LONG_ENOUGH
+    )
+
+
+def _cause_of_one_order(earlier: Epoch, later: Epoch) -> LikelyCause:
+    if earlier.settings and earlier.settings == later.settings:
+        return LikelyCause(
+            f"the DistributedSampler's epoch is {later.settings.get('epoch')} in both",
+            "call sampler.set_epoch(epoch) before each epoch",
+        )
+    return LikelyCause(
+        "the shuffle's seed is the same in each epoch: set_epoch is not called, or does not reach "
+        "the sampler or the workers; or a generator is seeded anew",
+        "call set_epoch(epoch) before each epoch, or add the epoch's number to the seed",
+    )

@@ -1,0 +1,228 @@
+"""Following each model's forward passes, and telling which of them were trained on.
+
+Only the outermost module that has parameters counts. Its pass was trained on if a backward pass
+has reached its output, which sets evaluation apart even where that forgets `no_grad`.
+"""
+
+import inspect
+import threading
+from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from pytest_ddp._common.containers import walk_leaves
+from pytest_ddp._common.stacks import users_place
+from pytest_ddp._common.unpatched import os
+from pytest_ddp._compat.torch import draws, passes
+from pytest_ddp.checks.loops import keys
+from pytest_ddp.checks.loops.numpy_draws import after_each_numpy_draw
+from pytest_ddp.checks.loops.record import Draw, Samples, TrainedBatch, TrainedModel
+from pytest_ddp.checks.support import tensors
+from pytest_ddp.checks.support.parallelism import Parallelism
+
+#: The most draws that are kept of one forward pass, and from between two.
+_MOST_DRAWS = 64
+
+
+@dataclass(eq=False)
+class Forward:
+    """One forward pass with gradients on."""
+
+    module: nn.Module
+    model: TrainedModel
+    batch: TrainedBatch
+    #: The shape and the hash of each of its inputs.
+    shapes: list[list[int]]
+    input_keys: list[int]
+    #: Its first input is another model's output, as in a pipeline's later stages.
+    takes_activations: bool
+    is_reached: bool = False
+    #: For a subclass, which may note more.
+    notes: list[Any] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _LooseDraw:
+    """A draw outside any model. It may be noise for the batch, or something else altogether."""
+
+    draw: Draw
+    is_like_another: bool
+    key: int
+
+
+class ForwardWatcher:
+    """Calls `on_trained` for each forward pass that is trained on. A subclass fills the hooks."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._models: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._model_counts: Counter[int] = Counter()
+        #: The outermost module that is running, in which thread, and its pass if gradients are on.
+        self._root: nn.Module | None = None
+        self._thread = 0
+        self.running: Forward | None = None
+        self._loose: deque[_LooseDraw] = deque(maxlen=_MOST_DRAWS)
+        self._reached: dict[Forward, None] = {}
+        self._loss = ""
+        #: Above 0 while a loader works, whose draws are not the loop's.
+        self.loaders_at_work = 0
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(passes.around_each_module(self._before_module, self._after_module))
+            stack.enter_context(passes.around_each_backward(self.before_backward, self.settle))
+            stack.enter_context(draws.after_each_draw(self._note_draw))
+            stack.enter_context(after_each_numpy_draw(self._note_draw))
+            yield
+
+    def wants_samples(self) -> bool:
+        """Say whether inputs are still worth hashing."""
+        return True
+
+    def on_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        """A module is about to run within `running`."""
+
+    def on_module_end(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        """A module has run within `running`. `args` are as its own hooks have left them."""
+
+    def on_forward(self, forward: Forward) -> None:
+        """A pass begins."""
+
+    def on_evaluation(self) -> None:
+        """A trainable model runs with gradients off."""
+
+    def on_trained(self, forward: Forward) -> None:
+        """A backward pass has gone through this pass."""
+
+    def before_backward(self, losses: Any) -> None:
+        leaves = (leaf for _, leaf in walk_leaves(losses) if isinstance(leaf, Tensor))
+        self._loss = str(keys.key_of(*filter(passes.has_values, leaves)))
+
+    def settle(self) -> None:
+        """Hand on the passes that a backward pass has reached, each with the draws that fed it."""
+        reached, self._reached = list(self._reached), {}
+        for forward in reversed(reached):
+            fed = [one for one in self._loose if _may_feed(one, forward)]
+            forward.batch.draws[:0] = [_as_fed(one, forward) for one in fed]
+            for checkpoint in forward.batch.checkpoints:
+                checkpoint.draws_before += len(fed)
+            forward.batch.loss = self._loss
+            self.on_trained(forward)
+        if reached:
+            self._loose.clear()
+
+    def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if self._root is None:
+            if os.getpid() != self._pid or passes.is_in_backward() or self.loaders_at_work:
+                return
+            if next(module.parameters(), None) is None:
+                return
+            self._begin(module, args)
+        if self.running is not None and threading.get_ident() == self._thread:
+            self.on_module(module, args)
+
+    def _begin(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        self._root, self._thread = module, threading.get_ident()
+        if not any(one.requires_grad for one in module.parameters()):
+            return
+        if not torch.is_grad_enabled():
+            self._loose.clear()  # Noise for evaluation is often the same on all ranks, by design.
+            self.on_evaluation()
+            return
+        inputs = [args, passes.keyword_arguments()] if self.wants_samples() else []
+        columns = [one for one in keys.readable_columns(inputs) if isinstance(one, Tensor)]
+        model, samples = self._model_of(module), keys.samples_in(columns) if columns else Samples()
+        batch = TrainedBatch(
+            model.name, users_place(), samples, sum(c.numel() for c in columns[:1])
+        )
+        shapes, input_keys = [list(one.shape) for one in columns], list(map(keys.key_of, columns))
+        takes_activations = bool(columns) and columns[0].requires_grad
+        self.running = Forward(module, model, batch, shapes, input_keys, takes_activations)
+        self.on_forward(self.running)
+
+    def _after_module(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if self._root is None or threading.get_ident() != self._thread:
+            return
+        forward = self.running
+        if forward is not None:
+            self.on_module_end(module, args)
+        if module is not self._root:
+            return
+        self._root = self.running = None
+        if forward is not None and output is not None:
+            results = [leaf for _, leaf in walk_leaves(output) if isinstance(leaf, Tensor)]
+            for result in filter(passes.has_values, results):
+                passes.on_backward_through(result, partial(self._reach, forward))
+            if not results:  # It has returned some object, such as a distribution.
+                self._reach(forward)
+
+    def _reach(self, forward: Forward) -> None:
+        if not forward.is_reached:
+            forward.is_reached, self._reached[forward] = True, None
+
+    def _model_of(self, module: nn.Module) -> TrainedModel:
+        """Describe a model once, and again if it has been sharded or parallelized since."""
+        form = type(module), sum(map(tensors.is_sharded, module.parameters())) > 0
+        known_form, model = self._models.get(module, (None, None))
+        if model is not None and (known_form == form or model.is_wrapped):
+            return model  # type: ignore[no-any-return]
+        ready = (one for one in module.parameters() if not nn.parameter.is_lazy(one))
+        spread = Parallelism.of_module(module) if dist.is_initialized() else Parallelism()
+        shapes = keys.key_of([list(one.shape) for one in ready], spread.wrapper, form[1])
+        self._model_counts[shapes] += 1
+        name = f"{shapes} {self._model_counts[shapes]}"
+        model = TrainedModel(
+            name, bool(spread.wrapper), [*spread.data_ranks], [*spread.model_ranks]
+        )
+        self._models[module] = form, model
+        return model
+
+    def _note_draw(self, tensor: Tensor, state: object, is_like_another: bool) -> None:
+        """A single number is left out: ranks may well share it, as to skip the same layer."""
+        if tensor.numel() < 2 or self.loaders_at_work or passes.is_in_backward():
+            return
+        if os.getpid() != self._pid or not self.wants_samples():
+            return
+        draw = Draw(users_place(), list(tensor.shape), str(keys.key_of(state)))
+        if self.running is not None and len(self.running.batch.draws) < _MOST_DRAWS:
+            rows = {shape[0] for shape in self.running.shapes}
+            # One number for each layer or channel may be shared too; a mask for each row may not.
+            if (tensor.ndim > 1 or len(tensor) in rows or not rows) and not _is_initializing():
+                draw.is_certain = True
+                self.running.batch.draws.append(draw)
+        elif self._root is None and not _is_initializing():
+            self._loose.append(_LooseDraw(draw, is_like_another, keys.key_of(tensor)))
+
+
+def _may_feed(loose: _LooseDraw, forward: Forward) -> bool:
+    """A draw with a row for each of this rank's samples is not one that the ranks divide."""
+    return bool(forward.shapes) and loose.draw.shape[0] == forward.shapes[0][0]
+
+
+def _as_fed(loose: _LooseDraw, forward: Forward) -> Draw:
+    draw = loose.draw
+    is_like_input = loose.is_like_another and draw.shape in forward.shapes
+    is_input = not loose.is_like_another and loose.key in forward.input_keys
+    return Draw(draw.place, draw.shape, draw.state, is_like_input or is_input)
+
+
+def _is_initializing() -> bool:
+    """Say whether this thread is making a module's weights."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        code = frame.f_code
+        if code.co_filename == nn.init.__file__ or code.co_name == "reset_parameters":
+            return True
+        if code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), nn.Module):
+            return True
+        frame = frame.f_back
+    return False

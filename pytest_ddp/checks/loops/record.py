@@ -1,0 +1,126 @@
+"""What one rank's loop was seen to train on. Each class can be sent as JSON."""
+
+from dataclasses import dataclass, field
+
+from pytest_ddp._protocol.encoding import Message
+
+
+@dataclass
+class TrainedModel(Message):
+    """An outermost module that was called, and how it is distributed."""
+
+    #: A digest of its parameters' shapes, and a number. It is the same for its replicas.
+    name: str
+    is_wrapped: bool
+    #: As in `Parallelism`.
+    data_ranks: list[int]
+    model_ranks: list[int]
+    #: For a model with no wrapper, a digest of its weights after the first step that followed a
+    #: collective. Ranks with the same one have reduced their gradients by hand.
+    reduced_to: str = ""
+
+
+@dataclass
+class Samples(Message):
+    """The rows of a batch."""
+
+    #: A hash of each row's content.
+    keys: list[int] = field(default_factory=list)
+    #: The rows are so varied that two samples are unlikely to be equal by chance.
+    are_varied: bool = False
+    #: All of its numbers are one and the same, so it only stands in for data.
+    is_placeholder: bool = False
+
+
+@dataclass
+class Draw(Message):
+    """One call that filled a tensor with random numbers."""
+
+    place: str
+    shape: list[int]
+    #: A digest of the generator's state before it. Equal states give equal numbers.
+    state: str
+    #: Nothing but training can be meant. Otherwise only its shape suggests that.
+    is_certain: bool = False
+
+
+@dataclass
+class Checkpoint(Message):
+    """A module's input that tensor-parallel ranks may have in common."""
+
+    module: str
+    digest: str
+    #: It is declared to be equal on them all. Otherwise the module is a dropout.
+    must_agree: bool
+    #: How many of the step's draws came before it.
+    draws_before: int
+
+
+@dataclass
+class TrainedBatch(Message):
+    """One forward pass that a backward pass went through."""
+
+    model: str
+    place: str
+    inputs: Samples
+    #: How many numbers its first input has.
+    elements: int
+    #: A digest of the loss.
+    loss: str = ""
+    draws: list[Draw] = field(default_factory=list)
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+
+
+@dataclass
+class Augmentation(Message):
+    """A generator's use while a data set's samples were read."""
+
+    #: None for a loader that has no workers.
+    worker: int | None
+    generator: str
+    #: A digest of its states before and after one batch.
+    states: str
+
+
+@dataclass
+class Epoch(Message):
+    """One pass through a loader, with the samples of it that were trained on."""
+
+    place: str
+    is_stream: bool
+    #: The class of the sampler, and for a DistributedSampler its settings.
+    sampler: str = ""
+    settings: dict[str, int] = field(default_factory=dict)
+    #: The sampler is known never to give an index twice.
+    never_repeats: bool = False
+    #: None if that is not known.
+    shuffles: bool | None = None
+    #: The size of the batches, if the last may be filled up with repeats; else 1.
+    pads_to: int = 1
+    #: A digest of what a map-style data set holds, and its length. Empty if that cannot be seen.
+    dataset: str = ""
+    size: int = 0
+    model: str = ""
+    is_finished: bool = False
+    #: The model was given a part of each batch, as when each rank takes its own rows.
+    is_cut: bool = False
+    samples: Samples = field(default_factory=Samples)
+    #: For each sample, its index in the data set and its worker, where those are known.
+    indices: list[int] = field(default_factory=list)
+    workers: list[int | None] = field(default_factory=list)
+    augmentations: list[Augmentation] = field(default_factory=list)
+
+
+@dataclass
+class LoopRecord(Message):
+    """All that one rank hands over."""
+
+    models: dict[str, TrainedModel]
+    batches: list[TrainedBatch]
+    epochs: list[Epoch]
+
+    def batches_of(self, model: str) -> list[TrainedBatch]:
+        return [batch for batch in self.batches if batch.model == model]
+
+    def epochs_of(self, model: str) -> list[Epoch]:
+        return [epoch for epoch in self.epochs if epoch.model == model]

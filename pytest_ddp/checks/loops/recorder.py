@@ -1,0 +1,134 @@
+"""Recording what a rank's loop trains on, by joining its loaders' batches to its models' inputs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from pytest_ddp._compat.torch import loaders, passes
+from pytest_ddp._observe.optimizer_steps import around_each_step
+from pytest_ddp.checks.loops import keys
+from pytest_ddp.checks.loops.forwards import Forward, ForwardWatcher
+from pytest_ddp.checks.loops.loading import LoadedBatch, LoaderWatcher
+from pytest_ddp.checks.loops.record import Checkpoint, LoopRecord, TrainedBatch, TrainedModel
+from pytest_ddp.checks.support import tensors
+from pytest_ddp.checks.support.parallelism import mesh_groups
+
+#: Recording ends once this many samples were trained on.
+_MOST_SAMPLES = 100_000
+#: Of this many passes the inputs and the draws are kept, and of this many the checkpoints too.
+_MOST_BATCHES, _MOST_CHECKED = 256, 8
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+
+
+class LoopRecorder(ForwardWatcher):
+    """Makes one rank's `LoopRecord`. `on_training` is called whenever the loop has trained."""
+
+    def __init__(self, on_training: Callable[[], None]) -> None:
+        super().__init__()
+        self._on_training = on_training
+        self._loaders = LoaderWatcher(self)
+        self._trained_models: dict[str, TrainedModel] = {}
+        self._batches: list[TrainedBatch] = []
+        self._sample_count = 0
+        #: The models with no wrapper that have been trained, until an optimizer steps.
+        self._unwrapped: dict[str, Forward] = {}
+        self._collectives_before = 0
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with (
+            super().watching(),
+            loaders.following_loaders(self._loaders),
+            around_each_step(self._after_step),
+        ):
+            yield
+
+    def close(self) -> None:
+        self._loaders.close()
+
+    def finish(self) -> LoopRecord:
+        self.settle()
+        epochs = filter(None, (epoch.finish() for epoch in self._loaders.epochs))
+        return LoopRecord(self._trained_models, self._batches, list(epochs))
+
+    def wants_samples(self) -> bool:
+        return self._sample_count < _MOST_SAMPLES
+
+    def on_forward(self, forward: Forward) -> None:
+        """Find the batch that is the model's input, or else those that it was likely made from."""
+        for epoch in reversed(self._loaders.epochs):
+            equal = epoch.by_column.get(forward.input_keys[0], []) if forward.input_keys else []
+            if equal:
+                waiting = (one for one in equal if not one.is_trained)
+                forward.notes.append((next(waiting, equal[-1]), True))
+                return
+        newest = self._loaders.newest.values()
+        forward.notes += [(batch, False) for batch in newest if batch.epoch.is_open]
+
+    def on_evaluation(self) -> None:
+        self._loaders.newest.clear()
+
+    def on_trained(self, forward: Forward) -> None:
+        model = self._trained_models.setdefault(forward.model.name, forward.model)
+        self._on_training()
+        self._sample_count += max(1, len(forward.batch.inputs.keys))
+        if len(self._batches) < _MOST_BATCHES:
+            self._batches.append(forward.batch)
+        if not (model.is_wrapped or model.reduced_to):
+            self._unwrapped[model.name] = forward
+        for batch, is_input in forward.notes:
+            batch.is_trained, record = True, batch.epoch.record
+            batch.epoch.is_linked |= is_input
+            record.is_cut |= not is_input and _is_part_of(forward, batch)
+            known = self._trained_models.get(record.model)
+            if known is None or (model.is_wrapped and not known.is_wrapped):
+                record.model = model.name
+        self._loaders.newest.clear()
+
+    def before_backward(self, losses: Any) -> None:
+        super().before_backward(losses)
+        self._collectives_before = passes.collectives_so_far()
+
+    def on_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if self._is_checking() and isinstance(module, _DROPOUTS) and module.training and module.p:
+            for column in keys.readable_columns(args)[:1]:
+                if not keys.is_constant(column):
+                    self._add_checkpoint(module, column, must_agree=False)
+
+    def on_module_end(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if self._is_checking():
+            for one in filter(tensors.is_sharded, args):
+                if all(is_replicated for _, is_replicated in mesh_groups(one)):
+                    self._add_checkpoint(module, one, must_agree=True)
+
+    def _is_checking(self) -> bool:
+        is_shared = self.running is not None and len(self.running.model.model_ranks) > 1
+        return is_shared and len(self._batches) < _MOST_CHECKED
+
+    def _add_checkpoint(self, module: nn.Module, tensor: Tensor, *, must_agree: bool) -> None:
+        assert self.running is not None
+        names = (name for name, one in self.running.module.named_modules() if one is module)
+        name, batch = next(names, "") or type(module).__name__, self.running.batch
+        digest = str(keys.key_of(tensor))
+        batch.checkpoints.append(Checkpoint(name, digest, must_agree, len(batch.draws)))
+
+    def _after_step(self, number: int) -> None:
+        self.settle()
+        unwrapped, self._unwrapped = self._unwrapped, {}
+        if unwrapped and passes.collectives_so_far() > self._collectives_before:
+            for forward in unwrapped.values():
+                forward.model.reduced_to = str(keys.key_of(*forward.module.parameters()))
+
+
+def _is_part_of(forward: Forward, batch: LoadedBatch) -> bool:
+    """Say whether the model's input has fewer rows than the batch, or half of another dimension."""
+    if not (forward.shapes and batch.shapes):
+        return False
+    own = forward.shapes[0]
+    if own[0] < batch.shapes[0][0]:
+        return True
+    alike = (shape for shape in batch.shapes if len(shape) == len(own))
+    changes = [[(a, b) for a, b in zip(own, shape, strict=True) if a != b] for shape in alike]
+    return all(changes) and any(len(one) == 1 and 2 * one[0][0] <= one[0][1] + 1 for one in changes)

@@ -1,0 +1,1 @@
+"""`assert_same_training`, which starts in `same`."""
