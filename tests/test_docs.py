@@ -4,7 +4,7 @@ import re
 import shutil
 
 import pytest
-from harness import REPOSITORY
+from harness import REPOSITORY, needs_gloo_average
 from released.interface import EXAMPLE, manual_pages
 
 import pytest_ddp
@@ -85,3 +85,27 @@ def test_everything_public_is_documented(project):
     names += [path.stem.removeprefix("test_") for path in cases]
     assert len(options) > 10
     assert [name for name in names if name not in MANUAL] == []
+
+
+CHANGES = re.findall(
+    r"^\| `(.*)` \| `(.*)` \| `(.*)` \|$",
+    (REPOSITORY / "docs" / "worked-project.md").read_text(),
+    re.MULTILINE,
+)
+
+
+@needs_gloo_average
+@pytest.mark.thorough
+@pytest.mark.parametrize(("old", "new", "phrase"), CHANGES, ids=[row[1] for row in CHANGES])
+def test_the_worked_project_catches_each_change(project, old, new, phrase):
+    folder = shutil.copytree(REPOSITORY / "docs" / "examples" / "transformer", project.path / "it")
+    script = (folder / "train.py").read_text()
+    assert script.count(old) == 1
+    (folder / "train.py").write_text(script.replace(old, new))
+    run = project.run("-x")
+    assert any(phrase in result.text for result in run.results.values()), run.output
+
+
+def test_the_worked_projects_page_shows_its_real_tests():
+    shown = re.search(r"(?s)```py\n(.*?)```", (REPOSITORY / "docs/worked-project.md").read_text())
+    assert shown[1] in (REPOSITORY / "docs/examples/transformer/test_transformer.py").read_text()

@@ -1,5 +1,6 @@
 """Recording a rank's file accesses during one step, and stopping a thread at one of them."""
 
+import importlib.util
 import itertools
 import site as site_module
 import threading
@@ -64,6 +65,9 @@ class AccessWatcher:
         if not is_data or os.getpid() != self._pid:
             return
         # Another rank may have written the module that is imported.
+        if kind == "read" and named.endswith(".pyc"):
+            with suppress(ValueError):
+                named = importlib.util.source_from_cache(named)
         is_module = kind == "read" and named.endswith(".py") and not is_standard_library(named)
         if not _is_the_programs(currentframe(), _TOOLS if is_module else (_IMPORTS, *_TOOLS)):
             return

@@ -7,6 +7,7 @@ from pathlib import Path
 import check_memory
 import faults
 import harnesses
+import loops
 import reruns
 import scale
 import wandb_service
@@ -17,6 +18,8 @@ SECTIONS = {
     "scripts": harnesses.scripts,
     "explore": reruns.exploring,
     "preemption": reruns.preemption,
+    "loops": loops.watching,
+    "same-training": loops.same_training,
     "check-memory": check_memory.measure,
     "collectives": scale.collectives,
     "sizes": scale.world_sizes,

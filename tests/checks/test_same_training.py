@@ -21,7 +21,9 @@ def test_any_part_is_read_back_from_pieces_that_were_cut_another_way(tmp_path, m
     pieces = []
     for start in (0, 3):
         path, own = str(tmp_path / str(start)), (slice(None), slice(start, start + 3))
-        piece = StoredPiece(path, "w", [5, 6], [0, start], [5, 3], "float32", "float64", "", {}, 1)
+        piece = StoredPiece(
+            path, "w", [5, 6], [0, start], [5, 3], "float32", "float64", "", "", {}, 1
+        )
         storage.write_tensor(piece, "values", 0, first[own])
         storage.write_tensor(piece, "gradient", 1, gradient[own])
         storage.write_tensor(piece, "values", 1, after[own])

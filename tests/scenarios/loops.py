@@ -351,6 +351,7 @@ def test_broken_mesh_with_one_seed():
     train_on_a_mesh(lambda rank: 0)
 
 
+@pytest.mark.ddp(check_data=True)
 def test_broken_nothing_trained():
     """--ddp-strict: check_data compared nothing"""
 

@@ -314,7 +314,10 @@ def test_a_parameter_that_is_left_out_or_changed_at_the_end(ddp_group):
 
 def test_results(ddp_group):
     def results(model, optimizer, step):
-        found = {"ema": model.module[0].bias.detach() * dist.get_world_size(), "took": time.time()}
+        found = {
+            "ema": model.module[0].bias.detach() * dist.get_world_size(),
+            "took": time.time_ns(),
+        }
         return found if dist.get_rank() == 0 else None
 
     fails(ddp_group, "ema that rank 0 returns differs", after=results)

@@ -28,7 +28,7 @@ class Leader:
         self._folder = folder
         self._pieces: dict[Tracked, StoredPiece] = {}
         self._gradient_sums: dict[Tracked, float | None] = {}
-        self._identities: Counter[str] = Counter()
+        self._counts: Counter[str] = Counter()
         self._problem = ""
 
     def before_step(self, stepped: list[Tracked], precision: torch.dtype) -> None:
@@ -65,11 +65,9 @@ class Leader:
 
     def _add(self, one: Tracked) -> StoredPiece:
         values, gradient = one.values, one.gradient
-        if tensors.is_sharded(one.parameter):
-            kind = f"{one.parameter.shape} {one.parameter.device_mesh.mesh.flatten().tolist()}"  # type: ignore[attr-defined]
-        else:
-            kind = f"{digest_tensor(values)} {gradient is not None and digest_tensor(gradient)}"
-        self._identities[kind] += 1
+        mesh = getattr(one.parameter, "device_mesh", None)
+        owners = os.getpid() if mesh is None else mesh.mesh.flatten().tolist()
+        digest = f"{digest_tensor(values)} {gradient is not None and digest_tensor(gradient)}"
         piece = self._pieces[one] = StoredPiece(
             path=str(self._folder / f"{os.getpid()}-{len(self._pieces)}.bin"),
             name=one.name,
@@ -78,11 +76,17 @@ class Leader:
             shape=list(values.shape),
             dtype=tensors.dtype_name(values.dtype),
             gradient_dtype=tensors.dtype_name((values if gradient is None else gradient).dtype),
-            identity=f"{kind} {self._identities[kind]}",
+            identity=self._numbered(f"{one.parameter.shape} {owners}"),
+            digest=self._numbered(digest),
             settings=one.settings,
         )
         storage.write_tensor(piece, "values", 0, values)
         return piece
+
+    def _numbered(self, text: str) -> str:
+        """Tell this rank's parameters apart that the text alone does not."""
+        self._counts[text] += 1
+        return f"{text} {self._counts[text]}"
 
 
 def _sum_of_squares(tensor: Tensor) -> float:

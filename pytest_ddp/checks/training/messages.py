@@ -21,8 +21,10 @@ class StoredPiece(Message):
     shape: list[int]
     dtype: str
     gradient_dtype: str
-    #: Equal for the pieces, and the replicas, of one parameter on different ranks.
+    #: Equal for the pieces of one parameter on different ranks.
     identity: str
+    #: Of its first values and its first gradient, and so equal for its replicas.
+    digest: str
     #: The plain settings of its group at its first update.
     settings: dict[str, str]
     updates: int = 0

@@ -155,14 +155,15 @@ def _returned(
         return
     expected = {label: value for own in reversed(theirs.values()) for label, value in own.items()}
     for label, other in expected.items():
+        name = label.partition(" ")[2] or label  # Without its kind, such as "parameter".
         holders = {rank: own[label] for rank, own in ours.items() if label in own}
         if not holders:
             cause = LikelyCause("no rank returns it", "return the same values at each world size")
-            yield OutputDifference(label, f"{label} is returned only {first.label}", cause)
+            yield OutputDifference(name, f"{label} is returned only {first.label}", cause)
         for rank, own in holders.items():
             if text := _value_difference(own, other, run, first, tolerance):
                 cause = _cause(_as_number(own), _as_number(other), run, first)
-                yield OutputDifference(label, f"{label} that rank {rank} returns {text}", cause)
+                yield OutputDifference(name, f"{label} that rank {rank} returns {text}", cause)
 
 
 def _values(result: object) -> dict[str, Tensor | str]:

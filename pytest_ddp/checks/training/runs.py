@@ -43,7 +43,12 @@ class ObservedRun:
         found: dict[str, dict[str, StoredPiece]] = {}
         for piece in (piece for rank in self.ranks for piece in rank.pieces):
             found.setdefault(piece.identity, {}).setdefault(f"{piece.offsets} {piece.shape}", piece)
-        return [list(pieces.values()) for pieces in found.values()]
+        distinct: dict[frozenset[str], list[StoredPiece]] = {}
+        for pieces in found.values():
+            distinct.setdefault(
+                frozenset(one.digest for one in pieces.values()), [*pieces.values()]
+            )
+        return list(distinct.values())
 
 
 class Runs:
