@@ -15,9 +15,18 @@ settings.load_profile("seeded")
 
 
 #: These cases are shipped, and users' projects do not know our `slow` marker.
-SLOW_CASES = ("test_one_run_per_rank.py", "test_wandb_broken_pipe.py")
+SLOW_CASES = (
+    "test_half_a_checkpoint.py",
+    "test_lightning_sigterm.py",
+    "test_one_run_per_rank.py",
+    "test_resume_on_more_ranks.py",
+    "test_shards_overwritten.py",
+    "test_wandb_broken_pipe.py",
+)
 
 
 def pytest_itemcollected(item):
     if item.path.name in SLOW_CASES:
         item.add_marker("slow")
+    if item.path.parent.name == "kept":  # A released case that has since been made quicker.
+        item.add_marker("thorough")

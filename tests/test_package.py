@@ -86,6 +86,15 @@ def test_the_analysis_imports_no_library_and_private_modules_stay_in_compat():
             )
 
 
+def test_no_two_messages_share_the_name_by_which_they_are_decoded():
+    names = [
+        name
+        for _, path in modules()
+        for name in re.findall(r"(?m)^class (\w+)\((?:Message|Request)\):", path.read_text())
+    ]
+    assert len(names) == len(set(names)) > 40
+
+
 def test_no_module_is_part_of_an_import_cycle():
     def name_of(path):
         return ".".join(path.relative_to(REPOSITORY).with_suffix("").parts)

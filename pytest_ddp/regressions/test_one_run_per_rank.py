@@ -11,6 +11,7 @@ import os
 import sys
 from importlib import import_module
 from typing import Any, Literal
+from unittest import mock
 
 import pytest
 import torch
@@ -35,7 +36,7 @@ pytestmark = [
     ),
 ]
 seeded = settings(
-    max_examples=1,  # Each starts ranks that import Lightning, which takes seconds.
+    max_examples=1,  # Each trains four times, and imports Lightning for each.
     derandomize=True,
     database=None,
     deadline=None,
@@ -106,6 +107,17 @@ def new_trainer(lightning: Any, logger: Any, launch: RankEnvironment) -> Any:
     )
 
 
+def fit_as_launched(launch: RankEnvironment, first_use: FirstUse, *, export_rank: bool) -> None:
+    """Train with the launch's variables in place of torchrun's, which this rank was started with.
+
+    Ranks that were started with `env=launch` would each load all of Lightning's dependencies again.
+    """
+    torchruns = RankEnvironment("torchrun").ranks[0].env.keys() - {"MASTER_ADDR", "MASTER_PORT"}
+    others = {name: value for name, value in os.environ.items() if name not in torchruns}
+    with mock.patch.dict(os.environ, others | launch.ranks[dist.get_rank()].env, clear=True):
+        fit(launch, first_use, export_rank=export_rank)
+
+
 def fit(launch: RankEnvironment, first_use: FirstUse, *, export_rank: bool) -> None:
     """Train for one step on this rank, and use the logger first at the point `first_use`.
 
@@ -146,7 +158,6 @@ class Job:
         with self.case.reproduces(AssertionError, match=f"one W&B run, found {len(misled)}") as bug:
             self.server.assert_single_run()
         assert makers == ([0] if bug.error is None else misled)
-        # The remedies share the test, because starting ranks is what takes the time.
         assert self.ranks_with_a_run(launch, "before Trainer()", export_rank=True) == [0]
         assert self.ranks_with_a_run(launch, "after Trainer()") == [0]
         assert self.ranks_with_a_run(launch, "in fit") == [0]
@@ -156,9 +167,12 @@ class Job:
     ) -> list[int | None]:
         """Train once, and return the ranks that started a run. Only rank 0 may log the loss."""
         self.server.reset()
-        backend = "nccl" if torch.cuda.device_count() >= launch.world_size else "gloo"
-        group = self.group.using(env=launch, backend=backend)
-        group.run(fit, launch, first_use, export_rank=export_rank)
+        if torch.cuda.device_count() >= launch.world_size:  # Each node must see its own GPUs.
+            group, train = self.group.using(env=launch, backend="nccl"), fit
+        else:
+            group = self.group.using(world_size=launch.world_size, backend="gloo")
+            train = fit_as_launched
+        group.run(train, launch, first_use, export_rank=export_rank)
         runs = sorted(self.server.runs, key=lambda run: run.rank or 0)
         assert [run.rank for run in runs if "loss" in run.summary] == [0]
         return [run.rank for run in runs]

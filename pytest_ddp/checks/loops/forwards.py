@@ -24,7 +24,7 @@ from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat.torch import draws, passes
 from pytest_ddp.checks.loops import keys
 from pytest_ddp.checks.loops.numpy_draws import after_each_numpy_draw
-from pytest_ddp.checks.loops.record import Draw, Samples, TrainedBatch, TrainedModel
+from pytest_ddp.checks.loops.record import RandomDraw, Samples, TrainedBatch, TrainedModel
 from pytest_ddp.checks.support import tensors
 from pytest_ddp.checks.support.parallelism import Parallelism
 
@@ -53,7 +53,7 @@ class Forward:
 class _LooseDraw:
     """A draw outside any model. It may be noise for the batch, or something else altogether."""
 
-    draw: Draw
+    draw: RandomDraw
     is_like_another: bool
     key: int
 
@@ -113,8 +113,8 @@ class ForwardWatcher:
         for forward in reversed(reached):
             fed = [one for one in self._loose if _may_feed(one, forward)]
             forward.batch.draws[:0] = [_as_fed(one, forward) for one in fed]
-            for checkpoint in forward.batch.checkpoints:
-                checkpoint.draws_before += len(fed)
+            for shared in forward.batch.shared_inputs:
+                shared.draws_before += len(fed)
             forward.batch.loss = self._loss
             self.on_trained(forward)
         if reached:
@@ -192,7 +192,7 @@ class ForwardWatcher:
             return
         if os.getpid() != self._pid or not self.wants_samples():
             return
-        draw = Draw(users_place(), list(tensor.shape), str(keys.key_of(state)))
+        draw = RandomDraw(users_place(), list(tensor.shape), str(keys.key_of(state)))
         if self.running is not None and len(self.running.batch.draws) < _MOST_DRAWS:
             rows = {shape[0] for shape in self.running.shapes}
             # One number for each layer or channel may be shared too; a mask for each row may not.
@@ -208,11 +208,11 @@ def _may_feed(loose: _LooseDraw, forward: Forward) -> bool:
     return bool(forward.shapes) and loose.draw.shape[0] == forward.shapes[0][0]
 
 
-def _as_fed(loose: _LooseDraw, forward: Forward) -> Draw:
+def _as_fed(loose: _LooseDraw, forward: Forward) -> RandomDraw:
     draw = loose.draw
     is_like_input = loose.is_like_another and draw.shape in forward.shapes
     is_input = not loose.is_like_another and loose.key in forward.input_keys
-    return Draw(draw.place, draw.shape, draw.state, is_like_input or is_input)
+    return RandomDraw(draw.place, draw.shape, draw.state, is_like_input or is_input)
 
 
 def _is_initializing() -> bool:

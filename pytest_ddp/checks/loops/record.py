@@ -33,7 +33,7 @@ class Samples(Message):
 
 
 @dataclass
-class Draw(Message):
+class RandomDraw(Message):
     """One call that filled a tensor with random numbers."""
 
     place: str
@@ -45,7 +45,7 @@ class Draw(Message):
 
 
 @dataclass
-class Checkpoint(Message):
+class SharedInput(Message):
     """A module's input that tensor-parallel ranks may have in common."""
 
     module: str
@@ -67,8 +67,8 @@ class TrainedBatch(Message):
     elements: int
     #: A digest of the loss.
     loss: str = ""
-    draws: list[Draw] = field(default_factory=list)
-    checkpoints: list[Checkpoint] = field(default_factory=list)
+    draws: list[RandomDraw] = field(default_factory=list)
+    shared_inputs: list[SharedInput] = field(default_factory=list)
 
 
 @dataclass

@@ -11,13 +11,13 @@ from pytest_ddp._observe.optimizer_steps import around_each_step
 from pytest_ddp.checks.loops import keys
 from pytest_ddp.checks.loops.forwards import Forward, ForwardWatcher
 from pytest_ddp.checks.loops.loading import LoadedBatch, LoaderWatcher
-from pytest_ddp.checks.loops.record import Checkpoint, LoopRecord, TrainedBatch, TrainedModel
+from pytest_ddp.checks.loops.record import LoopRecord, SharedInput, TrainedBatch, TrainedModel
 from pytest_ddp.checks.support import tensors
 from pytest_ddp.checks.support.parallelism import mesh_groups
 
 #: Recording ends once this many samples were trained on.
 _MOST_SAMPLES = 100_000
-#: Of this many passes the inputs and the draws are kept, and of this many the checkpoints too.
+#: Of this many passes the inputs and the draws are kept, and of this many the `SharedInput`s too.
 _MOST_BATCHES, _MOST_CHECKED = 256, 8
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 
@@ -95,24 +95,24 @@ class LoopRecorder(ForwardWatcher):
         if self._is_checking() and isinstance(module, _DROPOUTS) and module.training and module.p:
             for column in keys.readable_columns(args)[:1]:
                 if not keys.is_constant(column):
-                    self._add_checkpoint(module, column, must_agree=False)
+                    self._add_shared_input(module, column, must_agree=False)
 
     def on_module_end(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if self._is_checking():
             for one in filter(tensors.is_sharded, args):
                 if all(is_replicated for _, is_replicated in mesh_groups(one)):
-                    self._add_checkpoint(module, one, must_agree=True)
+                    self._add_shared_input(module, one, must_agree=True)
 
     def _is_checking(self) -> bool:
         is_shared = self.running is not None and len(self.running.model.model_ranks) > 1
         return is_shared and len(self._batches) < _MOST_CHECKED
 
-    def _add_checkpoint(self, module: nn.Module, tensor: Tensor, *, must_agree: bool) -> None:
+    def _add_shared_input(self, module: nn.Module, tensor: Tensor, *, must_agree: bool) -> None:
         assert self.running is not None
         names = (name for name, one in self.running.module.named_modules() if one is module)
         name, batch = next(names, "") or type(module).__name__, self.running.batch
         digest = str(keys.key_of(tensor))
-        batch.checkpoints.append(Checkpoint(name, digest, must_agree, len(batch.draws)))
+        batch.shared_inputs.append(SharedInput(name, digest, must_agree, len(batch.draws)))
 
     def _after_step(self, number: int) -> None:
         self.settle()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pytest_ddp.checks.loops import partners
 from pytest_ddp.checks.loops.partners import Partners, Records
-from pytest_ddp.checks.loops.record import Draw, LoopRecord, TrainedBatch
+from pytest_ddp.checks.loops.record import LoopRecord, RandomDraw, TrainedBatch
 from pytest_ddp.checks.support.failures import LikelyCause, failure
 
 _ONE_SEED = "the ranks' generators are in the same state, as after the same seed on each"
@@ -20,7 +20,7 @@ class Disagreement(NamedTuple):
     batch: TrainedBatch
     module: str
     #: The draw that made them differ. None if they were given different samples.
-    draw: Draw | None
+    draw: RandomDraw | None
     #: They have the same samples from their loaders, but augmented differently.
     is_augmented: bool = False
 
@@ -47,7 +47,7 @@ def find_faults(records: Records) -> Iterator[AssertionError]:
             )
 
 
-def trained_draws(batches: list[TrainedBatch]) -> Iterator[Draw]:
+def trained_draws(batches: list[TrainedBatch]) -> Iterator[RandomDraw]:
     """Yield the draws that were trained on. One that is uncertain must come again in the loop."""
     uses = Counter(place for batch in batches for place in {draw.place for draw in batch.draws})
     states = Counter(draw.place for draw in {d.state: d for b in batches for d in b.draws}.values())
@@ -116,7 +116,7 @@ def first_disagreement(pair: Partners, records: Records) -> Disagreement | None:
         unlike = {number: a for number, (a, b) in enumerate(draws) if a.state != b.state}
         # The number of draws after which the two were last seen to agree.
         agreed = 0
-        for ours, theirs in zip(own.checkpoints, other.checkpoints, strict=False):
+        for ours, theirs in zip(own.shared_inputs, other.shared_inputs, strict=False):
             if not ours.must_agree:
                 if ours.digest == theirs.digest and ours.draws_before in unlike:
                     return Disagreement(own, ours.module, unlike[ours.draws_before])

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from pytest_ddp._protocol.encoding import Message, decode, encode
-from pytest_ddp.checks.loops.record import Draw
+from pytest_ddp.checks.loops.record import RandomDraw
 
 M = TypeVar("M", bound=Message)
 
@@ -76,7 +76,7 @@ class StepSamples(Message):
     elements: int = 0
     losses: list[str] = field(default_factory=list)
     is_placeholder: bool = False
-    draws: list[Draw] = field(default_factory=list)
+    draws: list[RandomDraw] = field(default_factory=list)
 
 
 @dataclass
