@@ -36,10 +36,12 @@ def controller(session: pytest.Session) -> "hooks.Controller":
         )
     from pytest_ddp._controller.hooks import Controller
     from pytest_ddp._explore.reruns import Explorer
+    from pytest_ddp._timeline.plugin import Timelines
 
     made = Controller(session)
     session.config.pluginmanager.register(made, CONTROLLER_NAME)
     session.config.pluginmanager.register(Explorer(), "ddp-explorer")
+    session.config.pluginmanager.register(Timelines(), "ddp-timelines")
     return made
 
 

@@ -34,8 +34,10 @@ ALLOWED = {
     "_cases": SHARED,
     "_controller": SIDES | {"_explore", "_gpu", "_multinode", "strategies"},
     "_explore": SIDES | {"_controller", "checks"},
-    "_rank": SIDES | {"checks"},
-    "_scripts": BASE | {"_analyze", "_observe", "_process", "_protocol", "checks"},
+    "_debug": BASE | {"_protocol"},
+    "_timeline": SIDES,
+    "_rank": SIDES | {"_debug", "checks"},
+    "_scripts": BASE | {"_analyze", "_debug", "_observe", "_process", "_protocol", "checks"},
     "_adoption": SHARED | {"_controller", ""},
     "regressions": {"", "checks", "strategies"},
 }

@@ -39,6 +39,8 @@ class Explanation(NamedTuple):
     rank: int
     headline: str
     body: str
+    #: The rank and the serial of each call at fault.
+    calls: list[list[int]]
 
 
 class _Account(NamedTuple):
@@ -80,10 +82,11 @@ def explain(
         OPT_OUT,
     ]
     body = "\n".join(lines)
+    calls = [[rank, entry.serial] for rank, entry in account.entries.items()]
     for error, ranks in group_ranks(dict(sorted(escaping.items()))).items():
         body = f"While that was on its way out, {account.headline}\n{body}"
-        return Explanation(ranks[0], f"{name_ranks(ranks)}: {error}", body)
-    return Explanation(account.rank, account.headline, body)
+        return Explanation(ranks[0], f"{name_ranks(ranks)}: {error}", body, calls)
+    return Explanation(account.rank, account.headline, body, calls)
 
 
 def describe_misuse(rank: int, misuse: WorkMisused) -> str:
@@ -97,7 +100,12 @@ def _misused_work(fault: MisusedWork, ledger: Ledger, waited: float) -> Explanat
             f"Rank {fault.stalled[0]} has waited {waited:.0f} s for a call that has its match."
         )
         lines.insert(0, stalled)
-    return Explanation(fault.rank, describe_misuse(fault.rank, fault.misuse), "\n".join(lines))
+    return Explanation(
+        fault.rank,
+        describe_misuse(fault.rank, fault.misuse),
+        "\n".join(lines),
+        [[fault.rank, fault.misuse.serial]],
+    )
 
 
 def _escaping_errors(entries: Mapping[int, Entry]) -> dict[int, str]:

@@ -17,7 +17,7 @@ from pytest_ddp._observe.events import FileAccessed
 
 T = TypeVar("T")
 _OBSERVING = ("look", "list", "read")
-_VERBS = {
+VERBS = {
     "look": "looks for", "list": "lists", "read": "reads", "create": "creates",
     "append": "opens", "write": "writes", "replace": "writes", "mkdir": "makes the folder",
     "rmdir": "removes the folder", "link": "makes the link", "delete": "deletes",
@@ -39,7 +39,7 @@ def describe_access(rank: int, event: FileAccessed, folder: str = "") -> str:
     def short(path: str) -> str:
         return path.removeprefix(f"{folder}/") if folder else PurePosixPath(path).name
 
-    verb = f"renames {short(event.source)} to" if event.kind == "rename" else _VERBS[event.kind]
+    verb = f"renames {short(event.source)} to" if event.kind == "rename" else VERBS[event.kind]
     return f"rank {rank} {verb} {short(event.path)} ({event.place})"
 
 

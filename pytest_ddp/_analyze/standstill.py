@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pytest_ddp._analyze.entries import RankRecord
 from pytest_ddp._analyze.ledger import Ledger
 from pytest_ddp._analyze.ordering import Actor
-from pytest_ddp._common.unpatched import time
+from pytest_ddp._common.clock import seconds as limit_clock
 from pytest_ddp._observe.events import (
     MAIN_THREAD,
     CallBegan,
@@ -53,7 +53,7 @@ class _Habits:
 class Standstill:
     """Follows the events of one step. `usual_seconds` is how long that takes undisturbed."""
 
-    def __init__(self, usual_seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, usual_seconds: float, clock: Callable[[], float] = limit_clock) -> None:
         self._patience, self._limit = 1 + 2 * usual_seconds, longest_stop(usual_seconds)
         self._clock = clock
         #: For each rank that has one, the access at which a thread has stopped.

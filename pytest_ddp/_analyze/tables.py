@@ -58,6 +58,18 @@ def readable(name: str) -> str:
     return f"[{name}]" if name.isdigit() else name
 
 
+def call_with_arguments(entry: Entry) -> str:
+    """Name a call with its reduce op, its peer and its tag."""
+    call = entry.call
+    details = [call.reduce_op] if call.reduce_op else []
+    if call.peer is not None or call.kind == "recv":
+        role = {"send": "to", "recv": "from"}.get(call.kind, "root")
+        details.append(f"{role} {'any' if call.peer is None else call.peer}")
+    if entry.tag:
+        details.append(f"tag {entry.tag}")
+    return call_name(entry, ", ".join(details))
+
+
 def call_with_place(entry: Entry) -> str:
     place = entry.call.place
     return f"{call_name(entry)} ({place})" if place else call_name(entry)
@@ -93,14 +105,7 @@ def _cells(entry: Entry | None) -> tuple[str, ...]:
     if entry is None:
         return "", "", "", ""
     call = entry.call
-    details = [call.reduce_op] if call.reduce_op else []
-    if call.peer is not None or call.kind == "recv":
-        role = {"send": "to", "recv": "from"}.get(call.kind, "root")
-        details.append(f"{role} {'any' if call.peer is None else call.peer}")
-    if entry.tag:
-        details.append(f"tag {entry.tag}")
-    name = call_name(entry, ", ".join(details))
-    return name, group_name(call.group), tensors_of(call), call.place
+    return call_with_arguments(entry), group_name(call.group), tensors_of(call), call.place
 
 
 def _first_few(texts: list[str], separator: str) -> str:

@@ -6,6 +6,7 @@ import re
 import sysconfig
 import zlib
 from collections.abc import Iterable
+from types import FrameType
 from typing import NamedTuple
 
 from pytest_ddp._common.unpatched import os
@@ -45,6 +46,15 @@ def users_place() -> str:
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
 
 
+def positions_from(frame: FrameType | None) -> list[tuple[FrameType, int, int]]:
+    """List this frame and its callers within the rank, each with its instruction and its line."""
+    found = []
+    while frame is not None and not is_rank_loop(frame.f_code.co_filename):
+        found.append((frame, frame.f_lasti, frame.f_lineno or 0))
+        frame = frame.f_back
+    return found
+
+
 def site_id(stack: Iterable[Frame], kind: str) -> str:
     """Return a short name for doing one kind of thing from one stack, the same in every run.
 
@@ -58,6 +68,11 @@ def is_harness(path: str) -> bool:
     """Say whether this file is the plugin's, pytest's or Hypothesis's."""
     if path.startswith(_PACKAGE):
         return not path.startswith(_CASES)
+    return is_pytests(path)
+
+
+def is_pytests(path: str) -> bool:
+    """Say whether this file is pytest's or Hypothesis's."""
     return any(runner in path for runner in _RUNNERS)
 
 

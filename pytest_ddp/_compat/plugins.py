@@ -4,6 +4,7 @@ A plugin that keeps something in memory during a test and acts on it when the se
 otherwise lose it, since a rank's session never ends.
 """
 
+import faulthandler
 import math
 import sys
 from collections.abc import Iterator
@@ -88,6 +89,13 @@ def restart_timeout(item: pytest.Item, extra_seconds: float, *, in_body: bool) -
         hooks.pytest_timeout_cancel_timer(item=item)
         longer = settings._replace(timeout=settings.timeout + extra_seconds)
         hooks.pytest_timeout_set_timer(item=item, settings=longer)
+
+
+def stop_timeouts(item: pytest.Item) -> None:
+    """Stop pytest-timeout's timer for a test, and that of `faulthandler_timeout`."""
+    faulthandler.cancel_dump_traceback_later()
+    if getattr(item.config.pluginmanager.get_plugin("timeout"), "__name__", "") == "pytest_timeout":
+        item.config.pluginmanager.hook.pytest_timeout_cancel_timer(item=item)
 
 
 def uncaptured(config: pytest.Config) -> AbstractContextManager[None]:

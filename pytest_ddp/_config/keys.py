@@ -13,6 +13,7 @@ from pytest_ddp._config.launcher_reads import LauncherReads
 from pytest_ddp._config.settings import Options, Settings
 
 if TYPE_CHECKING:
+    from pytest_ddp._analyze.recording import Recording
     from pytest_ddp._controller.steering import Steering
     from pytest_ddp._rank.context import RankContext
 
@@ -48,6 +49,8 @@ ON_RANKS = pytest.StashKey[bool]()
 STEERING: "pytest.StashKey[Steering]" = pytest.StashKey()
 #: Set while the test is run again, and while the last such setup is one that must do nothing.
 IS_REPEAT, IS_PLACEHOLDER = pytest.StashKey[bool](), pytest.StashKey[bool]()
+#: What the ranks did, for the report of a phase that fails.
+RECORDING: "pytest.StashKey[Recording]" = pytest.StashKey()
 #: None if the ranks share no file system.
 SHARED_TMP = pytest.StashKey[Path | None]()
 WANDB_URL = pytest.StashKey[str]()

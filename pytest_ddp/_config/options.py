@@ -24,6 +24,8 @@ _VALUES = {
     ),
     "explore-limit": ("N", f"the most orders to try for a test (default: {Options.explore_limit})"),
     "replay-order": ("CODE", "run each test once, under the order that a report on a race names"),
+    "debug-rank": ("N", "the only rank that stops at a breakpoint, and that --pdb enters"),
+    "timeline": ("FOLDER", "write a page of what all ranks did there, for each test that fails"),
     "start-method": ("auto|fork|spawn", "auto forks ranks from a warm template where it is safe"),
     "max-world-size": ("N", "the largest world size to accept (default: 64)"),
     "device": ("auto|cpu|cuda", "where ddp.device is; cuda with Gloo gives Gloo CUDA tensors"),
@@ -156,6 +158,8 @@ def _read(config: pytest.Config, launch: Launch | None) -> Options:
         explore=_flag(config, "explore"),
         explore_limit=settings.count(most_orders[0], settings.number(most_orders[1], int)),
         replay_order=settings.order(*_value(config, "replay-order", "")),
+        debug_rank=settings.rank(*_value(config, "debug-rank", "")),
+        timeline=_timeline_folder(config),
         all_tests=_flag(config, "all"),
         strict=_flag(config, "strict"),
         start_method=settings.one_of(
@@ -173,6 +177,22 @@ def _read(config: pytest.Config, launch: Launch | None) -> Options:
         node_wait=_seconds(config, "node-wait") or Options.node_wait,
         lease_dir=os.path.abspath(expand_path(_value(config, "lease-dir", Options.lease_dir)[1])),
     )
+
+
+def _timeline_folder(config: pytest.Config) -> str:
+    """A relative path in an ini file starts from the root folder. Nothing is made yet."""
+    source, text = _value(config, "timeline", "")
+    if not text:
+        return ""
+    start = config.invocation_params.dir if source.startswith("--") else config.rootpath
+    folder = start / expand_path(text)
+    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise SettingError(
+            f"{source} must be a folder that can be written to, got {text!r}, and {existing} is "
+            "not one; name another"
+        )
+    return os.path.abspath(folder)
 
 
 def expand_path(path: str) -> str:

@@ -113,6 +113,10 @@ class Options:
     explore_limit: int = DEFAULT_EXPLORE_LIMIT
     #: The one order to force, in place of exploring.
     replay_order: Order | None = None
+    #: The only rank that gets a debugger's prompt.
+    debug_rank: int | None = None
+    #: The folder for the timelines of failed tests, if they are wanted.
+    timeline: str = ""
     #: Every test runs on ranks, unless it has the `no_ddp` marker.
     all_tests: bool = False
     strict: bool = False
@@ -243,6 +247,13 @@ def count(source: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise SettingError(f"{source} must be a whole number of at least 1, got {value!r}")
     return value
+
+
+def rank(source: str, text: str) -> int | None:
+    """Read the number of a rank, if one is given."""
+    if text and not text.strip().isdecimal():
+        raise SettingError(f"{source} must be the number of a rank, from 0, got {text!r}")
+    return int(text) if text else None
 
 
 def order(source: str, code: str) -> Order | None:

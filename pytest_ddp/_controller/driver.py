@@ -3,7 +3,7 @@
 import pickle
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
 from typing import Any
 
@@ -16,17 +16,19 @@ from pytest_ddp._common.unpatched import mocks_lifted, os
 from pytest_ddp._compat import coverage
 from pytest_ddp._config.keys import CURRENT_ITEM, OPTIONS, READS, SETTINGS, STEERING
 from pytest_ddp._config.settings import DEFAULT_TIMEOUT, SettingError, Settings, override, variants
-from pytest_ddp._controller import reports
+from pytest_ddp._controller import inspection, reports
 from pytest_ddp._controller.group import RankGroup, StepResult
 from pytest_ddp._controller.hosts import Hosts
 from pytest_ddp._controller.limits import Deadline, time_limit
 from pytest_ddp._controller.output import Output
 from pytest_ddp._controller.pool import Pool, StartFailed
+from pytest_ddp._controller.prompts import QUITTING, debugger_options
 from pytest_ddp._controller.rank_errors import raise_rank_error
-from pytest_ddp._controller.scripts import Script, ScriptJob, ScriptResult, run_script
+from pytest_ddp._controller.scripts import OnFailure, Script, ScriptJob, ScriptResult, run_script
 from pytest_ddp._controller.state import GroupState
 from pytest_ddp._controller.steering import Steering
 from pytest_ddp._process.assignments import local_assignments
+from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol import pickling
 from pytest_ddp._protocol.requests import RunFunction, RunScript, Teardown
 from pytest_ddp._protocol.verdict import Verdict
@@ -66,7 +68,7 @@ class Driver:
     ) -> list[Any]:
         """Make the call on every rank, and return the results in rank order."""
         __tracebackhide__ = True
-        result = self.call_function(settings, call, steering)
+        result = self.call_function(settings, call, steering, may_debug=steering is None)
         for warning in reports.distinct_warnings(result.outcomes):
             if warning.category is cautions.UncheckedWarning:
                 cautions.issue(str(warning.message))
@@ -86,9 +88,17 @@ class Driver:
         return [pickle.loads(payloads.pop()) for _ in range(len(payloads))]
 
     def call_function(
-        self, settings: Settings, call: FunctionCall, steering: Steering | None
+        self,
+        settings: Settings,
+        call: FunctionCall,
+        steering: Steering | None,
+        *,
+        may_debug: bool = False,
     ) -> StepResult:
-        """Make the call on every rank, and return what came of it, whatever that is."""
+        """Make the call on every rank, and return what came of it, whatever that is.
+
+        `may_debug` says that a failure will be raised, so that `--pdb` is to enter its rank.
+        """
         __tracebackhide__ = True
         surroundings = os.environ.copy(), os.getcwd(), list(sys.path)
         request = RunFunction(
@@ -100,17 +110,28 @@ class Driver:
             _pickled(call, self._constants),
         )
         with mocks_lifted():
-            return self._step(settings, request, steering or self._steering_of_test(settings))
+            steering = steering or self._steering_of_test(settings)
+            return self._noted(self._step(settings, request, steering, may_debug))
 
     def run_script(
         self, settings: Settings, script: Script, steering: Steering | None = None, *, check: bool
     ) -> list[ScriptResult]:
         """Run a script in a new process for each rank, and raise for what its checks find."""
         __tracebackhide__ = True
-        results, step = self.launch_script(settings, script, steering)
+
+        def raises(verdict: Verdict) -> bool:
+            origins = {cause.outcome.origin for cause in verdict.causes}
+            return bool(origins & {"diagnosis", "timeout"}) or (
+                check and verdict.status != "passed"
+            )
+
+        def debug(ranks: Sequence[RankProcess], verdict: Verdict) -> None:
+            if raises(verdict) and steering is None:
+                self._debug(ranks, verdict)
+
+        results, step = self.launch_script(settings, script, steering, debug)
         _require_faults_fired(settings, step)
-        origins = {cause.outcome.origin for cause in step.verdict.causes}
-        if origins & {"diagnosis", "timeout"} or (check and step.verdict.status != "passed"):
+        if raises(step.verdict):
             raise_rank_error(step)
         if step.verdict.status == "passed":
             for warning in reports.distinct_warnings(step.outcomes):
@@ -119,7 +140,11 @@ class Driver:
 
     @mocks_lifted()
     def launch_script(
-        self, settings: Settings, script: Script, steering: Steering | None
+        self,
+        settings: Settings,
+        script: Script,
+        steering: Steering | None,
+        on_failure: OnFailure = lambda ranks, verdict: None,
     ) -> tuple[list[ScriptResult], StepResult]:
         """Run a script in a new process for each rank, and return what came of it."""
         __tracebackhide__ = True
@@ -135,6 +160,7 @@ class Driver:
             settings.checks,
             settings.faults_to_send,
             self._coverage,
+            debugger_options(self._config),
         )
         may_fork = not settings.fresh and self._config.stash[OPTIONS].start_method != "spawn"
         seconds = time_limit(self.item, settings).seconds
@@ -152,8 +178,11 @@ class Driver:
                 may_fork,
                 steering,
                 seeds,
+                self._pool.onlookers,
+                on_failure,
             )
-            return run_script(self._hosts.sources.scripts, job)
+            results, step = run_script(self._hosts.sources.scripts, job)
+        return results, self._noted(step)
 
     def follow_environment(self) -> None:
         """Pass changed variables on to the ranks now, and not with the next call."""
@@ -188,6 +217,18 @@ class Driver:
         """The test that is in progress."""
         return self._config.stash[CURRENT_ITEM]
 
+    def _debug(self, ranks: Sequence[RankProcess], verdict: Verdict) -> None:
+        if self._config.getoption("usepdb", False) and inspection.error_would_escape():
+            inspection.open_post_mortem(self._pool.onlookers.prompts, self.item, ranks, verdict)
+
+    def _noted(self, result: StepResult) -> StepResult:
+        """Keep a call's events for the report, and end the session if the user has quit in it."""
+        __tracebackhide__ = True
+        inspection.keep_recording(self.item, result)
+        if self._pool.onlookers.prompts.quit and result.verdict.status != "passed":
+            pytest.exit(QUITTING)
+        return result
+
     def _steering_of_test(self, settings: Settings) -> Steering | None:
         """Return what follows the test's calls, if it is explored or replayed as a whole."""
         is_wanted = settings.explore or self._config.stash[OPTIONS].replay_order is not None
@@ -208,7 +249,7 @@ class Driver:
                 self._give_back(self._groups.pop(key))
 
     def _step(
-        self, settings: Settings, request: RunFunction, steering: Steering | None
+        self, settings: Settings, request: RunFunction, steering: Steering | None, may_debug: bool
     ) -> StepResult:
         __tracebackhide__ = True
         key = settings.for_processes
@@ -227,6 +268,8 @@ class Driver:
             result = group.step(request, Deadline.after(seconds))
             if result.verdict.status == "failed" and (note := group.history.note()):
                 print(note, file=sys.stderr)  # Not in the error, whose text a test may match.
+            if may_debug:
+                self._debug(group.ranks, result.verdict)
             return result
         except pytest.fail.Exception as timeout:
             # pytest-timeout ended the test while it waited for the ranks.

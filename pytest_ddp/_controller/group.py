@@ -8,16 +8,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+from pytest_ddp._analyze.recording import Recording
 from pytest_ddp._common.unpatched import time
 from pytest_ddp._controller import post_mortem
 from pytest_ddp._controller.history import GroupHistory
 from pytest_ddp._controller.limits import Deadline
-from pytest_ddp._controller.monitor import CollectiveMonitor, ReadEvents
+from pytest_ddp._controller.monitor import CollectiveMonitor
+from pytest_ddp._controller.onlookers import Onlookers, record
 from pytest_ddp._controller.state import Change, GroupState
 from pytest_ddp._controller.steering import Steering
 from pytest_ddp._controller.waiter import Answers, StepWaiter, WhileWaiting
 from pytest_ddp._gpu.leases import Lease
-from pytest_ddp._observe.journal import JournalReader
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.replies import Draw, FaultFired, PropertyReached, RankOutcome, Subtest
@@ -32,7 +33,6 @@ from pytest_ddp._protocol.requests import (
     RunExample,
     Teardown,
 )
-from pytest_ddp._protocol.streams import Stream
 from pytest_ddp._protocol.verdict import Verdict, mark_of_all_ranks, merge
 from pytest_ddp.strategies.launchers.environment import RankEnvironment
 
@@ -73,6 +73,8 @@ class StepResult:
     disconnected: bool
     #: What else the ranks said, by rank.
     messages: dict[int, list[Message]]
+    #: What the ranks have done in the test so far.
+    recording: Recording | None = None
 
     def said(self, kind: type[M]) -> list[M]:
         """Return the other messages of this kind, in the order of the ranks."""
@@ -97,7 +99,7 @@ class RankGroup:
     def __init__(
         self,
         kind: GroupKind,
-        show_output: Callable[[Sequence[RankProcess]], None],
+        onlookers: Onlookers,
         *,
         single_use: bool,
     ) -> None:
@@ -118,7 +120,10 @@ class RankGroup:
         self._all_may_fail = False
         #: When ranks that were sound are killed for not exiting. None for any others.
         self._judged_until: float | None = None
-        self._duties = WhileWaiting(on_tick=partial(show_output, self.ranks))
+        self._onlookers = onlookers
+        self._duties = WhileWaiting(
+            partial(onlookers.show_output, self.ranks), prompts=onlookers.prompts
+        )
         self._request_ids = itertools.count()
         self._monitor: CollectiveMonitor | None = None
         self._waiter: StepWaiter | None = None
@@ -139,7 +144,7 @@ class RankGroup:
     def send_joins(self, requests: Sequence[Join]) -> None:
         """Send each of the new ranks its own first request. They connect in their own time."""
         if self.kind.check_collectives:
-            self._monitor = CollectiveMonitor([events_of(p.journal) for p in self.ranks])
+            self._monitor = self._onlookers.monitor_for(self.ranks)
         self._send(requests, WhileWaiting())
 
     def await_joins(self, deadline: Deadline) -> StepResult:
@@ -248,7 +253,7 @@ class RankGroup:
         # A rank that was lost in an earlier step has had its failure reported.
         ranks = [process for process in self.ranks if connected or process.alive]
         monitor = self._monitor if connected else None
-        watch = self.steering.watch if self.steering and connected else None
+        watch = self._onlookers.watch_for(self.steering) if connected else None
         if self.steering and watch:
             self.steering.begin_step(request_id, len(ranks))
             duties = replace(duties, has_stops=bool(watch.stops))
@@ -285,8 +290,9 @@ class RankGroup:
         self._all_may_fail = mark_of_all_ranks(outcomes) is not None
         if answers.activity:
             verdict.notes.append(f"\n{answers.activity}")
+        recording = record(self._monitor, verdict, outcomes)
         result = StepResult(
-            verdict, outcomes, answers.subtests, answers.disconnected, answers.messages
+            verdict, outcomes, answers.subtests, answers.disconnected, answers.messages, recording
         )
         if result.said(PropertyReached) and self.state is GroupState.READY:
             self._change(Change.PROPERTY_REACHED)
@@ -317,9 +323,3 @@ class RankGroup:
 
     def _change(self, change: Change) -> None:
         self.state = self.state.after(change)
-
-
-def events_of(journal: Stream) -> ReadEvents:
-    """Return a function that reads the events which the journal has gained."""
-    reader = JournalReader(with_past_waits=False)
-    return lambda: itertools.chain.from_iterable(map(reader.read, journal.chunks(whole_lines=True)))

@@ -18,6 +18,7 @@ from pytest_ddp._config.settings import Settings
 from pytest_ddp._controller import remote, reports
 from pytest_ddp._controller.driver import Driver
 from pytest_ddp._controller.hosts import Hosts
+from pytest_ddp._controller.inspection import HAD_POST_MORTEM
 from pytest_ddp._controller.output import Output
 from pytest_ddp._controller.pool import Pool
 from pytest_ddp._controller.remote import VERDICT, RemoteTest
@@ -51,8 +52,6 @@ class Controller:
             f"ranks {self.sources.description}"
             for where, sizes in self._sizes_by_placement().items()
         ]
-        if config.getoption("usepdb", False) or config.getoption("trace", False):
-            self._header.append("ddp: the debugger cannot enter ranks; it serves other tests only")
         getattr(config, "workeroutput", {})["ddp_header"] = self._header
 
     def pytest_report_collectionfinish(self, config: pytest.Config) -> list[str]:
@@ -139,10 +138,11 @@ class Controller:
     def pytest_runtest_makereport_without_pdb(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, object, object]:
-        """Keep `--pdb` away from a ddp test, where it would stop in the controller's frames."""
+        """Keep pytest's own post-mortem from a rank's failure: it has the controller's frames."""
         report = yield
-        if item.stash.get(ON_RANKS, False) and item.config.getoption("usepdb", False):
-            call.excinfo = None
+        is_done = item.stash.get(ON_RANKS, False) or item.stash.get(HAD_POST_MORTEM, False)
+        if is_done and item.config.getoption("usepdb", False):
+            call.excinfo, item.stash[HAD_POST_MORTEM] = None, False
         return report
 
     @pytest.hookimpl(wrapper=True, trylast=True)

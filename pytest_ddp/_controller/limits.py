@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from pytest_ddp._common.unpatched import time
+from pytest_ddp._common import clock
 from pytest_ddp._compat import plugins
 from pytest_ddp._config.keys import OPTIONS
 from pytest_ddp._config.settings import DEFAULT_TIMEOUT, Settings
@@ -20,7 +20,7 @@ class Deadline:
 
     @classmethod
     def after(cls, seconds: float) -> "Deadline":
-        return cls(time.monotonic() + seconds, seconds)
+        return cls(clock.seconds() + seconds, seconds)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from pytest_ddp._analyze.entries import Entry, Mismatch, OpenCall
 from pytest_ddp._analyze.explanation import describe_misuse, explain
 from pytest_ddp._analyze.ledger import Ledger
 from pytest_ddp._analyze.misuse import MisusedWork
-from pytest_ddp._common.unpatched import time
+from pytest_ddp._analyze.recording import EventLog, RankLog
+from pytest_ddp._common.clock import seconds as limit_clock
 from pytest_ddp._controller.steering import Steering
 from pytest_ddp._observe.calls import TEST_SCOPE
 from pytest_ddp._observe.events import Event
@@ -55,8 +56,12 @@ class CollectiveMonitor:
     """Keeps the ledger of one group of ranks."""
 
     def __init__(
-        self, journals: Sequence[ReadEvents], clock: Callable[[], float] = time.monotonic
+        self,
+        journals: Sequence[ReadEvents],
+        clock: Callable[[], float] = limit_clock,
+        log: EventLog | None = None,
     ) -> None:
+        self._log = log
         self._journals = journals
         self._clock = clock
         self._ledger = Ledger(len(journals))
@@ -81,6 +86,14 @@ class CollectiveMonitor:
     def begin_test(self) -> None:
         """Count collectives from here."""
         self._ledger.begin_test()
+        if self._log is not None:
+            self._log.clear()
+
+    def logs(self, *, read_first: bool) -> list[RankLog]:
+        """Return each rank's events of this test. With `read_first`, those up to this moment."""
+        if read_first:
+            self._read({})
+        return self._log.copy() if self._log else []
 
     def start_afresh(self) -> None:
         """Forget all calls, for ranks that have connected anew."""
@@ -115,7 +128,13 @@ class CollectiveMonitor:
             fault = self._ledger.doubtful_mismatch(aborted=()) or fault
         said = explain(fault, self._ledger, outcomes.keys(), self._phase, waited)
         return RankOutcome(
-            said.rank, "failed", said.headline, details=said.body, origin="diagnosis", fatal=True
+            said.rank,
+            "failed",
+            said.headline,
+            details=said.body,
+            origin="diagnosis",
+            fatal=True,
+            calls=said.calls,
         )
 
     def steer(self, ranks: Sequence[RankProcess], outcomes: Outcomes) -> None:
@@ -152,7 +171,7 @@ class CollectiveMonitor:
 
     def _read(self, outcomes: Outcomes) -> None:
         for rank, read_events in enumerate(self._journals):
-            news = read_events()
+            news = self._log.tap(rank, read_events()) if self._log else read_events()
             self._ledger.apply(rank, self._steering.tap(rank, news) if self._steering else news)
         for rank, outcome in outcomes.items():
             if outcome.origin == "crash":

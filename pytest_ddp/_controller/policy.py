@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import Protocol
 
-from pytest_ddp._common.unpatched import time
+from pytest_ddp._common.clock import seconds as limit_clock
 from pytest_ddp._controller.limits import Deadline
 
 #: Seconds from the first failure until the other ranks are interrupted.
@@ -43,7 +43,7 @@ class Evidence(Protocol):
 class StepPolicy:
     """The clock of one step. If it is `hurried`, nobody will read its report."""
 
-    def __init__(self, *, hurried: bool, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, *, hurried: bool, clock: Callable[[], float] = limit_clock) -> None:
         self._hurried = hurried
         self._clock = clock
         self._failed_at: float | None = None

@@ -11,7 +11,9 @@ from pytest_ddp._controller.group import GroupKind, RankGroup, StepResult
 from pytest_ddp._controller.hosts import Hosts
 from pytest_ddp._controller.late_failures import LateFailures
 from pytest_ddp._controller.limits import Deadline, time_limit
+from pytest_ddp._controller.onlookers import Onlookers
 from pytest_ddp._controller.output import Output
+from pytest_ddp._controller.prompts import Prompts
 from pytest_ddp._controller.starter import Starter
 from pytest_ddp._controller.state import GroupState
 from pytest_ddp._gpu.leases import GpuLocks, Lease, LeaseError
@@ -39,6 +41,9 @@ class Pool:
         self._output = output
         self._starter = Starter(session, hosts)
         self.late_failures = LateFailures(output)
+        self.onlookers = Onlookers(
+            output.follow, Prompts(session), bool(session.config.stash[OPTIONS].timeline)
+        )
         self._options = session.config.stash[OPTIONS]
         self._gpu_locks = GpuLocks(self._options.lease_dir)
         #: The most recently used is last.
@@ -78,7 +83,7 @@ class Pool:
         kind = like.kind
         is_cheap = not (kind.gpus or kind.spread or kind.env) and self._hosts.sources.forks
         if is_cheap and self._spare is None and 2 * kind.world_size <= self._options.max_world_size:
-            self._spare = self._started(RankGroup(kind, self._output.follow, single_use=True))
+            self._spare = self._started(RankGroup(kind, self.onlookers, single_use=True))
 
     def give_back(self, group: RankGroup) -> None:
         """Keep the group for another test if it is fit for one, and else dismiss it."""
@@ -140,7 +145,7 @@ class Pool:
 
     def _start(self, kind: GroupKind, *, single_use: bool) -> RankGroup:
         __tracebackhide__ = True
-        group = RankGroup(kind, self._output.follow, single_use=single_use)
+        group = RankGroup(kind, self.onlookers, single_use=single_use)
         if not kind.spread:  # Under a launcher, the scheduler has given the GPUs to this job.
             group.lease = self.lease(kind.gpus)
         self._lent.append(self._started(group))

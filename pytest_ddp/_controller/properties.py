@@ -9,7 +9,7 @@ import pytest
 from hypothesis import reject
 from hypothesis.errors import HypothesisException
 
-from pytest_ddp._common.unpatched import time
+from pytest_ddp._common import clock
 from pytest_ddp._compat.hypothesis import Chooser, is_final_example
 from pytest_ddp._config.keys import SETTINGS
 from pytest_ddp._controller.group import StepResult
@@ -164,13 +164,13 @@ class PropertyRun:
     ) -> StepResult:
         """Mend the ranks and run an example on them, unless the time is up."""
         paused = self._paused
-        if self._smallest and time.monotonic() > min(self._shrink_until, paused.deadline.at):
+        if self._smallest and clock.seconds() > min(self._shrink_until, paused.deadline.at):
             raise _StopSearch(
                 self._smallest_failure("\nShrinking ran out of time; a smaller example may exist.")
             )
         if problem := paused.restore():
             raise _StopSearch(self._smallest_failure() if self._smallest else problem)
-        self._started = time.monotonic()
+        self._started = clock.seconds()
         if self._started > paused.deadline.at:
             summary = (
                 f"timed out after {paused.deadline.seconds:g} s and {self._count} examples; the "
@@ -178,7 +178,7 @@ class PropertyRun:
             )
             raise _StopSearch(_own_failure(paused, summary))
         deadline = replace(
-            paused.deadline, at=min(paused.deadline.at, time.monotonic() + self._example_seconds)
+            paused.deadline, at=min(paused.deadline.at, clock.seconds() + self._example_seconds)
         )
         answer_draw = maker.answer if maker is not None else lambda draw: Choices([])
         result = paused.run_example(example, deadline, answer_draw, hurried=hurried)
@@ -191,8 +191,8 @@ class PropertyRun:
         text = verdict.example
         failure = _Failure(verdict, (choices, len(text), text))
         if self._smallest is None:
-            self._shrink_until = time.monotonic() + _SHRINK_TIME
-            self._example_seconds = _SHRINK_EXAMPLE_TIME + 10 * (time.monotonic() - self._started)
+            self._shrink_until = clock.seconds() + _SHRINK_TIME
+            self._example_seconds = _SHRINK_EXAMPLE_TIME + 10 * (clock.seconds() - self._started)
         if final or self._smallest is None or failure.size < self._smallest.size:
             self._smallest = failure
 

@@ -16,6 +16,7 @@ from pytest_ddp._config.keys import FIXTURES_MODULE, IS_REPEAT, SETTINGS, STEERI
 from pytest_ddp._controller import reports
 from pytest_ddp._controller.group import RankGroup, StepResult
 from pytest_ddp._controller.hosts import Hosts
+from pytest_ddp._controller.inspection import keep_recording, open_post_mortem
 from pytest_ddp._controller.limits import Deadline, time_limit
 from pytest_ddp._controller.output import Output
 from pytest_ddp._controller.pool import Pool, StartFailed, shared_depth
@@ -205,6 +206,8 @@ class RemoteTest:
             verdict = replace(verdict, notes=[*verdict.notes, f"\n{note}"])
         if self._xfail and verdict.status == "failed" and when == "call":
             verdict = replace(verdict, xfail=self._xfail)
+        if self._group is not None:
+            open_post_mortem(self._pool.onlookers.prompts, self.item, self._group.ranks, verdict)
         conclude(self.item, verdict)
 
 
@@ -215,6 +218,7 @@ def tear_down(
     seconds = time_limit(item, item.stash.get(SETTINGS, None)).for_fixtures
     result = group.tear_down(request, seconds)
     add_to_report(item, "teardown", group, result, output)
+    open_post_mortem(pool.onlookers.prompts, item, group.ranks, result.verdict)
     if group.held and not group.is_reusable:
         # Only now is it known that these ranks will be replaced.
         rest = tear_down(item, group, Teardown(0), pool, output)
@@ -252,6 +256,7 @@ def _log_subtests(item: pytest.Item, result: StepResult) -> None:
 
 
 def _add_records(item: pytest.Item, result: StepResult) -> None:
+    keep_recording(item, result)
     for outcome in result.outcomes:
         for name, value in outcome.properties:
             if (name, value) not in item.user_properties:

@@ -21,8 +21,6 @@ from pytest_ddp._controller.group import StepResult
 from pytest_ddp._protocol.replies import Phase, RankOutcome, Subtest
 from pytest_ddp._protocol.verdict import Cause, Verdict, merge
 
-_PDB_NOTE = "--pdb cannot enter a rank, which is another process; -l shows the local variables"
-
 
 def raise_for(verdict: Verdict) -> None:
     """End the controller's phase as the ranks' did, for plugins that look at the exception."""
@@ -96,8 +94,6 @@ def _fill(report: pytest.TestReport, item: pytest.Item, verdict: Verdict) -> Non
         report.outcome, report.longrepr = "skipped", (path, line, f"Skipped: {first.summary}")
     elif verdict.status != "xfailed":
         parts = describe(verdict, item.config.rootpath)
-        if item.config.getoption("usepdb", False):
-            parts.append(f"\n{_PDB_NOTE}\n")
         report.outcome = "failed"
         report.longrepr = compat.join_longreprs(parts, path, line, verdict.causes[0].headline)
 

@@ -4,29 +4,30 @@ import math
 import select
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
 import pytest
 
-from pytest_ddp._common import stacks
+from pytest_ddp._common import clock, stacks
 from pytest_ddp._common.environment import hash_seed, loopback_variables, rank_environ
 from pytest_ddp._common.text import describe_exit, label_lines
 from pytest_ddp._common.unpatched import time
 from pytest_ddp._controller import post_mortem
-from pytest_ddp._controller.group import StepResult, events_of
+from pytest_ddp._controller.group import StepResult
 from pytest_ddp._controller.limits import Deadline
-from pytest_ddp._controller.monitor import CollectiveMonitor
+from pytest_ddp._controller.onlookers import Onlookers, record
 from pytest_ddp._controller.steering import Steering
 from pytest_ddp._process.assignments import RankAssignment
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._process.rendezvous import hosted_store
 from pytest_ddp._process.script_sources import ScriptSources
+from pytest_ddp._protocol.debugging import MayExit
 from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import RunScript
-from pytest_ddp._protocol.verdict import merge
+from pytest_ddp._protocol.verdict import Verdict, merge
 
 #: How long the others may go on after one process has failed, before they get SIGTERM.
 _GRACE = 2.0
@@ -35,6 +36,9 @@ KILL_AFTER = 30.0
 _KILL_TIMEOUT = 4.0
 _TICK = 0.02
 _ECHO_LIMIT = 1 << 20
+
+#: Under `--pdb`, it is told of the first failure while the processes are still there.
+OnFailure = Callable[[Sequence[RankProcess], Verdict], None]
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,8 @@ class ScriptJob:
     steering: Steering | None
     #: As in `Settings`.
     hash_seeds: str
+    onlookers: Onlookers
+    on_failure: OnFailure
 
 
 def run_script(sources: ScriptSources, job: ScriptJob) -> tuple[list[ScriptResult], StepResult]:
@@ -100,13 +106,13 @@ def run_script(sources: ScriptSources, job: ScriptJob) -> tuple[list[ScriptResul
             job.request.argv, environs, job.cwd, may_fork=job.may_fork, cuda=on_gpus
         )
         processes: list[RankProcess] = []
-        watch = job.steering.watch if job.steering else None
+        watch = job.onlookers.watch_for(job.steering)
         for rank, (server, command) in enumerate(starts):
             process = RankProcess(rank, server, command, environs[rank], job.cwd)
             processes.append(stack.enter_context(closing(process)))
             stack.callback(_kill, [process])
             process.requests.send(replace(job.request, rank=rank, watch=watch))
-        supervisor = _Supervisor(processes, job.request, job.steering)
+        supervisor = _Supervisor(processes, job)
         supervisor.wait(Deadline.after(job.seconds))
         results, step = supervisor.conclude()
     for result in results:
@@ -118,11 +124,13 @@ def run_script(sources: ScriptSources, job: ScriptJob) -> tuple[list[ScriptResul
 class _Supervisor:
     """Follows a script's processes until all have ended, and ends them as torchrun would."""
 
-    def __init__(
-        self, processes: list[RankProcess], request: RunScript, steering: Steering | None
-    ) -> None:
-        self._processes = processes
-        self._monitor = CollectiveMonitor([events_of(process.journal) for process in processes])
+    def __init__(self, processes: list[RankProcess], job: ScriptJob) -> None:
+        request, steering = job.request, job.steering
+        self._processes, self._prompts = processes, job.onlookers.prompts
+        #: While it is set, each process that has ended its script waits to be let go.
+        self._on_failure = job.on_failure if request.debugger.post_mortem else None
+        self._notes: list[str] = []
+        self._monitor = job.onlookers.monitor_for(processes)
         self._monitor.begin_step(request, steering)
         if steering is not None:
             steering.begin_step(request.id, len(processes))
@@ -139,11 +147,13 @@ class _Supervisor:
         """Return once every process is gone."""
         try:
             while self._take_news() and self._diagnosis is None:
-                if time.monotonic() > self._terminate_at:
+                if clock.seconds() > self._terminate_at:
                     self._terminate()
-                if time.monotonic() > deadline.at:
+                if clock.seconds() > deadline.at:
                     break
+                self._serve_prompts()
                 self._examine(deadline)
+                self._offer_post_mortem()
                 self._sleep()
             else:
                 self._examine(Deadline.after(0))
@@ -151,6 +161,7 @@ class _Supervisor:
             self._time_out(deadline.seconds)
         if self._running() and self._diagnosis is None and not self._stopped:
             self._time_out(deadline.seconds)
+        self._offer_post_mortem()
         self._stopped |= {process.rank for process in self._running()}
         _kill(self._processes)
         self._take_news()
@@ -165,7 +176,29 @@ class _Supervisor:
         verdict = merge(outcomes, diagnosis=self._diagnosis)
         if self._activity:
             verdict.notes.append(f"\n{self._activity}")
-        return results, StepResult(verdict, outcomes, [], False, self._messages)
+        verdict.notes.extend(self._notes)
+        recording = record(self._monitor, verdict, outcomes)
+        return results, StepResult(verdict, outcomes, [], False, self._messages, recording)
+
+    def _serve_prompts(self) -> None:
+        had_quit = self._prompts.quit is not None
+        self._prompts.serve(self._processes, may_stop=not self._stopped)
+        if not had_quit:
+            self._diagnosis = self._prompts.quit or self._diagnosis
+
+    def _offer_post_mortem(self) -> None:
+        """Once there is a first cause, or all have ended well, let the processes go."""
+        if self._on_failure is None:
+            return
+        outcomes = list(self._outcomes.values())
+        verdict = merge(outcomes, diagnosis=self._diagnosis)
+        is_over = len(outcomes) == len(self._processes) and not self._monitor.is_undecided
+        if verdict.status == "failed" or is_over:
+            on_failure, self._on_failure, known = self._on_failure, None, len(verdict.notes)
+            on_failure(self._processes, verdict)
+            self._notes = verdict.notes[known:]
+            for process in self._processes:
+                process.interrupts.send(MayExit())
 
     def _running(self) -> list[RankProcess]:
         return [process for process in self._processes if process.child.code is None]
@@ -185,7 +218,7 @@ class _Supervisor:
             if code is not None and process.rank not in self._outcomes:
                 self._note(post_mortem.crash_outcome(process, describe_exit(code)))
             if code:
-                self._terminate_at = min(self._terminate_at, time.monotonic() + _GRACE)
+                self._terminate_at = min(self._terminate_at, clock.seconds() + _GRACE)
         return bool(self._running())
 
     def _note(self, outcome: RankOutcome) -> None:
@@ -195,7 +228,7 @@ class _Supervisor:
         self._monitor.steer(self._processes, self._outcomes)
         # What a process does once it has been told to stop proves nothing.
         if self._is_diagnosing and self._diagnosis is None and not self._stopped:
-            self._diagnosis = self._monitor.examine(self._outcomes, deadline.at - time.monotonic())
+            self._diagnosis = self._monitor.examine(self._outcomes, deadline.at - clock.seconds())
 
     def _sleep(self) -> None:
         poller = select.poll()

@@ -13,6 +13,7 @@ from pytest_ddp._compat import coverage
 from pytest_ddp._config.keys import CURRENT_ITEM, SETTINGS
 from pytest_ddp._controller.group import RankGroup
 from pytest_ddp._controller.hosts import Hosts
+from pytest_ddp._controller.prompts import debugger_options
 from pytest_ddp._process.assignments import RankAssignment, local_assignments
 from pytest_ddp._process.recollection import recollect
 from pytest_ddp._process.rendezvous import hosted_store, reserve_port
@@ -58,6 +59,7 @@ class Starter:
             source = plan.sources[rank] or own[rank].for_rank(rank, variables)
             base = source.basetemp
             group.ranks.append(source.start(rank, variables))
+            group.ranks[-1].is_remote = kind.spread and rank > 0
             joins.append(
                 Join(
                     rank=rank,
@@ -73,6 +75,7 @@ class Starter:
                     basetemp=str(base / f"ddp-{number}-rank{rank}") if base else None,
                     coverage=self._coverage,
                     recollect=self._recollect(source, group.single_use),
+                    debugger=debugger_options(self._session.config),
                 )
             )
         group.send_joins(joins)

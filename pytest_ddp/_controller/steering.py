@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from pytest_ddp._analyze.ledger import Ledger
-from pytest_ddp._common.unpatched import time
+from pytest_ddp._common import clock
 from pytest_ddp._observe.events import (
     CallBegan,
     Event,
@@ -32,7 +32,7 @@ class RecordedStep:
     request_id: int
     #: For each rank, its calls and all that the `Watch` has added.
     journals: list[list[Event]]
-    began: float = field(default_factory=time.monotonic)
+    began: float = field(default_factory=clock.seconds)
     seconds: float = 0.0
 
 
@@ -63,7 +63,7 @@ class Steering:
     def tap(self, rank: int, news: Iterable[Event]) -> Iterator[Event]:
         """Pass a rank's next events on, and take note of each."""
         step = self.steps[-1]
-        step.seconds = time.monotonic() - step.began
+        step.seconds = clock.seconds() - step.began
         for event in news:
             if isinstance(event, _KEPT):
                 step.journals[rank].append(event)

@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from pytest_ddp._common import clock
 from pytest_ddp._common.text import describe_exit
-from pytest_ddp._common.unpatched import time
 from pytest_ddp._controller import post_mortem
 from pytest_ddp._controller.limits import Deadline
 from pytest_ddp._controller.monitor import CollectiveMonitor
 from pytest_ddp._controller.policy import Action, StepPolicy
+from pytest_ddp._controller.prompts import Prompts
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.replies import Draw, Failing, RankOutcome, Subtest
@@ -47,6 +48,7 @@ class WhileWaiting:
     hurried: bool = False
     #: A rank may stop at a file access, and wait to be told to go on.
     has_stops: bool = False
+    prompts: Prompts | None = None
 
 
 class StepWaiter:
@@ -80,17 +82,18 @@ class StepWaiter:
 
     def wait(self, deadline: Deadline) -> Answers:
         """Return once every rank has answered or is dead, and no open call is left in doubt."""
-        last_tick = time.monotonic()
+        last_tick = clock.seconds()
         while self._pending:
             tick = _STEERED_TICK if self._duties.has_stops else _TICK
             self._read(_HURRIED_TICK if self._policy.is_in_a_hurry else tick)
             if self._monitor is not None:
                 self._monitor.steer(self._ranks, self._answers.outcomes)
             if self._pending and (
-                self._policy.is_in_a_hurry or time.monotonic() >= last_tick + _TICK
+                self._policy.is_in_a_hurry or clock.seconds() >= last_tick + _TICK
             ):
-                last_tick = time.monotonic()
+                last_tick = clock.seconds()
                 self._duties.on_tick()
+                self._serve_prompts()
                 self._examine(deadline)
                 self._act(deadline)
         while self._examine(deadline):
@@ -127,6 +130,15 @@ class StepWaiter:
     def may_need_answered(self) -> bool:
         """Say whether a pending rank may be waiting for one that has answered."""
         return self._monitor is None or self._monitor.may_need(self._answers.outcomes.keys())
+
+    def _serve_prompts(self) -> None:
+        """If the user quits, that takes the place of a diagnosis, and so ends the step."""
+        if (prompts := self._duties.prompts) is not None:
+            had_quit = prompts.quit is not None
+            prompts.serve(self._ranks, may_stop=not self._policy.has_interrupted)
+            if prompts.quit is not None and not had_quit:
+                self._answers.diagnosis = prompts.quit
+                self.interrupt()
 
     def _read(self, timeout: float) -> None:
         for fd, _ in self._poller.poll(timeout * 1000):
@@ -187,7 +199,7 @@ class StepWaiter:
         # What ranks do once their connections are cut proves nothing.
         if self._monitor is None or answers.diagnosis or answers.disconnected:
             return False
-        answers.diagnosis = self._monitor.examine(answers.outcomes, deadline.at - time.monotonic())
+        answers.diagnosis = self._monitor.examine(answers.outcomes, deadline.at - clock.seconds())
         return self._monitor.is_undecided
 
     def _act(self, deadline: Deadline) -> None:

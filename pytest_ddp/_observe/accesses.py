@@ -15,7 +15,7 @@ from pytest_ddp._compat import file_calls, file_operations
 from pytest_ddp._compat.file_operations import Operation, without_folder_links
 from pytest_ddp._compat.torch import files
 from pytest_ddp._observe import callers
-from pytest_ddp._observe.events import FileAccessed
+from pytest_ddp._observe.events import FileAccessed, WentOn
 from pytest_ddp._observe.journal import JournalWriter, now
 from pytest_ddp._observe.threads import Threads
 from pytest_ddp._protocol.watch import Stop
@@ -107,6 +107,8 @@ class AccessWatcher:
         )
         while stops and not self._may_go_on.wait(_NAP):
             pass
+        if stops:
+            self._journal.write(WentOn(now()))
 
 
 def _is_the_programs(frame: FrameType | None, left_out: tuple[str, ...]) -> bool:

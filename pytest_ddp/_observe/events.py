@@ -191,6 +191,12 @@ class FileAccessed(NamedTuple):
     thread_age: int | None = None
 
 
+class WentOn(NamedTuple):
+    """The thread that has stopped at an access makes it now."""
+
+    time: int
+
+
 class ResultHeld(NamedTuple):
     """The result of an async call is kept back until it is waited for."""
 
@@ -206,6 +212,15 @@ class OptimizerStepped(NamedTuple):
     number: int
     #: The program has a handler for SIGTERM.
     handles_sigterm: bool
+    #: The user's line, as a report shows it.
+    place: str = ""
+
+
+class FaultInjected(NamedTuple):
+    """A `Fault` of this kind is about to fire."""
+
+    time: int
+    kind: str
 
 
 class SignalHandled(NamedTuple):
@@ -236,6 +251,8 @@ Event = (
     | ReductionPrepared
     | ThreadsSampled
     | FileAccessed
+    | WentOn
+    | FaultInjected
     | ResultHeld
     | OptimizerStepped
     | SignalHandled

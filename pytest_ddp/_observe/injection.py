@@ -18,8 +18,10 @@ from pytest_ddp._observe.optimizer_steps import around_each_step
 
 
 @contextmanager
-def injecting(faults: Sequence[Fault], rank: int, tell: Callable[[int], None]) -> Iterator[None]:
-    """Fire this rank's faults within the block. `tell` gets each one's position just before."""
+def injecting(
+    faults: Sequence[Fault], rank: int, tell: Callable[[int, str], None]
+) -> Iterator[None]:
+    """Fire this rank's faults within the block. `tell` gets each one's position and kind first."""
     pending = {n: fault for n, fault in enumerate(faults) if fault.rank in (None, rank)}
     injector = _Injector(pending, tell)
     with ExitStack() as stack:
@@ -34,7 +36,7 @@ def injecting(faults: Sequence[Fault], rank: int, tell: Callable[[int], None]) -
 class _Injector:
     """Fires each fault once, at its step."""
 
-    def __init__(self, pending: dict[int, Fault], tell: Callable[[int], None]) -> None:
+    def __init__(self, pending: dict[int, Fault], tell: Callable[[int, str], None]) -> None:
         self._pending, self._tell = pending, tell
         self._pid = os.getpid()
         self._steps_ended = 0
@@ -75,7 +77,7 @@ class _Injector:
             is_due = fault.step == step and (fault.kind in BAD_NUMBERS) == bad_numbers
             if is_due and os.getpid() == self._pid:
                 del self._pending[position]
-                self._tell(position)
+                self._tell(position, str(fault.kind))
                 yield fault
 
 

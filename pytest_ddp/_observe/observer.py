@@ -8,6 +8,7 @@ from sys import exc_info
 from types import FrameType
 from typing import Any
 
+from pytest_ddp._common.stacks import positions_from
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import notices, stdlib
 from pytest_ddp._compat.torch import dispatcher, operators, wrappers
@@ -27,6 +28,7 @@ from pytest_ddp._observe.watching import Watchers
 from pytest_ddp._protocol.watch import Watch
 
 _FEATURE = "the diagnosis of collectives"
+_CALLS_WITH_FRAMES = 1000
 
 
 def prepare_for_forks() -> None:
@@ -57,6 +59,8 @@ class Observer:
         self.watchers = Watchers(self._journal, self._threads, rank)
         self._serials = itertools.count(1)
         self._recording = True
+        #: By serial, the frames of the latest calls. None unless a post-mortem may need them.
+        self._frames: dict[int, list[tuple[FrameType, int, int]]] | None = None
 
     def start(self) -> None:
         """Intercept calls and waits from now on. Call it in the main thread."""
@@ -123,6 +127,18 @@ class Observer:
     def gathering(self) -> AbstractContextManager[None]:
         """Record `ddp.gather`, whose group bypasses the dispatcher, as one collective."""
         return self._blocking_call("ddp.gather", self._gather_group, None)
+
+    def keep_frames(self) -> None:
+        """From now on, keep the latest calls' frames alive. Any that were kept are dropped."""
+        self._frames = {}
+
+    def frames_of(self, serial: int) -> list[tuple[FrameType, int, int]]:
+        """Return the frames that were kept of a call, or for 0 of the latest."""
+        kept = self._frames or {}
+        return kept.get(serial or max(kept, default=0), [])
+
+    def note_fault(self, kind: str) -> None:
+        self._journal.write(events.FaultInjected(now(), kind))
 
     def forget_groups(self) -> None:
         """Prepare for connecting anew, after every group was destroyed."""
@@ -208,4 +224,7 @@ class Observer:
     def _announce(self, site: CallSite, model: Model | None) -> MadeCall:
         at, serial = now(), next(self._serials)
         self._journal.call_began(at, site.thread.id, serial, site.number, site.tag, model)
+        if self._frames is not None:
+            self._frames[serial] = positions_from(currentframe())
+            self._frames.pop(serial - _CALLS_WITH_FRAMES, None)
         return serial, at, site

@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 from torch.optim import Optimizer
 
+from pytest_ddp._common.stacks import users_place
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat.torch import replicas
 from pytest_ddp._observe import events
@@ -57,8 +58,9 @@ class TrainingWatcher:
 
     def _after_step(self, number: int) -> None:
         has_handler = callable(signal.getsignal(signal.SIGTERM))
-        self._journal.write(events.OptimizerStepped(now(), number, has_handler))
+        self._journal.write(events.OptimizerStepped(now(), number, has_handler, users_place()))
         if number == self._sigterm_step:
+            self._journal.write(events.FaultInjected(now(), "SIGTERM"))
             signal.raise_signal(signal.SIGTERM)
             self._journal.write(events.SignalHandled(now()))
 

@@ -23,6 +23,8 @@ class RankProcess:
         self.rank = rank
         self.server = server
         self.killed = False
+        #: It belongs to another of a launcher's processes, and so can be passed no descriptor.
+        self.is_remote = False
         with ExitStack() as ours, ExitStack() as theirs:
             self.streams = [
                 ours.enter_context(closing(Stream(in_memory=is_journal)))

@@ -80,6 +80,8 @@ class RankOutcome(Message):
     warnings: list[RankWarning] = field(default_factory=list)
     #: After the setup in a rank that collected for itself, a description of each parameter.
     parameters: dict[str, str] = field(default_factory=dict)
+    #: For a diagnosis, the rank and the serial of each call that it is about.
+    calls: list[list[int]] = field(default_factory=list)
     #: The request that it answers.
     request_id: int | None = None
     payload: bytes = b""

@@ -7,6 +7,7 @@ the two is a step.
 from dataclasses import dataclass, field
 from typing import Any
 
+from pytest_ddp._protocol.debugging import DebuggerOptions
 from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.watch import Watch
 
@@ -64,6 +65,7 @@ class Join(Request):
     basetemp: str | None
     coverage: dict[str, Any] | None
     recollect: Recollect | None
+    debugger: DebuggerOptions
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,7 @@ class RunScript(Request):
     checks: dict[str, str]
     faults: list[list[Any]]
     coverage: dict[str, Any] | None
+    debugger: DebuggerOptions
     rank: int = 0
 
 

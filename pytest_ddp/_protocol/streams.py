@@ -67,6 +67,14 @@ class Stream:
     def text(self) -> str:
         return b"".join(self.chunks()).decode(errors="replace")
 
+    @property
+    def size(self) -> int:
+        return os.fstat(self.fd).st_size
+
+    def text_from(self, offset: int) -> str:
+        """Return some of what is unread beyond this offset, and leave it unread."""
+        return os.pread(self.fd, _CHUNK, max(offset, self._offset)).decode(errors="replace")
+
     def recycle(self) -> None:
         """Give the disk space back. Call it while the writer is idle."""
         if self._offset > _CHUNK and not self.unread():

@@ -10,7 +10,6 @@ from pytest_ddp._common.faults import Fault
 from pytest_ddp._compat import notices
 from pytest_ddp._config.settings import Settings
 from pytest_ddp._observe.injection import injecting
-from pytest_ddp._protocol.replies import FaultFired
 from pytest_ddp._rank import gpu
 from pytest_ddp._rank.link import Link
 from pytest_ddp.checks.watching import watching
@@ -46,4 +45,4 @@ def injecting_faults(sent: list[list[Any]], link: Link) -> AbstractContextManage
     if not sent:
         return nullcontext()
     faults = [Fault(kind, step=step, rank=rank) for kind, step, rank in sent]
-    return injecting(faults, link.rank, lambda position: link.tell(FaultFired(position, link.rank)))
+    return injecting(faults, link.rank, link.tell_of_fault)

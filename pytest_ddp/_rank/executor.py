@@ -62,6 +62,7 @@ class Executor:
                 payload = self._link.run(lambda: self._call(request))
                 outcome = RankOutcome(self._link.rank, "passed", payload=payload)
             except BaseException as error:
+                self._link.debugger.keep(error)
                 outcome = outcomes.finding(self._link.rank, error) or self._describe(error)
         found = [outcomes.describe_warning(warning) for warning in caught]
         self._link.answer(replace(self._link.interrupted() or outcome, warnings=found))

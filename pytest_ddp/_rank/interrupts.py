@@ -12,6 +12,7 @@ from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat.stdlib import thread_frames
 from pytest_ddp._observe.callers import site_of
 from pytest_ddp._protocol.channel import Channel
+from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.requests import Interrupt
 from pytest_ddp._protocol.watch import GoOn
 from pytest_ddp._rank.sockets import PeerSockets
@@ -32,6 +33,8 @@ class InterruptListener:
     def __init__(self, channel: Channel, sockets: PeerSockets, go_on: Callable[[], None]) -> None:
         """`go_on` frees a thread that has stopped at a file access."""
         self._go_on = go_on
+        #: It is given every message that is not for this class.
+        self.on_other: Callable[[Message], None] = lambda message: None
         self._channel = channel
         self._sockets = sockets
         self._main = threading.get_ident()
@@ -89,10 +92,13 @@ class InterruptListener:
 
     def _listen(self) -> None:
         while (message := self._channel.receive()) is not None:
+            if not isinstance(message, Interrupt | GoOn):
+                self.on_other(message)
+                continue
             with self._lock:
                 if isinstance(message, Interrupt):
                     self._interrupt(message.request_id)
-                if isinstance(message, Interrupt | GoOn) and message.request_id == self._request_id:
+                if message.request_id == self._request_id:
                     self._go_on()
 
     def _interrupt(self, request_id: int) -> None:

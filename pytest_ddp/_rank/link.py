@@ -9,10 +9,11 @@ from typing import TypeVar
 from pytest_ddp._common import cautions
 from pytest_ddp._common.unpatched import time
 from pytest_ddp._compat import notices
+from pytest_ddp._debug.debugger import RankDebugger
 from pytest_ddp._observe.observer import Observer
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.encoding import Message
-from pytest_ddp._protocol.replies import Draw, Failing, RankOutcome
+from pytest_ddp._protocol.replies import Draw, Failing, FaultFired, RankOutcome
 from pytest_ddp._protocol.requests import Choices, Exit, Join, Request
 from pytest_ddp._rank import outcomes
 from pytest_ddp._rank.interrupts import InterruptListener
@@ -24,7 +25,12 @@ class Link:
     """Receives requests and answers them. The observer is told where each step begins and ends."""
 
     def __init__(
-        self, join: Join, channel: Channel, interrupts: InterruptListener, observer: Observer | None
+        self,
+        join: Join,
+        channel: Channel,
+        interrupts: InterruptListener,
+        observer: Observer | None,
+        debugger: RankDebugger,
     ) -> None:
         self.rank = join.rank
         self.interrupts = interrupts
@@ -34,6 +40,10 @@ class Link:
         self._observer = observer
         self._request: Request = join
         self._put_back = False
+        self.debugger = debugger
+        self._keeps_frames = join.debugger.post_mortem
+        if observer is not None:
+            debugger.call_frames = observer.frames_of
 
     def next_request(self) -> Request:
         """Wait for the next request. If the controller is gone, that is an `Exit`."""
@@ -53,6 +63,9 @@ class Link:
     def run(self, action: Callable[[], T]) -> T:
         """Run the user's code, which the controller may interrupt."""
         __tracebackhide__ = True
+        self.debugger.begin_users_code()
+        if self._observer is not None and self._keeps_frames:
+            self._observer.keep_frames()
         try:
             return self.interrupts.interruptible(action)
         except BaseException:
@@ -60,7 +73,14 @@ class Link:
             self.tell(Failing())
             raise
         finally:
+            self.debugger.end_users_code()
             self.ended_at = time.time()
+
+    def tell_of_fault(self, position: int, kind: str) -> None:
+        """Say that the fault at this position of the request's list is about to fire."""
+        if self._observer is not None:
+            self._observer.note_fault(kind)
+        self.tell(FaultFired(position, self.rank))
 
     def interrupted(self) -> RankOutcome | None:
         """Return the outcome of this step if the controller cut it short."""

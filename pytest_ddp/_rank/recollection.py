@@ -18,7 +18,7 @@ _OVERRIDES = {
     "numprocesses": 0, "dist": "no", "distload": False, "tx": [], "looponfail": False,
     "xmlpath": None, "report_log": None, "htmlpath": None, "pastebin": None, "debug": None,
     "log_file_mode": "a", "cacheclear": False, "lf": False, "stepwise": False,
-    "stepwise_skip": False, "stepwise_reset": False, "usepdb": False, "trace": False,
+    "stepwise_skip": False, "stepwise_reset": False, "usepdb": False,
     "maxfail": 0,
 }  # fmt: skip
 

@@ -215,6 +215,7 @@ class Runner(compat.HooksOnly):
             )
         else:
             outcome = replace(outcome, xfail=compat.xfail_mark(item))
+        self._link.debugger.keep(self._last_error or (call.excinfo.value if call.excinfo else None))
         self._last_error = None
         sections = compat.take_sections(item)
         if outcome.peer_lost or outcome.status == "stopped":

@@ -1,10 +1,8 @@
 """Turning a whole pytest, forked or newly started, into a rank's quiet copy."""
 
 import faulthandler
-import pdb
 import sys
 from io import FileIO, TextIOWrapper
-from typing import NoReturn
 
 import pytest
 
@@ -15,7 +13,7 @@ from pytest_ddp._protocol.streams import STACK_SIGNAL, RankFds
 
 #: Plugins whose work the controller does for the whole test.
 _CONTROLLERS_PLUGINS = (
-    CONTROLLER_NAME, "timeout", "rerunfailures", "faulthandler", "pdbtrace", "pdbinvoke",
+    CONTROLLER_NAME, "timeout", "rerunfailures", "faulthandler", "pdbinvoke",
     "ddp-launched", "_cov", "_cov_contexts",
 )  # fmt: skip
 #: Hooks by which plugins write reports, or talk to xdist.
@@ -38,7 +36,6 @@ def silence_reporting(config: pytest.Config) -> None:
             manager.unregister(plugin)
     compat.silence_hooks(config, _REPORTING_HOOKS)
     config.option.usepdb = False
-    pdb.set_trace = _no_debugger
 
 
 def redirect(config: pytest.Config, fds: RankFds, out: int, err: int) -> None:
@@ -61,8 +58,3 @@ def enable_stack_dumps(fds: RankFds) -> None:
 def _unbuffered(fd: int) -> TextIOWrapper:
     raw = FileIO(fd, "w", closefd=False)
     return TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
-
-
-def _no_debugger(*args: object, **kwargs: object) -> NoReturn:
-    __tracebackhide__ = True
-    pytest.fail("a rank has no terminal for a debugger; print instead, and run pytest with -s")

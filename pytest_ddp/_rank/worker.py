@@ -10,10 +10,11 @@ import torch
 
 from pytest_ddp._common.errors import summarize
 from pytest_ddp._common.unpatched import os, time
-from pytest_ddp._compat import exiting, plugins
+from pytest_ddp._compat import debugging, exiting, plugins
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._compat.coverage import RankCoverage
 from pytest_ddp._config.keys import CONTEXT
+from pytest_ddp._debug.debugger import RankDebugger
 from pytest_ddp._observe.observer import Observer, stay_unobserved
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.replies import RankOutcome
@@ -61,10 +62,13 @@ class Worker:
         config.stash[CONTEXT] = membership.context
         single_rank_world.follow(membership.context)
         go_on = observer.watchers.go_on if observer else lambda: None
-        interrupts = InterruptListener(
-            Channel.from_fd(self._fds.interrupts), membership.sockets, go_on
-        )
-        link = Link(join, self._channel, interrupts, observer)
+        channel = Channel.from_fd(self._fds.interrupts)
+        interrupts = InterruptListener(channel, membership.sockets, go_on)
+        debugger = RankDebugger(join.rank, join.debugger, lambda: channel, interrupts.unwind)
+        interrupts.on_other = debugger.handle
+        debugger.install()
+        debugging.make_debuggers_with(debugger.new_debugger)
+        link = Link(join, self._channel, interrupts, observer, debugger)
         membership.connect()
         coverage = RankCoverage(join.coverage) if join.coverage else None
         runner = Runner(tests, link, membership, observer, coverage, join.relay_port)

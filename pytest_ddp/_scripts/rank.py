@@ -27,10 +27,13 @@ from pytest_ddp._common.text import describe_exit
 from pytest_ddp._common.unpatched import os, time
 from pytest_ddp._compat import notices
 from pytest_ddp._compat.coverage import RankCoverage
+from pytest_ddp._debug.debugger import RankDebugger
 from pytest_ddp._protocol.channel import Channel
+from pytest_ddp._protocol.debugging import MayExit
 from pytest_ddp._protocol.replies import FaultFired, RankOutcome, RankWarning
 from pytest_ddp._protocol.requests import RunScript
 from pytest_ddp._protocol.streams import FDS_VARIABLE, STACK_SIGNAL, RankFds
+from pytest_ddp._protocol.watch import GoOn
 from pytest_ddp._scripts import as_main
 from pytest_ddp.checks.watching import watching
 
@@ -64,10 +67,16 @@ class _ScriptRank:
         self._outcome = RankOutcome(request.rank, "passed")
         self._cancel_check: Callable[[], None] = lambda: None
         self._has_finished = False
+        self._debugger = RankDebugger(request.rank, request.debugger, self._listen, _quit)
+        self._interrupts: Channel | None = None
+        self._may_exit = threading.Event()
 
     def run(self) -> NoReturn:
         atexit.register(self._finish)  # It is the first, and so runs after the script's own.
         real_os._exit = self._exit_at_once
+        self._debugger.install()
+        if self._request.debugger.post_mortem:
+            self._listen()
         if "torch" in sys.modules:
             self._attach()
         else:
@@ -80,6 +89,8 @@ class _ScriptRank:
             as_main.run_as_main(self._request.argv)
         except BaseException as caught:
             error = caught
+        self._debugger.end_users_code()
+        self._debugger.keep(error)
         failed_at, code = time.time(), as_main.report(error)
         self._outcome = _outcome(self._request.rank, code, error, failed_at)
         del error
@@ -110,17 +121,34 @@ class _ScriptRank:
         watch = self._request.watch
         observer.begin_step(self._request.id, watch)
         if watch is not None and watch.stops:
-            threading.Thread(target=self._await_go_on, name="pytest-ddp stop", daemon=True).start()
+            self._listen()
+        if self._request.debugger.post_mortem:
+            observer.keep_frames()
+            self._debugger.call_frames = observer.frames_of
 
-    def _await_go_on(self) -> None:
-        """Free the thread that stops at a file access, once the controller says so."""
-        Channel.from_fd(self._fds.interrupts).receive()
-        assert self._observer is not None
-        self._observer.watchers.go_on()
+    def _listen(self) -> Channel:
+        """Return the channel for interrupts. A thread reads it from the first need on."""
+        if self._interrupts is None:
+            self._interrupts = Channel.from_fd(self._fds.interrupts)
+            threading.Thread(
+                target=self._take_interrupts, args=(self._interrupts,), daemon=True
+            ).start()
+        return self._interrupts
 
-    def _tell_of_fault(self, position: int) -> None:
+    def _take_interrupts(self, channel: Channel) -> None:
+        while (message := channel.receive()) is not None:
+            if isinstance(message, MayExit):
+                self._may_exit.set()
+            if isinstance(message, GoOn) and self._observer is not None:
+                self._observer.watchers.go_on()
+            self._debugger.handle(message)
+        self._may_exit.set()
+
+    def _tell_of_fault(self, position: int, kind: str) -> None:
         if self._coverage is not None:  # It writes out what a kill would lose.
             self._coverage.enter(self._request.test, "call")
+        if self._observer is not None:
+            self._observer.note_fault(kind)
         self._channel.send(FaultFired(position, self._request.rank))
 
     def _exit_at_once(self, status: int) -> NoReturn:
@@ -156,6 +184,12 @@ class _ScriptRank:
                 texts.append(f"{check} compared nothing: the script never imported torch")
         found = [RankWarning(text, [], __file__, 1) for text in [*texts, *notices.take()]]
         self._channel.send(replace(outcome, warnings=found))
+        if self._request.debugger.post_mortem:
+            self._may_exit.wait()  # The controller ends this wait, by its word or by its own end.
+
+
+def _quit() -> NoReturn:
+    raise SystemExit(1)
 
 
 def _outcome(rank: int, code: int, error: BaseException | None, at: float) -> RankOutcome:

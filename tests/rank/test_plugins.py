@@ -54,9 +54,9 @@ def test_traceback_styles(mixed, style):
     assert "rank 1: AssertionError: <planted>" in mixed.run(f"--tb={style}").output
 
 
-def test_pdb_explains_itself(mixed):
+def test_pdb_without_a_terminal_explains_itself(mixed):
     run = mixed.run("--pdb")
-    run.expect("test_bad", "failed", "--pdb cannot enter a rank")
+    run.expect("test_bad", "failed", "--pdb opened no prompt", "pytest's own input is not one")
     run.expect("test_after", "passed")
     assert "(Pdb)" not in run.output
 

@@ -1,0 +1,62 @@
+"""What lets the user follow ranks: their output, their prompts and the record of their events."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from pytest_ddp._analyze.recording import Ending, EventLog, Recording
+from pytest_ddp._common.stacks import Frame
+from pytest_ddp._controller.monitor import CollectiveMonitor, ReadEvents
+from pytest_ddp._controller.prompts import Prompts
+from pytest_ddp._controller.steering import Steering
+from pytest_ddp._observe.journal import JournalReader
+from pytest_ddp._process.rank_process import RankProcess
+from pytest_ddp._protocol.replies import RankOutcome
+from pytest_ddp._protocol.streams import Stream
+from pytest_ddp._protocol.verdict import Verdict
+from pytest_ddp._protocol.watch import Watch
+
+
+@dataclass(frozen=True)
+class Onlookers:
+    """How the user follows the ranks of every group, and of every script."""
+
+    show_output: Callable[[Sequence[RankProcess]], None]
+    prompts: Prompts
+    #: All events are kept for a page, where otherwise only the last few are for the report.
+    wants_timeline: bool
+
+    def watch_for(self, steering: Steering | None) -> Watch | None:
+        """Return what the ranks must record besides their calls."""
+        watch = steering.watch if steering else None
+        return replace(watch or Watch(), counts_steps=True) if self.wants_timeline else watch
+
+    def monitor_for(self, ranks: Sequence[RankProcess]) -> CollectiveMonitor:
+        journals = [_events_of(one.journal, with_waits=self.wants_timeline) for one in ranks]
+        return CollectiveMonitor(journals, log=EventLog(len(ranks), is_full=self.wants_timeline))
+
+
+def record(
+    monitor: CollectiveMonitor | None, verdict: Verdict, outcomes: Sequence[RankOutcome]
+) -> Recording:
+    """Take a copy of what the ranks have done so far, with how each has ended the step."""
+    first = verdict.causes[0] if verdict.status == "failed" else None
+    endings = {}
+    for one in outcomes:
+        is_bystander = one.status == "stopped" or one.peer_lost
+        status = "stopped" if is_bystander else "failed" if one.status == "failed" else "finished"
+        text = "lost the connection to a peer" if one.peer_lost else one.summary or "finished"
+        place = Frame(one.path, one.line, "") if one.path else None
+        is_cause = (
+            first is not None and first.outcome.origin != "diagnosis" and one.rank in first.ranks
+        )
+        endings[one.rank] = Ending(status, text, place, one.at, is_cause)
+    logs = monitor.logs(read_first=first is not None) if monitor else []
+    calls = {(rank, serial) for rank, serial in first.outcome.calls} if first else set()
+    return Recording(logs, endings, calls, has_failed=first is not None)
+
+
+def _events_of(journal: Stream, *, with_waits: bool) -> ReadEvents:
+    """Return a function that reads the events which the journal has gained."""
+    reader = JournalReader(with_past_waits=with_waits)
+    return lambda: itertools.chain.from_iterable(map(reader.read, journal.chunks(whole_lines=True)))

@@ -1,0 +1,204 @@
+"""Lending the terminal to the ranks that stop in a debugger, one at a time.
+
+The controller does nothing else meanwhile, and its clock stands still. So no time limit runs, and
+no deadlock is declared.
+"""
+
+import signal
+import termios
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from pytest_ddp._common import clock
+from pytest_ddp._common.text import label_lines
+from pytest_ddp._common.unpatched import os, time
+from pytest_ddp._compat import debugging, plugins
+from pytest_ddp._config.keys import CURRENT_ITEM, IS_REPEAT, OPTIONS
+from pytest_ddp._process.rank_process import RankProcess
+from pytest_ddp._protocol.debugging import (
+    DebuggerOptions,
+    LeavePrompt,
+    Leaving,
+    OpenPostMortem,
+    PromptGranted,
+    PromptLeft,
+    PromptRefused,
+    WantsPrompt,
+)
+from pytest_ddp._protocol.encoding import Message
+from pytest_ddp._protocol.replies import RankOutcome
+
+QUITTING = "Quitting debugger"
+#: The seconds for which the terminal waits: for lower ranks that stop at the same line, for a rank
+#: that takes a step, for one that is asked for a post-mortem, and for one that must leave.
+_TOGETHER, _STEP, _ANSWER, _LEAVE = 0.1, 1.0, 30.0, 2.0
+_TICK = 0.02
+
+
+def debugger_options(config: pytest.Config) -> DebuggerOptions:
+    parts = config.getoption("usepdb_cls", None) or ()
+    return DebuggerOptions(":".join(parts), bool(config.getoption("usepdb", False)))
+
+
+class Prompts:
+    """There is one for a session."""
+
+    def __init__(self, session: pytest.Session) -> None:
+        self._session, self._config = session, session.config
+        #: Once the user has quit, the outcome that says so.
+        self.quit: RankOutcome | None = None
+        #: The rank that is stepping, and how much it had printed at its last prompt.
+        self._stepping: tuple[RankProcess, int] | None = None
+
+    def serve(self, ranks: Sequence[RankProcess], *, may_stop: bool = True) -> None:
+        """Answer every rank that asks for a prompt, and return when none does."""
+        if not any(map(_has_message, ranks)):
+            return
+        with self._at_the_terminal() as problem:
+            if not (problem or self._stepping):
+                _await_message(ranks[0], _TOGETHER)
+            while asking := [process for process in ranks if _has_message(process)]:
+                last = self._stepping[0] if self._stepping else None
+                process = last if last in asking else asking[0]
+                assert process is not None
+                wish = process.interrupts.inbox.popleft()
+                if not isinstance(wish, WantsPrompt):
+                    continue
+                if self.quit or not may_stop or not self._is_picked(process, ranks):
+                    process.interrupts.send(PromptRefused())
+                elif refusal := problem or _problem_with(process):
+                    process.interrupts.send(PromptRefused(refusal))
+                elif self._lend(process, wish) == "stepping":
+                    _await_message(process, _STEP)
+
+    def post_mortem(
+        self,
+        ranks: Sequence[RankProcess],
+        places: Sequence[Sequence[int]],
+        report: pytest.TestReport,
+    ) -> str:
+        """Show the report, and open a prompt at the first of these places that has frames.
+
+        A place is a rank with the serial of a call, or with 0. Return why none opened, if so.
+        """
+        picked = self._config.stash[OPTIONS].debug_rank
+        if picked is not None and picked < len(ranks):
+            places = [*(place for place in places if place[0] == picked), (picked, 0)]
+        with self._at_the_terminal() as problem:
+            for rank, serial in () if problem else places:
+                process = ranks[rank]
+                problem = _problem_with(process)
+                if not problem and process.interrupts.send(OpenPostMortem(serial)):
+                    if isinstance(wish := _next_message(process, _ANSWER), WantsPrompt):
+                        self._show(report)
+                        self._lend(process, wish)
+                        return ""
+                    problem = f"rank {rank} has no frames to show"
+            return problem
+
+    def _show(self, report: pytest.TestReport) -> None:
+        writer, self._stepping = self._config.get_terminal_writer(), None
+        writer.line()
+        writer.sep(">", "traceback")
+        report.toterminal(writer)
+
+    def _is_picked(self, process: RankProcess, ranks: Sequence[RankProcess]) -> bool:
+        picked = self._config.stash[OPTIONS].debug_rank
+        return picked is None or picked >= len(ranks) or picked == process.rank
+
+    @contextmanager
+    def _at_the_terminal(self) -> Iterator[str]:
+        """Stop the clocks and the capturing. It yields why there can be no prompt, if so."""
+        if hasattr(self._config, "workerinput"):
+            yield "a rank has no terminal for a debugger under xdist; run this test without -n"
+            return
+        item = self._config.stash.get(CURRENT_ITEM, None)
+        with debugging.real_terminal(self._config):
+            if problem := _problem_with_terminal(self._config):
+                yield problem
+                return
+            if item is not None:
+                plugins.stop_timeouts(item)
+            with clock.stopped():
+                yield ""
+        if item is not None:
+            plugins.restart_timeout(item, 0.0, in_body=IS_REPEAT not in item.stash)
+
+    def _lend(self, process: RankProcess, wish: WantsPrompt) -> Leaving:
+        """Let a rank have the terminal, and put its modes back however that ends."""
+        writer = self._config.get_terminal_writer()
+        if self._stepping is not None and self._stepping[0] is process:
+            writer.write(label_lines(process.rank, process.stdout.text_from(self._stepping[1])))
+        else:
+            writer.line()
+            writer.sep(">", f"PDB {wish.reason} in rank {process.rank}")
+        writer.flush()
+        modes = termios.tcgetattr(0)
+        try:
+            process.interrupts.send(PromptGranted(), [0, 1])
+            how = _await_leaving(process)
+        finally:
+            with suppress(termios.error):
+                termios.tcsetattr(0, termios.TCSANOW, modes)
+        self._stepping = (process, process.stdout.size) if how == "stepping" else None
+        if how == "quit":
+            self.quit = RankOutcome(process.rank, "failed", QUITTING, origin="exit", fatal=True)
+            self._session.shouldstop = QUITTING
+        return how
+
+
+def _await_leaving(process: RankProcess) -> Leaving:
+    """Wait for as long as the user stays. A rank that dies there has its death reported later."""
+    try:
+        left = _next_message(process, float("inf"))
+    except KeyboardInterrupt:
+        process.interrupts.send(LeavePrompt())
+        with suppress(KeyboardInterrupt):
+            if _next_message(process, _LEAVE) is not None:
+                return "quit"
+        process.signal(signal.SIGKILL)  # It is busy with a command, or reads in its own way.
+        process.killed = True
+        process.server.wait_for_exit([process.child], _LEAVE)
+        return "quit"
+    return left.how if isinstance(left, PromptLeft) else "continued"
+
+
+def _problem_with_terminal(config: pytest.Config) -> str:
+    if not os.isatty(0) or config.pluginmanager.getplugin("terminalreporter") is None:
+        return "a rank has no terminal for a debugger, since pytest's own input is not one"
+    with suppress(OSError):  # It is a terminal, but does not control this process.
+        if os.tcgetpgrp(0) != os.getpgrp():
+            return "a rank has no terminal for a debugger, since pytest runs in the background"
+    return ""
+
+
+def _problem_with(process: RankProcess) -> str:
+    if process.is_remote:
+        return (
+            f"rank {process.rank} has no terminal for a debugger, since it belongs to another of "
+            "the launcher's processes; pass --ddp-debug-rank=0, or run pytest without a launcher"
+        )
+    return "" if process.alive else f"rank {process.rank} has died, or had to be killed"
+
+
+def _has_message(process: RankProcess) -> bool:
+    channel = process.interrupts
+    while not channel.inbox and not channel.at_eof and channel.is_readable(0):
+        channel.pump()
+    return bool(channel.inbox)
+
+
+def _await_message(process: RankProcess, seconds: float) -> None:
+    """Wait until the rank has a message, or is gone."""
+    deadline = time.monotonic() + seconds
+    while not _has_message(process) and time.monotonic() < deadline:
+        if not (process.server.check() and process.alive):
+            return
+        process.interrupts.is_readable(_TICK)
+
+
+def _next_message(process: RankProcess, seconds: float) -> Message | None:
+    _await_message(process, seconds)
+    return process.interrupts.inbox.popleft() if _has_message(process) else None

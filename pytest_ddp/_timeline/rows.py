@@ -1,0 +1,103 @@
+"""Laying the lanes side by side, so that calls which meet share a row.
+
+Rows follow each lane's own order, and between lanes the clock. They are not to scale, since a few
+long waits would otherwise squeeze out all else.
+"""
+
+import heapq
+from collections import defaultdict, deque
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+from pytest_ddp._timeline.lanes import Item
+
+
+@dataclass(eq=False)
+class Row:
+    """Items of different ranks."""
+
+    items: list[Item]
+    #: The ranks that never made the call which these items need.
+    missing: tuple[int, ...] = ()
+
+    @property
+    def is_joined(self) -> bool:
+        return self.items[0].meeting is not None and len(self.items) + len(self.missing) > 1
+
+    @property
+    def is_marked(self) -> bool:
+        return any(item.is_marked for item in self.items)
+
+
+def rows_of(lanes: Mapping[int, list[Item]], *, are_whole: bool) -> list[Row]:
+    """Return the rows. Unless the lanes `are_whole`, a call may lack only its partner's record."""
+    layout = _Layout(lanes)
+    rows: list[Row] = []
+    has_met = are_whole
+    while items := layout.take_next():
+        first = items[0]
+        if rows and _fits_beside(first, rows[-1]):
+            rows[-1].items.append(first)
+            continue
+        makers = {item.rank for item in layout.meetings.get(first.meeting, ())}
+        missing = tuple(rank for rank in first.needs if rank not in makers)
+        is_marked = any(item.is_marked for item in items)
+        has_met |= first.meeting is not None and len(makers) == len(lanes)
+        rows.append(Row(items, missing if has_met or is_marked else ()))
+    return rows
+
+
+def _fits_beside(item: Item, row: Row) -> bool:
+    """Ranks that do the same on their own share a row. File accesses keep their exact order."""
+    other = row.items[0]
+    if item.meeting is not None or other.meeting is not None or item.description.kind == "file":
+        return False
+    is_alike = (item.description.kind, item.note) == (other.description.kind, other.note)
+    return is_alike and all(item.rank != one.rank for one in row.items)
+
+
+class _Layout:
+    """Takes items off the fronts of the lanes."""
+
+    def __init__(self, lanes: Mapping[int, list[Item]]) -> None:
+        self._lanes = {rank: deque(items) for rank, items in lanes.items()}
+        #: All calls of each meeting, and those of them that are at the front of their lanes.
+        self.meetings: defaultdict[Hashable, list[Item]] = defaultdict(list)
+        self._arrived: defaultdict[Hashable, list[Item]] = defaultdict(list)
+        self._left: dict[Hashable, int] = {}
+        for item in (item for items in lanes.values() for item in items):
+            if item.meeting is not None:
+                self.meetings[item.meeting].append(item)
+        self._ready: list[tuple[float, int, list[Item]]] = []
+        for rank in lanes:
+            self._offer(rank)
+
+    def take_next(self) -> list[Item]:
+        """Return the earliest item, or meeting, that nothing comes before."""
+        if self._ready:
+            items = heapq.heappop(self._ready)[2]
+        elif self._arrived:  # Ranks have made their calls in different orders.
+            meeting = min(self._arrived, key=lambda key: self._arrived[key][0].time)
+            items = self._arrived.pop(meeting)
+            self._left[meeting] = self._expected(meeting) - len(items)
+        else:
+            return []
+        for item in items:
+            self._lanes[item.rank].popleft()
+            self._offer(item.rank)
+        return sorted(items, key=lambda item: item.rank)
+
+    def _expected(self, meeting: Hashable) -> int:
+        return self._left.get(meeting, len(self.meetings[meeting]))
+
+    def _offer(self, rank: int) -> None:
+        if not self._lanes[rank]:
+            return
+        item = self._lanes[rank][0]
+        items = [item]
+        if item.meeting is not None:
+            (items := self._arrived[item.meeting]).append(item)
+            if len(items) < self._expected(item.meeting):
+                return
+            del self._arrived[item.meeting]
+        heapq.heappush(self._ready, (max(one.time for one in items), rank, items))
