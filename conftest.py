@@ -5,7 +5,7 @@ import os
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "terminal")
 pytest_plugins = ["harness"]
 
 os.environ["WANDB_ERROR_REPORTING"] = "false"

@@ -31,8 +31,8 @@ if not hasattr(torch.cpu.Stream, "record_event"):
     torch.cpu.Stream.record_event = lambda stream, event=None: torch.cpu.Event()
     torch.cpu.Stream.wait_event = lambda stream, event: None
 
-_server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(["torch._dynamo", "psutil", "pytest"])
+server = multiprocessing.get_context("forkserver")
+server.set_forkserver_preload(["torch._dynamo", "psutil", "pytest"])
 
 
 @dataclass
@@ -111,7 +111,7 @@ class Project:
         log, reports = self.path / "output.log", self.path / "reports.jsonl"
         reports.write_text("")
         args = [f"--basetemp={self.path / 'tmp'}"] * basetemp + list(map(str, args))
-        process = _server.Process(
+        process = server.Process(
             target=_pytest_main, args=(self.path, args, clean_environ(env), log, reports)
         )
         process.start()
@@ -205,16 +205,21 @@ class _Recorder:
 
 
 def _pytest_main(folder, args, environ, log, reports):
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    run_pytest_in(folder, args, environ, [_Recorder(reports)])
+
+
+def run_pytest_in(folder, args, environ, plugins=()):
+    """In a fork of the server, be pytest, and exit."""
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environ)
     sys.path[:] = [p for p in sys.path if not p.startswith(str(REPOSITORY / "tests"))]
     # As in a new interpreter; the server's choice of start method is not the project's.
     multiprocessing.set_start_method(None, force=True)
-    with log.open("w") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
-    code = pytest.main(args, plugins=[_Recorder(reports)])
+    code = pytest.main(args, plugins=list(plugins))
     sys.stdout.flush()
     os._exit(code)
 

@@ -27,6 +27,7 @@ jobs:
           - { python: "3.11", env: wandb022 }
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+      PYTEST_ADDOPTS: --ddp-timeline=timelines
     steps:
       - uses: actions/checkout@v7
         with:
@@ -46,3 +47,9 @@ jobs:
           .ci/tox -e tests -- --pyargs pytest_ddp.regressions --ddp-world-size=3,4
           .ci/tox -e tests -- --thorough -m thorough -n 2
           sudo .tox/tests/bin/pytest tests/multinode
+      - if: failure()
+        uses: actions/upload-artifact@v7
+        with:
+          name: timelines-${{ matrix.env }}
+          path: timelines
+          if-no-files-found: ignore

@@ -21,5 +21,11 @@ jobs:
         with:
           persist-credentials: false
       - run: >-
-          .ci/tox -e tests -- --ddp-require-gpus --junitxml=junit.xml
+          .ci/tox -e tests -- --ddp-require-gpus --junitxml=junit.xml --ddp-timeline=timelines
           tests/gpu/test_gpus.py pytest_ddp/regressions docs/examples
+      - if: failure()
+        uses: actions/upload-artifact@v7
+        with:
+          name: timelines
+          path: timelines
+          if-no-files-found: ignore

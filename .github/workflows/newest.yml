@@ -14,6 +14,7 @@ jobs:
     timeout-minutes: 45
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+      PYTEST_ADDOPTS: --ddp-timeline=timelines
     steps:
       - uses: actions/checkout@v7
         with:
@@ -22,3 +23,9 @@ jobs:
         with:
           python-version: "3.13"
       - run: .ci/tox -e newest
+      - if: failure()
+        uses: actions/upload-artifact@v7
+        with:
+          name: timelines
+          path: timelines
+          if-no-files-found: ignore

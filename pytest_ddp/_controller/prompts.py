@@ -135,14 +135,14 @@ class Prompts:
             writer.line()
             writer.sep(">", f"PDB {wish.reason} in rank {process.rank}")
         writer.flush()
-        modes = termios.tcgetattr(0)
+        modes, printed = termios.tcgetattr(0), process.stdout.size
         try:
             process.interrupts.send(PromptGranted(), [0, 1])
             how = _await_leaving(process)
         finally:
             with suppress(termios.error):
                 termios.tcsetattr(0, termios.TCSANOW, modes)
-        self._stepping = (process, process.stdout.size) if how == "stepping" else None
+        self._stepping = (process, printed) if how == "stepping" else None
         if how == "quit":
             self.quit = RankOutcome(process.rank, "failed", QUITTING, origin="exit", fatal=True)
             self._session.shouldstop = QUITTING

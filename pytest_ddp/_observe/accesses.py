@@ -103,6 +103,7 @@ class AccessWatcher:
                 stops=stops,
                 scope=thread.scope,
                 thread_age=at - thread.started_when if thread.started_when else None,
+                users_line=callers.users_frame(stack),
             )
         )
         while stops and not self._may_go_on.wait(_NAP):

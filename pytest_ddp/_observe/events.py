@@ -189,6 +189,8 @@ class FileAccessed(NamedTuple):
     scope: int = TEST_SCOPE
     #: The nanoseconds since the thread was started; None if that is not known.
     thread_age: int | None = None
+    #: The fields of the `Frame` that `place` begins with.
+    users_line: tuple[str, int, str] | None = None
 
 
 class WentOn(NamedTuple):

@@ -11,6 +11,7 @@ from pytest_ddp._analyze import tables
 from pytest_ddp._analyze.entries import Entry
 from pytest_ddp._analyze.races import VERBS
 from pytest_ddp._analyze.recording import Ending, RankLog, Recording, sequence_of
+from pytest_ddp._common.errors import is_peer_loss
 from pytest_ddp._common.stacks import Frame, short_place
 from pytest_ddp._common.text import first_line
 from pytest_ddp._observe import events
@@ -86,13 +87,24 @@ class _Lane:
         if self._held is not None:
             self._held.note, self._held.time = "held here, and never let go", math.inf
         if ending is not None:
-            at = ending.at * 1e9 or self._ended_at
+            ending = self._as_stopped(ending) if ending.status == "stopped" else ending
+            last = self._items[-1].time if self._items else math.inf
+            at = ending.at * 1e9 or (self._ended_at if math.isfinite(self._ended_at) else last)
+            at = math.inf if ending.status == "stopped" else at
             facts = (("message", ending.text),) if ending.status == "failed" else ()
             label, place = first_line(ending.text, 120), short_place(ending.place)
             kind: Kind = ending.status  # type: ignore[assignment]
             description = Description(kind, label, place, ending.place, facts)
             self._items.append(Item(self._rank, at, description, is_marked=ending.is_first_cause))
         return self._items
+
+    def _as_stopped(self, ending: Ending) -> Ending:
+        """How a rank was stopped, and what its calls then raised, says nothing of the fault."""
+        for item in self._calls.values():
+            item.note = "" if is_peer_loss(RuntimeError(item.note)) else item.note
+        if ending.text.endswith("on being stopped") and math.isfinite(self._ended_at):
+            return ending._replace(status="finished", text="finished")  # It was only exiting.
+        return ending._replace(text="stopped, since the test had failed", place=None)
 
     def _read(self, event: events.Event) -> None:
         if isinstance(event, events.CallBegan):
@@ -112,9 +124,7 @@ class _Lane:
         elif isinstance(event, events.FaultInjected):
             self._add(event, Description("fault", f"injected {event.kind}"))
         elif isinstance(event, events.FileAccessed):
-            item = self._add(event, _describe_access(event))
-            if event.stops:
-                item.is_marked, self._held = True, item
+            self._add_access(event)
         elif isinstance(event, events.WentOn) and self._held is not None:
             held, self._held = self._held, None
             held.waited, held.time, held.note = event.time - held.time, event.time, "held here"
@@ -125,6 +135,14 @@ class _Lane:
         self._ended_at = math.inf
         self._items.append(Item(self._rank, event.time, description))
         return self._items[-1]
+
+    def _add_access(self, event: events.FileAccessed) -> None:
+        """One item stands for a line's many reads, or writes, of one file."""
+        description = _describe_access(event)
+        if event.stops or not self._items or self._items[-1].description != description:
+            item = self._add(event, description)
+            if event.stops:
+                item.is_marked, self._held = True, item
 
     def _add_call(self, event: events.CallBegan) -> None:
         call = event.call
@@ -174,4 +192,6 @@ def _describe_access(event: events.FileAccessed) -> Description:
     name, old_name = (PurePosixPath(path).name for path in (event.path, event.source))
     label = f"renames {old_name} to {name}" if event.source else f"{VERBS[event.kind]} {name}"
     facts = ("path", event.path), ("was there before", "yes" if event.existed else "no")
-    return Description("file", label, event.place, None, facts)
+    return Description(
+        "file", label, event.place, Frame(*event.users_line) if event.users_line else None, facts
+    )

@@ -33,6 +33,10 @@ function duration(ms) {
   return ms >= 1000 ? `${(ms / 1000).toFixed(1)} s` : `${ms >= 10 ? Math.round(ms) : ms} ms`;
 }
 
+function nameRanks(ranks) {
+  return `${ranks.length > 1 ? "ranks" : "rank"} ${ranks.join(", ")}`;
+}
+
 // List what each line shows. A closed fold shows only its last lap.
 function listLines() {
   lines = data.dropped ? [{ notice: `${data.dropped} earlier calls were not kept` }] : [];
@@ -100,6 +104,10 @@ function drawRow({ row, repeated }) {
     const join = element("div", `join ${row.cells[0].kind}${row.missing.length ? " broken" : ""}`);
     join.style.left = `${(Math.min(...ranks) + 0.5) * lane}px`;
     join.style.width = `${(Math.max(...ranks) - Math.min(...ranks)) * lane}px`;
+    const sender = row.cells.find((cell) => cell.kind === "send");
+    if (sender && !row.missing.length) {
+      join.classList.add(sender.rank === Math.min(...ranks) ? "rightwards" : "leftwards");
+    }
     drawn.append(join);
   }
   drawn.append(...row.cells.map(drawCell), ...row.missing.map((rank) => drawMissing(row, rank)));
@@ -130,7 +138,7 @@ function drawMissing(row, rank) {
   const wanted = { send: "recv", recv: "send" }[row.cells[0].kind];
   drawn.append(
     element("span", "", wanted ? `no matching ${wanted}` : "never makes this call"),
-    element("span", "under", `rank ${row.cells[0].rank} needs it`),
+    element("span", "under", `needed by ${nameRanks(row.cells.map((cell) => cell.rank))}`),
   );
   drawn.style.left = `${rank * lane}px`;
   return drawn;
@@ -152,7 +160,7 @@ function select(cell) {
   const facts = [
     ["your line", [cell.place, cell.source].filter(Boolean).join("\n")],
     ...cell.facts.filter(([name]) => name !== "stack"),
-    ["never matched by", cell.row.missing.map((rank) => `rank ${rank}`).join(", ")],
+    ["never matched by", cell.row.missing.length ? nameRanks(cell.row.missing) : ""],
     ["note", cell.kind === "step" ? "" : cell.note],
     ["time", cell.at === null ? "" : `${duration(cell.at)} after the first event`],
     ["waited", cell.waited ? duration(cell.waited) : ""],

@@ -5,11 +5,15 @@ long waits would otherwise squeeze out all else.
 """
 
 import heapq
+import sys
 from collections import defaultdict, deque
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 from pytest_ddp._timeline.lanes import Item
+
+#: How many rows back an item may go, to stand beside its like.
+_LOOK_BACK = 16
 
 
 @dataclass(eq=False)
@@ -21,10 +25,6 @@ class Row:
     missing: tuple[int, ...] = ()
 
     @property
-    def is_joined(self) -> bool:
-        return self.items[0].meeting is not None and len(self.items) + len(self.missing) > 1
-
-    @property
     def is_marked(self) -> bool:
         return any(item.is_marked for item in self.items)
 
@@ -33,17 +33,20 @@ def rows_of(lanes: Mapping[int, list[Item]], *, are_whole: bool) -> list[Row]:
     """Return the rows. Unless the lanes `are_whole`, a call may lack only its partner's record."""
     layout = _Layout(lanes)
     rows: list[Row] = []
+    # For each rank, the position of the last row that has an item of it.
+    latest = dict.fromkeys(lanes, -1)
     has_met = are_whole
     while items := layout.take_next():
-        first = items[0]
-        if rows and _fits_beside(first, rows[-1]):
-            rows[-1].items.append(first)
-            continue
-        makers = {item.rank for item in layout.meetings.get(first.meeting, ())}
-        missing = tuple(rank for rank in first.needs if rank not in makers)
+        first, missing = items[0], layout.missing_ranks(items[0])
+        free = range(max(latest[first.rank] + 1, len(rows) - _LOOK_BACK), len(rows))
+        position = next((n for n in free if _fits_beside(first, rows[n])), len(rows))
         is_marked = any(item.is_marked for item in items)
-        has_met |= first.meeting is not None and len(makers) == len(lanes)
-        rows.append(Row(items, missing if has_met or is_marked else ()))
+        has_met |= len(items) == len(lanes)
+        if position == len(rows):
+            rows.append(Row([], missing if has_met or is_marked else ()))
+        rows[position].items += items
+        for item in items:
+            item.is_marked, latest[item.rank] = is_marked, position
     return rows
 
 
@@ -52,8 +55,7 @@ def _fits_beside(item: Item, row: Row) -> bool:
     other = row.items[0]
     if item.meeting is not None or other.meeting is not None or item.description.kind == "file":
         return False
-    is_alike = (item.description.kind, item.note) == (other.description.kind, other.note)
-    return is_alike and all(item.rank != one.rank for one in row.items)
+    return (item.description.kind, item.note) == (other.description.kind, other.note)
 
 
 class _Layout:
@@ -62,12 +64,12 @@ class _Layout:
     def __init__(self, lanes: Mapping[int, list[Item]]) -> None:
         self._lanes = {rank: deque(items) for rank, items in lanes.items()}
         #: All calls of each meeting, and those of them that are at the front of their lanes.
-        self.meetings: defaultdict[Hashable, list[Item]] = defaultdict(list)
+        self._meetings: defaultdict[Hashable, list[Item]] = defaultdict(list)
         self._arrived: defaultdict[Hashable, list[Item]] = defaultdict(list)
         self._left: dict[Hashable, int] = {}
         for item in (item for items in lanes.values() for item in items):
             if item.meeting is not None:
-                self.meetings[item.meeting].append(item)
+                self._meetings[item.meeting].append(item)
         self._ready: list[tuple[float, int, list[Item]]] = []
         for rank in lanes:
             self._offer(rank)
@@ -87,8 +89,14 @@ class _Layout:
             self._offer(item.rank)
         return sorted(items, key=lambda item: item.rank)
 
+    def missing_ranks(self, item: Item) -> tuple[int, ...]:
+        made = self._meetings.get(item.meeting, ())
+        if len(made) >= len(item.needs):
+            return ()
+        return tuple(sorted(set(item.needs) - {one.rank for one in made}))
+
     def _expected(self, meeting: Hashable) -> int:
-        return self._left.get(meeting, len(self.meetings[meeting]))
+        return self._left.get(meeting, len(self._meetings[meeting]))
 
     def _offer(self, rank: int) -> None:
         if not self._lanes[rank]:
@@ -100,4 +108,6 @@ class _Layout:
             if len(items) < self._expected(item.meeting):
                 return
             del self._arrived[item.meeting]
-        heapq.heappush(self._ready, (max(one.time for one in items), rank, items))
+        # A call that never meets comes after all that the other ranks do instead.
+        at = sys.float_info.max if self.missing_ranks(item) else max(one.time for one in items)
+        heapq.heappush(self._ready, (at, rank, items))

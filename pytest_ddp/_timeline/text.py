@@ -2,19 +2,21 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 
 from pytest_ddp._common.text import first_line, group_ranks, name_ranks, table
 from pytest_ddp._timeline.lanes import Item
 from pytest_ddp._timeline.rows import Row
 
-_MOST_ROWS, _MOST_COLUMNS, _WIDTH = 8, 3, 54
+_MOST_ROWS, _MOST_COLUMNS, _WIDTH = 8, 4, 48
 _MARK = ">"
 
 
 def last_events(rows: Sequence[Row]) -> str:
     """Lay the ranks side by side. Those that did the same share a column."""
-    runs = ((cells, len(list(same))) for cells, same in itertools.groupby(map(_cells, rows)))
-    shown = list(runs)
+    files = {item.description.place.partition(":")[0] for row in rows for item in row.items} - {""}
+    cells_of = partial(_cells, files.pop() if len(files) == 1 else "")
+    shown = [(cells, len(list(same))) for cells, same in itertools.groupby(map(cells_of, rows))]
     first_marked = next((n for n, (cells, _) in enumerate(shown) if _is_marked(cells)), len(shown))
     start = max(0, min(len(shown) - _MOST_ROWS, first_marked - 2))
     shown, later = shown[start : start + _MOST_ROWS], len(shown) - start - _MOST_ROWS
@@ -37,8 +39,8 @@ def last_events(rows: Sequence[Row]) -> str:
     return text
 
 
-def _cells(row: Row) -> dict[int, str]:
-    cells = {item.rank: _text(item) for item in row.items}
+def _cells(only_file: str, row: Row) -> dict[int, str]:
+    cells = {item.rank: _text(item, only_file) for item in row.items}
     return cells | dict.fromkeys(row.missing, "  (never makes this call)")
 
 
@@ -46,8 +48,10 @@ def _is_marked(cells: dict[int, str]) -> bool:
     return any(text.startswith(_MARK) for text in cells.values())
 
 
-def _text(item: Item) -> str:
+def _text(item: Item, only_file: str) -> str:
+    """Where all is in one file, its name would only fill the table."""
     kind, label, place, *_ = item.description
+    place = place.replace(f"{only_file}:", "line ", 1) if only_file else place
     place = f" ({place.partition(',')[0]})" if place else ""
     label = f"{label} {item.note}" if kind == "step" else label
     label = first_line(label, max(20, _WIDTH - len(place)))

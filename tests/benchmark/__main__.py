@@ -10,6 +10,7 @@ import harnesses
 import loops
 import reruns
 import scale
+import timeline
 import wandb_service
 
 SECTIONS = {
@@ -27,6 +28,7 @@ SECTIONS = {
     "long-tests": scale.long_tests,
     "faults": faults.latency,
     "volume": faults.volume,
+    "timeline": timeline.large_pages,
     "wandb": wandb_service.against_offline,
     "wandb-rows": wandb_service.volume,
 }

@@ -283,6 +283,53 @@ def test_sound_draws_that_ranks_share_by_design():
     train(batches, wrapped(SkipsAtRandom()), feed=lambda batch: batch * teacher, epochs=1)
 
 
+def test_sound_noise_for_the_weights_and_draws_that_are_broadcast():
+    def mixed(batch):
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter += 1e-3 * torch.randn_like(parameter)
+        dist.broadcast(weights := torch.rand(len(batch), 1), 0)
+        return batch * weights
+
+    torch.manual_seed(0)
+    train(sharded(batch_size=4), model := wrapped(), mixed)
+
+
+def test_sound_warm_up(ddp):
+    torch.manual_seed(0)
+    model, loader = wrapped(), sharded()
+    for batch in (torch.randn(2, 4), next(iter(loader))):
+        model(batch).sum().backward()
+    train(loader, model)
+
+
+def test_broken_one_seed_for_dropout_in_each_epoch(ddp):
+    """rank 0 trains on the same random numbers in each epoch"""
+    model = wrapped(nn.Dropout())
+    for epoch in range(2):
+        torch.manual_seed(ddp.rank)
+        train(sharded(seed=epoch), model, epochs=1)
+
+
+def test_broken_a_worker_has_one_seed_in_each_epoch(ddp):
+    """same random numbers in each epoch, from NumPy's global generator"""
+    workers = {"num_workers": 1, "worker_init_fn": lambda number: numpy.random.seed(ddp.rank)}
+    train(sharded(Augmented(lambda self: numpy.random.rand()), workers=workers))
+
+
+def test_broken_cycle():
+    """the same order again; itertools.cycle"""
+    train(itertools.islice(itertools.cycle(sharded()), 20), epochs=1)
+
+
+def test_broken_the_epoch_does_not_reach_persistent_workers():
+    """the same order in epochs 1 and 2; the workers"""
+    stream = Stream(lambda: mine(DATA.roll(2 * stream.epoch, 0)))
+    model, loader = wrapped(), DataLoader(stream, 2, num_workers=1, persistent_workers=True)
+    for stream.epoch in range(2):
+        train(loader, model, epochs=1)
+
+
 class Checkpointed(nn.Dropout):
     def forward(self, rows):
         return checkpoint(super().forward, rows, use_reentrant=True)

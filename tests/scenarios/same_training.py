@@ -287,6 +287,34 @@ def test_unfair_comparisons(ddp_group, parts, reason):
     fails(ddp_group, "^the comparison is not fair", reason, **parts)
 
 
+def test_another_shuffle_on_one_rank_is_unfair(ddp_group):
+    def shuffled(folder):
+        model, size = DistributedDataParallel(new_model()), dist.get_world_size()
+        optimizer = torch.optim.SGD(model.parameters())
+        sampler = DistributedSampler(ROWS) if size > 1 else torch.utils.data.RandomSampler(ROWS)
+        for rows in DataLoader(ROWS, 16 // size, sampler=sampler):
+            loss_of(model, rows).backward()
+            optimizer.step()
+
+    with pytest.raises(
+        AssertionError, match=r"not fair.*shuffle their samples in different orders"
+    ):
+        assert_same_training(ddp_group, shuffled)
+
+
+def test_weights_changed_on_one_rank(ddp_group):
+    def clamp(model, optimizer, step):
+        if dist.get_rank() == 0:
+            model.module[0].weight.data.clamp_(-0.1, 0.1)
+
+    fails(ddp_group, "step 2", "changed it on some ranks only", after=clamp)
+
+
+@with_fsdp
+def test_tensor_parallel_ranks_with_different_samples(ddp_group):
+    fails(ddp_group, "^step 1", "tensor-parallel ranks 0 and 1 were given diff", make=on_a_mesh)
+
+
 def test_first_weights(ddp_group):
     def make(seed):
         torch.manual_seed(seed())
@@ -315,16 +343,14 @@ def test_a_parameter_that_is_left_out_or_changed_at_the_end(ddp_group):
 def test_results(ddp_group):
     def results(model, optimizer, step):
         found = {
-            "ema": model.module[0].bias.detach() * dist.get_world_size(),
+            "time_embed": model.module[0].bias.detach() * dist.get_world_size(),
             "took": time.time_ns(),
         }
         return found if dist.get_rank() == 0 else None
 
-    fails(ddp_group, "ema that rank 0 returns differs", after=results)
-    with pytest.warns(
-        UserWarning, match="left out what also differs between two equal runs: .*took"
-    ):
-        passes(ddp_group, after=results, options={"ignore": ["ema"]})
+    fails(ddp_group, "time_embed that rank 0 returns differs", after=results)
+    with pytest.warns(UserWarning, match="left out what seems to be measured.*took"):
+        passes(ddp_group, after=results, options={"ignore": ["time_*"]})
 
 
 def test_logged_rows(ddp_group, wandb_server):
@@ -367,6 +393,7 @@ def test_a_script(ddp_group, tmp_path):
 
 def test_bad_input(ddp_group):
     fails(ddp_group, "nothing to compare", "no optimizer step", steps=lambda: 0)
+    fails(ddp_group, "no optimizer step changed a parameter", backward=lambda *_: None)
     fails(
         ddp_group,
         "fails at world size 2",

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from sys import _getframe
 from typing import Any
 from unittest import mock
@@ -89,6 +89,22 @@ def around_each_backward(
 
     with mock.patch.object(torch.autograd, "backward", wrapper):
         yield
+
+
+def before_each(
+    owner: object, name: str, notify: Callable[..., None]
+) -> AbstractContextManager[object]:
+    """Within the block, give `notify` the positional arguments of each call of a function."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if not torch.compiler.is_compiling():
+            notify(*args)
+        return original(*args, **kwargs)
+
+    return mock.patch.object(owner, name, wrapper)
 
 
 def is_in_backward() -> bool:

@@ -92,6 +92,11 @@ def _cause_of_overlap(pair: Partners, own: Epoch, other: Epoch) -> LikelyCause:
             "in its __iter__, yield only the samples of this rank and worker",
         )
     same_data = own.dataset == other.dataset != ""
+    if own.shuffles and not own.never_repeats and own.indices == other.indices:
+        return LikelyCause(
+            f"the {own.sampler} draws from a generator that has the same seed on each rank",
+            "give it a generator whose seed has the data-parallel rank added",
+        )
     if not (own.settings and other.settings):
         if same_data and len(own.indices) < own.size and own.is_finished:
             return LikelyCause(
@@ -184,9 +189,20 @@ def _repeating_order(rank: int, record: LoopRecord) -> Iterator[AssertionError]:
         by_loader: dict[tuple[str, int], list[Epoch]] = {}
         for epoch in record.epochs_of(model):
             by_loader.setdefault((epoch.sampler, epoch.size), []).append(epoch)
+            if epoch.shuffles and epoch.is_replayed:
+                yield failure(
+                    f"rank {rank} trains on its shuffled samples in the same order again "
+                    f"({epoch.place})",
+                    LikelyCause(
+                        "the batches of one epoch are kept and replayed, as itertools.cycle does",
+                        "iterate over the loader anew in each epoch, after set_epoch(epoch)",
+                    ),
+                )
         for epochs in by_loader.values():
             for number, (earlier, later) in enumerate(itertools.pairwise(epochs), 1):
-                if earlier.shuffles and _have_one_order(earlier, later):
+                # A stream that is told its epoch has no other use for it than to shuffle.
+                is_told = earlier.is_stream and earlier.settings != later.settings
+                if (earlier.shuffles or is_told) and _have_one_order(earlier, later):
                     yield failure(
                         f"rank {rank} trains on its shuffled samples in the same order in epochs "
                         f"{number} and {number + 1} ({later.place})",
@@ -198,14 +214,14 @@ def _have_one_order(earlier: Epoch, later: Epoch) -> bool:
     by_index = earlier.indices and later.indices and earlier.dataset == later.dataset
     one, other = (epoch.indices if by_index else epoch.samples.keys for epoch in (earlier, later))
     count = min(len(one), len(other))
-    is_certain = bool(earlier.settings) and earlier.settings == later.settings
+    is_certain = "seed" in earlier.settings and earlier.settings == later.settings
     return one[:count] == other[:count] and len(set(one[:count])) >= (
         2 if is_certain else _LONG_ENOUGH
     )
 
 
 def _cause_of_one_order(earlier: Epoch, later: Epoch) -> LikelyCause:
-    if earlier.settings and earlier.settings == later.settings:
+    if "seed" in earlier.settings and earlier.settings == later.settings:
         return LikelyCause(
             f"the DistributedSampler's epoch is {later.settings.get('epoch')} in both",
             "call sampler.set_epoch(epoch) before each epoch",

@@ -28,7 +28,11 @@ def describe_epoch(dataset: Any, index_sampler: Any) -> Epoch:
     batch_size = batch_size if isinstance(batch_size, int) else 1
     if isinstance(dataset, data.IterableDataset):
         shuffles = getattr(dataset, "shuffle", None) is True or None
-        return Epoch(users_place(), is_stream=True, shuffles=shuffles, pads_to=batch_size)
+        number = getattr(dataset, "epoch", None)
+        settings = {"epoch": number} if isinstance(number, int) else {}
+        return Epoch(
+            users_place(), is_stream=True, settings=settings, shuffles=shuffles, pads_to=batch_size
+        )
     is_plain = type(index_sampler) is data.BatchSampler
     sampler = index_sampler.sampler if is_plain else index_sampler
     epoch = Epoch(users_place(), is_stream=False, sampler=type(sampler).__name__)

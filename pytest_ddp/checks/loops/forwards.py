@@ -56,6 +56,9 @@ class _LooseDraw:
     draw: RandomDraw
     is_like_another: bool
     key: int
+    #: Where the tensor is that was filled, or whose shape was taken.
+    address: int
+    is_without_gradients: bool
 
 
 class ForwardWatcher:
@@ -81,6 +84,7 @@ class ForwardWatcher:
             stack.enter_context(passes.around_each_module(self._before_module, self._after_module))
             stack.enter_context(passes.around_each_backward(self.before_backward, self.settle))
             stack.enter_context(draws.after_each_draw(self._note_draw))
+            stack.enter_context(passes.before_each(dist, "broadcast", self._note_broadcast))
             stack.enter_context(after_each_numpy_draw(self._note_draw))
             yield
 
@@ -186,6 +190,12 @@ class ForwardWatcher:
         self._models[module] = form, model
         return model
 
+    def _note_broadcast(self, tensor: Any = None, *_: Any) -> None:
+        """A draw that is broadcast is meant to be the same on all ranks."""
+        if type(tensor) is Tensor and passes.has_values(tensor):
+            for loose in [one for one in self._loose if one.address == tensor.data_ptr()]:
+                self._loose.remove(loose)
+
     def _note_draw(self, tensor: Tensor, state: object, is_like_another: bool) -> None:
         """A single number is left out: ranks may well share it, as to skip the same layer."""
         if tensor.numel() < 2 or self.loaders_at_work or passes.is_in_backward():
@@ -200,12 +210,19 @@ class ForwardWatcher:
                 draw.is_certain = True
                 self.running.batch.draws.append(draw)
         elif self._root is None and not _is_initializing():
-            self._loose.append(_LooseDraw(draw, is_like_another, keys.key_of(tensor)))
+            where = tensor.data_ptr(), not torch.is_grad_enabled()
+            self._loose.append(_LooseDraw(draw, is_like_another, keys.key_of(tensor), *where))
 
 
 def _may_feed(loose: _LooseDraw, forward: Forward) -> bool:
     """A draw with a row for each of this rank's samples is not one that the ranks divide."""
-    return bool(forward.shapes) and loose.draw.shape[0] == forward.shapes[0][0]
+    if not forward.shapes or loose.draw.shape[0] != forward.shapes[0][0]:
+        return False
+    # Noise for the weights, or for their gradients, must be the same on all ranks.
+    alike = [one for one in forward.module.parameters() if list(one.shape) == loose.draw.shape]
+    own = {one.data_ptr() for one in alike if type(one) is nn.Parameter}
+    is_for_weights = loose.address in own or loose.is_without_gradients
+    return not (alike and is_for_weights and loose.key not in forward.input_keys)
 
 
 def _as_fed(loose: _LooseDraw, forward: Forward) -> RandomDraw:

@@ -4,6 +4,7 @@ A worker writes a note on each batch to a file that it inherits, and the rank fi
 batch's hash. So the batches themselves pass unchanged. A worker that is not forked leaves no notes.
 """
 
+import itertools
 import json
 import tempfile
 import weakref
@@ -73,6 +74,10 @@ class OpenEpoch:
     has_ended: bool = False
     #: A model was seen to take one of its very columns.
     is_linked: bool = False
+    #: A backward pass has followed from one of its batches.
+    was_taken: bool = False
+    #: The batches that its model has trained on, in that order, for the first few laps.
+    trained_order: list[LoadedBatch] = field(default_factory=list)
 
     @property
     def is_open(self) -> bool:
@@ -85,6 +90,8 @@ class OpenEpoch:
             return None
         is_whole = self.has_ended or len(self.batches) == self.length
         record.is_finished = is_whole and self.sample_count < MOST_SAMPLES
+        laps = [batch for batch, _ in itertools.groupby(self.trained_order)]
+        record.is_replayed = len(trained) > 1 and laps[: 2 * len(trained)] == 2 * trained
         record.samples.are_varied = all(one.samples.are_varied for one in trained)
         for batch in trained:
             note, count = batch.note, len(batch.samples.keys)
@@ -117,7 +124,7 @@ class LoaderWatcher:
         self.newest: dict[OpenEpoch, LoadedBatch] = {}
         self._fetches: weakref.WeakKeyDictionary[Any, _Fetches] = weakref.WeakKeyDictionary()
         self._notes = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
-        self._read_to = 0
+        self._read_to, self._numbers = 0, itertools.count(1)
 
     def close(self) -> None:
         self._notes.close()
@@ -178,12 +185,13 @@ class LoaderWatcher:
         for epoch in self.epochs:
             if epoch.iterator() is iterator:  # Persistent workers keep their iterator.
                 epoch.iterator = lambda: None
-        idle = [e for e in self.epochs if not (e.is_open or any(b.is_trained for b in e.batches))]
+        idle = [e for e in self.epochs if not (e.is_open or e.was_taken)]
         self.epochs = [one for one in self.epochs if one not in idle[:-_IDLE_EPOCHS]]
         length = None
         with suppress(TypeError, NotImplementedError):
             length = len(sampler)
         record = datasets.describe_epoch(dataset, sampler)
+        record.number = next(self._numbers)
         self.epochs.append(OpenEpoch(record, id(dataset), weakref.ref(iterator), length))
         return self.epochs[-1]
 

@@ -67,6 +67,8 @@ class TrainedBatch(Message):
     elements: int
     #: A digest of the loss.
     loss: str = ""
+    #: The `Epoch.number` of the loader's batch that it was made from; 0 for none.
+    epoch: int = 0
     draws: list[RandomDraw] = field(default_factory=list)
     shared_inputs: list[SharedInput] = field(default_factory=list)
 
@@ -88,7 +90,9 @@ class Epoch(Message):
 
     place: str
     is_stream: bool
-    #: The class of the sampler, and for a DistributedSampler its settings.
+    #: It counts all of a rank's epochs, from 1.
+    number: int = 0
+    #: The class of the sampler, and the settings of a DistributedSampler or of a stream.
     sampler: str = ""
     settings: dict[str, int] = field(default_factory=dict)
     #: The sampler is known never to give an index twice.
@@ -104,6 +108,8 @@ class Epoch(Message):
     is_finished: bool = False
     #: The model was given a part of each batch, as when each rank takes its own rows.
     is_cut: bool = False
+    #: Its very batches were trained on a second time, in the same order.
+    is_replayed: bool = False
     samples: Samples = field(default_factory=Samples)
     #: For each sample, its index in the data set and its worker, where those are known.
     indices: list[int] = field(default_factory=list)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from pytest_ddp._compat.torch import loaders, passes
 from pytest_ddp._observe.optimizer_steps import around_each_step
@@ -19,6 +20,8 @@ from pytest_ddp.checks.support.parallelism import mesh_groups
 _MOST_SAMPLES = 100_000
 #: Of this many passes the inputs and the draws are kept, and of this many the `SharedInput`s too.
 _MOST_BATCHES, _MOST_CHECKED = 256, 8
+#: Passes beyond these numbers are kept although no optimizer has stepped yet.
+_MOST_UNSTEPPED, _MOST_WARM_UPS = 64, 8
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 
 
@@ -35,6 +38,9 @@ class LoopRecorder(ForwardWatcher):
         #: The models with no wrapper that have been trained, until an optimizer steps.
         self._unwrapped: dict[str, Forward] = {}
         self._collectives_before = 0
+        #: The passes whose gradients await a step, and those whose gradients were cleared instead.
+        self._unstepped: list[Forward] = []
+        self._cleared: list[Forward] = []
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -42,6 +48,8 @@ class LoopRecorder(ForwardWatcher):
             super().watching(),
             loaders.following_loaders(self._loaders),
             around_each_step(self._after_step),
+            passes.before_each(Optimizer, "zero_grad", self._on_zero_grad),
+            passes.before_each(nn.Module, "zero_grad", self._on_zero_grad),
         ):
             yield
 
@@ -50,6 +58,8 @@ class LoopRecorder(ForwardWatcher):
 
     def finish(self) -> LoopRecord:
         self.settle()
+        self._keep(self._cleared)
+        self._keep(self._unstepped)
         epochs = filter(None, (epoch.finish() for epoch in self._loaders.epochs))
         return LoopRecord(self._trained_models, self._batches, list(epochs))
 
@@ -71,21 +81,44 @@ class LoopRecorder(ForwardWatcher):
         self._loaders.newest.clear()
 
     def on_trained(self, forward: Forward) -> None:
-        model = self._trained_models.setdefault(forward.model.name, forward.model)
         self._on_training()
-        self._sample_count += max(1, len(forward.batch.inputs.keys))
-        if len(self._batches) < _MOST_BATCHES:
-            self._batches.append(forward.batch)
-        if not (model.is_wrapped or model.reduced_to):
-            self._unwrapped[model.name] = forward
-        for batch, is_input in forward.notes:
-            batch.is_trained, record = True, batch.epoch.record
-            batch.epoch.is_linked |= is_input
-            record.is_cut |= not is_input and _is_part_of(forward, batch)
-            known = self._trained_models.get(record.model)
-            if known is None or (model.is_wrapped and not known.is_wrapped):
-                record.model = model.name
         self._loaders.newest.clear()
+        for batch, _ in forward.notes:
+            batch.epoch.was_taken = True
+        self._unstepped.append(forward)
+        if len(self._unstepped) > _MOST_UNSTEPPED:
+            self._keep(self._unstepped)
+
+    def _on_zero_grad(self, *_: Any) -> None:
+        """Gradients that are cleared unused were a warm-up, unless the loop has no optimizer."""
+        self._cleared += self._unstepped
+        self._unstepped.clear()
+        if len(self._cleared) > _MOST_WARM_UPS:
+            self._keep(self._cleared)
+
+    def _keep(self, forwards: list[Forward]) -> None:
+        """Move these passes into the record."""
+        for forward in forwards:
+            model = self._trained_models.setdefault(forward.model.name, forward.model)
+            self._sample_count += max(1, len(forward.batch.inputs.keys))
+            if len(self._batches) < _MOST_BATCHES:
+                self._batches.append(forward.batch)
+            if not (model.is_wrapped or model.reduced_to):
+                self._unwrapped[model.name] = forward
+            for batch, is_input in forward.notes:
+                self._join(forward, batch, is_input=is_input)
+        forwards.clear()
+
+    def _join(self, forward: Forward, batch: LoadedBatch, *, is_input: bool) -> None:
+        epoch, record, model = batch.epoch, batch.epoch.record, forward.model
+        batch.is_trained, forward.batch.epoch = True, record.number
+        epoch.is_linked |= is_input
+        record.is_cut |= not is_input and _is_part_of(forward, batch)
+        known = self._trained_models.get(record.model)
+        if known is None or (model.is_wrapped and not known.is_wrapped):
+            record.model = model.name
+        if record.model == model.name and len(epoch.trained_order) < 4 * len(epoch.batches):
+            epoch.trained_order.append(batch)
 
     def before_backward(self, losses: Any) -> None:
         super().before_backward(losses)
@@ -116,6 +149,8 @@ class LoopRecorder(ForwardWatcher):
 
     def _after_step(self, number: int) -> None:
         self.settle()
+        self._cleared.clear()
+        self._keep(self._unstepped)
         unwrapped, self._unwrapped = self._unwrapped, {}
         if unwrapped and passes.collectives_so_far() > self._collectives_before:
             for forward in unwrapped.values():

@@ -11,7 +11,7 @@ from pytest_ddp.checks.loops.record import LoopRecord, RandomDraw, TrainedBatch
 from pytest_ddp.checks.support.failures import LikelyCause, failure
 
 _ONE_SEED = "the ranks' generators are in the same state, as after the same seed on each"
-_SEED_BY_RANK = "once the model is built, seed again with seed + the data-parallel rank"
+_SEED_BY_RANK = "once the model is built, seed that generator with seed + the data-parallel rank"
 
 
 class Disagreement(NamedTuple):
@@ -32,6 +32,8 @@ def find_faults(records: Records) -> Iterator[AssertionError]:
     for pair in partners.data_parallel(records):
         yield from _draws_alike(pair, records[pair.first], records[pair.second])
         yield from _augmented_alike(pair, records[pair.first], records[pair.second])
+    for rank, record in records.items():
+        yield from _epochs_alike(rank, record)
     for pair in partners.tensor_parallel(records):
         found = first_disagreement(pair, records)
         if found is not None and (found.draw or found.is_augmented):
@@ -51,9 +53,13 @@ def trained_draws(batches: list[TrainedBatch]) -> Iterator[RandomDraw]:
     """Yield the draws that were trained on. One that is uncertain must come again in the loop."""
     uses = Counter(place for batch in batches for place in {draw.place for draw in batch.draws})
     states = Counter(draw.place for draw in {d.state: d for b in batches for d in b.draws}.values())
-    for draw in (draw for batch in batches for draw in batch.draws):
-        if draw.is_certain or min(uses[draw.place], states[draw.place]) > 1:
-            yield draw
+    inputs = Counter(tuple(batch.inputs.keys) for batch in batches)
+    for batch in batches:
+        is_fixed = inputs[tuple(batch.inputs.keys)] > 1  # Such as a prompt that is made only once.
+        for draw in batch.draws:
+            is_certain = draw.is_certain and not (is_fixed and uses[draw.place] == 1)
+            if is_certain or min(uses[draw.place], states[draw.place]) > 1:
+                yield draw
 
 
 def _draws_alike(pair: Partners, one: LoopRecord, two: LoopRecord) -> Iterator[AssertionError]:
@@ -103,6 +109,38 @@ def _workers_alike(rank: int, record: LoopRecord) -> Iterator[AssertionError]:
                         "seed it in worker_init_fn from get_worker_info().seed, which differs by "
                         "worker and by epoch",
                     ),
+                )
+
+
+def _epochs_alike(rank: int, record: LoopRecord) -> Iterator[AssertionError]:
+    """Only a new order of the samples shows that the numbers do not follow from each sample."""
+    cause = LikelyCause(
+        "the generator gets the same seed in each epoch, or each new worker gets the same copy",
+        "add the epoch to that seed; in worker_init_fn, take it from get_worker_info().seed",
+    )
+    for model in record.models:
+        for earlier, later in itertools.pairwise(record.epochs_of(model)):
+            if (earlier.indices, earlier.samples.keys) == (later.indices, later.samples.keys):
+                continue
+            used = [
+                {(one.generator, one.states) for one in e.augmentations} for e in (earlier, later)
+            ]
+            if earlier.indices != later.indices and len(used[0]) > 1 and used[0] == used[1]:
+                yield failure(
+                    f"rank {rank} augments its samples with the same random numbers in each epoch, "
+                    f"from {earlier.augmentations[0].generator} ({later.place})",
+                    cause,
+                )
+            batches = record.batches_of(model)
+            draws = [
+                list(trained_draws([b for b in batches if b.epoch == e.number]))
+                for e in (earlier, later)
+            ]
+            if len({draw.state for draw in draws[0]}) > 1 and draws[0] == draws[1]:
+                yield failure(
+                    f"rank {rank} trains on the same random numbers in each epoch, at "
+                    f"{draws[0][0].place}",
+                    cause,
                 )
 
 

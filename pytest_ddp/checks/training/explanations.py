@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pytest_ddp._common import cautions
 from pytest_ddp._common.text import abbreviate_list
@@ -117,7 +117,7 @@ class Comparison:
         if others := sorted({one.name for one in same} - {worst.name}):
             details.append(f"Others that differ: {abbreviate_list(others)}.")
         if worst.kind in ("gradient", "update"):
-            if cause := self._common_factor(same):
+            if cause := self._common_factor(same) or self._split_batch(step):
                 return failure(headline, cause, *details)
             if reasons := list(self._unfairness(step)):
                 return failure(
@@ -159,7 +159,7 @@ class Comparison:
         factors = [one.factor for one in same]
         if None in factors or sum(one.elements for one in same) < 2:
             return None
-        if self._is_unreduced(same):
+        if _replicas_differ(same, "gradient"):
             return None
         rank = self._run.ranks[0]
         sizes = max(1, len(rank.data_ranks)), self._run.world_size
@@ -181,6 +181,14 @@ class Comparison:
             "loss by the global count of samples or tokens",
         )
 
+    def _split_batch(self, step: int) -> LikelyCause | None:
+        if (pair := self._samples.unlike_partners(step)) is None:
+            return None
+        return LikelyCause(
+            f"tensor-parallel ranks {pair[0]} and {pair[1]} were given different samples",
+            "split the data by the rank in the mesh's data-parallel dimension",
+        )
+
     def _unfairness(self, step: int) -> Iterator[LikelyCause]:
         run, first = self._run, self._first
         both = self._samples, self._first_samples
@@ -190,6 +198,13 @@ class Comparison:
         if is_throughout and ours != theirs and len({one.elements(step) for one in both}) > 1:
             counts = f"{ours} samples {run.label}, and {theirs} {first.label}"
             yield LikelyCause(f"the global batch of step {step} has {counts}", _KEEP_BATCH)
+        if ours == theirs and self._other_samples(step) and both[0].is_reordering_of(both[1]):
+            yield LikelyCause(
+                "the runs shuffle their samples in different orders, as when one rank has a "
+                "RandomSampler and several have a DistributedSampler",
+                "turn shuffling off for this check, use a DistributedSampler at every size, or "
+                "compare only sizes above 1",
+            )
         if places := self._samples.draw_places(step):
             yield LikelyCause(
                 f"the job trains on random numbers, such as dropout or noise ({places[0]}), which "
@@ -214,7 +229,13 @@ class Comparison:
                 "or other code changes the parameter between steps",
                 "look at what touches this parameter besides its gradient",
             )
-        if self._is_unreduced(same):
+        if _replicas_differ(same, "values"):
+            return LikelyCause(
+                "ranks that hold the same parameter had different values as this step began, so "
+                "code has changed it on some ranks only",
+                "do whatever changes a parameter between steps on every rank alike",
+            )
+        if _replicas_differ(same, "gradient"):
             return LikelyCause(
                 "ranks that hold the same parameter have different gradients, so these were not "
                 "reduced, or were changed by each rank afterwards",
@@ -241,10 +262,10 @@ class Comparison:
             "and see that the last batch is neither padded nor dropped on its own",
         )
 
-    @staticmethod
-    def _is_unreduced(same: list[Difference]) -> bool:
-        pieces = Counter(piece for piece, _ in {(one.piece, one.gradient) for one in same})
-        return max(pieces.values()) > 1
+
+def _replicas_differ(same: list[Difference], digest: Literal["gradient", "values"]) -> bool:
+    pieces = Counter(piece for piece, _ in {(one.piece, getattr(one, digest)) for one in same})
+    return max(pieces.values()) > 1
 
 
 _PLAIN_CAUSES = {

@@ -131,6 +131,7 @@ class Follower:
                 elements=gradient.numel(),
                 piece=f"{partner.position} {partner.offsets}",
                 gradient=digest_tensor(gradient),
+                values=digest_tensor(one.values),
                 is_slight=is_slight,
             )
         if is_rounding or (is_slight and one.has_final_gradient):

@@ -29,7 +29,7 @@ class Leader:
         self._pieces: dict[Tracked, StoredPiece] = {}
         self._gradient_sums: dict[Tracked, float | None] = {}
         self._counts: Counter[str] = Counter()
-        self._problem = ""
+        self._problem, self._has_learned = "", False
 
     def before_step(self, stepped: list[Tracked], precision: torch.dtype) -> None:
         needed = 3 * sum(one.values.nbytes for one in stepped)
@@ -53,6 +53,7 @@ class Leader:
                 change if math.isfinite(change) else 0.0,
                 _sum_of_squares(values),
             )
+            self._has_learned |= bool(gradient or change)
             summary = Summary(gradient is not None, one.rate, *sums, torch.finfo(precision).eps)
             storage.write_tensor(piece, "values", one.updates, values)
             storage.write_summary(piece, one.updates, summary)
@@ -62,6 +63,7 @@ class Leader:
             is_intact = not one.parameter.is_meta and list(one.values.shape) == piece.shape
             storage.write_tensor(piece, "end", 0, one.values if is_intact else None)
         result.pieces, result.problem = list(self._pieces.values()), self._problem
+        result.has_learned = self._has_learned
 
     def _add(self, one: Tracked) -> StoredPiece:
         values, gradient = one.values, one.gradient

@@ -57,9 +57,10 @@ class Difference(Message):
     #: The gradient is just this multiple of the first run's.
     factor: float | None = None
     elements: int = 0
-    #: Names the piece, and hashes its gradient, to tell whether replicas have the same.
+    #: Names the piece, and hashes its gradient and its values, to tell whether replicas agree.
     piece: str = ""
     gradient: str = ""
+    values: str = ""
     #: For a learning rate, this run's and then the first run's from this step on.
     rates: list[float] = field(default_factory=list)
     settings: str = ""
@@ -90,6 +91,8 @@ class RankTraining(Message):
     updates: list[list[int]] = field(default_factory=list)
     differences: list[Difference] = field(default_factory=list)
     steps: int = 0
+    #: In the first run, some parameter has had a gradient, or has changed.
+    has_learned: bool = False
     #: The name of the least precise dtype that was computed in.
     precision: str = "float64"
     #: How many numbers went into its modules.

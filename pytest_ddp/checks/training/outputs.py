@@ -17,14 +17,19 @@ from pytest_ddp.checks.support.state_entries import comparable_values
 from pytest_ddp.checks.support.tensors import dtype_and_shape
 from pytest_ddp.checks.training.runs import ObservedRun
 
-#: A name with one of these words is taken for a reading of the clock or of the machine.
-_MEASURED = {
-    "duration", "elapsed", "eta", "flops", "fps", "mem", "memory", "mfu", "ms", "runtime", "sec",
-    "second", "seconds", "secs", "speed", "tflops", "throughput", "time", "timestamp", "tps", "wps",
+#: Words in the name of a number that may be a reading of the clock, or of the machine.
+_CLOCK = {
+    "duration", "elapsed", "eta", "fps", "ms", "runtime", "sec", "second", "seconds", "secs",
+    "speed", "throughput", "time", "timestamp", "tps", "wps",
 }  # fmt: skip
-#: Unless it has one of these too.
+_MACHINE = {"flops", "mem", "memory", "mfu", "tflops"}
 _LEARNED = {"acc", "accuracy", "error", "loss"}
 _REDUCE = "reduce it over the ranks first, with all_reduce or a gather"
+_ON_SOME_RANKS = LikelyCause(
+    "another rank returns the right value, so the ranks' copies of it have come apart, as when one "
+    "is made before DDP has broadcast the weights",
+    "make it from the wrapped model, and update it alike on every rank; or return it from one rank",
+)
 
 
 class OutputDifference(NamedTuple):
@@ -34,17 +39,25 @@ class OutputDifference(NamedTuple):
     name: str
     headline: str
     cause: LikelyCause
+    #: The value, if it is a single number.
+    number: float | None = None
+
+    @property
+    def is_a_reading(self) -> bool:
+        """Whether it seems to be measured, and so coarsely that two equal runs may agree on it."""
+        words = set(re.findall("[a-z]+", self.name.lower()))
+        if self.number is None or words & _LEARNED:
+            return False
+        return bool(words & _MACHINE or (words & _CLOCK and round(self.number, 2) == self.number))
 
 
 def differences(
     run: ObservedRun, first: ObservedRun, tolerance: Tolerance
 ) -> list[OutputDifference]:
-    """Return the first difference under each name, clock values aside."""
+    """Return the first difference under each name."""
     found: dict[str, OutputDifference] = {}
     for one in (*_logged(run, first, tolerance), *_returned(run, first, tolerance)):
-        words = set(re.findall("[a-z]+", one.name.lower()))
-        if not words & _MEASURED or words & _LEARNED:
-            found.setdefault(one.name, one)
+        found.setdefault(one.name, one)
     return list(found.values())
 
 
@@ -112,6 +125,7 @@ def _series_difference(
                 f"W&B's {key} at step {other_step} is {_shown(value)} {run.label}, and "
                 f"{_shown(other)} {first.label}",
                 _cause(value, other, run, first),
+                value if _is_finite(value) else None,
             )
         elif step != other_step:
             yield OutputDifference(
@@ -160,10 +174,19 @@ def _returned(
         if not holders:
             cause = LikelyCause("no rank returns it", "return the same values at each world size")
             yield OutputDifference(name, f"{label} is returned only {first.label}", cause)
-        for rank, own in holders.items():
-            if text := _value_difference(own, other, run, first, tolerance):
-                cause = _cause(_as_number(own), _as_number(other), run, first)
-                yield OutputDifference(name, f"{label} that rank {rank} returns {text}", cause)
+        texts = {
+            r: _value_difference(own, other, run, first, tolerance) for r, own in holders.items()
+        }
+        for rank in filter(texts.get, texts):
+            number = _as_number(holders[rank])
+            cause = (
+                _cause(number, _as_number(other), run, first)
+                if all(texts.values())
+                else _ON_SOME_RANKS
+            )
+            yield OutputDifference(
+                name, f"{label} that rank {rank} returns {texts[rank]}", cause, number
+            )
 
 
 def _values(result: object) -> dict[str, Tensor | str]:

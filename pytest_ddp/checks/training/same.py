@@ -90,6 +90,15 @@ class _Baseline:
                 f"{CHECK} has nothing to compare: the job took no optimizer step {label}.\n"
                 "Remedy: train with a torch.optim.Optimizer, in the job's own process."
             )
+        if not any(rank.has_learned for rank in self.first.ranks):
+            raise failure(
+                f"{CHECK} has nothing to compare: no optimizer step changed a parameter {label}",
+                LikelyCause(
+                    "the optimizer holds other parameters than the model now has, as when it is "
+                    "made before fully_shard; or the gradients are cleared before the step",
+                    "make the optimizer last, and call zero_grad before the backward pass",
+                ),
+            )
         if all(matches_any(one[0].name, plan.ignore) for one in self.first.parameters()):
             cautions.issue(f"{CHECK} compared no parameter, since ignore= matches them all")
 
@@ -100,15 +109,18 @@ class _Baseline:
             raise error
         if not (found := self._output_differences(run)):
             return
-        self._require_repeatable()
-        unsteady = {one.name for one in self._output_differences(self._again)}
-        if steady := [one for one in found if one.name not in unsteady]:
+        steady = [one for one in found if not one.is_a_reading]
+        if steady:
+            self._require_repeatable()
+            unsteady = {one.name for one in self._output_differences(self._again)}
+            steady = [one for one in steady if one.name not in unsteady]
+        if steady:
             others = abbreviate_list([one.name for one in steady[1:]])
             raise failure(
                 steady[0].headline, steady[0].cause, others and f"Others that differ: {others}."
             )
         names = abbreviate_list([one.name for one in found])
-        cautions.remark(f"{CHECK} left out what also differs between two equal runs: {names}")
+        cautions.remark(f"{CHECK} left out what seems to be measured, and not computed: {names}")
 
     @cached_property
     def _again(self) -> ObservedRun:

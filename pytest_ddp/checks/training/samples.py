@@ -36,6 +36,22 @@ class RunSamples:
         wanted = set(keys)
         return any(not wanted.isdisjoint(self.keys(step)) for step in self._by_step)
 
+    def is_reordering_of(self, other: "RunSamples") -> bool:
+        """Say whether this run repeats its samples no more than the other, whatever their order."""
+        ours, theirs = (
+            Counter(key for step in run._by_step for key in run.keys(step).elements())
+            for run in (self, other)
+        )
+        return max(ours.values(), default=0) <= max(theirs.values(), default=0)
+
+    def unlike_partners(self, step: int) -> tuple[int, int] | None:
+        """Return two ranks that compute one batch together, and have different samples for it."""
+        pairs = itertools.combinations(self._by_step.get(step, {}).items(), 2)
+        for (first, own), (second, other) in pairs:
+            if second in self._ranks[first].model_ranks and own.keys != other.keys:
+                return first, second
+        return None
+
     def repeats(self) -> Iterator[tuple[int, int, int]]:
         """Yield each step with two data-parallel ranks that have the same samples and loss."""
         for step, by_rank in self._by_step.items():

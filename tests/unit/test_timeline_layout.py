@@ -1,0 +1,31 @@
+"""Joining lanes into rows, and folding the rows, with no process."""
+
+from timelines import rows_for
+
+from pytest_ddp._timeline.folding import Fold, folds_in
+from pytest_ddp._timeline.text import last_events
+
+
+def test_calls_still_meet_once_the_earliest_are_dropped():
+    rows = rows_for([[1] * 1000 + [2], [1] * 1000, [1] * 401], [(0, 1001)], is_full=False)
+    (marked,) = (row for row in rows if row.is_marked)
+    assert ([item.rank for item in marked.items], marked.missing) == ([0], (1, 2))
+    assert len(rows) < 1000
+
+
+def test_the_longest_repeat_is_folded_and_a_marked_row_never():
+    lap = [1, 1, 1, 2, 3]
+    assert folds_in(rows_for([[9, *lap * 10]] * 2)) == [Fold(1, 5, 10)]
+    assert folds_in(rows_for([[1] * 9] * 2, [(1, 5)])) == [Fold(0, 1, 4), Fold(5, 1, 4)]
+    assert folds_in(rows_for([list(range(50))] * 2)) == []
+
+
+def test_ranks_that_did_the_same_share_a_column():
+    rows = rows_for([[1, 1, 1, 2]] * 7 + [[1, 1, 1]], [(0, 4)])
+    assert last_events(rows).splitlines() == [
+        "  ranks 0-6              rank 7",
+        "  all_reduce (line 1)    all_reduce (line 1)      3 times",
+        "                         finished",
+        "> all_reduce (line 2)    (never makes this call)",
+        "  finished",
+    ]
