@@ -3,6 +3,7 @@
 import os
 import re
 import select
+import signal
 import sys
 import termios
 import time
@@ -16,6 +17,7 @@ _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\r")
 
 def _main(path, name, args, environ):
     os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     terminal = os.open(name, os.O_RDWR)  # It becomes the controlling terminal of the session.
     for number in range(3):
         os.dup2(terminal, number)

@@ -8,6 +8,7 @@ import functools
 import io
 import os as real_os
 import pathlib
+import pkgutil
 import stat
 import weakref
 from collections.abc import Callable
@@ -52,12 +53,19 @@ class _Replacement:
             return self._watched(self._original, *args, **kwargs)
         return self._original(*args, **kwargs)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle it by its name, as the built-in is."""
+        name = self._original.__name__
+        return pkgutil.resolve_name, (f"{'io' if name == 'open' else 'os'}:{name}",)
+
 
 def _replace(owners: tuple[Any, ...], name: str, watched: Callable[..., Any]) -> None:
     original = getattr(owners[0], name, None)
     if not isinstance(original, BuiltinFunctionType):
         return
     replacement = _Replacement(original, watched)
+    if original.__module__ == "io":  # Before Python 3.12, pickle looks for the original there.
+        original.__module__ = "_io"
     for owner in owners:
         if getattr(owner, name, None) is original:
             setattr(owner, name, replacement)

@@ -21,6 +21,7 @@ Kind = Literal[
     "collective", "send", "recv", "wait", "step", "file", "fault", "finished", "failed", "stopped"
 ]  # fmt: skip
 _MOST_FRAMES = 12
+_HELD = "paused here to force this order"
 
 
 class Description(NamedTuple):
@@ -85,7 +86,7 @@ class _Lane:
 
     def finish(self, ending: Ending | None) -> list[Item]:
         if self._held is not None:
-            self._held.note, self._held.time = "held here, and never let go", math.inf
+            self._held.note, self._held.time = f"{_HELD}, and never let go", math.inf
         if ending is not None:
             ending = self._as_stopped(ending) if ending.status == "stopped" else ending
             last = self._items[-1].time if self._items else math.inf
@@ -127,7 +128,7 @@ class _Lane:
             self._add_access(event)
         elif isinstance(event, events.WentOn) and self._held is not None:
             held, self._held = self._held, None
-            held.waited, held.time, held.note = event.time - held.time, event.time, "held here"
+            held.waited, held.time, held.note = event.time - held.time, event.time, _HELD
         elif isinstance(event, events.StepEnded):
             self._ended_at = event.time
 
@@ -138,6 +139,8 @@ class _Lane:
 
     def _add_access(self, event: events.FileAccessed) -> None:
         """One item stands for a line's many reads, or writes, of one file."""
+        if event.kind != "write" and event.path.endswith(".py") and not event.stops:
+            return  # An import, or the writing of a traceback.
         description = _describe_access(event)
         if event.stops or not self._items or self._items[-1].description != description:
             item = self._add(event, description)
@@ -191,7 +194,7 @@ def _describe_call(call: Call, tag: int, model: Model | None) -> Description:
 def _describe_access(event: events.FileAccessed) -> Description:
     name, old_name = (PurePosixPath(path).name for path in (event.path, event.source))
     label = f"renames {old_name} to {name}" if event.source else f"{VERBS[event.kind]} {name}"
-    facts = ("path", event.path), ("was there before", "yes" if event.existed else "no")
+    facts = ("path", event.path), ("file existed", "yes" if event.existed else "no")
     return Description(
         "file", label, event.place, Frame(*event.users_line) if event.users_line else None, facts
     )

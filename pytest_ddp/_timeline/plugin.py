@@ -18,6 +18,7 @@ from pytest_ddp._timeline.lanes import lanes_of
 from pytest_ddp._timeline.rows import rows_of
 
 _LONGEST_NAME = 120
+_NOT_RECORDED = "No events were recorded, since check_collectives is off."
 
 
 class Timelines:
@@ -51,6 +52,9 @@ def _add_timeline(report: pytest.TestReport, recording: Recording, path: Path | 
     if path is not None:
         crash = getattr(report.longrepr, "reprcrash", None)
         headline = first_line(crash.message if crash else report.longreprtext)
+        if not recording.logs:
+            lines.append(_NOT_RECORDED)
+            headline += f" ({_NOT_RECORDED})"
         content = page.render(report.nodeid, headline, report.longreprtext, rows, dropped)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -59,7 +63,12 @@ def _add_timeline(report: pytest.TestReport, recording: Recording, path: Path | 
         except OSError as error:
             lines.append(f"The timeline could not be written: {error}")
     if lines:
-        compat.add_to_failure(report, "the ranks' last events", "\n".join(lines))
+        compat.add_to_failure(report, "the ranks' last events", _encodable("\n".join(lines)))
+
+
+def _encodable(words: str) -> str:
+    """A file's name may hold bytes that are no UTF-8."""
+    return words.encode(errors="backslashreplace").decode()
 
 
 def _file_name(nodeid: str, when: str | None) -> str:

@@ -55,6 +55,8 @@ def _fits_beside(item: Item, row: Row) -> bool:
     other = row.items[0]
     if item.meeting is not None or other.meeting is not None or item.description.kind == "file":
         return False
+    if item.description.kind == "wait":
+        return item.description.label == other.description.label
     return (item.description.kind, item.note) == (other.description.kind, other.note)
 
 
@@ -81,6 +83,8 @@ class _Layout:
         elif self._arrived:  # Ranks have made their calls in different orders.
             meeting = min(self._arrived, key=lambda key: self._arrived[key][0].time)
             items = self._arrived.pop(meeting)
+            for item in self._meetings[meeting]:
+                item.note = item.note or "its match is on another row"
             self._left[meeting] = self._expected(meeting) - len(items)
         else:
             return []

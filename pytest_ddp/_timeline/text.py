@@ -10,6 +10,7 @@ from pytest_ddp._timeline.rows import Row
 
 _MOST_ROWS, _MOST_COLUMNS, _WIDTH = 8, 4, 48
 _MARK = ">"
+_COUNTERPARTS = {"send": "recv", "recv": "send"}
 
 
 def last_events(rows: Sequence[Row]) -> str:
@@ -41,7 +42,9 @@ def last_events(rows: Sequence[Row]) -> str:
 
 def _cells(only_file: str, row: Row) -> dict[int, str]:
     cells = {item.rank: _text(item, only_file) for item in row.items}
-    return cells | dict.fromkeys(row.missing, "  (never makes this call)")
+    wanted = _COUNTERPARTS.get(row.items[0].description.kind)
+    gap = f"no matching {wanted}" if wanted else "never makes this call"
+    return cells | dict.fromkeys(row.missing, f"  ({gap})")
 
 
 def _is_marked(cells: dict[int, str]) -> bool:

@@ -8,7 +8,7 @@ from terminal import Terminal
 pytestmark = pytest.mark.slow
 
 TESTS = """
-    import os, pdb, sys, time
+    import os, pdb, sys, time, unittest
     import pytest
     import torch
     import torch.distributed as dist
@@ -69,6 +69,17 @@ TESTS = """
         mine = 400 + ddp.rank
         time.sleep(60 * ddp.rank)
         dist.barrier()
+
+    def test_subtest(ddp, subtests):
+        with subtests.test():
+            mine = 700 + ddp.rank
+            assert mine == 700
+
+    @pytest.mark.ddp
+    class test_class(unittest.TestCase):
+        state = "up"
+        def tearDown(self): self.state = "down"
+        def test_it(self): assert dist.get_rank() == 0
 
     @pytest.mark.xfail
     def test_expected(ddp):
@@ -214,6 +225,16 @@ def test_post_mortems(start):
         terminal.type("continue\n")
         assert terminal.finish("6 failed, 2 passed, 1 xfailed") == 1
         assert "--pdb opened no prompt: rank 1 has died" in terminal.text
+
+
+def test_post_mortems_of_a_subtest_and_before_unittests_teardown(start):
+    with start("subtest class", "--pdb") as terminal:
+        terminal.prompt(1)
+        assert "701" in terminal.ask(1, "p mine")
+        terminal.ask(1, "continue")
+        assert "'up'" in terminal.ask(1, "p self.state")
+        terminal.type("continue\n")
+        assert terminal.finish("3 failed") == 1
 
 
 def test_scripts(start):

@@ -79,6 +79,31 @@ def test_the_report_shows_the_last_events(run, name, lines):
     assert re.search(r"[\s\S]*".join(lines), events), events
 
 
+def test_the_option_changes_no_verdict_and_says_what_it_lacks(project):
+    project.write(
+        "test_it.py",
+        """
+        import os, pickle, pytest, torch, torch.distributed as dist
+
+        EARLY = open
+
+        def test_pickling(ddp):
+            assert pickle.loads(pickle.dumps([open, EARLY, os.stat])) == [open, EARLY, os.stat]
+
+        def test_both_send(ddp):
+            dist.send(torch.ones(1), 1 - ddp.rank)
+
+        @pytest.mark.ddp(check_collectives=False)
+        def test_unchecked():
+            assert False
+        """,
+    )
+    run = project.run("--ddp-timeline=pages")
+    run.expect("test_pickling", "passed")
+    assert run["test_both_send"].text.count("(no matching recv)") == 2
+    run.expect("test_unchecked", "failed", "No events were recorded")
+
+
 def test_without_the_option_and_under_xdist(project):
     project.write(
         "test_it.py", "import torch\ndef test_it(ddp): ddp.rank or torch.distributed.barrier()"
