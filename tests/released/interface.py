@@ -75,7 +75,9 @@ def manual_pages(root):
 
 
 def example_paths(root):
-    return sorted([*root.glob("docs/examples/*.py"), *root.glob("pytest_ddp/regressions/*.py")])
+    """Leave out the model that the regression cases share, to which new cases add."""
+    cases = (path for path in root.glob("pytest_ddp/regressions/*.py") if path.stem != "training")
+    return sorted([*root.glob("docs/examples/*.py"), *cases])
 
 
 def parameters_of(function):
@@ -115,6 +117,8 @@ def _first_test(code):
 
 
 def _code_only(source):
+    """Leave out the words, and the range of releases that a case has been confirmed on."""
+    source = re.sub(r'affected="[^"]*"', "affected=...", source)
     docstrings = {
         number
         for node in ast.walk(ast.parse(source))

@@ -138,8 +138,8 @@ class Comparison:
         ahead = (found.step - 1) * (ratio - 1)
         if 0 < ahead < len(theirs) and math.isclose(ours, theirs[ahead], rel_tol=1e-6):
             return LikelyCause(
-                f"the schedule advances {ratio} times in each step, once for each rank, as a "
-                "scheduler does that accelerate has prepared",
+                f"the schedule advances {ratio} times as fast: it steps once for each rank, as "
+                "one does that accelerate has prepared, or its length is from one rank's data",
                 "multiply its length by the number of processes, or keep it out of prepare()",
             )
         scales = (ratio, 1 / ratio, math.sqrt(ratio)) if ratio > 1 and theirs else ()
