@@ -25,6 +25,13 @@ SLOW_CASES = (
 )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    # Most of these tests make CPU tensors, which an NCCL group would refuse.
+    if os.path.exists("/dev/nvidiactl") and not config.getoption("--ddp-require-gpus"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_itemcollected(item):
     if item.path.name in SLOW_CASES:
         item.add_marker("slow")

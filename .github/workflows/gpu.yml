@@ -12,7 +12,7 @@ permissions:
 
 jobs:
   nccl:
-    # Set this repository variable to "true" once a runner with two GPUs is registered.
+    # Set this repository variable to "true" once a runner with a GPU is registered.
     if: vars.HAS_GPU_RUNNER == 'true'
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 60
@@ -20,9 +20,11 @@ jobs:
       - uses: actions/checkout@v7
         with:
           persist-credentials: false
+      - run: .ci/tox -e tests --notest && PYTHON=.tox/tests/bin/python .ci/gpu
+      # Some cases need four ranks, which share the GPUs of a smaller runner.
       - run: >-
-          .ci/tox -e tests -- --ddp-require-gpus --junitxml=junit.xml --ddp-timeline=timelines
-          tests/gpu/test_gpus.py pytest_ddp/regressions docs/examples
+          .ci/tox -e tests -- --ddp-require-gpus --ddp-share-gpu --junitxml=junit.xml
+          --ddp-timeline=timelines pytest_ddp/regressions docs/examples
       - if: failure()
         uses: actions/upload-artifact@v7
         with:

@@ -256,6 +256,8 @@ def _perhaps_awaited(state: RankState, main: ThreadState) -> list[OpenCall]:
     calls = [call for call in state.open_calls.values() if not call.entry.closed]
     if main.kind == "idle" and state.is_quiet and all(one.kind == "idle" for one in state.others):
         return calls
+    if main.sample.activity != "running" and (holding := state.calls_holding_a_stream()):
+        return holding[:1]
     stands = main.kind == "idle" or main.sample.activity == "spinning"
     queued = [call for call in calls if call.entry.call.stream is not None]
     return queued if stands and all(one.kind != "free" for one in state.others) else []

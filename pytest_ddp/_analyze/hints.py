@@ -26,7 +26,8 @@ class _Known:
     frame: str
     cause: str
     remedy: str
-    report: str
+    #: Where it was reported; empty for a mistake in the test itself.
+    report: str = ""
 
 
 _KNOWN = (
@@ -97,6 +98,13 @@ _KNOWN = (
         "save and load the unwrapped model; strict=False would load nothing",
         "https://github.com/huggingface/pytorch-image-models/pull/2003",
     ),
+    _Known(
+        "^(RuntimeError: No backend type associated with device type cpu"
+        "|(Value|Runtime)Error: Tensors must be CUDA)",
+        "/torch/",
+        "this group serves only GPUs, as NCCL does, and was given a tensor on the CPU",
+        'put tensors and models on ddp.device, or ask for backend="gloo" or "cpu:gloo,cuda:nccl"',
+    ),
 )
 
 
@@ -110,7 +118,8 @@ def hint_for(error: BaseException | None) -> str:
                 cause = known.cause
                 if "{parameter}" in cause:
                     cause = cause.format(parameter=_parameter(link))
-                return f"Known cause: {cause}.\nRemedy: {known.remedy}. See {known.report}"
+                source = f" See {known.report}" if known.report else ""
+                return f"Known cause: {cause}.\nRemedy: {known.remedy}.{source}"
     return ""
 
 

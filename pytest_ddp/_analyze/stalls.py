@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pytest_ddp._analyze.entries import OpenCall, RankRecord
+from pytest_ddp._analyze.entries import Entry, OpenCall, RankRecord
 from pytest_ddp._observe.events import MAIN_THREAD, ThreadSample
 
 #: A timeout that is further off than this, in seconds, is a safety net and not part of the test.
@@ -43,6 +43,17 @@ class RankState:
     def is_quiet(self) -> bool:
         return self.record.sample is not None and self.record.sample.quiet
 
+    def calls_holding_a_stream(self) -> list[OpenCall]:
+        """Return the main thread's queued calls in which it would be waiting on Gloo."""
+        held = {entry for entries in self.record.streams.values() for entry in entries}
+
+        def holds(entry: Entry) -> bool:
+            call = entry.call
+            is_plain_recv = call.stream is not None and call.kind == "recv" and not call.is_async
+            return (entry in held or is_plain_recv) and not (call.thread_name or entry.closed)
+
+        return [call for call in self.open_calls.values() if holds(call.entry)]
+
     def may_serve(self, users: Collection[str]) -> bool:
         """Say whether a thread is at work whose like has used a group, and so may use it too.
 
@@ -76,8 +87,10 @@ def rank_state_after_failure(
     That is no proof of a fault. It serves once the test has failed anyway.
     """
     state = rank_state(rank, record, open_calls, time_left=0)
-    if waits := record.waits.get(MAIN_THREAD):
-        state.main = _waiting(state, ThreadSample(MAIN_THREAD, "", "asleep"), waits[-1].serials)
+    waits = record.waits.get(MAIN_THREAD)
+    queued = [call.entry.serial for call in state.calls_holding_a_stream()]
+    if serials := [*(waits[-1].serials if waits else ()), *queued]:
+        state.main = _waiting(state, ThreadSample(MAIN_THREAD, "", "asleep"), serials)
     return state
 
 

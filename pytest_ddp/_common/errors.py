@@ -87,4 +87,5 @@ def is_peer_loss(error: BaseException | None) -> bool:
 
 
 def _tells_of_lost_peer(text: str) -> bool:
-    return "ncclRemoteError" in text or bool(_GLOO_LOST_PEER.search(text.partition("gloo")[2]))
+    on_nccl = "ncclRemoteError" in text or "NCCL communicator was aborted" in text
+    return on_nccl or bool(_GLOO_LOST_PEER.search(text.partition("gloo")[2]))

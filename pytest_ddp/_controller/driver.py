@@ -1,6 +1,5 @@
 """Running functions and scripts on ranks for the ordinary test that is in progress."""
 
-import pickle
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +13,7 @@ from pytest_ddp._common.errors import RankError
 from pytest_ddp._common.faults import describe_unfired
 from pytest_ddp._common.unpatched import mocks_lifted, os
 from pytest_ddp._compat import coverage
+from pytest_ddp._compat.torch import unpickling
 from pytest_ddp._config.keys import CURRENT_ITEM, OPTIONS, READS, SETTINGS, STEERING
 from pytest_ddp._config.settings import DEFAULT_TIMEOUT, SettingError, Settings, override, variants
 from pytest_ddp._controller import inspection, reports
@@ -85,7 +85,7 @@ class Driver:
         # One at a time, so that a large result is never held twice over for all ranks.
         payloads = [outcome.payload for outcome in reversed(result.outcomes)]
         del result
-        return [pickle.loads(payloads.pop()) for _ in range(len(payloads))]
+        return [unpickling.loads(payloads.pop(), "cpu") for _ in range(len(payloads))]
 
     def call_function(
         self,

@@ -179,7 +179,7 @@ class Controller:
         verdicts = [*([own] if own else []), *self.driver.end_test()]
         if (cluster := self._hosts.cluster) and (losses := cluster.losses()):
             self._session.shouldfail = losses
-        for group, keep in self._pool.lend_for_teardown(nextitem.listchain() if nextitem else []):
+        for group, keep in self._pool.lend_for_teardown(nextitem):
             verdicts.append(remote.tear_down(item, group, Teardown(keep), self._pool, self._output))
         return verdicts
 

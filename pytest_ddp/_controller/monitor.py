@@ -79,6 +79,11 @@ class CollectiveMonitor:
         return all(entry.call.scope != TEST_SCOPE and not entry.closed for entry in entries)
 
     @property
+    def is_usable(self) -> bool:
+        """Whether the journals tell of every call."""
+        return self._ledger.usable
+
+    @property
     def is_undecided(self) -> bool:
         """Whether a call is open that a thread may yet match, although every rank has answered."""
         return self._suspicion is not None
@@ -92,12 +97,12 @@ class CollectiveMonitor:
     def logs(self, *, read_first: bool) -> list[RankLog]:
         """Return each rank's events of this test. With `read_first`, those up to this moment."""
         if read_first:
-            self._read({})
+            self.catch_up({})
         return self._log.copy() if self._log else []
 
     def start_afresh(self) -> None:
         """Forget all calls, for ranks that have connected anew."""
-        self._read({})
+        self.catch_up({})
         self._ledger = Ledger(len(self._journals))
 
     def begin_step(self, request: Request, steering: Steering | None = None) -> None:
@@ -112,7 +117,7 @@ class CollectiveMonitor:
 
     def examine(self, outcomes: Outcomes, time_left: float) -> RankOutcome | None:
         """Return the failure that the journals prove, if any. `outcomes` have come in so far."""
-        self._read(outcomes)
+        self.catch_up(outcomes)
         if not self._ledger.usable:
             self._suspicion = None
             return None
@@ -140,7 +145,7 @@ class CollectiveMonitor:
     def steer(self, ranks: Sequence[RankProcess], outcomes: Outcomes) -> None:
         """Bring the step's steering, if it has one, up to date, and let it act."""
         if self._steering is not None:
-            self._read(outcomes)
+            self.catch_up(outcomes)
             if len(outcomes) < len(ranks):
                 self._steering.act(ranks, self._ledger, outcomes.keys())
 
@@ -169,7 +174,8 @@ class CollectiveMonitor:
             notes.insert(0, tables.format_rows(tables.current_rows(ledger, answered)))
         return "\n".join(notes)
 
-    def _read(self, outcomes: Outcomes) -> None:
+    def catch_up(self, outcomes: Outcomes) -> None:
+        """Read what the ranks have written since the last time."""
         for rank, read_events in enumerate(self._journals):
             news = self._log.tap(rank, read_events()) if self._log else read_events()
             self._ledger.apply(rank, self._steering.tap(rank, news) if self._steering else news)
@@ -180,7 +186,7 @@ class CollectiveMonitor:
     def _mismatch(self, outcomes: Outcomes) -> Mismatch | None:
         ledger = self._ledger
         if ledger.mismatch():
-            self._read(outcomes)  # A journal that was read earlier may tell that a call had failed.
+            self.catch_up(outcomes)  # A journal that was read earlier may tell of a failed call.
         found = ledger.mismatch()
         aborted = [rank for rank, outcome in outcomes.items() if outcome.origin == "crash"]
         if found is None and (aborted or self._all_answered(outcomes)):

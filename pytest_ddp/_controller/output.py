@@ -44,6 +44,15 @@ class Output:
             stream.recycle()
         return out, err
 
+    def say(self, text: str) -> None:
+        """Write to the terminal now. An xdist worker has only its stderr for that."""
+        reporter = self._config.pluginmanager.getplugin("terminalreporter")
+        with plugins.uncaptured(self._config):
+            if hasattr(self._config, "workerinput") or reporter is None:
+                print(text, file=sys.stderr, flush=True)
+            else:
+                reporter.write_line(text)
+
     def _show_on_terminal(self, process: RankProcess, final: bool) -> None:
         reporter = self._config.pluginmanager.getplugin("terminalreporter")
         text = b"".join(process.terminal.chunks(whole_lines=not final)).decode(errors="replace")

@@ -3,7 +3,7 @@
 When a rank fails, the others get a moment to fail too, so that equal failures can be reported
 together. Then they are interrupted, and their connections are cut. One that does not answer even so
 is killed. After a skip only the connections are cut, since a rank that goes on may yet fail, and
-that failure would win.
+that failure would win. No cut frees a rank that waits on NCCL: it is interrupted once it is stuck.
 """
 
 from collections.abc import Callable, Iterator

@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from pytest_ddp._config.keys import OPTIONS
+from pytest_ddp._config.keys import OPTIONS, SETTINGS
 from pytest_ddp._config.settings import DEFAULT_TIMEOUT, Settings
 from pytest_ddp._controller.group import GroupKind, RankGroup, StepResult
 from pytest_ddp._controller.hosts import Hosts
@@ -110,12 +110,14 @@ class Pool:
         while self._exiting:
             self._bury(self._exiting.pop())
 
-    def lend_for_teardown(self, next_chain: Sequence[Any]) -> list[tuple[RankGroup, int]]:
+    def lend_for_teardown(self, next_item: pytest.Item | None) -> list[tuple[RankGroup, int]]:
         """Lend out the idle groups whose fixtures end here, with how many nodes each keeps."""
-        due = []
+        due, next_chain = [], next_item.listchain() if next_item else []
+        # During an ordinary test no lease can give way, and that test may itself start pytest.
+        is_ordinary = next_item is not None and SETTINGS not in next_item.stash
         for group in list(self._idle):
             keep = shared_depth(group.held, next_chain)
-            if self._is_crowded() or (group.lease is not None and group.lease.is_due):
+            if self._is_crowded() or (group.lease and (is_ordinary or group.lease.is_due)):
                 group.retire()
                 keep = 0
             elif keep == len(group.held):
@@ -201,11 +203,17 @@ class Pool:
         for group in [group for group in self._idle if group.lease]:
             self._idle.remove(group)
             self._shut_down(group)
-        if lease := self._gpu_locks.take(gpus, count, wait):
+        wanted = f"{count} of {len(gpus)} GPUs"
+
+        def announce() -> None:
+            holders = self._gpu_locks.holders(gpus)
+            self._output.say(f"ddp: waiting up to {wait:g} s for {wanted}: {holders}")
+
+        if lease := self._gpu_locks.take(gpus, count, wait, announce):
             return lease
         raise LeaseError(
-            f"{count} of {len(gpus)} GPUs did not come free in {wait:g} s, since other pytest "
-            f"runs hold them (see {self._options.lease_dir}); raise --ddp-gpu-wait"
+            f"{wanted} did not come free in {wait:g} s: {self._gpu_locks.holders(gpus)} "
+            f"(see {self._options.lease_dir}); raise --ddp-gpu-wait"
         )
 
     def _take_idle(self, kind: GroupKind) -> RankGroup | None:

@@ -1,11 +1,11 @@
 """Raising the verdict on a function of `ddp_group` as a `RankError`."""
 
-import pickle
 from contextlib import suppress
 from typing import NoReturn
 
 from pytest_ddp._common.errors import RankError, RankFailure, RankTraceback
 from pytest_ddp._common.text import name_ranks
+from pytest_ddp._compat.torch import unpickling
 from pytest_ddp._controller.group import StepResult
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.verdict import Verdict
@@ -36,7 +36,7 @@ def raise_rank_error(result: StepResult) -> NoReturn:
 def _failure(outcome: RankOutcome) -> RankFailure:
     exception = None
     with suppress(Exception):
-        exception = pickle.loads(outcome.payload)
+        exception = unpickling.loads(outcome.payload, "cpu")
     return RankFailure(outcome.summary, str(outcome.details), exception, outcome.hint)
 
 

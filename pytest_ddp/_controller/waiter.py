@@ -16,7 +16,7 @@ from pytest_ddp._controller.prompts import Prompts
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.replies import Draw, Failing, RankOutcome, Subtest
-from pytest_ddp._protocol.requests import Choices, Interrupt
+from pytest_ddp._protocol.requests import AbortQueues, Choices, Interrupt
 from pytest_ddp._protocol.verdict import is_decisive
 
 #: Seconds between two looks at the journals and the output.
@@ -74,6 +74,7 @@ class StepWaiter:
         self._pending = {process.rank: process for process in ranks}
         self._reporting: set[int] = set()
         self._cut: set[int] = set()
+        self._has_aborted = False
         self._by_fd = {process.requests.fileno(): process for process in ranks}
         self._servers = {process.server.channel.fileno(): process.server for process in ranks}
         self._poller = select.poll()
@@ -98,6 +99,8 @@ class StepWaiter:
                 self._act(deadline)
         while self._examine(deadline):
             self._read(_TICK)
+        if self._has_ended_badly() and (self._monitor is None or not self._monitor.is_settled):
+            self._abort_queues()  # The teardown would stand behind a call that has no match.
         return self._answers
 
     def interrupt(self) -> None:
@@ -107,6 +110,7 @@ class StepWaiter:
             for process in self._pending.values():
                 process.interrupts.send(Interrupt(self._request_id))
             self._cut_answered()
+            self._abort_queues()
 
     def time_out(self, seconds: float) -> None:
         """Fail every rank that has not answered, with its stack."""
@@ -196,8 +200,12 @@ class StepWaiter:
     def _examine(self, deadline: Deadline) -> bool:
         """Look for a fault in the journals, and say whether one is still in doubt."""
         answers = self._answers
-        # What ranks do once their connections are cut proves nothing.
-        if self._monitor is None or answers.diagnosis or answers.disconnected:
+        if self._monitor is None or answers.diagnosis:
+            return False
+        if answers.disconnected:
+            # What ranks do now proves nothing. But a cut does not free one that waits on NCCL, so
+            # it must still be seen to be stuck.
+            self._monitor.catch_up(answers.outcomes)
             return False
         answers.diagnosis = self._monitor.examine(answers.outcomes, deadline.at - clock.seconds())
         return self._monitor.is_undecided
@@ -206,6 +214,8 @@ class StepWaiter:
         for action in self._policy.actions(deadline, self):
             if action is Action.CUT_ANSWERED:
                 self._cut_answered()
+                if self._monitor is None or not self._monitor.is_usable:
+                    self._abort_queues()
             elif action is Action.INTERRUPT:
                 self.interrupt()
             else:
@@ -222,3 +232,13 @@ class StepWaiter:
             if process.rank not in self._pending and process.rank not in self._cut:
                 self._cut.add(process.rank)
                 process.interrupts.send(Interrupt(self._request_id))
+
+    def _abort_queues(self) -> None:
+        if not self._has_aborted:
+            self._has_aborted = True
+            for process in self._ranks:
+                process.interrupts.send(AbortQueues(self._request_id))
+
+    def _has_ended_badly(self) -> bool:
+        outcomes = self._answers.outcomes.values()
+        return self.has_diagnosis() or any(outcome.status != "passed" for outcome in outcomes)

@@ -7,17 +7,21 @@ processes cannot deadlock.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
+import psutil
 
 from pytest_ddp._common.unpatched import os, time
+from pytest_ddp._gpu.lock_files import LockFile, read_note, try_lock
 
 _POLL_INTERVAL = 0.05
 #: A lease is kept for this many seconds even if others wait, since ranks on GPUs start slowly.
 _MIN_HOLD_TIME = 5.0
+#: A wait is announced after this many seconds.
+_QUIET_WAIT = 1.0
 
 
 class LeaseError(Exception):
@@ -27,7 +31,7 @@ class LeaseError(Exception):
 class Lease:
     """The exclusive use of some GPUs, until `close` or the end of this process."""
 
-    def __init__(self, gpu_locks: "GpuLocks", locks: dict[str, BaseFileLock]) -> None:
+    def __init__(self, gpu_locks: "GpuLocks", locks: dict[str, LockFile]) -> None:
         self.gpus = list(locks)
         self._gpu_locks = gpu_locks
         self._locks = locks
@@ -51,9 +55,15 @@ class GpuLocks:
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
 
-    def take(self, gpus: Sequence[str], count: int, timeout: float) -> Lease | None:
+    def take(
+        self,
+        gpus: Sequence[str],
+        count: int,
+        timeout: float,
+        on_long_wait: Callable[[], None] | None = None,
+    ) -> Lease | None:
         """Lease any `count` of `gpus`, or return None after waiting for `timeout` seconds."""
-        deadline = time.monotonic() + timeout
+        began = time.monotonic()
         try:
             with self._hold_ticket(gpus) as name:
                 while True:
@@ -61,8 +71,12 @@ class GpuLocks:
                         lease := self._try_lease(gpus, count)
                     ):
                         return lease
-                    if time.monotonic() >= deadline:
+                    waited = time.monotonic() - began
+                    if waited >= timeout:
                         return None
+                    if on_long_wait is not None and waited > _QUIET_WAIT:
+                        on_long_wait()
+                        on_long_wait = None
                     time.sleep(_POLL_INTERVAL)
         except OSError as error:
             raise LeaseError(
@@ -85,13 +99,21 @@ class GpuLocks:
                     return True
         return False
 
+    def holders(self, gpus: Sequence[str]) -> str:
+        """Say who holds any of `gpus`."""
+        notes = Counter(read_note(self._lock_path(gpu)) for gpu in gpus)
+        named = [f"{note} holds {count}" for note, count in notes.items() if note]
+        return "; ".join(named) or "another pytest run holds them, or is ahead in the line"
+
     def _try_lease(self, gpus: Sequence[str], count: int) -> Lease | None:
         """Lock `count` of `gpus` without waiting, or lock none and return None."""
         locks = {}
         for gpu in gpus:
-            if lock := self._try_lock(re.sub(r"[^\w-]", "_", gpu)):
+            if lock := try_lock(self._lock_path(gpu)):
                 locks[gpu] = lock
             if len(locks) == count:
+                for lock in locks.values():
+                    lock.leave_note(_describe_this_process())
                 return Lease(self, locks)
         Lease(self, locks).close()
         return None
@@ -108,18 +130,20 @@ class GpuLocks:
             self._folder.chmod(0o777)
         # Tickets are ordered by their names, which start with the time.
         name = f"{time.time_ns():020}-{os.urandom(4).hex()}"
-        with FileLock(self._folder / f"{name}.lock", timeout=1, mode=0o666):
-            try:
-                with (self._folder / f"{name}.ticket").open("x") as file:
-                    os.fchmod(file.fileno(), 0o644)
-                    file.write(" ".join(gpus))
-                yield name
-            finally:
-                self._discard_ticket(name)
+        lock = try_lock(self._lock_path(name))
+        assert lock is not None  # Nobody knows the name before the ticket is written.
+        try:
+            with (self._folder / f"{name}.ticket").open("x") as file:
+                os.fchmod(file.fileno(), 0o644)
+                file.write(" ".join(gpus))
+            yield name
+        finally:
+            self._discard_ticket(name)
+            lock.release()
 
     def _has_live_owner(self, ticket: str) -> bool:
         """Return whether a ticket's owner still holds its lock. If not, remove the ticket."""
-        lock = self._try_lock(ticket)
+        lock = try_lock(self._lock_path(ticket))
         if lock is not None:
             self._discard_ticket(ticket)
             lock.release()
@@ -130,11 +154,10 @@ class GpuLocks:
             with suppress(OSError):
                 (self._folder / f"{ticket}.{suffix}").unlink()
 
-    def _try_lock(self, name: str) -> BaseFileLock | None:
-        """Acquire NAME.lock without waiting, or return None if it is held."""
-        lock = FileLock(self._folder / f"{name}.lock", mode=0o666)
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            return None
-        return lock
+    def _lock_path(self, name: str) -> Path:
+        return self._folder / (re.sub(r"[^\w-]", "_", name) + ".lock")
+
+
+def _describe_this_process() -> str:
+    process = psutil.Process()
+    return f"process {process.pid} of {process.username()}, in {process.cwd()},"

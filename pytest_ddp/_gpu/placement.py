@@ -4,9 +4,6 @@ from dataclasses import dataclass, replace
 
 from pytest_ddp._config.settings import Options, Settings
 
-#: The first NCCL that takes two ranks on one GPU, given NCCL_MULTI_RANK_GPU_ENABLE=1.
-_MIN_NCCL_FOR_SHARING = (2, 30)
-
 
 @dataclass(frozen=True)
 class Inventory:
@@ -54,10 +51,9 @@ def place(settings: Settings, options: Options, inventory: Inventory) -> Placeme
     gpus = min(size, len(inventory.gpus))
     if gpus < (1 if options.share_gpu else size):
         return _place_with_too_few_gpus(settings, options, inventory)
-    shared = gpus < size
-    if shared:
+    if gpus < size:
         found += ", shared"
-    problem = _nccl_problem(inventory, shared=shared)
+    problem = _nccl_problem(inventory)
     if settings.backend == "nccl" and problem:
         return Placement("nccl", gpus, found, f"{problem}; use the backend auto or gloo")
     if settings.backend == "gloo":
@@ -94,13 +90,10 @@ def _place_with_too_few_gpus(
     return Placement(backend, size, str(inventory), f"{who} needs {need}; {inventory}{remedy}")
 
 
-def _nccl_problem(inventory: Inventory, *, shared: bool) -> str:
+def _nccl_problem(inventory: Inventory) -> str:
     """Return why NCCL cannot be used on these GPUs, or an empty string if it can."""
     if not inventory.nccl:
         return "this torch has no NCCL"
     if any(gpu.startswith("MIG-") for gpu in inventory.gpus):
         return "pytest-ddp does not run NCCL on MIG instances"
-    if shared and inventory.nccl < _MIN_NCCL_FOR_SHARING:
-        version = ".".join(map(str, inventory.nccl))
-        return f"NCCL {version} cannot share a GPU between ranks, which needs NCCL 2.30"
     return ""

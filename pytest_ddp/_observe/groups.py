@@ -7,10 +7,8 @@ import torch.distributed as dist
 
 from pytest_ddp._compat.torch import groups as compat
 from pytest_ddp._compat.torch import work
+from pytest_ddp._compat.torch.communicators import QUEUEING_BACKENDS
 from pytest_ddp._observe.calls import DEFAULT_GROUP, GroupId
-
-#: Backends whose calls only join a stream of the device, and return before they have run.
-_QUEUEING_BACKENDS = ("nccl", "xccl")
 
 
 class KnownGroup:
@@ -34,7 +32,7 @@ class KnownGroup:
         """Describe the backend that serves tensors on this type of device."""
         if device not in self._backends:
             name = compat.backend_name(self._torch_name, device).lower()
-            queues = any(known in name for known in _QUEUEING_BACKENDS)
+            queues = any(known in name for known in QUEUEING_BACKENDS)
             may_block = name != "gloo" or compat.checks_each_call(self._torch_name, device)
             self._backends[device] = Backend(queues, may_block)
             if queues:
@@ -60,7 +58,8 @@ class Backend(NamedTuple):
 class Groups:
     """The groups that this process has made or used, by torch's name for them."""
 
-    def __init__(self) -> None:
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
         self._by_name: dict[str, KnownGroup | None] = {}
         self._generations: Counter[str] = Counter()
 
@@ -80,9 +79,11 @@ class Groups:
         if name not in self._by_name:  # It was made some other way, as by `split_group`.
             try:
                 members = tuple(dist.get_process_group_ranks(handle))
-                self._by_name[name] = KnownGroup(GroupId(name, 0, members), name)
             except (KeyError, ValueError):
-                self._by_name[name] = None
+                members = ()
+            # In a check's world of one, torch takes every rank for rank 0.
+            is_known = self._rank in members
+            self._by_name[name] = KnownGroup(GroupId(name, 0, members), name) if is_known else None
         return self._by_name[name]
 
     def clear(self) -> None:

@@ -49,7 +49,7 @@ class Observer:
     def __init__(self, journal_fd: int, rank: int, world_size: int) -> None:
         self._journal = JournalWriter(journal_fd)
         self._rank, self._world_size = rank, world_size
-        self._groups = Groups()
+        self._groups = Groups(rank)
         self._gather_group = KnownGroup(GroupId(GATHER_GROUP, 0, tuple(range(world_size))))
         self._threads = Threads()
         self._models = Models()

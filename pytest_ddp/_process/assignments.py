@@ -38,7 +38,7 @@ def local_assignments(
         assignments = [RankAssignment(r.rank, r.local_rank, r.node_rank, r.env) for r in env.ranks]
     if gpus:
         return [_on_gpu(assignment, assignments, gpus, gpus) for assignment in assignments]
-    return assignments if env else list(map(_on_cpu, assignments))
+    return [_without_gpus(one if env else _on_cpu(one)) for one in assignments]
 
 
 def launched_gpus(visible: Sequence[Sequence[str]]) -> list[str]:
@@ -59,16 +59,24 @@ def launched_assignments(
     order = list(dict.fromkeys(nodes))
     assignments = torchrun_assignments([order.index(node) for node in nodes])
     if not (gpus := launched_gpus(visible)):
-        return list(map(_on_cpu, assignments))
+        return [_without_gpus(_on_cpu(one)) for one in assignments]
     return [
         _on_gpu(assignment, assignments, gpus, own)
         for assignment, own in zip(assignments, visible, strict=True)
     ]
 
 
-def sharing_variables(size: int, gpus: int) -> dict[str, str]:
-    """Return what NCCL needs to accept more ranks than there are GPUs."""
-    return {"NCCL_MULTI_RANK_GPU_ENABLE": "1"} if gpus < size else {}
+def _sharing_variables(rank: int) -> dict[str, str]:
+    """Return what makes NCCL accept several ranks on one GPU.
+
+    It refuses a GPU twice on one host. So each rank poses as a host, and they meet over sockets.
+    """
+    return {"NCCL_HOSTID": f"pytest-ddp-rank-{rank}", "NCCL_IB_DISABLE": "1"}
+
+
+def _without_gpus(assignment: RankAssignment) -> RankAssignment:
+    """Hide the GPUs, which libraries would otherwise use without a lease."""
+    return replace(assignment, variables=assignment.variables | {"CUDA_VISIBLE_DEVICES": ""})
 
 
 def _on_cpu(assignment: RankAssignment) -> RankAssignment:
@@ -88,8 +96,10 @@ def _on_gpu(
     visible = (
         [own] if own.startswith("MIG-") else [g for g in dict.fromkeys(on_node) if g in allowed]
     )
-    variables = {"CUDA_VISIBLE_DEVICES": ",".join(visible)}
-    variables |= sharing_variables(len(assignments), len(set(gpus)))
+    # torch's watchdog would abort the process at a CUDA error, before the test could report it.
+    variables = {"CUDA_VISIBLE_DEVICES": ",".join(visible), "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
+    if len(set(gpus)) < len(assignments):
+        variables |= _sharing_variables(assignment.rank)
     return replace(
         assignment, variables=assignment.variables | variables, device=f"cuda:{visible.index(own)}"
     )

@@ -168,6 +168,13 @@ class Interrupt(Message):
 
 
 @dataclass(frozen=True)
+class AbortQueues(Message):
+    """Abort any NCCL communicators, whose calls wait on a peer's memory and not on a socket."""
+
+    request_id: int
+
+
+@dataclass(frozen=True)
 class Choices(Message):
     """The answer to a `Draw`."""
 

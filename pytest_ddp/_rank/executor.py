@@ -58,6 +58,7 @@ class Executor:
         # The driving test decides what a warning means, by its own filters.
         with warnings.catch_warnings(record=True) as caught, cautions.strictness(False):
             warnings.simplefilter("default")
+            self._membership.hide_barrier_warning()
             try:
                 payload = self._link.run(lambda: self._call(request))
                 outcome = RankOutcome(self._link.rank, "passed", payload=payload)

@@ -16,6 +16,14 @@ def finish_work(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def is_busy(device: torch.device) -> bool:
+    """Say whether work is queued on the default stream. Any thread may ask."""
+    try:
+        return device.type == "cuda" and not torch.cuda.default_stream(device).query()
+    except RuntimeError:  # The device has failed, and the test is about to learn of it.
+        return False
+
+
 def is_sound(device: torch.device) -> bool:
     """Return False after a CUDA error, which sticks, or after running out of memory."""
     if device.type != "cuda" or not torch.cuda.is_initialized():
@@ -25,3 +33,15 @@ def is_sound(device: torch.device) -> bool:
         return not torch.cuda.memory_stats(device).get("num_ooms", 0)
     except RuntimeError:
         return False
+
+
+def current_stream() -> torch.cuda.Stream | None:
+    """Return this thread's stream, which also tells its current device."""
+    return torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+
+def select_stream(stream: torch.cuda.Stream | None) -> None:
+    """Make this the current stream, and its device the current device."""
+    if stream is not None:
+        torch.cuda.set_device(stream.device)
+        torch.cuda.set_stream(stream)

@@ -13,9 +13,9 @@ from pytest_ddp._compat.stdlib import thread_frames
 from pytest_ddp._observe.callers import site_of
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.encoding import Message
-from pytest_ddp._protocol.requests import Interrupt
+from pytest_ddp._protocol.requests import AbortQueues, Interrupt
 from pytest_ddp._protocol.watch import GoOn
-from pytest_ddp._rank.sockets import PeerSockets
+from pytest_ddp._rank.membership import Membership
 
 # A real-time signal where there is one, since training code uses SIGUSR1 and SIGUSR2.
 _INTERRUPT_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR1 + 1) - 1
@@ -30,13 +30,13 @@ class Interrupted(KeyboardInterrupt):
 class InterruptListener:
     """On an `Interrupt`, cuts the rank's connections and stops the user's code."""
 
-    def __init__(self, channel: Channel, sockets: PeerSockets, go_on: Callable[[], None]) -> None:
+    def __init__(self, channel: Channel, membership: Membership, go_on: Callable[[], None]) -> None:
         """`go_on` frees a thread that has stopped at a file access."""
         self._go_on = go_on
         #: It is given every message that is not for this class.
         self.on_other: Callable[[Message], None] = lambda message: None
         self._channel = channel
-        self._sockets = sockets
+        self._membership = membership
         self._main = threading.get_ident()
         self._pid = os.getpid()
         self._in_users_code = False
@@ -92,23 +92,29 @@ class InterruptListener:
 
     def _listen(self) -> None:
         while (message := self._channel.receive()) is not None:
-            if not isinstance(message, Interrupt | GoOn):
+            if not isinstance(message, Interrupt | AbortQueues | GoOn):
                 self.on_other(message)
                 continue
             with self._lock:
-                if isinstance(message, Interrupt):
-                    self._interrupt(message.request_id)
-                if message.request_id == self._request_id:
-                    self._go_on()
+                if message.request_id >= self._first_valid_id:
+                    self._carry_out(message)
+
+    def _carry_out(self, message: Interrupt | AbortQueues | GoOn) -> None:
+        if isinstance(message, AbortQueues):
+            # An aborted call leaves any values in its tensors, which the test must not judge.
+            self._membership.abort_queues(lambda: self._interrupt(message.request_id))
+            return
+        if isinstance(message, Interrupt):
+            self._interrupt(message.request_id)
+            self._membership.sockets.cut()
+        if message.request_id == self._request_id:
+            self._go_on()
 
     def _interrupt(self, request_id: int) -> None:
-        if request_id < self._first_valid_id:
-            return
         self._interrupted_id = request_id
         if self._in_users_code and request_id == self._request_id:
             self.interrupted_at = short_place(site_of(thread_frames().get(self._main)))
             signal.pthread_kill(self._main, _INTERRUPT_SIGNAL)
-        self._sockets.cut()
 
     def _on_signal(self, number: int, frame: object) -> None:
         if self._in_users_code and self.interrupted_at is not None:

@@ -1,17 +1,19 @@
 """This rank's place in its process group."""
 
 import gc
-import pickle
+import warnings
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from pytest_ddp._common import own_device
 from pytest_ddp._compat import notices
+from pytest_ddp._compat.torch import communicators, unpickling
 from pytest_ddp._compat.torch import groups as compat
 from pytest_ddp._observe.observer import Observer
 from pytest_ddp._protocol import pickling
@@ -49,7 +51,7 @@ class Membership:
         self._sees_groups = False
         with notices.optional("the diagnosis of collectives and the reuse of ranks"):
             compat.around_group_creation(self._connecting)
-            compat.groups_named(), compat.live_groups()
+            compat.naming_state(), compat.live_groups()
             self._sees_groups = True
         if observer is not None and not self._sees_groups:
             observer.stop()
@@ -60,6 +62,7 @@ class Membership:
         """Bind the rank to its device, and make the default group unless the test will."""
         join, device = self._join, self.context.device
         gpu.bind(device)
+        own_device.assign(device)
         if join.init and not dist.is_initialized():  # The user's code may make it on import.
             dist.init_process_group(
                 join.backend,
@@ -67,23 +70,36 @@ class Membership:
                 rank=join.rank,
                 world_size=join.world_size,
                 timeout=_TORCH_TIMEOUT,
-                device_id=device if "nccl" in join.backend else None,
             )
+            if "nccl" in join.backend:
+                # A group's first call connects it, and no abort ends that wait. `device_id` would
+                # connect it too, but then every rank must take part in making any subgroup.
+                dist.all_reduce(torch.zeros(1, device=device))
+                gpu.finish_work(device)
         self.adopt_default_group()
 
     @property
     def can_reconnect(self) -> bool:
-        """Whether the groups can be made anew in this process.
+        """Whether the groups can be made anew here. A fixture may know a subgroup by name alone."""
+        return self._sees_groups and self._join.init and len(compat.live_groups()) == 1
 
-        NCCL's connections cannot be cut, and a fixture may know a subgroup by its name alone.
-        """
-        join = self._join
-        plain = self._sees_groups and join.init and "nccl" not in join.backend
-        return plain and len(compat.live_groups()) == 1
+    def abort_queues(self, before_cutting_short: Callable[[], None] = lambda: None) -> None:
+        """Abort any NCCL communicators. If that leaves results unfinished, call the hook first."""
+        with suppress(*notices.MOVED, RuntimeError):  # A rank that stays stuck is killed.
+            if backends := communicators.queueing_backends():
+                if gpu.is_busy(self.context.device):
+                    before_cutting_short()
+                communicators.abort(backends)
+
+    def hide_barrier_warning(self) -> None:
+        """Ignore torch's advice to pass `device_id`, since the user did not make the group."""
+        if self._join.init and "nccl" in self._join.backend:
+            warnings.filterwarnings("ignore", communicators.BARRIER_WARNING)
 
     def disconnect(self) -> bool:
         """Destroy every group. Return False if something still holds one, and so is broken."""
         self.sockets.cut()
+        self.abort_queues()
         groups = [weakref.ref(group) for group in compat.live_groups()]
         self._default = self._side_group = None
         if dist.is_initialized():
@@ -123,7 +139,7 @@ class Membership:
             return None
         if len(compat.live_groups()) > _MAX_GROUPS:
             return None
-        return f"{compat.groups_named()} {self._rendezvous_count}"
+        return f"{compat.naming_state()} {self._rendezvous_count}"
 
     @contextmanager
     def _connecting(self, new: compat.NewGroup) -> Iterator[None]:
@@ -146,7 +162,8 @@ class Membership:
             sizes = list(map(int, self._all_gather(torch.tensor([len(data)], device="cpu"))))
             parts = self._all_gather(torch.nn.functional.pad(data, (0, max(sizes) - len(data))))
         return [
-            pickle.loads(part.numpy().data[:size]) for part, size in zip(parts, sizes, strict=True)
+            unpickling.loads(part.numpy().data[:size], self.context.device)
+            for part, size in zip(parts, sizes, strict=True)
         ]
 
     def _all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:

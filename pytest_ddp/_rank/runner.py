@@ -55,6 +55,8 @@ class Runner(compat.HooksOnly):
         self._last_outcome = RankOutcome(link.rank, "passed")
         self._last_error: BaseException | None = None
         self._failed_subtests: list[RankOutcome] = []
+        #: The first of their errors, for a post-mortem.
+        self._subtest_error: BaseException | None = None
         self._warnings: list[RankWarning] = []
         self._properties_sent = 0
 
@@ -146,6 +148,8 @@ class Runner(compat.HooksOnly):
         )
         if outcome.status == "failed" and not outcome.expected:
             self._failed_subtests.append(outcome)
+            if self._item.config.option.usepdb:
+                self._subtest_error = self._subtest_error or self._last_error
         sections = [[title, text] for title, text in report.sections]
         self._link.tell(Subtest(context, replace(outcome, sections=sections)))
 
@@ -199,6 +203,7 @@ class Runner(compat.HooksOnly):
         """Run `action` as a phase of the test, and describe it by pytest's own report."""
         if self._coverage is not None:
             self._coverage.enter(item.nodeid, when)
+        self._membership.hide_barrier_warning()
         call: pytest.CallInfo[Any] = pytest.CallInfo.from_call(
             partial(self._link.run, action), when
         )
@@ -229,6 +234,8 @@ class Runner(compat.HooksOnly):
     def _with_subtests(self, outcome: RankOutcome) -> RankOutcome:
         """Fail a body that passed although subtests in it failed."""
         failed = self._failed_subtests
+        self._link.debugger.keep(self._subtest_error)
+        self._subtest_error = None
         if not failed or outcome.status == "failed":
             return outcome
         return replace(

@@ -12,6 +12,7 @@ import torch
 from pytest_ddp._common.environment import replace_environ
 from pytest_ddp._common.random_state import RandomState
 from pytest_ddp._common.unpatched import os
+from pytest_ddp._rank import gpu
 
 _CURRENT_TEST = "PYTEST_CURRENT_TEST"
 
@@ -52,6 +53,7 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
     (_cwd, _chdir),
     (torch.get_default_dtype, torch.set_default_dtype),
     (_default_device, lambda d: torch.set_default_device(None if d.type == "cpu" else d)),
+    (gpu.current_stream, gpu.select_stream),
     (torch.is_grad_enabled, torch.set_grad_enabled),
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     (torch.get_num_threads, torch.set_num_threads),

@@ -63,7 +63,7 @@ class Worker:
         single_rank_world.follow(membership.context)
         go_on = observer.watchers.go_on if observer else lambda: None
         channel = Channel.from_fd(self._fds.interrupts)
-        interrupts = InterruptListener(channel, membership.sockets, go_on)
+        interrupts = InterruptListener(channel, membership, go_on)
         debugger = RankDebugger(join.rank, join.debugger, lambda: channel, interrupts.unwind)
         interrupts.on_other = debugger.handle
         debugger.install()
@@ -91,6 +91,7 @@ def _adopt_settings(config: pytest.Config, join: Join) -> None:
     threads = os.environ.get("OMP_NUM_THREADS", "1")
     torch.set_num_threads(max(1, int(threads)) if threads.isdecimal() else 1)
     plugins.adapt_to_rank(config, join.rank)
+    config.option.usepdb = join.debugger.post_mortem  # pytest then puts off unittest's `tearDown`.
     if join.basetemp is not None:
         compat.set_basetemp(config, Path(join.basetemp))
 

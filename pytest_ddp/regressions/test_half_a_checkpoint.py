@@ -12,7 +12,7 @@ from pytest_ddp import GroupHandle, RegressionCase
 from pytest_ddp.checks import assert_survives_preemption
 
 pytestmark = [
-    pytest.mark.ddp(world_size=1),
+    pytest.mark.ddp(world_size=1, device="cpu"),
     pytest.mark.ddp_case(
         report="https://github.com/huggingface/transformers/issues/35525",
         package="transformers",

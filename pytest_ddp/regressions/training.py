@@ -6,10 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from pytest_ddp.strategies.support.on_ranks import device_or_default
+
 
 def own_device() -> torch.device:
-    """Return this rank's device: its current GPU under NCCL, and otherwise the CPU."""
-    return torch.device("cuda" if dist.get_backend() == "nccl" else "cpu")
+    """Return this rank's device."""
+    return device_or_default(None)
 
 
 def small_model() -> nn.Module:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -9,7 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import wait_for
+from harness import REPOSITORY, wait_for
 
 from pytest_ddp._gpu import devices
 from pytest_ddp._gpu.leases import GpuLocks
@@ -32,6 +33,8 @@ DRIVER = """
         strcpy(name, visible() && *visible() == 'M' ? "A100 MIG 1g" : "A100"); return 0;
     }
     int cuDeviceGetUuid_v2(char *id, int device) { memset(id, 0, 16); id[15] = device; return 0; }
+    int cuDeviceGetAttribute(int *value, int kind, int device) { *value = kind - 68; return 0; }
+    int cuDriverGetVersion(int *version) { *version = 12040; return 0; }
 """
 STAND_INS = f"""
     from pytest_ddp._gpu.placement import Inventory
@@ -42,6 +45,25 @@ STAND_INS = f"""
     devices.take_inventory = lambda environ: Inventory({tuple(GPUS)})
     template.probe_fork = lambda cuda: ""
     gpu.bind = lambda device: None
+"""
+PLACING = f"""
+    from dataclasses import replace
+    from pytest_ddp._config.keys import OPTIONS, SETTINGS
+    from pytest_ddp._gpu.placement import Inventory, place
+
+    def pytest_report_collectionfinish(config, items):
+        wanted = [item.stash[SETTINGS] for item in items if SETTINGS in item.stash]
+        hosts = [Inventory({tuple(GPUS)}[:count], (2, 29)) for count in (1, 2, 8)]
+
+        def count(options):
+            return [sum(bool(place(s, options, host).obstacle) for s in wanted) for host in hosts]
+
+        given = config.stash[OPTIONS]
+        return [
+            f"placed {{len(wanted)}} tests",
+            f"obstacles as given: {{count(given)}}",
+            f"obstacles without sharing: {{count(replace(given, share_gpu=False))}}",
+        ]
 """
 _forks = multiprocessing.get_context("fork")
 
@@ -54,14 +76,83 @@ def test_the_driver_is_asked_in_another_process(project):
 
     def listed(**environ):
         found = devices.list_gpus({"LD_LIBRARY_PATH": str(project.path), **environ})
-        return [name[:3] + name[-1] for name in found]
+        return [gpu.id[:3] + gpu.id[-1] for gpu in found]
 
     assert listed() == ["GPU0", "GPU1"]
     assert listed(CUDA_VISIBLE_DEVICES="1") == listed(CUDA_VISIBLE_DEVICES="GPU-1") == ["GPU1"]
     assert listed(CUDA_VISIBLE_DEVICES="") == []
     assert listed(CUDA_VISIBLE_DEVICES="MIG-3,MIG-4") == ["MIG3", "MIG4"]
+    assert devices.list_gpus({"LD_LIBRARY_PATH": str(project.path)})[0][1:] == (78, 12040)
     broken = {"LD_LIBRARY_PATH": str(project.path), "CUDA_VISIBLE_DEVICES": "!"}
     assert str(devices.take_inventory(broken)) == "no GPUs found: the CUDA driver gave error 3"
+
+
+@pytest.mark.parametrize(
+    ("capability", "driver", "cuda", "expected"),
+    [
+        (90, 13000, "13.0", ""),
+        (90, 12000, "12.8", ""),
+        (0, 0, "13.0", ""),
+        (90, 12040, "13.0", "it supports CUDA 12.4 and this torch needs 13.0"),
+        (61, 13000, "13.0", "this torch needs sm_75 or later, and not sm_61"),
+        (90, 13000, None, "this torch is not a CUDA build"),
+    ],
+)
+def test_a_gpu_that_this_torch_cannot_use(capability, driver, cuda, expected):
+    assert devices.why_unusable(devices.Gpu("GPU-0", capability, driver), cuda, 75) == expected
+
+
+def test_only_usable_gpus_are_counted(monkeypatch):
+    listed = [devices.Gpu("GPU-old", 61, 13000), devices.Gpu("GPU-new", 90, 13000)]
+    monkeypatch.setattr(devices, "list_gpus", lambda environ: listed)
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    monkeypatch.setattr("torch._C._cuda_getArchFlags", lambda: "sm_100 sm_75", raising=False)
+    inventory = devices.take_inventory({})
+    assert inventory.gpus == ("GPU-new",)
+    assert str(inventory).startswith("1 GPU found: the CUDA driver lists 2, but this torch needs")
+
+
+def test_amds_driver_is_named(monkeypatch):
+    monkeypatch.setattr(devices, "_AMD_DRIVER", __file__)
+    assert "does not support ROCm" in devices.take_inventory(NO_GPU).remark
+
+
+def test_ranks_on_the_cpu_see_no_gpu_and_a_cpu_tensor_on_a_gpus_group_gets_a_hint(project):
+    project.write("conftest.py", STAND_INS)
+    project.write(
+        "test_it.py",
+        """
+        import os, pytest, torch, torch.distributed as dist
+
+        pytestmark = pytest.mark.ddp(backend="gloo")
+
+        def test_hidden():
+            assert os.environ["CUDA_VISIBLE_DEVICES"] == ""
+
+        def test_hidden_from_functions(ddp_group):
+            assert ddp_group.run(os.getenv, "CUDA_VISIBLE_DEVICES") == ["", ""]
+
+        def test_hint():
+            dist.all_reduce(torch.ones(1), group=dist.new_group(backend="cuda:gloo"))
+        """,
+    )
+    run = project.run(env={"CUDA_VISIBLE_DEVICES": "0,1"})
+    run.expect("test_hidden", "passed")
+    run.expect("test_hidden_from_functions", "passed")
+    run.expect("test_hint", "failed", "was given a tensor on the CPU", "ddp.device")
+
+
+def test_the_gpu_workflow_can_place_every_test_on_1_2_and_8_gpus(project):
+    workflow = (REPOSITORY / ".github" / "workflows" / "gpu.yml").read_text()
+    arguments = re.search(r"tox -e tests -- (.*\n.*)", workflow)[1].split()
+    chosen = [str(REPOSITORY / one) for one in arguments if not one.startswith("-")]
+    project.write("placing.py", PLACING)
+    options = [one for one in arguments if one.startswith("--ddp-") and "=" not in one]
+    options += ["-o", "pythonpath=.", "-p", "placing", "--noconftest", "--rootdir=.", "-c"]
+    output = project.run(*options, "pytest.ini", "--collect-only", *chosen).output
+    assert int(re.search(r"placed (\d+) tests", output)[1]) > 80
+    assert "obstacles as given: [0, 0, 0]" in output
+    assert re.search(r"obstacles without sharing: \[[1-9]\d*, [1-9]\d*, 0\]", output)
 
 
 def test_a_runner_without_gpus_is_never_green(project):
@@ -113,13 +204,45 @@ def test_eight_gpus_run_four_groups_at_once_and_never_share(project):
     assert "gloo on GPU (8 GPUs found; this torch has no NCCL)" in run.output
 
 
-def test_waiting_for_gpus_has_a_deadline(project):
+def test_waiting_for_gpus_has_a_deadline_and_names_their_holder(project):
     project.write("conftest.py", STAND_INS)
     project.write("test_it.py", "def test_it(ddp): pass")
     lease = GpuLocks(project.path / "leases").take(GPUS, 7, 0)
-    run = project.run(f"--ddp-lease-dir={project.path / 'leases'}", "--ddp-gpu-wait=0.2")
+    run = project.run(f"--ddp-lease-dir={project.path / 'leases'}", "--ddp-gpu-wait=1.5")
     lease.close()
-    run.expect("test_it", "setup error", "2 of 8 GPUs did not come free in 0.2 s")
+    holder = f"process {os.getpid()} of "
+    run.expect("test_it", "setup error", f"2 of 8 GPUs did not come free in 1.5 s: {holder}")
+    assert re.search(f"ddp: waiting up to 1.5 s for 2 of 8 GPUs: {holder}.* holds 7", run.output)
+
+
+def test_no_lease_is_held_during_an_ordinary_test(project):
+    project.write("conftest.py", STAND_INS)
+    project.write(
+        "test_it.py",
+        f"""
+        from pytest_ddp._gpu.leases import GpuLocks
+
+        def test_on_ranks(ddp): pass
+        def test_ordinary(): GpuLocks("leases").take({GPUS}, 8, 0).close()
+        def test_on_ranks_again(ddp): pass
+        """,
+    )
+    project.run("--ddp-lease-dir=leases").expect_all_passed()
+
+
+def lease_as_another_user(folder):
+    os.chdir(folder)
+    if os.geteuid() == 0:
+        os.setuid(65534)
+    GpuLocks(".").take(GPUS, 8, 0).close()
+
+
+def test_a_lock_file_that_this_user_may_not_write_is_taken(tmp_path, start):
+    tmp_path.chmod(0o1777)
+    for gpu in GPUS:
+        (tmp_path / f"{gpu}.lock").touch(0o444)
+    (process := start(lease_as_another_user, tmp_path)).join(60)
+    assert process.exitcode == 0
 
 
 def hold(folder, count, mark):

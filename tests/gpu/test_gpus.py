@@ -36,6 +36,30 @@ def test_checks(ddp):
     assert_matches_single_process(lambda: torch.nn.Linear(2, 1), lambda m, b: m(b).mean(), batch)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_barrier_gives_no_warning():
+    dist.barrier()
+
+
+@pytest.mark.ddp(backend="gloo", device="cpu")
+def test_ranks_on_the_cpu_see_no_gpu():
+    assert not torch.cuda.is_available()
+
+
+def test_tensors_arrive_on_the_readers_device(ddp):
+    assert {one.device for one in ddp.gather(torch.ones(1, device=ddp.device))} == {ddp.device}
+
+
+def test_results_arrive_on_the_cpu(ddp_group):
+    assert all(one.is_cpu for one in ddp_group.run(lambda: torch.ones(1, device="cuda")))
+
+
+@pytest.mark.parametrize("turn", range(2))
+def test_a_stream_does_not_outlast_its_test(turn):
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    torch.cuda.set_stream(torch.cuda.Stream())
+
+
 def bad_index():
     torch.ones(1, device="cuda")[torch.tensor([5 * dist.get_rank()], device="cuda")]
 
@@ -48,6 +72,7 @@ def bad_index():
         (lambda: total(1 / dist.get_rank()), "rank 0: ZeroDivisionError"),
         (lambda: torch.empty(1 << 50, device="cuda"), "out of memory"),
         (bad_index, "device-side assert"),
+        (lambda: dist.all_reduce(torch.ones(1)), "device type cpu"),
     ],
 )
 def test_a_fault_is_named_and_the_next_group_is_sound(ddp_group, fault, message):

@@ -22,7 +22,13 @@ SHARE, REQUIRE = Options(share_gpu=True), Options(require_gpus=True)
         (Settings(2, "gloo"), REQUIRE, TWO, ("gloo", 0), "as asked"),
         (Settings(2, "gloo", device="cuda"), Options(), TWO, ("gloo", 2), "2 GPUs"),
         (Settings(2, "auto"), SHARE, ONE, ("nccl", 1), "shared"),
-        (Settings(2, "auto"), SHARE, replace(ONE, nccl=(2, 27)), ("gloo", 1), "2.27 cannot share"),
+        (
+            Settings(2, "auto"),
+            SHARE,
+            replace(ONE, nccl=(2, 27)),
+            ("nccl", 1),
+            "1 GPU found, shared",
+        ),
         (Settings(2, "auto"), SHARE, Inventory(), ("gloo", 0), "no GPUs"),
         (Settings(1, "auto"), Options(), replace(TWO, gpus=("MIG-a",)), ("gloo", 1), "MIG"),
     ],
@@ -38,7 +44,7 @@ def test_placement(settings, options, inventory, expected, words):
     [
         (Settings(4, "nccl"), Options(), TWO, "a GPU for each of 4 ranks; 2 GPUs found"),
         (Settings(2, "auto"), REQUIRE, ONE, "1 GPU found (--ddp-share-gpu"),
-        (Settings(2, "nccl"), SHARE, replace(ONE, nccl=(2, 27)), "cannot share"),
+        (Settings(2, "nccl"), SHARE, replace(ONE, nccl=()), "has no NCCL"),
     ],
 )
 def test_obstacle(settings, options, inventory, words):
@@ -56,7 +62,9 @@ def test_the_local_rank_names_the_gpu():
     assert views(local_assignments(2, None, ["MIG-a", "MIG-b"]))[1] == ("MIG-b", "cuda:0")
     shared = local_assignments(2, None, "a")
     assert views(shared) == [("a", "cuda:0")] * 2
-    assert shared[1].variables["NCCL_MULTI_RANK_GPU_ENABLE"] == "1"
+    assert len({seat.variables["NCCL_HOSTID"] for seat in shared}) == 2
+    own = local_assignments(2, None, "ab")[0].variables
+    assert (own.get("NCCL_HOSTID"), own["TORCH_NCCL_RETHROW_CUDA_ERRORS"]) == (None, "0")
 
 
 def test_a_launchers_processes_take_gpus_that_they_see():

@@ -21,9 +21,13 @@ def preload() -> None:
         pass
 
 
-def groups_named() -> int:
-    """Count the groups made so far. Ranks must agree on it: it gives the next group its name."""
-    return c10d._world.group_count
+def naming_state() -> tuple[int, int]:
+    """Return the counts from which the next group gets its name. Ranks must agree on them.
+
+    One is of the groups made so far. The other, of those that this rank belongs to, names a group
+    that is made by `split_group` or with `use_local_synchronization`.
+    """
+    return c10d._world.group_count, len(c10d._world.pg_names)
 
 
 def live_groups() -> list[dist.ProcessGroup]:

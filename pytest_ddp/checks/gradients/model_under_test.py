@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from pytest_ddp._common import linux
+from pytest_ddp._common.own_device import own_device
 from pytest_ddp.checks.support import batches, tensors
 from pytest_ddp.checks.support.gaps import Gap, rms
 from pytest_ddp.checks.support.state_entries import (
@@ -43,14 +43,14 @@ class ModelUnderTest:
     def build(
         cls, make_model: Callable[[], nn.Module], wrap: Callable[[Any], Any]
     ) -> "ModelUnderTest":
-        """Build `wrap(make_model())`. Under NCCL, a model on the CPU moves to this rank's GPU."""
+        """Build `wrap(make_model())`. A model on the CPU moves to this rank's GPU, if any."""
         __tracebackhide__ = True
         inner = make_model()
         if not isinstance(inner, nn.Module):
             raise TypeError(f"make_model must return a module, got a {type(inner).__name__}")
         device = None
-        if dist.get_backend() == "nccl" and all(p.is_cpu for p in inner.parameters()):
-            device = torch.device("cuda", torch.cuda.current_device())
+        if own_device().type != "cpu" and all(p.is_cpu for p in inner.parameters()):
+            device = own_device()
             inner.to(device)
         wrapped = wrap(inner)
         model = inner if wrapped is None else wrapped

@@ -1,7 +1,6 @@
 """Running a user's whole training job on new processes, and observing it."""
 
 import io
-import pickle
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
@@ -13,6 +12,7 @@ from typing import Any
 from pytest_ddp._analyze.explanation import OPT_OUT
 from pytest_ddp._common.errors import is_peer_loss
 from pytest_ddp._compat import pytest as compat
+from pytest_ddp._compat.torch import unpickling
 from pytest_ddp._controller import reports
 from pytest_ddp._controller.driver import FunctionCall
 from pytest_ddp._controller.group import StepResult
@@ -110,7 +110,9 @@ class JobRunner:
         if result.verdict.status in ("skipped", "xfailed"):
             reports.raise_for(result.verdict)
         if self._function is not None and result.verdict.status == "passed":
-            returned = shards.joined([pickle.loads(outcome.payload) for outcome in result.outcomes])
+            returned = shards.joined(
+                [unpickling.loads(outcome.payload, "cpu") for outcome in result.outcomes]
+            )
         cut_off = [outcome.rank for outcome in result.outcomes if outcome.peer_lost]
         cut_off += [
             n for n, one in enumerate(returned) if isinstance(one, _Stopped) and one.lost_peer

@@ -3,13 +3,12 @@
 import torch
 import torch.distributed as dist
 
+from pytest_ddp._common.own_device import own_device
+
 
 def device_or_default(device: torch.device | str | None) -> torch.device:
-    """Return `device` or, if it is None, the device that the default process group works on."""
-    if device is not None:
-        return torch.device(device)
-    on_gpu = dist.get_backend() == "nccl"
-    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    """Return `device` or, if it is None, this rank's."""
+    return own_device() if device is None else torch.device(device)
 
 
 def fail_together(problem: str | None) -> None:
