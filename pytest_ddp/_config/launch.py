@@ -4,11 +4,13 @@ import os
 import re
 import socket
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from pytest_ddp._config.settings import SettingError
 
-#: Slurm numbers its batch, extern and interactive steps from here up.
+#: Slurm numbers its batch, extern and interactive steps from here up. Newer releases print those
+#: numbers as signed, so that an interactive step is -6.
 _SPECIAL_STEPS = 0xFFFFFFF0
 
 
@@ -56,6 +58,14 @@ def detect(environ: Mapping[str, str], mode: str, *, at_terminal: bool = False) 
     return found
 
 
+def has_terminal() -> bool:
+    """Say whether this process runs at a terminal, wherever its output has been redirected."""
+    with suppress(OSError):
+        os.close(os.open("/dev/tty", os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)))
+        return True
+    return os.isatty(1)
+
+
 def first_host(nodes: str) -> str:
     """Return the first host of a Slurm node list such as `rack[1-2]n[01-04],login`."""
     first = re.match(r"(?:[^,\[]|\[[^\]]*\])*", nodes)
@@ -66,7 +76,8 @@ def _innermost(environ: Mapping[str, str]) -> Launch | None:
     """Ask the launchers in the order in which they nest, from the inside out."""
     # torchrun's other variables are also in our own ranks, and in scripts that imitate it.
     if "TORCHELASTIC_ERROR_FILE" in environ and "TORCHELASTIC_RUN_ID" in environ:
-        job = " ".join(environ.get(f"TORCHELASTIC_{n}", "") for n in ("RUN_ID", "RESTART_COUNT"))
+        # The count of restarts is no part of the job's name, since each node keeps its own.
+        job = environ["TORCHELASTIC_RUN_ID"]
         launch = _read(environ, "torchrun", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", job)
         return replace(
             launch,
@@ -79,14 +90,28 @@ def _innermost(environ: Mapping[str, str]) -> Launch | None:
         return _read(environ, "mpirun", rank, size, local, environ.get("PMIX_NAMESPACE", "") + key)
     if "MPI_LOCALNRANKS" in environ and "PMI_RANK" in environ:
         launch = _read(environ, "mpiexec", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "")
-        # Hydra names no job, but on one node its processes have one parent.
-        return replace(launch, job=str(os.getppid())) if launch.on_one_node else launch
+        # Hydra names no job, but on one node its processes descend from one proxy.
+        return replace(launch, job=_hydra_proxy()) if launch.on_one_node else launch
     return _srun(environ)
+
+
+def _hydra_proxy() -> str:
+    """Return the id of the nearest ancestor that Hydra did not start; empty if none is in sight.
+
+    That need not be the parent, since a wrapper such as `timeout` may stand in between.
+    """
+    import psutil
+
+    for ancestor in psutil.Process().parents():
+        with suppress(psutil.Error):
+            if "MPI_LOCALNRANKS" not in ancestor.environ():
+                return str(ancestor.pid)
+    return ""
 
 
 def _srun(environ: Mapping[str, str]) -> Launch | None:
     """Read a step of srun's. A batch script has SLURM_PROCID too, but no step of several tasks."""
-    if "SLURM_STEP_NUM_TASKS" not in environ or _number(environ, "SLURM_STEP_ID") >= _SPECIAL_STEPS:
+    if "SLURM_STEP_NUM_TASKS" not in environ or _is_special_step(environ):
         return None
     job = f"{environ.get('SLURM_JOB_ID')}.{environ.get('SLURM_STEP_ID')}"
     launch = _read(environ, "srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "", job)
@@ -96,6 +121,12 @@ def _srun(environ: Mapping[str, str]) -> Launch | None:
         host=environ.get("MASTER_ADDR") or first_host(environ.get("SLURM_STEP_NODELIST", "")),
         on_one_node=environ.get("SLURM_STEP_NUM_NODES") == "1",
     )
+
+
+def _is_special_step(environ: Mapping[str, str]) -> bool:
+    """Say whether this is a step that Slurm makes for itself, such as salloc's shell."""
+    is_negative = re.fullmatch(r"-\d+", environ.get("SLURM_STEP_ID", "")) is not None
+    return is_negative or _number(environ, "SLURM_STEP_ID") >= _SPECIAL_STEPS
 
 
 def _from_variables(environ: Mapping[str, str]) -> Launch:

@@ -11,7 +11,7 @@ import pytest
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config import settings
 from pytest_ddp._config.keys import IS_RANK, LAUNCH, LAUNCH_PROBLEM, OPTIONS
-from pytest_ddp._config.launch import Launch, detect
+from pytest_ddp._config.launch import Launch, detect, has_terminal
 from pytest_ddp._config.settings import Options, SettingError
 
 _VALUES = {
@@ -125,7 +125,7 @@ def _require_own_destinations(parser: pytest.Parser) -> None:
 def _detect(config: pytest.Config, mode: str) -> Launch | None:
     """Read the launch. One that cannot be read is refused only once a test needs ranks."""
     try:
-        return detect(os.environ, mode, at_terminal=os.isatty(1))
+        return detect(os.environ, mode, at_terminal=has_terminal())
     except SettingError as error:
         if mode == "env":
             raise

@@ -41,6 +41,7 @@ def test_recordings(name):
         {"SLURM_PROCID": "0", "SLURM_NTASKS": "4"},
         {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PTY_PORT": "1"},
         {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_ID": "4294967290"},
+        {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_ID": "-6"},
         {"RANK": "1", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "none"},
         {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "1", "SLURM_STEP_NUM_TASKS": "2"},
     ],
@@ -52,6 +53,20 @@ def test_a_lone_pytest(environ):
 def test_srun_from_an_interactive_shell():
     environ = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PTY_PORT": "1"}
     assert detect(environ, "auto").size == 4
+
+
+def test_a_step_id_that_is_no_number():
+    with pytest.raises(SettingError, match="SLURM_STEP_ID must be a whole number, got '-x'"):
+        detect({"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_ID": "-x"}, "auto")
+
+
+def test_torchrun_agents_that_count_their_restarts_differently_name_one_job():
+    common = {"TORCHELASTIC_RUN_ID": "run", "TORCHELASTIC_ERROR_FILE": "", "WORLD_SIZE": "2"}
+    jobs = {
+        detect(common | {"RANK": number, "TORCHELASTIC_RESTART_COUNT": number}, "auto").job
+        for number in ("0", "1")
+    }
+    assert jobs == {"run"}
 
 
 def test_plain_variables_on_request():
