@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 from pytest_ddp._common.environment import rank_environ
 from pytest_ddp._multinode.handshake import await_message
+from pytest_ddp._multinode.mpi import finalize_mpi
+from pytest_ddp._multinode.pickle_guard import PickleGuard
 from pytest_ddp._multinode.tunnel import Tunnel, TunnelLost
 from pytest_ddp._process.client import Child, ForkServerClient
 from pytest_ddp._process.sources import Sources
@@ -67,6 +69,8 @@ class Agent:
     def _await_exit_of_process_0(self, finish: Finish) -> None:
         """Confirm the end, and wait: a launcher may kill process 0 once an agent exits."""
         self._tunnel.send(finish)
+        self._tunnel.stop_sending()
+        finalize_mpi()  # Process 0 cannot exit before this, if it has begun to use MPI.
         deadline = time.monotonic() + _EXIT_WAIT
         with suppress(TunnelLost):
             while time.monotonic() < deadline:
@@ -115,7 +119,7 @@ class Agent:
             name = f"{request.token} {number}"
             if number in _SOCKETS:
                 ours, theirs = socket.socketpair()
-                self._tunnel.attach(name, ours)
+                self._tunnel.attach(name, ours, PickleGuard().check)
                 fds.append(theirs.detach())
             else:
                 files[name] = Stream()

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from pytest_ddp._common import linux
 from pytest_ddp._multinode.tunnel import Tunnel, TunnelLost
-from pytest_ddp._protocol.channel import Channel
+from pytest_ddp._protocol.channel import Channel, NetworkChannel
 from pytest_ddp._protocol.cluster import Finish, OpenRelay, RelayTo, StreamData
 from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.processes import Exited, Start
@@ -36,19 +36,19 @@ class Bridge:
         self._finished = False
 
     def serve(self) -> None:
-        """Pass traffic on until either side is gone."""
+        """Pass traffic on until either side is gone, or the agent has confirmed the run's end."""
         try:
-            while not self._controller.at_eof or self._finished:
-                self._pass_traffic_on()
-        except TunnelLost:
-            self._controller.close()  # At once: closing the tunnel may take a while.
+            with contextlib.suppress(TunnelLost):
+                while not self._controller.at_eof and not self._finished:
+                    self._pass_traffic_on()
         finally:
-            self._tunnel.close()
-            self._controller.close()
+            self._controller.close()  # This comes first, since closing the tunnel may take a while.
+            if not self._finished:
+                self._tunnel.close()
 
     def _pass_traffic_on(self) -> None:
         controller, tunnel = self._controller, self._tunnel
-        ready = tunnel.wait([] if self._finished else [controller.fileno()], _TICK)
+        ready = tunnel.wait([controller.fileno()], _TICK)
         for name in tunnel.readable(ready):
             tunnel.forward(name)
         if controller.fileno() in ready:
@@ -82,9 +82,9 @@ class Bridge:
     def _from_agent(self, message: Message) -> None:
         if isinstance(message, StreamData) and message.name in self._files:
             os.write(self._files[message.name], message.payload)
-        elif isinstance(message, Finish):  # The agent has the exit code.
-            self._finished = True
-            self._controller.stop_sending()
+        elif isinstance(message, Finish):
+            # The agent has the exit code, and stays while the controller holds its connection.
+            self._finished = self._controller.send(message, [self._tunnel.fileno()])
         elif isinstance(message, OpenRelay):
             self._open_relay(message.name)
         elif isinstance(message, Exited):
@@ -107,6 +107,6 @@ class Bridge:
 def main(*fds: str) -> None:
     """Run a bridge for each pair of descriptors: to the controller, and to an agent."""
     linux.die_with_parent()
-    channels = [Channel.from_fd(int(fd)) for fd in fds]
-    for controller, agent in zip(channels[::2], channels[1::2], strict=True):
-        threading.Thread(target=Bridge(controller, Tunnel(agent)).serve).start()
+    for controller, agent in zip(fds[::2], fds[1::2], strict=True):
+        tunnel = Tunnel(NetworkChannel.from_fd(int(agent)))
+        threading.Thread(target=Bridge(Channel.from_fd(int(controller)), tunnel).serve).start()

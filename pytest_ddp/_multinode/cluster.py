@@ -4,20 +4,19 @@ import os
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from pytest_ddp._common.text import first_line
 from pytest_ddp._gpu.placement import Inventory
 from pytest_ddp._multinode.collected import Collected, differences
-from pytest_ddp._multinode.handshake import Handshake, HandshakeError, await_message, interface_of
+from pytest_ddp._multinode.handshake import Handshake, HandshakeError, interface_of
 from pytest_ddp._process.assignments import RankAssignment, launched_assignments, launched_gpus
 from pytest_ddp._process.client import ForkServerClient, python_command
 from pytest_ddp._process.sources import Source, Sources
 from pytest_ddp._protocol.channel import Channel
-from pytest_ddp._protocol.cluster import Finish, Hello, Ready, RelayTo, Welcome
+from pytest_ddp._protocol.cluster import Finish, Hello, RelayTo, Welcome
 
-_READY_TIMEOUT = 30.0
 _FINISH_TIMEOUT = 10.0
 
 
@@ -51,8 +50,8 @@ class Cluster:
             with tempfile.NamedTemporaryFile(prefix="ddp-probe-", dir=self._own.basetemp) as probe:
                 self._gather(Welcome(probe.name), channels)
         finally:
-            self._start_bridge(dict(sorted(channels.items())))
-            self._handshake.close_connections()
+            if channels:
+                self._start_bridge(dict(sorted(channels.items())))
         if missing := [rank for rank in range(1, self.size) if rank not in channels]:
             raise HandshakeError(
                 f"process {', '.join(map(str, missing))} of {self.size} did not connect within "
@@ -60,6 +59,7 @@ class Cluster:
                 f"{self._handshake.launch.launcher} must run the "
                 "same pytest command and collect the same tests; if they are only slow, raise "
                 "--ddp-node-wait; if each should run on its own, pass --ddp-launcher=none"
+                f"{self._handshake.advice_on_secret}"
             )
 
     def compare(self, collected: Collected, *, narrowed: bool) -> None:
@@ -110,18 +110,22 @@ class Cluster:
         return f"ddp: lost {names}, so the run cannot go on" if lost else ""
 
     def finish(self, code: int) -> None:
-        """Tell the agents the run's exit code.
+        """Tell the agents the run's exit code, and end the bridge.
 
-        They exit only when the bridge has ended with this process. A launcher kills the others once
-        one has failed, and this one may still have exit handlers to run.
+        An agent exits when its connection closes. That must not happen before this process has run
+        its exit handlers, since a launcher kills the others once one has failed. So the bridge
+        hands each connection back, and its descriptor is left open until this process is gone.
         """
-        for source in self.sources:
-            source.server.channel.send(Finish(code))
         deadline = time.monotonic() + _FINISH_TIMEOUT
-        while self.sources:
-            server = self.sources.pop().server
-            server.wait_until(lambda: False, deadline - time.monotonic())
-            server.close()
+        try:
+            for source in self.sources:
+                source.server.channel.send(Finish(code))
+            while self.sources:
+                server = self.sources.pop().server
+                server.wait_until(lambda: False, deadline - time.monotonic())
+                server.close()
+        finally:
+            self._reap_bridge()
 
     @property
     def _nodes(self) -> list[str]:
@@ -139,20 +143,17 @@ class Cluster:
 
     def _gather(self, welcome: Welcome, channels: dict[int, Channel]) -> None:
         """Fill `channels` with the agents as they arrive, until all have or the time is up."""
-        for hello, channel in self._handshake.accept_agents(welcome):
-            ready = await_message(channel, _READY_TIMEOUT)
-            if isinstance(ready, Ready) and 0 < hello.rank < self.size:
-                self._hellos[hello.rank], channels[hello.rank] = hello, channel
-                self._interface = self._interface or interface_of(channel.own_address)
-                self.unshared |= set() if ready.sees_probe else {hello.rank}
-            if len(channels) == self.size - 1:
-                return
+        for hello, ready, channel in self._handshake.accept_agents(welcome):
+            self._hellos[hello.rank], channels[hello.rank] = hello, channel
+            self._interface = self._interface or interface_of(channel.own_address)
+            self.unshared |= set() if ready.sees_probe else {hello.rank}
 
     def _start_bridge(self, channels: dict[int, Channel]) -> None:
         """Hand the agents' connections to a bridge process, and make a source of each."""
         with ExitStack() as stack:
             fds = []
             for rank, channel in channels.items():
+                stack.callback(channel.close)
                 server, hello = ForkServerClient(), self._hellos[rank]
                 theirs = server.hand_over(f"was lost with {self._name(rank)}")
                 fds += [stack.enter_context(theirs).fileno(), channel.fileno()]
@@ -167,3 +168,11 @@ class Cluster:
                 pass_fds=fds,
                 start_new_session=True,
             )
+
+    def _reap_bridge(self) -> None:
+        """End the bridge, which has nothing left to carry, and collect its exit status."""
+        if (bridge := self._bridge) is not None:
+            self._bridge = None
+            bridge.kill()
+            with suppress(subprocess.TimeoutExpired):
+                bridge.wait(_FINISH_TIMEOUT)

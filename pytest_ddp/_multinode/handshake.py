@@ -1,16 +1,15 @@
 """How the processes of one launch find process 0."""
 
-import contextlib
 import hashlib
 import ipaddress
 import itertools
 import os
 import re
-import select
 import socket
 import subprocess
 import time
 from collections.abc import Iterator
+from contextlib import closing, suppress
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -18,23 +17,25 @@ from typing import Any
 import psutil
 
 from pytest_ddp._config.launch import Launch
+from pytest_ddp._multinode.gate import Gate
+from pytest_ddp._multinode.proofs import PROOF_TIMEOUT, Secret, prove_as_agent
 from pytest_ddp._process.rendezvous import listen
-from pytest_ddp._protocol.channel import Channel
-from pytest_ddp._protocol.cluster import Hello, Welcome
+from pytest_ddp._protocol.channel import Channel, NetworkChannel
+from pytest_ddp._protocol.cluster import Hello, JoinRefused, Ready, Welcome
 from pytest_ddp._protocol.encoding import Message
 
 #: Below the range from which Linux picks the ports of outgoing connections.
 _PORTS = range(20000, 32000)
 _PORT_TRIES = 8
 _RETRY_INTERVAL = 0.05
-_ANSWER_TIMEOUT = 10.0
+_CONNECT_TIMEOUT = 10.0
+_MESSAGE_TIMEOUT = 30.0
+_LONGEST_POLL = 60.0
 SECRET_VARIABLE = "PYTEST_DDP_SECRET"
 
 
 class HandshakeError(Exception):
     """The processes of a launch could not join into one run."""
-
-    pass
 
 
 class Handshake:
@@ -44,10 +45,12 @@ class Handshake:
         self.launch = launch
         self.timeout = timeout
         self._deadline = time.monotonic() + timeout
-        identity = f"{launch.job} {launch.size} {os.environ.get(SECRET_VARIABLE, '')}"
-        self.token = hashlib.sha256(identity.encode(errors="replace")).hexdigest()
+        identity = f"{launch.job} {launch.size}".encode(errors="replace")
+        #: Gives the ports and the key in torchrun's store, so the secret has no part in it.
+        self._public_name = hashlib.sha256(identity).hexdigest()
+        self._secret = Secret(os.fsencode(os.environ.get(SECRET_VARIABLE, "")), self._public_name)
+        self._met_stranger = False
         self.host = _address_of(launch)
-        self._accepted: list[Channel] = []
 
     @property
     def on_loopback(self) -> bool:
@@ -61,32 +64,22 @@ class Handshake:
     def time_left(self) -> float:
         return max(0.0, self._deadline - time.monotonic())
 
-    def accept_agents(self, welcome: Welcome) -> Iterator[tuple[Hello, Channel]]:
-        """As process 0, yield each agent as it arrives, until the time is up."""
-        strangers: list[Channel] = []
-        with self._listen() as listener:
-            while self.time_left:
-                poller = select.poll()
-                for fd in (listener.fileno(), *(one.fileno() for one in strangers)):
-                    poller.register(fd, select.POLLIN)
-                ready = {fd for fd, _ in poller.poll(min(self.time_left, 60) * 1000)}
-                for channel in [one for one in strangers if one.fileno() in ready]:
-                    if (message := _read_some(channel)) is None and not channel.at_eof:
-                        continue
-                    strangers.remove(channel)
-                    if isinstance(message, Hello) and message.token == self.token:
-                        channel.send(welcome)
-                        yield message, channel
-                    else:
-                        channel.close()
-                if listener.fileno() in ready:
-                    strangers.append(channel := _as_channel(listener.accept()[0]))
-                    self._accepted.append(channel)
+    def accept_agents(self, welcome: Welcome) -> Iterator[tuple[Hello, Ready, Channel]]:
+        """As process 0, yield each agent as it joins, until all have or the time is up.
 
-    def close_connections(self) -> None:
-        """Close this process's end of every connection that it has accepted."""
-        while self._accepted:
-            self._accepted.pop().close()
+        The caller owns the channels that it is given.
+        """
+        awaited = set(range(1, self.launch.size))
+        with (
+            self._listen() as listener,
+            closing(Gate(listener, self._secret, len(awaited))) as gate,
+        ):
+            while awaited and self.time_left:
+                connection = gate.admit(self.time_left)
+                self._met_stranger |= gate.saw_wrong_proof
+                if connection and (joined := self._join(connection, welcome, awaited)):
+                    awaited.remove(joined[0].rank)
+                    yield joined
 
     def connect(self, hello: Hello) -> tuple[Welcome, Channel]:
         """As an agent, try until process 0 answers, and return its answer and the connection."""
@@ -100,21 +93,68 @@ class Handshake:
         raise HandshakeError(
             f"process {self.launch.rank} did not find process 0 on {self.host} within "
             f"{self.timeout:g} s. All processes must run the same pytest command; if they are "
-            "only slow, raise --ddp-node-wait"
+            f"only slow, raise --ddp-node-wait{self.advice_on_secret}"
         )
+
+    @property
+    def advice_on_secret(self) -> str:
+        """What to add to an error if a peer has failed to prove itself; otherwise nothing."""
+        if not self._met_stranger:
+            return ""
+        return (
+            ". A peer did not prove that it belongs to this launch; give all processes the same "
+            f"{SECRET_VARIABLE}, and a port that nothing else uses"
+        )
+
+    def _join(
+        self, connection: socket.socket, welcome: Welcome, awaited: set[int]
+    ) -> tuple[Hello, Ready, Channel] | None:
+        """Let a peer that has proved itself join as one of the `awaited` ranks, or close it."""
+        channel = NetworkChannel(connection)
+        hello = await_message(channel, min(self.time_left, _MESSAGE_TIMEOUT))
+        if isinstance(hello, Hello) and type(hello.rank) is int:
+            if hello.rank in awaited:
+                channel.send(welcome)
+                ready = await_message(channel, min(self.time_left, _MESSAGE_TIMEOUT))
+                if isinstance(ready, Ready):
+                    return hello, ready, channel
+            else:
+                channel.send(JoinRefused(self._why_refused(hello.rank)))
+        channel.close()
+        return None
+
+    def _why_refused(self, rank: int) -> str:
+        if 0 < rank < self.launch.size:
+            return f"process {rank} has already joined"
+        return f"it waits for processes 1 to {self.launch.size - 1}, not for {rank}"
 
     def _try(self, port: int, hello: Hello) -> tuple[Welcome, Channel] | None:
         """Introduce this agent at one port. Return None unless process 0 welcomes it there."""
-        host = "127.0.0.1" if self.on_loopback else self.host
-        try:
-            connection = socket.create_connection((host, port), _ANSWER_TIMEOUT)
-        except OSError:
+        if (channel := self._reach(port)) is None:
             return None
-        channel = _as_channel(connection)
         channel.send(replace(hello, interface=interface_of(channel.own_address)))
-        if isinstance(answer := await_message(channel, _ANSWER_TIMEOUT), Welcome):
+        if isinstance(answer := await_message(channel, _MESSAGE_TIMEOUT), Welcome):
             return answer, channel
         channel.close()
+        if isinstance(answer, JoinRefused):
+            raise HandshakeError(
+                f"process 0 refused this process, since {answer.reason}; give each process a rank "
+                "of its own, and each launch a MASTER_PORT of its own"
+            )
+        return None
+
+    def _reach(self, port: int) -> Channel | None:
+        """Connect to one port. Return None unless the listener proves that it is process 0."""
+        host = "127.0.0.1" if self.on_loopback else self.host
+        try:
+            connection = socket.create_connection((host, port), _CONNECT_TIMEOUT)
+        except OSError:
+            return None
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if prove_as_agent(connection, self._secret, min(self.time_left, PROOF_TIMEOUT)):
+            return NetworkChannel(connection)
+        self._met_stranger |= self.time_left > 0
+        connection.close()
         return None
 
     def _listen(self) -> socket.socket:
@@ -126,22 +166,22 @@ class Handshake:
                 problem = f"cannot listen on port {port} ({error.strerror}); export MASTER_PORT"
                 continue
             if self.launch.has_store:
-                self._store().set(f"pytest-ddp/{self.token}", str(listener.getsockname()[1]))
+                self._store().set(f"pytest-ddp/{self._public_name}", str(listener.getsockname()[1]))
             return listener
         raise HandshakeError(problem)
 
     def _ports(self) -> list[int]:
         """Return the launcher's port, or else some that are derived from the job's name."""
-        first = int(self.token, 16)
+        first = int(self._public_name, 16)
         derived = [_PORTS[(first + step) % len(_PORTS)] for step in range(_PORT_TRIES)]
         return [self.launch.port] if self.launch.port else derived
 
     def _published_ports(self) -> Iterator[int]:
         """Keep reading the port from torchrun's store, where a stale one may come first."""
-        with contextlib.suppress(RuntimeError):  # The store has gone.
-            store, key = self._store(), f"pytest-ddp/{self.token}"
+        with suppress(RuntimeError):  # The store has gone.
+            store, key = self._store(), f"pytest-ddp/{self._public_name}"
             while True:
-                yield int(store.get(key)) if store.check([key]) else 0
+                yield _as_port(store.get(key)) if store.check([key]) else 0
 
     def _store(self) -> Any:
         from torch.distributed import TCPStore
@@ -152,11 +192,9 @@ class Handshake:
 def await_message(channel: Channel, timeout: float) -> Message | None:
     """Return the next message; None if the time is up or the other end has closed."""
     deadline = time.monotonic() + timeout
-    while not channel.inbox and not channel.at_eof:
-        if not channel.is_readable(max(0.0, deadline - time.monotonic())):
-            return None
-        if (message := _read_some(channel)) is not None:
-            return message
+    while not channel.inbox and not channel.at_eof and (left := deadline - time.monotonic()) > 0:
+        if channel.is_readable(min(left, _LONGEST_POLL)):
+            channel.pump()
     return channel.inbox.popleft() if channel.inbox else None
 
 
@@ -169,17 +207,9 @@ def interface_of(address: str) -> str:
     return ""
 
 
-def _read_some(channel: Channel) -> Message | None:
-    try:
-        channel.pump()
-    except Exception:  # Whoever this is, it is no pytest-ddp of this release.
-        channel.at_eof = True
-    return channel.inbox.popleft() if channel.inbox else None
-
-
-def _as_channel(connection: socket.socket) -> Channel:
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return Channel(connection)
+def _as_port(value: bytes) -> int:
+    """Return the port in a value of torchrun's store, which anyone can write; 0 if it is none."""
+    return int(value) if re.fullmatch(rb"\d{1,5}", value) and int(value) < 1 << 16 else 0
 
 
 def _is_loopback(host: str) -> bool:
@@ -197,7 +227,7 @@ def _address_of(launch: Launch) -> str:
             "processes, as with mpirun -x MASTER_ADDR=HOST"
         )
     if launch.is_slurm_name:
-        with contextlib.suppress(OSError, subprocess.SubprocessError):
+        with suppress(OSError, subprocess.SubprocessError):
             command = ["scontrol", "show", "node", "--", launch.host]
             shown = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True)
             if found := re.search(r"NodeAddr=(\S+)", shown.stdout):

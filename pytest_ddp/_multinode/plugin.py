@@ -149,7 +149,6 @@ class LaunchedSession:
         relay = socket.create_server(("127.0.0.1", 0))
         handshake = Handshake(launch, self._config.stash[OPTIONS].node_wait + _MARGIN)
         hello = Hello(
-            token=handshake.token,
             rank=launch.rank,
             node=launch.node,
             tests=self._collected(session),

@@ -23,8 +23,6 @@ _DRAIN_TIMEOUT = 5.0
 class TunnelLost(Exception):
     """The other end has closed the connection, or has been silent for too long."""
 
-    pass
-
 
 class Tunnel:
     """One end of the connection.
@@ -37,6 +35,7 @@ class Tunnel:
         self._silence = silence
         self._heard = time.monotonic()
         self._sockets: dict[str, socket.socket] = {}
+        self._checks: dict[str, Callable[[bytes], None]] = {}
         self._outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="pytest-ddp tunnel", daemon=True)
         self.send(Heartbeat())
@@ -47,15 +46,31 @@ class Tunnel:
         """Whether so much waits to be sent that no more should be read for now."""
         return self._outbox.qsize() > _BACKLOG
 
+    def fileno(self) -> int:
+        return self._channel.fileno()
+
     def send(self, message: Message) -> None:
         self._outbox.put(message)
 
-    def attach(self, name: str, connection: socket.socket) -> None:
-        """Join a local socket to the one that the other end has attached under this name."""
+    def stop_sending(self) -> None:
+        """Wait until all that is queued has been sent, and send nothing after it."""
+        self._outbox.put(None)
+        self._writer.join(_DRAIN_TIMEOUT)
+
+    def attach(
+        self, name: str, connection: socket.socket, check: Callable[[bytes], None] | None = None
+    ) -> None:
+        """Join a local socket to the one that the other end has attached under this name.
+
+        `check` sees all bytes before the socket does, and raises to keep them from it.
+        """
         connection.settimeout(SEND_TIMEOUT)
         self._sockets[name] = connection
+        if check is not None:
+            self._checks[name] = check
 
     def detach(self, name: str) -> None:
+        self._checks.pop(name, None)
         if connection := self._sockets.pop(name, None):
             connection.close()
 
@@ -101,6 +116,8 @@ class Tunnel:
                 self._deliver(message)
             elif not isinstance(message, Heartbeat):
                 yield message
+        if channel.fault:
+            raise TunnelLost(f"it sent a frame that cannot be read: {channel.fault}")
         if channel.at_eof:
             raise TunnelLost("it closed the connection")
         if time.monotonic() - self._heard > self._silence and not channel.is_readable(0):
@@ -121,6 +138,8 @@ class Tunnel:
         if not message.payload:
             self.detach(message.name)
             return
+        if check := self._checks.get(message.name):
+            check(message.payload)
         with contextlib.suppress(OSError):  # Its end of file is read in its turn.
             self._sockets[message.name].sendall(message.payload)
 

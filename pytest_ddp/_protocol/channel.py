@@ -9,10 +9,13 @@ from collections.abc import Sequence
 from pytest_ddp._common.unpatched import os, socket
 from pytest_ddp._protocol.encoding import Message, decode, encode
 
-_SIZES = struct.Struct("!QQ")
+#: A frame begins with the sizes of its two parts: the JSON, and the payload.
+FRAME_SIZES = struct.Struct("!QQ")
 _CHUNK = 1 << 16
 _MAX_FDS = 16
 SEND_TIMEOUT = 60.0
+#: The largest frame between machines lists an agent's tests, and this holds a million of them.
+NETWORK_FRAME_LIMIT = 1 << 28
 
 
 class Channel:
@@ -24,6 +27,8 @@ class Channel:
         self.inbox: deque[Message] = deque()
         self.fds: deque[int] = deque()
         self.at_eof = False
+        #: What was wrong with the frame at which a `NetworkChannel` has stopped reading.
+        self.fault = ""
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
         connection.set_inheritable(False)
@@ -43,7 +48,7 @@ class Channel:
     def send(self, message: Message, fds: Sequence[int] = ()) -> bool:
         """Send a message. Return False if the other end is gone, or has long stopped reading."""
         header, payload = encode(message)
-        frame = _SIZES.pack(len(header), len(payload)) + header
+        frame = FRAME_SIZES.pack(len(header), len(payload)) + header
         try:
             sent = socket.send_fds(self._socket, [frame[:1]], fds) if fds else 0
             self._socket.sendall(frame[sent:])
@@ -90,14 +95,44 @@ class Channel:
 
     def _take(self) -> Message | None:
         """Remove the first message from the buffer, if all of it has arrived."""
-        if len(self._buffer) < _SIZES.size:
+        if len(self._buffer) < FRAME_SIZES.size:
             return None
-        header_size, payload_size = _SIZES.unpack_from(self._buffer)
-        middle = _SIZES.size + header_size
+        header_size, payload_size = FRAME_SIZES.unpack_from(self._buffer)
+        self._check_size(header_size + payload_size)
+        middle = FRAME_SIZES.size + header_size
         end = middle + payload_size
         if len(self._buffer) < end:
             return None
         with memoryview(self._buffer) as view:
-            header, payload = bytes(view[_SIZES.size : middle]), bytes(view[middle:end])
+            header, payload = bytes(view[FRAME_SIZES.size : middle]), bytes(view[middle:end])
         self._buffer = self._buffer[end:]
+        return self._decode(header, payload)
+
+    def _check_size(self, size: int) -> None:
+        """Raise if a frame of this size must not be read. On one machine there is no limit."""
+
+    def _decode(self, header: bytes, payload: bytes) -> Message:
         return decode(header, payload)
+
+
+class NetworkChannel(Channel):
+    """A channel to another process of a launch. It ends at a frame that is too large or unsound."""
+
+    def pump(self) -> None:
+        if self.at_eof:
+            return
+        try:
+            super().pump()
+        except Exception as error:  # The decoder can raise nearly anything, given the wrong bytes.
+            self.at_eof, self.fault = True, repr(error)
+            self._buffer = bytearray()
+
+    def _check_size(self, size: int) -> None:
+        if size > NETWORK_FRAME_LIMIT:
+            raise ValueError(f"a frame has {size} bytes, and the limit is {NETWORK_FRAME_LIMIT}")
+
+    def _decode(self, header: bytes, payload: bytes) -> Message:
+        message: object = decode(header, payload)
+        if not isinstance(message, Message):
+            raise ValueError(f"a frame holds a {type(message).__name__}, which is no message")
+        return message

@@ -10,10 +10,8 @@ from pytest_ddp._protocol.encoding import Message
 
 @dataclass(frozen=True)
 class Hello(Message):
-    """An agent introduces itself, once it has collected its tests."""
+    """An agent introduces itself, once both sides have proved that they know the secret."""
 
-    #: Shows that it belongs to this launch.
-    token: str
     rank: int
     node: str
     #: A digest of each test file, and the tests in it.
@@ -36,6 +34,13 @@ class Welcome(Message):
 
     #: A file that the agent sees only if the file system is shared.
     probe: str
+
+
+@dataclass(frozen=True)
+class JoinRefused(Message):
+    """Process 0 turns an agent away for good."""
+
+    reason: str
 
 
 @dataclass(frozen=True)

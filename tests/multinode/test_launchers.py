@@ -1,6 +1,8 @@
 """pytest under real launchers: two torchrun agents, Open MPI, and two hosts in namespaces."""
 
+import ctypes.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -62,7 +64,7 @@ def by_hand(start, port, project):
 
     def process(rank, *args, **options):
         env = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-        env = {name: str(value) for name, value in env.items()}
+        env = {name: str(value) for name, value in env.items()} | {"PYTEST_DDP_SECRET": "ours"}
         return start(*PYTEST, "--ddp-launcher=env", *args, env=env, **options)
 
     return process
@@ -111,7 +113,52 @@ def mpirun():
     if not found:
         pytest.skip("needs Open MPI")
     anywhere = "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"
-    return [found, *anywhere, "--mca", "oob_tcp_if_include", "lo", "-n", "2"]
+    version = subprocess.run([found, "--version"], capture_output=True, text=True, timeout=60)
+    return [found, *anywhere, *loopback_flags(version.stdout), "-n", "2"]
+
+
+def loopback_flags(version):
+    """Keep Open MPI on loopback up to release 4. Release 5 aborts when it is given these flags."""
+    is_old = re.search(r"\((Open MPI|OpenRTE)\) [1-4]\.", version)
+    return ["--mca", "oob_tcp_if_include", "lo"] if is_old else []
+
+
+def test_only_open_mpi_4_is_told_to_stay_on_loopback():
+    assert "lo" in loopback_flags("mpirun.openmpi (OpenRTE) 4.1.4")
+    assert loopback_flags("mpirun (Open MPI) 5.0.8") == []
+    assert loopback_flags("prterun (PRRTE) 3.0.11") == []
+
+
+#: Like mpi4py, it initializes MPI on import and finalizes it at exit.
+MPI_MODULE = """
+    import atexit, ctypes
+
+    library = ctypes.CDLL({library!r}, ctypes.RTLD_GLOBAL)
+    library.MPI_Init(None, None)
+    Finalize = library.MPI_Finalize
+    atexit.register(Finalize)
+
+    def Is_initialized():
+        return True
+
+    def Is_finalized():
+        library.MPI_Finalized(ctypes.byref(flag := ctypes.c_int()))
+        return bool(flag.value)
+"""
+
+
+@pytest.mark.thorough
+def test_a_green_suite_that_has_initialized_mpi_exits_with_0(project, mpirun):
+    if not (library := ctypes.util.find_library("mpi")):
+        pytest.skip("needs Open MPI's library")
+    project.write("mpi4py/__init__.py", "")
+    project.write("mpi4py/MPI.py", MPI_MODULE.format(library=library))
+    project.write(
+        "conftest.py", "import os\nif 'OMPI_COMM_WORLD_RANK' in os.environ:\n import mpi4py.MPI"
+    )
+    project.write("test_it.py", SUM.format(size=2))
+    run = project.command(*mpirun, *PYTEST, env={"OMPI_MCA_btl": "^tcp"})
+    assert (run.returncode, run.stdout.count("1 passed")) == (0, 1), run.stdout
 
 
 def test_open_mpi_with_spawned_ranks(project, mpirun):
