@@ -46,19 +46,27 @@ class WandbServer:
 
     @property
     def lost_requests(self) -> list[str]:
-        """The data that faults turned away and that the client has not sent again."""
+        """The data that a client sent and the server does not have.
+
+        Either a fault turned it away and the client has not sent it again, or another writer of
+        the same run overwrote it outside shared mode.
+        """
         return list(self._send("GET", "problems")["lost"])
 
     @property
     def unanswered(self) -> list[str]:
-        """The requests that the server refused, or does not implement."""
+        """The requests, fields and arguments that the server refused, or does not honour."""
         return list(self._send("GET", "problems")["unanswered"])
 
     def assert_single_run(self) -> WandbRun:
-        """Return the only run, or fail with a table of which rank made which run."""
+        """Return the only run, or fail with a table of which rank made which run.
+
+        It also fails if several writers of that run have overwritten each other's rows.
+        """
         __tracebackhide__ = True
         runs = self.runs
         if len(runs) == 1:
+            self._assert_nothing_overwritten(runs)
             return runs[0]
         remedy = "call wandb.init on global rank 0 only, or give the ranks' runs one group"
         details = f"\n{runs_table(runs)}\nRemedy: {remedy}." if runs else ""
@@ -140,6 +148,16 @@ class WandbServer:
     def reset(self) -> None:
         """Forget all runs and faults."""
         self._send("POST", "reset")
+
+    def _assert_nothing_overwritten(self, runs: list[WandbRun]) -> None:
+        __tracebackhide__ = True
+        if losses := self._send("GET", "problems")["overwritten"]:
+            problem = "found one W&B run, but its writers overwrote each other's rows"
+            remedy = (
+                "Remedy: call wandb.init on global rank 0 only, or have every writer use shared "
+                'mode, with settings=wandb.Settings(mode="shared", x_primary=rank == 0).'
+            )
+            raise AssertionError("\n".join([problem, *losses, runs_table(runs), remedy]))
 
     def _add_fault(
         self, route: str, times: int | None, rank: int | None, operation: str | None, **effect: Any

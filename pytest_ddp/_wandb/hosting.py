@@ -47,7 +47,6 @@ class _ReportPlugin:
         lines = [runs_table(WandbServer(url).runs)] if report.failed else []
         lines += [f"lost: {entry}" for entry in problems["lost"]]
         lines += [f"unanswered: {entry}" for entry in problems["unanswered"]]
-        lines += [f"unanswered: {entry}" for entry in problems["null_fields"]]
         if lines:
             report.sections.append(("wandb_server", "\n".join(lines)))
         if problems["unanswered"] and report.passed:

@@ -52,15 +52,36 @@ def test_ranks_write_to_one_run_in_shared_mode(ddp, wandb_server):
             dist.barrier()
         for step in range(3):
             run.log({f"from_{ddp.rank}": step})
+        dist.barrier()  # An init after the primary has finished would reopen the run.
     dist.barrier()
     seen = wandb_server.assert_single_run()
     assert (seen.rank, seen.ranks, len(seen.history)) == (0, [0, 1], 6)
     assert (seen.summary["from_0"], seen.summary["from_1"]) == (2, 2)
+    assert (seen.exit_code, wandb_server.lost_requests, wandb_server.unanswered) == (0, [], [])
 
 
-def test_two_writers_of_one_run_both_count_outside_shared_mode(ddp_group, wandb_server):
-    ddp_group.run(log_own_rank, id="same")
-    assert sorted(row["rank"] for row in wandb_server.assert_single_run().history) == [0, 1]
+def test_two_writers_of_one_run_lose_rows_outside_shared_mode(ddp, wandb_server):
+    with wandb.init(id="same") as run:
+        dist.barrier()
+        for _ in range(2):
+            run.log({f"from_{ddp.rank}": 1})
+    dist.barrier()
+    (seen,) = wandb_server.runs
+    assert len(seen.history) == 2
+    assert len({"from_0", "from_1"} & seen.summary.keys()) == 1
+    assert "of same, overwritten by rank" in wandb_server.lost_requests[0]
+    assert "shared mode" in wandb_server.lost_requests[0]
+    with pytest.raises(AssertionError, match=r'(?s)overwrote each other.*mode="shared"'):
+        wandb_server.assert_single_run()
+
+
+def test_ranks_that_resume_a_run_in_turn_lose_nothing(ddp, wandb_server):
+    for turn in range(2):
+        if ddp.rank == turn:
+            log_own_rank(id="same", resume="allow")
+        dist.barrier()
+    seen = wandb_server.assert_single_run()
+    assert (seen.ranks, [row["rank"] for row in seen.history]) == ([0, 1], [0, 1])
 
 
 @pytest.mark.parametrize("repeat", range(2))

@@ -42,6 +42,37 @@ def test_graphql_is_resolved_by_field(wandb_server):
         200,
         {"data": {"me": {"team": "test-entity", "newField": None, "id": "test-entity"}}},
     )
+    assert wandb_server.unanswered == ["Mine: the field viewer.newField was answered with null"]
+    wandb_server.reset()
+
+
+def test_whatever_is_not_honoured_is_named(wandb_server):
+    upsert = """mutation Put {
+        upsertBucket(input: {name: "r", modelName: "p", novel: 0, unset: null}) { inserted } }"""
+    query = r"""query Get { project(name: "p") { run(name: "r") @cached {
+        state(asOf: 1)  files(order: "name") { totalCount }
+        sampledHistory(specs: ["{\"keys\": [\"x\"], \"smooth\": true}"]) } } }"""
+    for text in (upsert, query):
+        assert "data" in send(wandb_server, "POST", "/graphql", {"query": text})[1]
+    body = {"files": {"new.jsonl": {"offset": 0, "content": ["x"]}}, "dropped": 3}
+    assert send(wandb_server, "POST", STREAM, body)[0] == 200
+    assert wandb_server.unanswered == [
+        "Put: the argument upsertBucket(input.novel) was ignored",
+        "Get: the argument project.run.files(order) was ignored",
+        "Get: the argument project.run.sampledHistory(specs.smooth) was ignored",
+        "Get: the argument project.run.state(asOf) was ignored",
+        "Get: the directive @cached was ignored",
+        "file_stream: the entry dropped was ignored",
+        "file_stream: the file new.jsonl was ignored",
+    ]
+    wandb_server.reset()
+
+
+def test_a_row_that_is_sent_again_is_not_lost(wandb_server):
+    send(wandb_server, "POST", "/graphql", {"query": UPSERT})
+    for line in ('{"x": NaN, "y": 1}', '{"y": 1, "x": NaN}'):
+        send(wandb_server, "POST", STREAM, rows(line))
+    assert (len(wandb_server.assert_single_run().history), wandb_server.lost_requests) == (1, [])
 
 
 def test_bad_requests_are_refused_and_the_server_goes_on(wandb_server):

@@ -24,6 +24,8 @@ from pytest_ddp._wandb.server.caller import Caller
 from pytest_ddp._wandb.server.errors import RequestRefused, UnsupportedQuery, checked_name
 from pytest_ddp._wandb.server.executor import Operation
 from pytest_ddp._wandb.server.faults import Fault
+from pytest_ddp._wandb.server.file_fields import MISSING
+from pytest_ddp._wandb.server.lines import Writer
 from pytest_ddp._wandb.server.runs import HISTORY, Run
 from pytest_ddp._wandb.server.store import Store
 
@@ -107,9 +109,8 @@ class App:
     def _reset(self) -> None:
         self._store = Store()
         self._faults: list[Fault] = []
-        # These two serve as sets that keep their order.
+        # This serves as a set that keeps its order.
         self._unanswered: dict[str, None] = {}
-        self._null_fields: dict[str, None] = {}
         #: A description of each request that a fault turned away, by the request's digest.
         self._lost: dict[bytes, str] = {}
         #: The reply to each request that took effect and then met a fault, by the same digest.
@@ -125,10 +126,17 @@ class App:
             command = path.removeprefix(_CONTROL_PREFIX)
             answer = self._run_control_command(request.method, command, request.body)
             return Reply(200, _to_json(answer))
-        digest = path[len(_BLOBS_PREFIX) :]
-        if request.method == "GET" and digest in self._store.blobs:
-            return Reply(200, self._store.blobs[digest])
+        if request.method == "GET" and path.startswith(_BLOBS_PREFIX):
+            return self._download(path.removeprefix(_BLOBS_PREFIX))
         return self._carry_out(self._parse_action(caller, request, path), request, rank)
+
+    def _download(self, digest: str) -> Reply:
+        """Return a file. For one that a run does not have, 404 is the answer and no refusal."""
+        if digest == MISSING:
+            return Reply(404, _to_json({"error": "the run has no such file"}))
+        if digest not in self._store.blobs:
+            raise RequestRefused(404, "there is no file with this digest")
+        return Reply(200, self._store.blobs[digest])
 
     def _parse_action(self, caller: Caller, request: Request, path: str) -> _Action:
         """Work out what a request asks for, without changing the store."""
@@ -139,7 +147,7 @@ class App:
         if request.method == "POST" and (match := _STREAM.fullmatch(path)):
             run = caller.store.get_run(*map(unquote, match.groups()))
             body = json.loads(request.body)
-            apply = partial(run.apply_file_stream, (caller.rank, request.client_id), body)
+            apply = partial(self._stream, run, Writer(caller.rank, request.client_id), body)
             return _Action("file_stream", _describe_file_stream(run, body), apply)
         if request.method == "PUT" and (match := _UPLOAD.fullmatch(path)):
             owner, name = match[1], checked_name(unquote(match[2]))
@@ -170,16 +178,21 @@ class App:
             undelivered[digest] = body
         return Reply(200, body, fault, lambda: undelivered.pop(digest, None))
 
+    def _stream(self, run: Run, writer: Writer, body: dict[str, Any]) -> None:
+        """Apply a file_stream request, and record the parts that the server does not honour."""
+        for part in run.apply_file_stream(writer, body):
+            self._unanswered[f"file_stream: {part:.200} was ignored"] = None
+
     def _execute_graphql(self, caller: Caller, operation: Operation) -> dict[str, Any]:
-        """Run a GraphQL operation, and record the fields that the server does not implement."""
+        """Run a GraphQL operation, and record the parts that the server does not honour."""
         root = root_fields.mutations if operation.is_mutation else root_fields.queries
         try:
             data = operation.execute(root(caller))
         except UnsupportedQuery as error:
             self._unanswered[f"{operation.name}: {error}"] = None
             return {"errors": [{"message": f"pytest-ddp's mock W&B server: {error}"}]}
-        for path in sorted(operation.unknown_fields):
-            self._null_fields[f"{operation.name}: {path} was answered with null"] = None
+        for omission in operation.omissions():
+            self._unanswered[f"{operation.name}: {omission}"] = None
         return {"data": data}
 
     def _run_control_command(self, method: str, command: str, body: bytes) -> object:
@@ -188,10 +201,11 @@ class App:
             case "GET", "runs":
                 return snapshot.describe_runs(self._store)
             case "GET", "problems":
+                overwritten = snapshot.describe_overwritten(self._store)
                 return {
-                    "lost": list(self._lost.values()),
+                    "lost": [*self._lost.values(), *overwritten],
+                    "overwritten": overwritten,
                     "unanswered": list(self._unanswered),
-                    "null_fields": list(self._null_fields),
                 }
             case "POST", "faults":
                 self._faults.append(Fault(**json.loads(body)))

@@ -1,116 +1,75 @@
-"""These resolvers answer the GraphQL fields that write and read artifacts.
+"""These resolvers answer the GraphQL fields that read artifacts, their collections and types."""
 
-To log an artifact, the client creates it, asks for upload URLs for its files and its manifest,
-uploads them, and then commits it. Each mutation here is given its `input` argument as `inputs`.
-"""
+import json
+from functools import partial
 
-from pytest_ddp._wandb.server.caller import Caller, file_name_fields, project_info
-from pytest_ddp._wandb.server.errors import checked_name
-from pytest_ddp._wandb.server.executor import Arguments, Object, paginate
-from pytest_ddp._wandb.server.store import (
-    DEFAULT_PROJECT,
-    ENTITY,
-    MANIFEST,
-    MANIFEST_SUFFIX,
-    Artifact,
-)
+from pytest_ddp._wandb.server.arguments import Arguments
+from pytest_ddp._wandb.server.artifacts import MANIFEST, Artifact
+from pytest_ddp._wandb.server.caller import Caller, project_info, run_info
+from pytest_ddp._wandb.server.errors import UnsupportedQuery
+from pytest_ddp._wandb.server.executor import Object, connection, paginate
+from pytest_ddp._wandb.server.file_fields import file_object
 
-
-def create(caller: Caller, inputs: Arguments) -> Object:
-    """Add an artifact, or reuse an equal version, and list it among the run's outputs."""
-    store = caller.store
-    entity, project = (
-        inputs.get("entityName") or ENTITY,
-        inputs.get("projectName") or DEFAULT_PROJECT,
-    )
-    name = inputs.get("artifactCollectionName") or inputs["artifactCollectionNames"][0]
-    artifact = store.add_artifact(entity, project, name, inputs)
-    run = store.find_run(entity, project, inputs.get("runName") or "")
-    if run is not None and artifact.key not in run.logged_artifacts:
-        run.logged_artifacts.append(artifact.key)
-    return {"artifact": artifact_object(caller, artifact)}
-
-
-def create_manifest(caller: Caller, inputs: Arguments) -> Object:
-    """Give the client the URL to which it uploads an artifact's manifest."""
-    key = caller.store.get_artifact(inputs.get("artifactID") or inputs["artifactManifestID"]).key
-    url = caller.upload_url(key + MANIFEST_SUFFIX, MANIFEST)
-    file = {
-        "id": key,
-        "name": MANIFEST,
-        "displayName": MANIFEST,
-        "uploadUrl": url,
-        "uploadHeaders": [],
-    }
-    return {"artifactManifest": {"id": key, "file": file}}
-
-
-def create_files(caller: Caller, inputs: Arguments) -> Object:
-    """Note the files that an artifact will have, and give the client a URL to upload each to."""
-    nodes: list[Object] = []
-    for spec in inputs["artifactFiles"]:
-        artifact, name = caller.store.get_artifact(spec["artifactID"]), checked_name(spec["name"])
-        artifact.files.setdefault(name, None)
-        nodes.append(
-            {
-                **file_name_fields(name),
-                "uploadUrl": caller.upload_url(artifact.key, name),
-                "uploadHeaders": [],
-                "uploadMultipartUrls": None,
-                "artifact": {"id": artifact.key},
-            }
-        )
-    return {"files": paginate(nodes, {})}
-
-
-def commit(caller: Caller, inputs: Arguments) -> Object:
-    """Make an artifact the next version of its collection."""
-    artifact = caller.store.get_artifact(inputs["artifactID"])
-    caller.store.commit(artifact)
-    return {"artifact": artifact_object(caller, artifact)}
-
-
-def update(caller: Caller, inputs: Arguments) -> Object:
-    """Change an artifact's metadata or description, or give it more aliases."""
-    artifact = caller.store.get_artifact(inputs["artifactID"])
-    artifact.fields.update({k: inputs[k] for k in ("metadata", "description") if inputs.get(k)})
-    if inputs.get("aliases"):
-        caller.store.give_aliases(artifact, [entry["alias"] for entry in inputs["aliases"]])
-    return {"artifact": artifact_object(caller, artifact)}
-
-
-def use(caller: Caller, inputs: Arguments) -> Object:
-    """List an artifact among a run's inputs."""
-    artifact = caller.store.get_artifact(inputs["artifactID"])
-    run = caller.named_run(inputs)
-    if artifact.key not in run.used_artifacts:
-        run.used_artifacts.append(artifact.key)
-    return {"artifact": artifact_object(caller, artifact)}
+DIGEST_ALGORITHM = "MANIFEST_MD5"
+#: As a time to live, this means that the artifact has its team's default.
+_INHERITED_TTL = -1
+#: The keys that versions can be ordered by, in lower case and without underscores.
+_VERSION_ORDERS = ("versionindex", "createdat")
 
 
 def client_id_mapping(caller: Caller, client_id: str) -> Object | None:
     """Find the newest artifact with an id that the client made up, and return the server's id."""
     for artifact in reversed(caller.store.artifacts.values()):
-        if client_id in (artifact.fields.get("clientID"), artifact.fields.get("sequenceClientID")):
+        if client_id in artifact.client_ids:
             return {"serverID": artifact.key}
     return None
 
 
 def project_fields(caller: Caller, entity: str, project: str) -> Object:
-    """Return the fields of a GraphQL `Project` that look up artifacts and their collections."""
+    """Return the fields of a GraphQL `Project` that look up artifacts, collections and types."""
+    members = caller.store.committed(entity, project)
+    types = {
+        name: [member for member in members if member.type == name]
+        for name in dict.fromkeys(member.type for member in members)
+    }
+    return {
+        **_lookup_fields(caller, members),
+        "artifactType": lambda args: _type(caller, types.get(args["name"], [])),
+        "artifactTypes": lambda args: paginate([_type(caller, m) for m in types.values()], args),
+    }
+
+
+def _lookup_fields(caller: Caller, members: list[Artifact]) -> Object:
+    """Return the fields that look among `members`, the artifacts of one project or one type."""
+    firsts = {member.name: member for member in members if member.version == 0}
 
     def find(label: str) -> Artifact | None:
-        return caller.store.find_artifact(entity, project, label)
+        first = firsts.get(label.partition(":")[0])
+        return first and caller.store.find_artifact(first.entity, first.project, label)
 
     def collection(arguments: Arguments) -> Object | None:
-        versions = caller.store.versions(entity, project, arguments["name"])
-        return _collection(caller, versions[0]) if versions else None
+        first = firsts.get(arguments["name"])
+        return None if first is None else _collection(caller, first)
 
     return {
         "artifact": lambda args: optional_artifact_object(caller, find(args["name"])),
         "artifactCollectionMembership": lambda args: _membership(caller, find(args["name"])),
         "artifactCollection": collection,
-        "artifactType": lambda args: {"name": args["name"], "artifactCollection": collection},
+        "artifactCollections": lambda args: paginate(
+            [_collection(caller, first) for first in firsts.values()], args
+        ),
+    }
+
+
+def _type(caller: Caller, members: list[Artifact]) -> Object | None:
+    """Return the type that `members` share as a GraphQL `ArtifactType`; None if there are none."""
+    if not members:
+        return None
+    return {
+        **_named_object("ArtifactType", "name", members[0].type),
+        "description": None,
+        "createdAt": members[0].created_at,
+        **_lookup_fields(caller, members),
     }
 
 
@@ -120,37 +79,71 @@ def optional_artifact_object(caller: Caller, artifact: Artifact | None) -> Objec
 
 def artifact_object(caller: Caller, artifact: Artifact) -> Object:
     """Return an artifact as a GraphQL `Artifact`."""
-    fields, blobs = artifact.fields, caller.store.blobs
-    manifests = caller.file_objects(artifact.manifest, None)
+    fields = artifact.fields
+    ttl = fields.get("ttlDurationSeconds") or _INHERITED_TTL
     return {
         "__typename": "Artifact",
         "id": artifact.key,
         "state": "PENDING" if artifact.version is None else "COMMITTED",
         "versionIndex": artifact.version,
         **{name: fields.get(name) for name in ("description", "metadata", "historyStep")},
-        "digest": fields["digest"],
-        "commitHash": fields["digest"],
         "createdAt": artifact.created_at,
         "updatedAt": artifact.created_at,
-        "digestAlgorithm": fields.get("digestAlgorithm") or "MANIFEST_MD5",
-        "ttlDurationSeconds": fields.get("ttlDurationSeconds") or -1,
-        "ttlIsInherited": False,
-        "tags": [_named_object("Tag", "name", tag["tagName"]) for tag in fields.get("tags") or []],
-        "size": sum(len(blobs[digest]) for digest in artifact.files.values() if digest),
-        "fileCount": len(artifact.files),
-        "artifactType": {"name": fields["artifactTypeName"]},
+        "ttlDurationSeconds": ttl,
+        "ttlIsInherited": ttl == _INHERITED_TTL,
+        "tags": [_named_object("Tag", "name", tag) for tag in artifact.tags],
+        "artifactType": {"name": artifact.type},
         "artifactSequence": lambda _: _collection(caller, artifact),
+        "artifactMemberships": lambda args: paginate([_membership(caller, artifact)], args),
         "aliases": lambda _: _aliases(caller, artifact),
-        "currentManifest": {"id": artifact.key, "file": manifests[0]} if manifests else None,
-        "files": lambda args: _files(caller, artifact, args),
-        "filesByManifestEntries": lambda args: _files(
-            caller, artifact, {"names": [entry["name"] for entry in args["entries"]]}
+        **_content_fields(caller, artifact),
+        **_lineage_fields(caller, artifact),
+    }
+
+
+def _content_fields(caller: Caller, artifact: Artifact) -> Object:
+    """Return the fields of an `Artifact` that describe its files."""
+    digest = artifact.manifest_digest
+    manifest = digest and file_object(caller, artifact.key, MANIFEST, digest)
+    return {
+        "digest": artifact.digest,
+        "commitHash": artifact.digest,
+        "digestAlgorithm": DIGEST_ALGORITHM,
+        "size": sum(entry.get("size") or 0 for entry in artifact.entries.values()),
+        "fileCount": len(artifact.entries),
+        "currentManifest": manifest and {"id": artifact.key, "file": manifest},
+        "files": lambda args: paginate(_files(caller, artifact, args.get("names")), args),
+        "filesByManifestEntries": partial(_files_by_entries, caller, artifact),
+    }
+
+
+def _lineage_fields(caller: Caller, artifact: Artifact) -> Object:
+    """Return the fields of an `Artifact` that name the run that made it and those that used it."""
+    runs, key = caller.store.runs.values(), artifact.key
+    return {
+        "createdBy": lambda _: next((run_info(r) for r in runs if key in r.logged_artifacts), None),
+        "usedBy": lambda args: paginate(
+            [run_info(run) for run in runs if key in run.used_artifacts], args
         ),
     }
 
 
-def _files(caller: Caller, artifact: Artifact, arguments: Arguments) -> Object:
-    return paginate(caller.file_objects(artifact.files, arguments.get("names")), arguments)
+def _files(caller: Caller, artifact: Artifact, names: list[str] | None) -> list[Object]:
+    """Return an artifact's stored files as GraphQL `File`s; given `names`, only those."""
+    return [
+        file_object(caller, artifact.key, name, digest)
+        for name, digest in artifact.files.items()
+        if not names or name in names
+    ]
+
+
+def _files_by_entries(caller: Caller, artifact: Artifact, arguments: Arguments) -> Object:
+    """Return the files for entries of a manifest. Their names are enough to find them here."""
+    arguments.accept("storageLayout", "manifestVersion")
+    entries = arguments["entries"]
+    for entry in entries:
+        entry.accept("digest", "birthArtifactID", "size", "storageRegion")
+    return connection(_files(caller, artifact, [entry["name"] for entry in entries]))
 
 
 def _collection(caller: Caller, member: Artifact) -> Object:
@@ -162,10 +155,34 @@ def _collection(caller: Caller, member: Artifact) -> Object:
     return {
         **_named_object("ArtifactSequence", "name", member.name),
         "project": project_info(member.entity, member.project),
-        "digestAlgorithm": member.fields.get("digestAlgorithm") or "MANIFEST_MD5",
+        "description": None,
+        "createdAt": member.created_at,
+        "updatedAt": member.created_at,
+        "defaultArtifactType": {"name": member.type},
+        "tags": connection([]),
+        "digestAlgorithm": DIGEST_ALGORITHM,
         "latestArtifact": lambda _: optional_artifact_object(caller, find("latest")),
         "artifactMembership": lambda args: _membership(caller, find(args["aliasName"])),
+        "artifacts": partial(_versions, caller, member),
     }
+
+
+def _versions(caller: Caller, member: Artifact, arguments: Arguments) -> Object:
+    """Return a page of a collection's committed versions, by default with the newest first."""
+    filters = arguments.get("filters") or "{}"
+    if json.loads(filters) not in ({}, {"state": "COMMITTED"}):
+        raise UnsupportedQuery(f"artifacts cannot be filtered with {filters}")
+    order = arguments.get("order") or "-versionIndex"
+    if order.lstrip("+-").replace("_", "").lower() not in _VERSION_ORDERS:
+        raise UnsupportedQuery(
+            f"artifacts cannot be ordered by {order}; use versionIndex or createdAt"
+        )
+    versions = caller.store.versions(member.entity, member.project, member.name)
+    nodes = [artifact_object(caller, version) for version in versions]
+    page = paginate(nodes[::-1] if order.startswith("-") else nodes, arguments)
+    for edge in page["edges"]:
+        edge["version"] = f"v{edge['node']['versionIndex']}"
+    return page
 
 
 def _membership(caller: Caller, artifact: Artifact | None) -> Object | None:
@@ -183,12 +200,13 @@ def _membership(caller: Caller, artifact: Artifact | None) -> Object | None:
 
 
 def _aliases(caller: Caller, artifact: Artifact) -> list[Object]:
-    """Return an artifact's aliases. Once it is committed, its version, such as "v0", is one."""
-    version = [] if artifact.version is None else [f"v{artifact.version}"]
+    """Return a committed artifact's aliases. Its version, such as "v0", is one of them."""
+    if artifact.version is None:
+        return []
     collection = _collection(caller, artifact)
     return [
         {**_named_object("ArtifactAlias", "alias", alias), "artifactCollection": collection}
-        for alias in [*artifact.aliases, *version]
+        for alias in [*artifact.aliases, f"v{artifact.version}"]
     ]
 
 

@@ -1,11 +1,11 @@
 """Every resolver is given a `Caller`. This module also builds the objects that they share."""
 
-from base64 import b64encode
 from dataclasses import dataclass
 from urllib.parse import quote
 
+from pytest_ddp._wandb.server.arguments import Arguments
 from pytest_ddp._wandb.server.errors import checked_name
-from pytest_ddp._wandb.server.executor import Arguments, Object
+from pytest_ddp._wandb.server.executor import Object
 from pytest_ddp._wandb.server.runs import Run
 from pytest_ddp._wandb.server.store import Store
 
@@ -29,38 +29,17 @@ class Caller:
         """Return the URL to which this client uploads a file. `owner` is as in `Store.upload`."""
         return f"{self.url}/upload/{owner}/{quote(checked_name(name))}"
 
-    def _file_object(self, name: str, digest: str) -> Object:
-        url = f"{self.url}/blobs/{digest}"
-        md5 = b64encode(bytes.fromhex(digest)).decode()
-        return {
-            "__typename": "File",
-            **file_name_fields(name),
-            "url": url,
-            "directUrl": url,
-            "md5": md5,
-            "digest": md5,
-            "mimetype": None,
-            "updatedAt": None,
-            "sizeBytes": len(self.store.blobs[digest]),
-        }
 
-    def file_objects(self, digests: dict[str, str | None], names: list[str] | None) -> list[Object]:
-        """Return the files that have arrived as GraphQL `File`s; given `names`, only those."""
-        return [
-            self._file_object(name, digest)
-            for name, digest in digests.items()
-            if digest is not None and (not names or name in names)
-        ]
-
-
-def file_name_fields(name: str) -> Object:
-    """Return the fields that identify a GraphQL `File`. Its name serves for all of them."""
-    return {"id": name, "name": name, "displayName": name, "storagePath": name}
+def run_info(run: Run) -> Object:
+    """Return the fields that identify a GraphQL `Run`."""
+    project = project_info(run.entity, run.project)
+    return {"__typename": "Run", "id": run.key, "name": run.id, "project": project}
 
 
 def project_info(entity: str, project: str) -> Object:
     """Return the fields that identify a GraphQL `Project`."""
     return {
+        "__typename": "Project",
         "id": f"{entity}/{project}",
         "internalId": f"{entity}/{project}",
         "name": project,

@@ -1,10 +1,11 @@
 """This module executes GraphQL without a schema.
 
 A schema would reject every field that a newer client adds. Instead, an object is a dict, and a
-field's value is either data or a function of the field's arguments.
+field's value is either data or a function of the field's arguments. A field that an object lacks,
+and an argument that no function reads, are noted for the list of unanswered requests.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -12,10 +13,10 @@ import graphql
 from graphql import FieldNode, FragmentDefinitionNode, FragmentSpreadNode, SelectionSetNode
 from graphql.utilities import get_operation_ast, value_from_ast_untyped
 
+from pytest_ddp._wandb.server.arguments import Arguments
 from pytest_ddp._wandb.server.errors import RequestRefused, UnsupportedQuery
 
 Object = dict[str, Any]
-Arguments = dict[str, Any]
 
 #: Maps a type to the interface that it implements, where the client's fragments name that.
 _INTERFACES = {"ArtifactSequence": "ArtifactCollection"}
@@ -54,7 +55,10 @@ class Operation:
         self.name = node.name.value if node.name else "an anonymous operation"
         self.is_mutation = node.operation is graphql.OperationType.MUTATION
         #: The paths of the nested fields that the server lacks, and so answered with null.
-        self.unknown_fields: set[str] = set()
+        self._unknown_fields: set[str] = set()
+        self._unknown_directives: set[str] = set()
+        #: The path and the arguments of each field that was resolved and that had arguments.
+        self._calls: list[tuple[str, Arguments]] = []
 
     def execute(self, root: Object) -> Object:
         """Return the operation's data, starting from the fields of `root`.
@@ -69,6 +73,15 @@ class Operation:
                 )
         result: Object = self._complete(root, [self._node.selection_set], "")
         return result
+
+    def omissions(self) -> list[str]:
+        """Describe each part of the operation that `execute` did not honour."""
+        ignored = {f"{path}({name})" for path, call in self._calls for name in call.ignored()}
+        return [
+            *(f"the field {path} was answered with null" for path in sorted(self._unknown_fields)),
+            *(f"the argument {path} was ignored" for path in sorted(ignored)),
+            *(f"the directive @{name} was ignored" for name in sorted(self._unknown_directives)),
+        ]
 
     def _complete(self, value: Any, selections: list[SelectionSetNode], path: str) -> Any:
         """Reduce a value to the selected fields, recursively. A scalar is returned as it is."""
@@ -86,10 +99,13 @@ class Operation:
         """Return the value of one field, which `fields` may select several times."""
         name = fields[0].name.value
         if name not in parent:
-            self.unknown_fields.add(path + name)
-        value = parent.get(name)
+            self._unknown_fields.add(path + name)
+            return None
+        value, arguments = parent[name], Arguments(self._arguments(fields[0]))
+        if fields[0].arguments:
+            self._calls.append((path + name, arguments))
         if callable(value):
-            value = value(self._arguments(fields[0]))
+            value = value(arguments)
         selections = [field.selection_set for field in fields if field.selection_set]
         return self._complete(value, selections, f"{path}{name}.")
 
@@ -116,9 +132,10 @@ class Operation:
             directive.name.value: self._arguments(directive).get("if")
             for directive in selection.directives or ()
         }
+        self._unknown_directives |= conditions.keys() - {"include", "skip"}
         return bool(conditions.get("include", True)) and not conditions.get("skip")
 
-    def _arguments(self, node: Any) -> Arguments:
+    def _arguments(self, node: Any) -> dict[str, Any]:
         """Return the arguments of a field or a directive, with the variables filled in."""
         return {
             argument.name.value: _undefined_to_none(
@@ -128,10 +145,15 @@ class Operation:
         }
 
 
-def paginate(nodes: list[Object], arguments: Arguments) -> Object:
+def connection(nodes: Sequence[Object | None]) -> Object:
+    """Return all of `nodes` as a GraphQL connection."""
+    return paginate(nodes, Arguments({}))
+
+
+def paginate(nodes: Sequence[Object | None], arguments: Arguments) -> Object:
     """Return the page of `nodes` that `first` and `after` ask for, as a GraphQL connection."""
     start = int(arguments.get("after") or 0)
-    page = nodes[start : start + (arguments.get("first") or len(nodes))]
+    page = nodes[start:][: arguments.get("first")]
     end = start + len(page)
     return {
         "totalCount": len(nodes),

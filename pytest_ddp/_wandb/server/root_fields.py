@@ -6,9 +6,10 @@ W&B's API also calls a project a "model", and a run a "bucket".
 from collections.abc import Callable
 from functools import partial
 
-from pytest_ddp._wandb.server import artifact_fields, run_fields
+from pytest_ddp._wandb.server import artifact_fields, artifact_mutations, run_fields, run_mutations
+from pytest_ddp._wandb.server.arguments import Arguments
 from pytest_ddp._wandb.server.caller import Caller, project_info
-from pytest_ddp._wandb.server.executor import Arguments, Object, paginate
+from pytest_ddp._wandb.server.executor import Object, connection, paginate
 from pytest_ddp._wandb.server.runs import Run
 from pytest_ddp._wandb.server.search import search
 from pytest_ddp._wandb.server.store import DEFAULT_PROJECT, ENTITY
@@ -16,17 +17,20 @@ from pytest_ddp._wandb.server.store import DEFAULT_PROJECT, ENTITY
 Mutation = Callable[[Caller, Arguments], Object]
 
 _MUTATIONS: dict[str, Mutation] = {
-    "upsertBucket": run_fields.upsert_bucket,
-    "createRunFiles": run_fields.create_run_files,
-    "markRunFilesUploaded": lambda caller, inputs: {"success": True},
-    "notifyScriptableRunAlert": run_fields.alert,
-    "createArtifact": artifact_fields.create,
-    "createArtifactManifest": artifact_fields.create_manifest,
-    "updateArtifactManifest": artifact_fields.create_manifest,
-    "createArtifactFiles": artifact_fields.create_files,
-    "commitArtifact": artifact_fields.commit,
-    "updateArtifact": artifact_fields.update,
-    "useArtifact": artifact_fields.use,
+    "upsertBucket": run_mutations.upsert_bucket,
+    "rewindRun": run_mutations.rewind,
+    "createRunFiles": run_mutations.create_files,
+    "markRunFilesUploaded": run_mutations.mark_files_uploaded,
+    "notifyScriptableRunAlert": run_mutations.alert,
+    "createArtifact": artifact_mutations.create,
+    "createArtifactManifest": artifact_mutations.create_manifest,
+    "updateArtifactManifest": artifact_mutations.update_manifest,
+    "createArtifactFiles": artifact_mutations.create_files,
+    "commitArtifact": artifact_mutations.commit,
+    "updateArtifact": artifact_mutations.update,
+    "addAliases": artifact_mutations.add_aliases,
+    "deleteAliases": artifact_mutations.delete_aliases,
+    "useArtifact": artifact_mutations.use,
 }
 #: The user who is logged in, whatever the API key.
 _VIEWER = {
@@ -38,11 +42,12 @@ _VIEWER = {
     "flags": "{}",
     "admin": False,
     "deletedAt": None,
-    "teams": paginate([], {}),
-    "apiKeys": paginate([], {}),
+    "teams": connection([]),
+    "apiKeys": connection([]),
 }
 _SERVER_INFO = {
-    "features": [],
+    # Without this feature, `len(artifact.files())` raises, and so does `list(artifact.files())`.
+    "features": [{"name": "TOTAL_COUNT_IN_FILE_CONNECTION", "isEnabled": True}],
     "cliVersionInfo": {"max_cli_version": "999.0.0"},
     "latestLocalVersionInfo": {
         "outOfDate": False,
@@ -55,6 +60,12 @@ _INTROSPECTED_FIELDS = {
     "Query": ["serverInfo", "viewer"],
     "Mutation": list(_MUTATIONS),
     "ServerInfo": list(_SERVER_INFO),
+    "Artifact": ["tags", "ttlDurationSeconds", "ttlIsInherited", "historyStep"],
+}
+#: The same for input types. A client leaves out an input that is not listed, often without a word.
+_INTROSPECTED_INPUTS = {
+    "CreateArtifactInput": ["tags", "ttlDurationSeconds", "historyStep"],
+    "AddAliasesInput": ["artifactID", "aliases"],
 }
 
 
@@ -78,7 +89,7 @@ def queries(caller: Caller) -> Object:
         "viewer": _VIEWER,
         "serverInfo": _SERVER_INFO,
         # Always null, because some organizations make the client contact a cloud metadata address.
-        "organization": None,
+        "organization": lambda args: args.accept("name"),
         "entity": lambda args: {
             "name": args["name"],
             "organization": None,
@@ -88,19 +99,26 @@ def queries(caller: Caller) -> Object:
         "model": partial(_project, caller),
         "artifact": artifact,
         "clientIDMapping": lambda args: artifact_fields.client_id_mapping(caller, args["clientID"]),
-        "__type": lambda args: {
-            "name": args["name"],
-            "fields": [{"name": name} for name in _INTROSPECTED_FIELDS.get(args["name"], [])],
-            "inputFields": [],
-        },
+        "__type": lambda args: _introspect(args["name"]),
     }
 
 
-def _project(caller: Caller, arguments: Arguments) -> Object:
-    """Return a GraphQL `Project`. Every name is taken to exist, so none needs creating."""
+def _introspect(type_name: str) -> Object:
+    return {
+        "name": type_name,
+        "fields": [{"name": name, "args": []} for name in _INTROSPECTED_FIELDS.get(type_name, [])],
+        "inputFields": [{"name": name} for name in _INTROSPECTED_INPUTS.get(type_name, [])],
+    }
+
+
+def _project(caller: Caller, arguments: Arguments) -> Object | None:
+    """Return a GraphQL `Project`, or None if nothing has been logged to it."""
     entity, name = arguments.get("entityName") or ENTITY, arguments.get("name") or DEFAULT_PROJECT
+    if not caller.store.has_project(entity, name):
+        return None
 
     def run(args: Arguments) -> Object | None:
+        args.accept("missingOk")
         found = caller.store.find_run(entity, name, args["name"])
         return run_fields.run_object(caller, found) if found else None
 

@@ -1,11 +1,12 @@
 """This module holds the server's record of one run, and merges what its writers send."""
 
 import json
-from collections import defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_ddp._wandb.server.errors import RequestRefused
+from pytest_ddp._wandb.server.lines import Line, Lines, Writer
 
 # The files whose lines the client sends through file_stream.
 HISTORY = "wandb-history.jsonl"
@@ -13,8 +14,8 @@ SUMMARY = "wandb-summary.json"
 EVENTS = "wandb-events.jsonl"
 CONSOLE = "output.log"
 
-#: Identifies a client by its rank and, in shared mode, its id. Each counts its lines from 0.
-Writer = tuple[int | None, str]
+#: The entries of a file_stream request. `uploaded` only repeats what the uploads have shown.
+_STREAM_ENTRIES = ("files", "complete", "exitcode", "preempting", "uploaded")
 
 # The client sends each `define_metric` as a protobuf MetricRecord, with fields keyed by number.
 _METRIC_NAME, _METRIC_GLOB, _STEP_METRIC_NAME, _STEP_METRIC_INDEX = "1", "2", "4", "5"
@@ -38,45 +39,75 @@ class Run:
     #: Every rank that has opened the run.
     ranks: list[int | None] = field(default_factory=list)
     exit_code: int | None = None
+    #: The state of the run while it has no exit code.
+    live_state: str = "running"
     #: The digest of each file; None from when its upload is announced until it arrives.
     files: dict[str, str | None] = field(default_factory=dict)
     alerts: list[dict[str, Any]] = field(default_factory=list)
+    #: When the last alert of each title was sent, by the monotonic clock.
+    alert_times: dict[str, float] = field(default_factory=dict)
     #: The keys of the artifacts that the run has logged, and of those that it has used.
     logged_artifacts: list[str] = field(default_factory=list)
     used_artifacts: list[str] = field(default_factory=list)
-    #: The lines of the history and of the system events, by file name, as unparsed JSON.
-    rows: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    _seen_lines: set[tuple[Writer, int, str]] = field(default_factory=set)
-    _console: dict[tuple[Writer, int], str] = field(default_factory=dict)
+    #: The lines of the history, of the system events and of the console, by file name.
+    lines: dict[str, Lines] = field(
+        default_factory=lambda: {name: Lines() for name in (HISTORY, EVENTS, CONSOLE)}
+    )
+    #: The number of history rows lost, by the rank that sent them and the rank that overwrote them.
+    overwritten: Counter[tuple[int | None, int | None]] = field(default_factory=Counter)
     _configs: dict[object, dict[str, Any]] = field(default_factory=dict)
     _summaries: dict[object, dict[str, Any]] = field(default_factory=dict)
 
-    def apply_file_stream(self, writer: Writer, body: dict[str, Any]) -> None:
-        """Store the lines and the exit code of a file_stream request.
+    def open(self, rank: int | None) -> None:
+        """Make the run live, as `wandb.init` does even if it has finished."""
+        self.exit_code, self.live_state = None, "running"
+        if rank not in self.ranks:
+            self.ranks.append(rank)
 
-        All lines are checked before any is stored. A retry repeats its lines, so those that this
-        writer has already sent at the same offset are dropped.
+    def apply_file_stream(self, writer: Writer, body: dict[str, Any]) -> list[str]:
+        """Store the lines and the state of a file_stream request, and name the parts ignored.
+
+        All lines are checked before any is stored.
         """
-        chunks = {
-            name: _checked_lines(name, chunk) for name, chunk in (body.get("files") or {}).items()
-        }
+        files = body.get("files") or {}
+        chunks = {name: _checked_lines(name, chunk) for name, chunk in files.items()}
         for name, lines in chunks.items():
-            for offset, line in lines:
-                if name == SUMMARY:
-                    self.set_summary(writer, line)
-                elif name == CONSOLE:
-                    self._console[writer, offset] = line
-                elif (writer, offset, line) not in self._seen_lines:
-                    self._seen_lines.add((writer, offset, line))
-                    self.rows[name].append(line)
+            for offset, text in lines:
+                self._store_line(writer, name, offset, text)
+        if body.get("preempting"):
+            self.live_state = "preempting"
         if body.get("complete"):
             self.exit_code = int(body.get("exitcode") or 0)
+        return [
+            *(f"the entry {key}" for key in body if body[key] and key not in _STREAM_ENTRIES),
+            *(f"the file {name}" for name in files if name not in (SUMMARY, *self.lines)),
+        ]
 
-    def set_config(self, writer: object, text: str) -> None:
-        _set_latest(self._configs, writer, _json_object("config", text))
+    def _store_line(self, writer: Writer, name: str, offset: int, text: str) -> None:
+        if name == SUMMARY:
+            self.set_summary(writer, text, alone=not writer.client_id)
+        elif name in self.lines:
+            previous = self.lines[name].put(writer, offset, text)
+            if name == HISTORY and previous and not _is_same_row(previous.text, text):
+                self.overwritten[previous.rank, writer.rank] += 1
 
-    def set_summary(self, writer: object, text: str) -> None:
-        _set_latest(self._summaries, writer, _json_object(SUMMARY, text))
+    def lines_until(self, step: float) -> list[Line]:
+        """Return the lines of the history up to and including a step."""
+        pairs = zip(self.lines[HISTORY].ordered(), self.numbered_history, strict=True)
+        return [line for line, row in pairs if row["_step"] <= step]
+
+    def restart_from(self, lines: list[Line]) -> None:
+        """Make these lines the whole history, and their last values the summary."""
+        self.lines[HISTORY].replace_all(lines)
+        self._summaries = {None: {k: v for row in self.history for k, v in row.items()}}
+
+    def set_config(self, writer: object, text: str, *, alone: bool) -> None:
+        """Set a writer's part of the config. With `alone`, drop the parts of the others."""
+        _set_latest(self._configs, writer, _json_object("config", text), alone)
+
+    def set_summary(self, writer: object, text: str, *, alone: bool) -> None:
+        """Set a writer's part of the summary. With `alone`, drop the parts of the others."""
+        _set_latest(self._summaries, writer, _json_object(SUMMARY, text), alone)
 
     @property
     def raw_config(self) -> dict[str, Any]:
@@ -94,17 +125,20 @@ class Run:
 
     @property
     def history(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in self.rows[HISTORY]]
+        return [json.loads(line) for line in self.lines[HISTORY].texts()]
 
     @property
-    def console(self) -> list[str]:
-        return list(self._console.values())
+    def numbered_history(self) -> list[dict[str, Any]]:
+        """The history with a `_step` in every row. In shared mode the client sends none."""
+        return [{"_step": index, **row} for index, row in enumerate(self.history)]
 
     @property
     def state(self) -> str:
         if self.exit_code is None:
-            return "running"
-        return "failed" if self.exit_code else "finished"
+            return self.live_state
+        if self.exit_code == 0:
+            return "finished"
+        return "preempted" if self.live_state == "preempting" else "failed"
 
     @property
     def step_metrics(self) -> dict[str, str]:
@@ -143,11 +177,18 @@ def _json_object(what: str, text: str) -> dict[str, Any]:
     return value
 
 
-def _set_latest(parts: dict[object, Any], writer: object, value: object) -> None:
+def _is_same_row(first: str, second: str) -> bool:
+    """Return whether two lines hold one row. A second `wandb sync` may order its keys anew."""
+    return len({json.dumps(json.loads(text), sort_keys=True) for text in (first, second)}) == 1
+
+
+def _set_latest(parts: dict[object, Any], writer: object, value: object, alone: bool) -> None:
     """Replace a writer's part of a config or a summary, and move that part to the end.
 
     Each writer sends the whole of its own part every time. The parts are merged in order, so the
     latest wins where they overlap.
     """
+    if alone:
+        parts.clear()
     parts.pop(writer, None)
     parts[writer] = value

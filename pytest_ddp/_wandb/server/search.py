@@ -1,6 +1,7 @@
 """This module applies the `filters` and the `order` of `wandb.Api().runs`."""
 
 import json
+import math
 import operator
 import re
 from collections.abc import Callable, Iterable
@@ -38,9 +39,17 @@ def search(runs: Iterable[Run], filters: str | None, order: str | None) -> list[
     return found[::-1] if order.startswith("-") else found
 
 
-def _sort_key(value: Any) -> tuple[bool, Any]:
-    """Return a key that sorts missing values before all others."""
-    return value is not None, value or 0
+def _sort_key(value: Any) -> tuple[int, Any]:
+    """Return a key that puts missing values first, then NaN, numbers, texts and all others.
+
+    This follows MongoDB, whose syntax the filters have. NaN needs a place of its own: it compares
+    false with everything, so it would leave the numbers around it unsorted.
+    """
+    if value is None:
+        return 0, 0
+    if isinstance(value, int | float):
+        return (1, 0) if math.isnan(value) else (2, value)
+    return (3, value) if isinstance(value, str) else (4, json.dumps(value, sort_keys=True))
 
 
 def _matches(run: Run, filters: dict[str, Any]) -> bool:
@@ -75,6 +84,8 @@ def _apply_operator(name: str, value: Any, operand: Any) -> bool:
         return bool(_OPERATORS[name](value, operand))
     except TypeError:
         return False
+    except re.error as error:
+        raise UnsupportedQuery(f"the pattern {operand!r} cannot be read: {error}") from None
 
 
 def _field_value(run: Run, key: str) -> Any:
@@ -89,7 +100,7 @@ def _field_value(run: Run, key: str) -> Any:
             value = value.get(part) if isinstance(value, dict) else None
         return value
     built_in = {"name": run.id, "state": run.state, "createdat": run.created_at}
-    if head not in built_in and head not in _FIELDS:
+    if rest or (head not in built_in and head not in _FIELDS):
         raise UnsupportedQuery(
             f"runs cannot be filtered or ordered by {key}; use config.KEY, summary_metrics.KEY, "
             "name, display_name, state, created_at, group, job_type or tags"

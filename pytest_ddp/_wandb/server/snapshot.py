@@ -3,13 +3,33 @@
 import json
 from typing import Any
 
-from pytest_ddp._wandb.server.runs import HISTORY, Run
-from pytest_ddp._wandb.server.store import Artifact, Store
+from pytest_ddp._wandb.server.artifacts import Artifact
+from pytest_ddp._wandb.server.runs import CONSOLE, HISTORY, Run
+from pytest_ddp._wandb.server.store import Store
 
 
 def describe_runs(store: Store) -> list[dict[str, Any]]:
     """Return the fields of a `WandbRun` for each run, with digests in place of files' contents."""
     return [_describe_run(store, run) for run in store.runs.values()]
+
+
+def describe_overwritten(store: Store) -> list[str]:
+    """Say which history rows were lost because a run had several writers."""
+    return [
+        _describe_loss(run, count, loser, winner)
+        for run in store.runs.values()
+        for (loser, winner), count in run.overwritten.items()
+    ]
+
+
+def _describe_loss(run: Run, count: int, loser: int | None, winner: int | None) -> str:
+    sender = "" if loser is None else f" from rank {loser}"
+    rows = "1 history row" if count == 1 else f"{count} history rows"
+    other = "a client outside the ranks" if winner is None else f"rank {winner}"
+    return (
+        f"file_stream{sender}: {rows} of {run.id}, overwritten by {other}, "
+        "because the run has several writers and is not in shared mode"
+    )
 
 
 def _describe_run(store: Store, run: Run) -> dict[str, Any]:
@@ -25,9 +45,9 @@ def _describe_run(store: Store, run: Run) -> dict[str, Any]:
         "ranks": list(run.ranks),
         "config": _without_wandb_key(run.config),
         "summary": _without_wandb_key(run.summary),
-        "history": list(run.rows[HISTORY]),
+        "history": run.lines[HISTORY].texts(),
         "step_metrics": run.step_metrics,
-        "console": run.console,
+        "console": run.lines[CONSOLE].texts(),
         "alerts": list(run.alerts),
         "files": _uploaded(run.files),
         "artifacts": _describe_committed(store, run.logged_artifacts),
@@ -44,11 +64,11 @@ def _describe_committed(store: Store, keys: list[str]) -> list[dict[str, Any]]:
 def _describe_artifact(artifact: Artifact) -> dict[str, Any]:
     return {
         "name": artifact.name,
-        "type": artifact.fields["artifactTypeName"],
+        "type": artifact.type,
         "version": f"v{artifact.version}",
         "aliases": list(artifact.aliases),
         "metadata": json.loads(artifact.fields.get("metadata") or "{}"),
-        "files": _uploaded(artifact.files),
+        "files": dict(artifact.files),
     }
 
 

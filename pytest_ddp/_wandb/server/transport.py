@@ -140,7 +140,7 @@ class _Handler(BaseHTTPRequestHandler):
         if size > limit:
             raise RequestRefused(413, _TOO_LARGE)
         if size < 0 or len(data := self.rfile.read(size)) < size:
-            raise ValueError("its length is not request_line the header says")
+            raise ValueError("its length is not what the header says")
         return data
 
     def _apply_fault(self, reply: Reply) -> bool:
