@@ -24,11 +24,13 @@ def scan(run_id, **options):
     return [row["v"] for row in wandb.Api().run(f"p/{run_id}").scan_history(**options)]
 
 
-def test_a_scan_has_each_row_once_across_its_pages():
+@pytest.mark.parametrize("keys", [None, ["v"]], ids=["whole rows", "by keys"])
+def test_a_scan_has_each_row_once_across_its_pages(keys):
+    if keys and wandb.__version__.startswith("0.22."):
+        pytest.skip("this client asks for pages that overlap by one step")
     run_id = log_values(range(7))
-    for keys in (None, ["v"]):
-        assert scan(run_id, keys=keys, page_size=3) == list(range(7))
-        assert scan(run_id, keys=keys, min_step=2, max_step=5) == [2, 3, 4]
+    assert scan(run_id, keys=keys, page_size=3) == list(range(7))
+    assert scan(run_id, keys=keys, min_step=2, max_step=5) == [2, 3, 4]
 
 
 def test_a_resumed_run_is_running_until_it_finishes_again(wandb_server):

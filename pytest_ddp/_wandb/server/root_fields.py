@@ -60,7 +60,7 @@ _INTROSPECTED_FIELDS = {
     "Query": ["serverInfo", "viewer"],
     "Mutation": list(_MUTATIONS),
     "ServerInfo": list(_SERVER_INFO),
-    "Artifact": ["tags", "ttlDurationSeconds", "ttlIsInherited", "historyStep"],
+    "Artifact": ["aliases", "tags", "ttlDurationSeconds", "ttlIsInherited", "historyStep"],
 }
 #: The same for input types. A client leaves out an input that is not listed, often without a word.
 _INTROSPECTED_INPUTS = {
