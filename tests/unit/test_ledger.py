@@ -243,9 +243,10 @@ class TestABackendThatQueues:
         fault = diagnose(self.queue([self.A], []).ledger(), [1], OWN, 300)
         assert (type(fault), fault.doubts) == (Abandoned, ())
 
-    def test_hosts_that_spin_behind_their_streams_are_a_deadlock_in_doubt(self):
+    def test_hosts_that_stand_still_behind_their_streams_are_a_deadlock_in_doubt(self):
+        """A host that waits for its GPU spins or sleeps, as CUDA's scheduling flags decide."""
         ranks = self.queue([self.A, self.B], [self.B])
-        for activity, stuck in (("asleep", False), ("running", False), ("spinning", True)):
+        for activity, stuck in (("running", False), ("asleep", True), ("spinning", True)):
             for rank in (0, 1):
                 ranks.sample(rank, activity)
             fault = diagnose(ranks.ledger(), [], OWN, 300)
