@@ -199,8 +199,7 @@ class _WaitGraph:
         """An idle main thread waits for another. If those that work for it are stuck, so is it."""
         held = [self._held_call(thread, stopped) for thread in state.others]
         for thread, call in zip(state.others, held, strict=True):
-            is_new = thread.sample.started_in == state.record.step or thread.sample.runs_a_job
-            if call is None and thread.kind != "idle" and is_new:
+            if call is None and thread.kind != "idle" and state.works_for_the_step(thread):
                 return None
         return min(filter(None, held), key=lambda call: call.entry.time, default=None)
 
@@ -258,6 +257,14 @@ def _perhaps_awaited(state: RankState, main: ThreadState) -> list[OpenCall]:
         return calls
     if main.sample.activity != "running" and (holding := state.calls_holding_a_stream()):
         return holding[:1]
-    stands = main.kind == "idle" or main.sample.activity == "spinning"
     queued = [call for call in calls if call.entry.call.stream is not None]
-    return queued if stands and all(one.kind != "free" for one in state.others) else []
+    if main.sample.activity == "spinning":
+        return queued
+    callers = {call.entry.thread for call in queued}
+    may_wake_it = (
+        thread.sample.activity == "running" or state.works_for_the_step(thread)
+        for thread in state.others
+        if thread.kind == "free"
+        and not (thread.sample.activity == "spinning" and thread.sample.thread in callers)
+    )
+    return queued if main.kind == "idle" and not any(may_wake_it) else []

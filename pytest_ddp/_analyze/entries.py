@@ -33,6 +33,14 @@ class Entry:
     source: int | None = None
     #: On a backend that queues, the earlier calls that must complete before this one starts.
     after: tuple["Entry", ...] = ()
+    #: On a backend that queues, a stream of its rank can go on only once it has completed.
+    holds_stream: bool = False
+    #: It is a recv whose send is queued, and `after` also holds what that send stands behind.
+    has_send: bool = False
+
+    def obstacles(self) -> tuple["Entry", ...]:
+        """Return the earlier calls that still keep this one from completing."""
+        return tuple(earlier for earlier in self.after if not earlier.paired)
 
 
 class OpenCall(NamedTuple):

@@ -6,11 +6,11 @@ Calls are forgotten as soon as they are paired, so its size does not grow with a
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from pytest_ddp._analyze import queues
 from pytest_ddp._analyze.agreement import compare
 from pytest_ddp._analyze.entries import Entry, Mismatch, OpenCall, RankRecord
 from pytest_ddp._analyze.mailbox import Mailbox
 from pytest_ddp._analyze.queues import GroupQueue
+from pytest_ddp._analyze.streams import HeldRecvs, Streams
 from pytest_ddp._observe import events
 from pytest_ddp._observe.calls import GroupId
 
@@ -29,6 +29,7 @@ class Ledger:
         self.saw_failure = False
         self._queues: dict[GroupId, GroupQueue] = {}
         self._mailboxes: dict[_Address, Mailbox] = {}
+        self._held_recvs = HeldRecvs()
         #: The first of each group. Whatever follows it on that group is out of step.
         self._mismatches: dict[GroupId, Mismatch] = {}
         self._handlers: dict[type, Callable[[int, RankRecord, Any], None]] = {
@@ -86,7 +87,7 @@ class Ledger:
     def open_calls(self) -> list[OpenCall]:
         """Return the calls that have no match, oldest first."""
         messages = (call for mailbox in self._mailboxes.values() for call in mailbox.open_calls())
-        found = [*queues.open_calls(self._queues), *messages]
+        found = [*Streams(self._queues, self._held_recvs).open_calls(), *messages]
         return sorted(found, key=lambda call: call.entry.time)
 
     def misuses(self) -> list[tuple[int, events.WorkMisused]]:
@@ -104,7 +105,7 @@ class Ledger:
 
     def stream_cycle(self) -> dict[int, OpenCall]:
         """Return the calls that ranks have queued in orders which can never run."""
-        return queues.stream_cycle(self._queues)
+        return Streams(self._queues, self._held_recvs).cycle()
 
     def _step_began(self, rank: int, record: RankRecord, event: events.StepBegan) -> None:
         record.step, record.sample = event.step, None
@@ -140,7 +141,7 @@ class Ledger:
             entry.closed, entry.failed_at = True, entry.failed_at or event.time
 
     def _message_passed(self, rank: int, record: RankRecord, event: events.MessagePassed) -> None:
-        if entry := record.unpaired.get(event.serial):
+        if (entry := record.unpaired.get(event.serial)) and not entry.has_send:
             address = _address(entry)
             self._close_messages(address, self._mailboxes[address].complete(entry, event))
 
@@ -158,8 +159,8 @@ class Ledger:
 
     def _stream_waits(self, rank: int, record: RankRecord, event: events.StreamWaits) -> None:
         entry = record.unpaired.get(event.serial)
-        # NCCL may buffer a send, so only collectives are known to hold a stream up.
-        if entry is not None and not entry.call.is_point_to_point:
+        if entry is not None and entry.call.kind != "send":  # NCCL may buffer a send.
+            entry.holds_stream = True
             earlier = record.streams.get(event.stream, ())
             kept = [one for one in earlier if not one.paired and one not in entry.after]
             record.streams[event.stream] = [*kept, entry]
@@ -186,45 +187,59 @@ class Ledger:
         if last is None or last.call is not call or last.thread != entry.thread:
             record.users.setdefault(call.group, {})[entry.thread] = call.thread_name
         record.last = record.unpaired[serial] = entry
+        if call.stream is not None:
+            entry.after = tuple(e for e in record.streams.get(call.stream, ()) if not e.paired)
         if call.is_point_to_point:
             address = _address(entry)
             self._close_messages(address, self._mailboxes.setdefault(address, Mailbox()).add(entry))
         else:
-            self._add_collective(record, entry)
+            self._add_collective(entry)
 
-    def _add_collective(self, record: RankRecord, entry: Entry) -> None:
+    def _add_collective(self, entry: Entry) -> None:
         call = entry.call
         queue = self._queues.get(call.group)
         if queue is None:
             queue = self._queues[call.group] = GroupQueue(call.group)
         queue.by_rank[entry.rank].append(entry)
-        if call.stream is None:
-            self._close_collectives(queue)
-            return
-        entry.after = tuple(one for one in record.streams.get(call.stream, ()) if not one.paired)
-        if self._close_collectives(queue):  # Calls of other groups may have stood behind them.
-            while any([self._close_collectives(other) for other in self._queues.values()]):  # noqa: C419
-                pass
+        if self._close_collectives(queue) and call.stream is not None:
+            self._close_those_behind()
+
+    def _close_those_behind(self) -> None:
+        """Pair the collectives that stood on a stream behind a call which has just completed."""
+        while any([self._close_collectives(queue) for queue in self._queues.values()]):  # noqa: C419
+            pass
 
     def _close_collectives(self, queue: GroupQueue) -> bool:
         """Pair what can be paired, and say whether there was any."""
         count = queue.paired_count
         while entries := queue.take_pairing():
-            self._close(entries, queue.paired_count)
+            self._compare(entries, queue.paired_count)
+            self._close(entries)
         return queue.paired_count > count
 
     def _close_messages(self, address: _Address, pairs: list[tuple[Entry, Entry]]) -> None:
-        for pair in pairs:
-            self._close(pair, 0)
+        for send, recv in pairs:
+            self._compare((send, recv), 0)
+            recv.has_send, recv.after = True, recv.after + send.after
+            self._close([send] if self._held_recvs.hold(recv) else [send, recv])
+            if recv.paired and recv.holds_stream:
+                self._close_those_behind()
         if self._mailboxes[address].is_empty:
             del self._mailboxes[address]
 
-    def _close(self, entries: Sequence[Entry], position: int) -> None:
-        for entry in entries:
-            entry.paired, entry.after = True, ()
-            del self.ranks[entry.rank].unpaired[entry.serial]
+    def _compare(self, entries: Sequence[Entry], position: int) -> None:
         if found := compare(entries, position):
             self._mismatches.setdefault(entries[0].call.group, found)
+
+    def _close(self, entries: list[Entry]) -> None:
+        """Forget these calls, and the recvs that stood behind them alone."""
+        pending = entries.copy()
+        while pending:
+            entry = pending.pop()
+            entry.paired, entry.after = True, ()
+            del self.ranks[entry.rank].unpaired[entry.serial]
+            if entry.holds_stream:
+                pending += self._held_recvs.release(entry)
 
     def _mismatched(self, rank: int, serial: int) -> Entry | None:
         entries = (found.entries.get(rank) for found in self._mismatches.values())

@@ -96,7 +96,7 @@ _OTHER_ADDRESS = Advice(
 )
 _EXCHANGE = Advice(
     "every rank waits in its half of an exchange before it starts the other half",
-    "post isend and irecv before waiting for either, or let one side begin with the other call",
+    "post isend and irecv together, with batch_isend_irecv, or let one side begin with the other",
 )
 _MESSAGE_ORDER = Advice(
     "the ranks reach their calls in different orders",

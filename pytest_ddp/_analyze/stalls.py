@@ -45,14 +45,15 @@ class RankState:
 
     def calls_holding_a_stream(self) -> list[OpenCall]:
         """Return the main thread's queued calls in which it would be waiting on Gloo."""
-        held = {entry for entries in self.record.streams.values() for entry in entries}
 
         def holds(entry: Entry) -> bool:
-            call = entry.call
-            is_plain_recv = call.stream is not None and call.kind == "recv" and not call.is_async
-            return (entry in held or is_plain_recv) and not (call.thread_name or entry.closed)
+            return entry.holds_stream and not (entry.call.thread_name or entry.closed)
 
         return [call for call in self.open_calls.values() if holds(call.entry)]
+
+    def works_for_the_step(self, thread: ThreadState) -> bool:
+        """Say whether a thread was started in this step, or is running a job of a pool."""
+        return thread.sample.started_in == self.record.step or thread.sample.runs_a_job
 
     def may_serve(self, users: Collection[str]) -> bool:
         """Say whether a thread is at work whose like has used a group, and so may use it too.

@@ -213,9 +213,11 @@ class StepWaiter:
     def _act(self, deadline: Deadline) -> None:
         for action in self._policy.actions(deadline, self):
             if action is Action.CUT_ANSWERED:
+                is_news = len(self._cut) + len(self._pending) < len(self._ranks)
                 self._cut_answered()
-                if self._monitor is None or not self._monitor.is_usable:
-                    self._abort_queues()
+                if is_news and (self._monitor is None or not self._monitor.is_usable):
+                    for process in self._pending.values():  # Nothing tells who is stuck.
+                        process.interrupts.send(AbortQueues(self._request_id, sorted(self._cut)))
             elif action is Action.INTERRUPT:
                 self.interrupt()
             else:

@@ -43,7 +43,8 @@ def take_inventory(environ: Mapping[str, str]) -> Inventory:
 
     from pytest_ddp._compat.torch.cuda_build import oldest_capability
 
-    problems = [why_unusable(gpu, torch.version.cuda, oldest_capability()) for gpu in gpus]
+    oldest = oldest_capability()
+    problems = [why_unusable(gpu, torch.version.cuda, oldest) for gpu in gpus]
     usable = tuple(gpu.id for gpu, problem in zip(gpus, problems, strict=True) if not problem)
     remark = f"the CUDA driver lists {len(gpus)}, but {max(problems)}" if any(problems) else ""
     has_nccl = bool(usable) and torch.distributed.is_nccl_available()

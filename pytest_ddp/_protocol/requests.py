@@ -172,6 +172,8 @@ class AbortQueues(Message):
     """Abort any NCCL communicators, whose calls wait on a peer's memory and not on a socket."""
 
     request_id: int
+    #: If there are any, the rank may go on with the communicators that need none of these ranks.
+    gone: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

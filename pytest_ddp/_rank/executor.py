@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import pytest
+import torch
 
 from pytest_ddp._analyze.hints import hint_for
 from pytest_ddp._common import cautions
@@ -19,7 +20,7 @@ from pytest_ddp._process.fork_server import OWNER_VARIABLE
 from pytest_ddp._protocol import pickling
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import RunFunction
-from pytest_ddp._rank import outcomes
+from pytest_ddp._rank import gpu, outcomes
 from pytest_ddp._rank.body import injecting_faults, run_body
 from pytest_ddp._rank.link import Link
 from pytest_ddp._rank.membership import Membership
@@ -80,7 +81,7 @@ class Executor:
     def _call(self, request: RunFunction) -> bytes:
         device = self._membership.context.device
         with injecting_faults(request.faults, self._link):
-            return run_body(lambda: _call(request.payload), device, checks=request.checks)
+            return run_body(lambda: _call(request.payload, device), device, checks=request.checks)
 
     def _follow_driver(self, request: RunFunction) -> None:
         """Take over what the driving test has changed since the last call."""
@@ -131,10 +132,11 @@ class Executor:
         )
 
 
-def _call(payload: bytes) -> bytes:
+def _call(payload: bytes, device: torch.device) -> bytes:
     """Call a pickled function, and return its pickled result."""
     function, args, kwargs = pickling.loads_in_rank(payload)
     result = function(*args, **kwargs)
+    gpu.finish_work(device)  # Another stream may still be writing the result.
     try:
         pickled: bytes = pickling.dumps(result)
     except Exception as error:

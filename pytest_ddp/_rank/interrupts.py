@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import NoReturn, TypeVar
 
 from pytest_ddp._common.stacks import short_place
-from pytest_ddp._common.unpatched import os
+from pytest_ddp._common.unpatched import os, time
 from pytest_ddp._compat.stdlib import thread_frames
 from pytest_ddp._observe.callers import site_of
 from pytest_ddp._protocol.channel import Channel
@@ -19,6 +19,9 @@ from pytest_ddp._rank.membership import Membership
 
 # A real-time signal where there is one, since training code uses SIGUSR1 and SIGUSR2.
 _INTERRUPT_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR1 + 1) - 1
+#: The seconds that a busy device is given after a peer has gone, if the rank has a group without
+#: that peer and if it has none.
+_PATIENCE_WITH_PEERS, _PATIENCE_ALONE = 10.0, 1.0
 
 T = TypeVar("T")
 
@@ -101,14 +104,34 @@ class InterruptListener:
 
     def _carry_out(self, message: Interrupt | AbortQueues | GoOn) -> None:
         if isinstance(message, AbortQueues):
-            # An aborted call leaves any values in its tensors, which the test must not judge.
-            self._membership.abort_queues(lambda: self._interrupt(message.request_id))
+            if not message.gone:
+                self._abort_queues(message.request_id)
+            elif not self._membership.abort_queues_with(message.gone):
+                threading.Thread(target=self._abort_when_idle, args=(message,), daemon=True).start()
             return
         if isinstance(message, Interrupt):
             self._interrupt(message.request_id)
             self._membership.sockets.cut()
         if message.request_id == self._request_id:
             self._go_on()
+
+    def _abort_queues(self, request_id: int) -> None:
+        # An aborted call leaves any values in its tensors, which the test must not judge.
+        self._membership.abort_queues(lambda: self._interrupt(request_id))
+
+    def _abort_when_idle(self, message: AbortQueues) -> None:
+        """Spare work that can finish. A device that stays busy is taken to wait for a gone rank."""
+        may_go_on = self._membership.has_queues_without(message.gone)
+        deadline = time.monotonic() + (_PATIENCE_WITH_PEERS if may_go_on else _PATIENCE_ALONE)
+        while True:
+            time.sleep(0.005)
+            with self._lock:
+                is_current = message.request_id == self._request_id
+                if not is_current or self._membership.abort_queues_with(message.gone):
+                    return
+                if time.monotonic() > deadline:
+                    self._abort_queues(message.request_id)
+                    return
 
     def _interrupt(self, request_id: int) -> None:
         self._interrupted_id = request_id

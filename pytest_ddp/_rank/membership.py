@@ -3,7 +3,7 @@
 import gc
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
@@ -85,11 +85,25 @@ class Membership:
 
     def abort_queues(self, before_cutting_short: Callable[[], None] = lambda: None) -> None:
         """Abort any NCCL communicators. If that leaves results unfinished, call the hook first."""
-        with suppress(*notices.MOVED, RuntimeError):  # A rank that stays stuck is killed.
-            if backends := communicators.queueing_backends():
-                if gpu.is_busy(self.context.device):
-                    before_cutting_short()
-                communicators.abort(backends)
+        if backends := _queueing_backends():
+            if gpu.is_busy(self.context.device):
+                before_cutting_short()
+            communicators.abort([backend for backend, _ in backends])
+
+    def abort_queues_with(self, gone: Collection[int]) -> bool:
+        """Abort the communicators that need one of these ranks, unless the device is at work.
+
+        Return whether that is done.
+        """
+        needy = [one for one, members in _queueing_backends() if set(members) & set(gone)]
+        if needy and gpu.is_busy(self.context.device):
+            return False
+        communicators.abort(needy)
+        return True
+
+    def has_queues_without(self, gone: Collection[int]) -> bool:
+        """Say whether this rank has a communicator that needs none of these ranks."""
+        return any(set(members).isdisjoint(gone) for _, members in _queueing_backends())
 
     def hide_barrier_warning(self) -> None:
         """Ignore torch's advice to pass `device_id`, since the user did not make the group."""
@@ -185,3 +199,9 @@ def _open_store(address: str | list[Any]) -> dist.Store:
         return dist.FileStore(address, -1)
     host, port = address
     return dist.TCPStore(host, port, timeout=_STORE_TIMEOUT)
+
+
+def _queueing_backends() -> list[tuple[Any, list[int]]]:
+    with suppress(*notices.MOVED):  # A rank that stays stuck is killed.
+        return communicators.queueing_backends()
+    return []

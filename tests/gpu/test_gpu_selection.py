@@ -106,8 +106,15 @@ def test_only_usable_gpus_are_counted(monkeypatch):
     listed = [devices.Gpu("GPU-old", 61, 13000), devices.Gpu("GPU-new", 90, 13000)]
     monkeypatch.setattr(devices, "list_gpus", lambda environ: listed)
     monkeypatch.setattr("torch.version.cuda", "13.0")
-    monkeypatch.setattr("torch._C._cuda_getArchFlags", lambda: "sm_100 sm_75", raising=False)
+    asked_here = []
+
+    def architectures():
+        asked_here.append(True)
+        return "sm_100 sm_75"
+
+    monkeypatch.setattr("torch._C._cuda_getArchFlags", architectures, raising=False)
     inventory = devices.take_inventory({})
+    assert not asked_here, "this process's forks could no longer use CUDA"
     assert inventory.gpus == ("GPU-new",)
     assert str(inventory).startswith("1 GPU found: the CUDA driver lists 2, but this torch needs")
 

@@ -150,3 +150,29 @@ def test_the_stand_in_treats_its_caller_as_nccl_does(project):
     run.expect("test_a_split_needs_every_rank", "failed", "rank 1: timed out", "new_group")
     run.expect("test_an_error_of_the_device", "failed", "rank 1: RuntimeError: CUDA error")
     run.expect("test_the_next_ranks_are_sound", "passed")
+
+
+def test_with_no_journal_a_skip_hides_no_failure_of_ranks_that_do_not_need_it(project):
+    project.write(
+        "test_it.py",
+        """
+        import pytest, time, torch, torch.distributed as dist
+
+        pytestmark = pytest.mark.ddp(world_size=3, check_collectives=False)
+
+        @pytest.mark.parametrize("expected", [2, 3])
+        def test_bystanders(ddp, expected):
+            pair = dist.new_group([0, 1])
+            if ddp.rank == 2:
+                pytest.skip("not here")
+            for _ in range(3):
+                time.sleep(0.5 * ddp.rank)
+                dist.all_reduce(total := torch.ones(1), group=pair)
+                total = total.item()
+            assert total == expected
+            dist.barrier()
+        """,
+    )
+    run = run_on("stand-in", project)
+    run.expect("test_bystanders[2]", "skipped")
+    run.expect("test_bystanders[3]", "failed", "assert 2.0 == 3")

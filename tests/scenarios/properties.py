@@ -69,7 +69,7 @@ def model():
 def test_a_fixture_holds_the_group(ddp, model, number):
     assume(ddp.rank == 0 or number > 0)
     model(torch.randn(1, 2)).sum().backward()
-    same_everywhere(ddp, model.module.weight.grad)
+    same_everywhere(ddp, model.module.weight.grad.tolist())
 
 
 @pytest.mark.parametrize("offset", [1])

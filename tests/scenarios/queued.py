@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,12 @@ def connected_group(ranks=None):
     if ranks is None or dist.get_rank() in ranks:
         total(group=group)
     return group
+
+
+def pass_on(source):
+    """Send a message from `source` to the other rank. The first one connects the two."""
+    call = dist.send if dist.get_rank() == source else dist.recv
+    call(torch.ones(1), 1 - dist.get_rank())
 
 
 @pytest.fixture
@@ -94,6 +101,29 @@ def test_a_skip_long_before_the_call_skipped(ddp, cleans_up, sleeping_thread):
     connected_group()
     time.sleep(1)
     assert total() == 2
+
+
+def test_a_skip_beside_a_backward_pass_skipped(ddp, cleans_up, sleeping_thread):
+    model = DistributedDataParallel(torch.nn.Linear(2, 1))
+    if ddp.rank == 1:
+        pytest.skip("not here")
+    model(torch.ones(2)).backward()
+    print(model.weight.grad.tolist())
+
+
+def test_a_skip_beside_an_irecv_skipped(ddp, cleans_up, sleeping_thread):
+    pass_on(0)
+    if ddp.rank == 1:
+        pytest.skip("not here")
+    dist.irecv(got := torch.zeros(1), 1).wait()
+    assert got.item() == 1
+
+
+def test_a_skip_beside_a_pool_skipped(ddp, cleans_up, sleeping_thread):
+    if ddp.rank == 1:
+        pytest.skip("not here")
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(total).result() == 2
 
 
 @pytest.mark.ddp(check_collectives=False)
@@ -163,6 +193,28 @@ def test_groups_in_opposite_orders_failed(ddp, cleans_up):
 def test_a_cycle_of_reads_failed(ddp, cleans_up, sleeping_thread):
     groups = [connected_group(), connected_group()]
     print(total(group=groups[ddp.rank]))
+
+
+def test_a_recv_and_a_collective_in_opposite_orders_failed(ddp, cleans_up):
+    pass_on(1)
+    if ddp.rank == 0:
+        pass_on(1)
+    dist.all_reduce(torch.ones(1))
+    if ddp.rank == 1:
+        pass_on(1)
+
+
+def test_both_receive_before_they_send_failed(ddp, cleans_up):
+    pass_on(1)
+    pass_on(1 - ddp.rank)
+    pass_on(ddp.rank)
+
+
+def test_messages_and_collectives_in_one_order_passed(ddp):
+    for turn in range(30):
+        pass_on(turn % 2)
+        pass_on(turn // 2 % 2)
+        dist.all_reduce(torch.ones(1))
 
 
 def test_groups_that_only_some_ranks_make_passed(ddp):

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from random import Random
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -252,3 +253,41 @@ class TestABackendThatQueues:
             fault = diagnose(ranks.ledger(), [], OWN, 300)
             assert (fault is not None) == stuck
         assert {doubt.kind for doubt in fault.doubts} == {"unseen"}
+
+    def run_ahead(self, program, random):
+        """Queue each rank's whole program. Yield the ledger as it reads the journals piecemeal."""
+        ranks, ledger = Ranks(len(program)), Ledger(len(program))
+        for rank, calls in enumerate(program):
+            for call in calls:
+                ranks.write(rank, events.StreamWaits, 0, ranks.call(rank, replace(call, stream=0)))
+        while unread := [rank for rank, news in enumerate(ranks.unread) if news]:
+            rank = random.choice(unread)
+            ledger.apply(rank, [ranks.unread[rank].pop(0)])
+            yield ledger
+
+    @settings(max_examples=200)
+    @given(sound_programs(), RANDOMS)
+    def test_a_sound_program_is_never_a_cycle_and_leaves_nothing_open(self, program, random):
+        for ledger in self.run_ahead(program, random):
+            assert not ledger.stream_cycle()
+            assert all(call.missing for call in ledger.open_calls())
+        assert not any(record.unpaired for record in ledger.ranks)
+
+    def test_a_ring_in_which_all_receive_first_is_a_deadlock(self):
+        world = GroupId("default", 1, (0, 1, 2))
+        program = [
+            [Call("recv", world, peer=(rank - 1) % 3), Call("send", world, peer=(rank + 1) % 3)]
+            for rank in range(3)
+        ]
+        *_, ledger = self.run_ahead(program, Random(0))
+        waits = diagnose(ledger, [], OWN, 300).waits
+        assert {rank: call.missing for rank, call in waits.items()} == {0: {2}, 1: {0}, 2: {1}}
+
+    def test_a_recv_needs_the_rank_that_its_send_stands_behind(self):
+        world, pair = GroupId("default", 1, (0, 1, 2)), GroupId("pair", 1, (1, 2))
+        sender = [Call("all_reduce", pair), Call("send", world, peer=0)]
+        *_, ledger = self.run_ahead([[Call("recv", world, peer=1)], sender, []], Random(0))
+        assert {call.entry.call.kind: call.missing for call in ledger.open_calls()} == {
+            "recv": {2},
+            "all_reduce": {2},
+        }

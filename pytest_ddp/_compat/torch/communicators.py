@@ -1,25 +1,30 @@
 """Private parts of the backends that only queue their calls on a device, as NCCL does."""
 
+import threading
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.distributed import distributed_c10d as c10d
 
+from pytest_ddp._common.unpatched import time
+
 #: Backends whose calls only join a stream of the device, and return before they have run.
 QUEUEING_BACKENDS = ("nccl", "xccl")
 #: The start of what torch says in a barrier on NCCL, unless the group was given a `device_id`.
 BARRIER_WARNING = r"barrier\(\): using the device under current context"
+_ABORT_TIMEOUT = 10.0
 
 
-def queueing_backends() -> list[Any]:
-    """Return that kind of backend from each of this process's groups, the newest first."""
+def queueing_backends() -> list[tuple[Any, list[int]]]:
+    """Return that kind of backend from each of this process's groups, with the group's ranks."""
     found = []
-    for group in reversed(list(c10d._world.pg_map)):
+    for group in list(c10d._world.pg_map):
         with suppress(RuntimeError):  # The group serves no GPU.
             backend = group._get_backend(torch.device("cuda"))
             if backend.name().lower() in QUEUEING_BACKENDS:
-                found.append(getattr(backend, "wrapped_pg", backend))
+                members = list(c10d._world.pg_group_ranks.get(group, ()))
+                found.append((getattr(backend, "wrapped_pg", backend), members))
     return found
 
 
@@ -30,12 +35,14 @@ def abort(backends: list[Any]) -> None:
     neither ask for its rank nor destroy them.
     """
     # Communicators that are aborted one by one may wait for each other (pytorch issue 119797).
-    together = [backend for backend in backends if hasattr(backend, "_group_start")][:1]
-    for backend in together:
-        backend._group_start()
-    try:
-        for backend in backends:
-            backend.abort()
-    finally:
-        for backend in together:
-            backend._group_end()
+    threads = [threading.Thread(target=_abort_one, args=(one,), daemon=True) for one in backends]
+    deadline = time.monotonic() + _ABORT_TIMEOUT
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(0.0, deadline - time.monotonic()))
+
+
+def _abort_one(backend: Any) -> None:
+    with suppress(RuntimeError, AttributeError):  # A rank that stays stuck is killed.
+        backend.abort()

@@ -450,9 +450,7 @@ PYBIND11_MODULE(queued_nccl, module) {
         return c10::make_intrusive<QueuedBackend>(
             store, rank, size, parent.is_none() ? Pointer() : parent.cast<Pointer>());
       }))
-      .def("perform_nocolor_split", [](QueuedBackend& self, py::object) { self.take_part_in_split(); })
-      .def("_group_start", [](QueuedBackend&) {})
-      .def("_group_end", [](QueuedBackend&) {});
+      .def("perform_nocolor_split", [](QueuedBackend& self, py::object) { self.take_part_in_split(); });
   module.def("synchronize", &synchronize);
   module.def("is_busy", [] { return !unfinished(callers_stream).empty(); });
   module.def("fail", [] { has_failed = true; });
