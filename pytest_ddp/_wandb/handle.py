@@ -61,7 +61,7 @@ class WandbServer:
     def assert_single_run(self) -> WandbRun:
         """Return the only run, or fail with a table of which rank made which run.
 
-        It also fails if several writers of that run have overwritten each other's rows.
+        It also fails if several writers of that run have overwritten each other's data.
         """
         __tracebackhide__ = True
         runs = self.runs
@@ -152,7 +152,7 @@ class WandbServer:
     def _assert_nothing_overwritten(self, runs: list[WandbRun]) -> None:
         __tracebackhide__ = True
         if losses := self._send("GET", "problems")["overwritten"]:
-            problem = "found one W&B run, but its writers overwrote each other's rows"
+            problem = "found one W&B run, but its writers overwrote each other's data"
             remedy = (
                 "Remedy: call wandb.init on global rank 0 only, or have every writer use shared "
                 'mode, with settings=wandb.Settings(mode="shared", x_primary=rank == 0).'

@@ -84,6 +84,15 @@ def test_tags_aliases_and_other_values_can_be_edited(wandb_server):
     assert aliases == [{"best", "moved"}, {"latest"}]
 
 
+def test_an_alias_cannot_hide_a_version(wandb_server):
+    with wandb.init(project="p") as run:
+        run.log_artifact(model("a")).wait()
+        run.log_artifact(model("b"), aliases=["v0"]).wait()
+    assert [artifact.aliases for artifact in wandb_server.runs[0].artifacts] == [[], ["latest"]]
+    assert "aliases.alias" in wandb_server.unanswered[0]
+    wandb_server.reset()
+
+
 def test_versions_files_and_lineage_are_listed():
     with wandb.init(project="p") as run:
         run.log_artifact(model("a"), tags=["good"]).wait()

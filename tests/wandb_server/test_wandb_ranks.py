@@ -75,6 +75,22 @@ def test_two_writers_of_one_run_lose_rows_outside_shared_mode(ddp, wandb_server)
         wandb_server.assert_single_run()
 
 
+def test_a_writer_that_logs_nothing_can_take_the_summary_and_the_exit_code(ddp, wandb_server):
+    run = wandb.init(id="same")
+    dist.barrier()
+    if ddp.rank == 0:
+        run.log({"loss": 0.5})
+        run.finish(exit_code=1)
+    dist.barrier()
+    if ddp.rank == 1:
+        run.summary["other"] = 1
+        run.finish()
+    dist.barrier()
+    assert ("loss" in wandb_server.runs[0].summary, wandb_server.runs[0].exit_code) == (False, 0)
+    with pytest.raises(AssertionError, match=r"(?s)0: the summary's loss of same.*the exit code 1"):
+        wandb_server.assert_single_run()
+
+
 def test_ranks_that_resume_a_run_in_turn_lose_nothing(ddp, wandb_server):
     for turn in range(2):
         if ddp.rank == turn:

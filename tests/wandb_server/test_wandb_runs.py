@@ -1,6 +1,7 @@
 """These tests cover resuming, forking and rewinding runs, and reading them with `wandb.Api`."""
 
 import math
+from datetime import datetime, timedelta, timezone
 
 import pytest
 import wandb
@@ -121,3 +122,31 @@ def test_the_fixture_limits_the_client_to_five_retries(wandb_server, failures, r
     log_values([1])
     assert len(wandb_server.assert_single_run().history) == rows
     assert bool(wandb_server.lost_requests) == (rows == 0)
+
+
+def test_filters_follow_paths_and_compare_times_as_times(wandb_server):
+    config = {"opt": {"lr": 1}, "a.b": 2, "sizes": [3, 4], "unset": None}
+    log_values([1], config=config)
+    in_an_hour = datetime.now(timezone.utc) + timedelta(hours=1)
+    in_the_west = in_an_hour.astimezone(timezone(timedelta(hours=-11))).isoformat()
+    for key, condition, count in [
+        ("config.opt.value.lr", 1, 1),
+        ("config.opt.lr", 2, 0),
+        ("config.a.b.value", 2, 1),
+        ("config.sizes.1", 4, 1),
+        ("config.unset", {"$exists": True}, 1),
+        ("config.absent", {"$exists": True}, 0),
+        ("config.absent", None, 1),
+        ("created_at", {"$lt": in_the_west}, 1),
+        ("createdAt", {"$gt": in_the_west}, 0),
+    ]:
+        assert len(list(wandb.Api().runs("p", filters={key: condition}))) == count, key
+
+
+@pytest.mark.parametrize("filters", [{"created_at": {"$gt": "noon"}}, {"state": {"$in": "failed"}}])
+def test_a_filter_that_cannot_be_read_is_refused(wandb_server, filters):
+    log_values([1])
+    with pytest.raises(Exception, match="mock W&B server"):
+        list(wandb.Api().runs("p", filters=filters))
+    assert len(wandb_server.unanswered) == 1
+    wandb_server.reset()

@@ -5,6 +5,7 @@ uploads them, and then commits it. Each mutation here is given its `input` argum
 """
 
 import json
+import re
 from typing import Any
 
 from pytest_ddp._wandb.server.arguments import Arguments
@@ -166,7 +167,12 @@ def _alias_names(artifact: Artifact, aliases: list[Arguments] | None) -> list[st
         "projectName": artifact.project,
         "artifactCollectionName": artifact.name,
     }
+    names = []
     for alias in aliases or []:
         if not alias.given(*own).items() <= own.items():
             raise UnsupportedQuery(f"{artifact.name} cannot have an alias in another collection")
-    return [alias["alias"] for alias in aliases or []]
+        if not re.fullmatch(r"v\d+", alias["alias"]):
+            names.append(alias["alias"])
+        elif alias["alias"] != f"v{artifact.version}":
+            alias.decline("alias")  # It would hide the version of that number.
+    return names

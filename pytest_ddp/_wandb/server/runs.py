@@ -55,12 +55,19 @@ class Run:
     )
     #: The number of history rows lost, by the rank that sent them and the rank that overwrote them.
     overwritten: Counter[tuple[int | None, int | None]] = field(default_factory=Counter)
+    #: What else was overwritten, such as "the summary's loss", by the same two ranks.
+    overwritten_values: dict[tuple[int | None, int | None, str], None] = field(default_factory=dict)
+    #: The ranks that have opened the run and have not finished it.
+    _live_ranks: set[int | None] = field(default_factory=set)
+    #: The writer that gave the exit code, if others had the run open then.
+    _ended_by: Writer | None = None
     _configs: dict[object, dict[str, Any]] = field(default_factory=dict)
     _summaries: dict[object, dict[str, Any]] = field(default_factory=dict)
 
     def open(self, rank: int | None) -> None:
         """Make the run live, as `wandb.init` does even if it has finished."""
-        self.exit_code, self.live_state = None, "running"
+        self.exit_code, self.live_state, self._ended_by = None, "running", None
+        self._live_ranks.add(rank)
         if rank not in self.ranks:
             self.ranks.append(rank)
 
@@ -77,14 +84,34 @@ class Run:
         if body.get("preempting"):
             self.live_state = "preempting"
         if body.get("complete"):
-            self.exit_code = int(body.get("exitcode") or 0)
+            self._end(writer, int(body.get("exitcode") or 0))
         return [
             *(f"the entry {key}" for key in body if body[key] and key not in _STREAM_ENTRIES),
             *(f"the file {name}" for name in files if name not in (SUMMARY, *self.lines)),
         ]
 
+    def _end(self, writer: Writer, exit_code: int) -> None:
+        earlier = self._ended_by
+        if earlier and earlier.rank != writer.rank and self.exit_code and not exit_code:
+            self._note_loss(earlier, writer, f"the exit code {self.exit_code}")
+        self._live_ranks.discard(writer.rank)
+        self.exit_code, self._ended_by = exit_code, writer if self._live_ranks else None
+
+    def _note_lost_summary(self, writer: Writer, text: str) -> None:
+        """Note the entries of other ranks' summaries that this one does not have."""
+        kept = _json_object(SUMMARY, text)
+        for earlier, summary in self._summaries.items():
+            lost = [key for key in summary if key not in kept and not key.startswith("_")]
+            if lost and isinstance(earlier, Writer) and earlier.rank != writer.rank:
+                self._note_loss(earlier, writer, f"the summary's {', '.join(sorted(lost)):.200}")
+
+    def _note_loss(self, loser: Writer, winner: Writer, what: str) -> None:
+        if not winner.client_id:
+            self.overwritten_values[loser.rank, winner.rank, what] = None
+
     def _store_line(self, writer: Writer, name: str, offset: int, text: str) -> None:
         if name == SUMMARY:
+            self._note_lost_summary(writer, text)
             self.set_summary(writer, text, alone=not writer.client_id)
         elif name in self.lines:
             previous = self.lines[name].put(writer, offset, text)

@@ -5,6 +5,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Iterable
+from datetime import datetime, timezone
 from typing import Any
 
 from pytest_ddp._wandb.server.errors import UnsupportedQuery
@@ -18,8 +19,9 @@ _OPERATORS: dict[str, Callable[[Any, Any], object]] = {
     "$lte": operator.le,
     "$in": lambda value, wanted: value in wanted,
     "$regex": lambda value, pattern: re.search(pattern, value),
-    "$exists": lambda value, wanted: (value is not None) == wanted,
 }
+#: Stands for the value of a key that a run does not have.
+_MISSING = object()
 #: Maps each negative operator to the one that it negates.
 _NEGATIONS = {"$ne": "$eq", "$nin": "$in"}
 #: Maps a filter's key, in lower case and without underscores, to its key in `Run.fields`.
@@ -34,7 +36,7 @@ def search(runs: Iterable[Run], filters: str | None, order: str | None) -> list[
     found = [run for run in runs if _matches(run, json.loads(filters or "{}"))]
     order = order or ""
     key = order.lstrip("+-") or "created_at"
-    if key not in ("created_at", "createdAt"):
+    if key.replace("_", "").lower() != "createdat":
         found.sort(key=lambda run: _sort_key(_field_value(run, key)))
     return found[::-1] if order.startswith("-") else found
 
@@ -45,7 +47,7 @@ def _sort_key(value: Any) -> tuple[int, Any]:
     This follows MongoDB, whose syntax the filters have. NaN needs a place of its own: it compares
     false with everything, so it would leave the numbers around it unsorted.
     """
-    if value is None:
+    if value is None or value is _MISSING:
         return 0, 0
     if isinstance(value, int | float):
         return (1, 0) if math.isnan(value) else (2, value)
@@ -69,8 +71,15 @@ def _meets_condition(run: Run, key: str, wanted: Any) -> bool:
 
 def _satisfies(value: Any, name: str, operand: Any) -> bool:
     """Apply an operator to a value. A list satisfies it if an item does, or the list as a whole."""
+    if name in ("$in", "$nin") and not isinstance(operand, list):
+        raise UnsupportedQuery(f"{name} needs a list, got {operand!r}")
     if name in _NEGATIONS:
         return not _satisfies(value, _NEGATIONS[name], operand)
+    if name == "$exists":
+        return (value is not _MISSING) == bool(operand)
+    if isinstance(value, datetime):
+        operand = list(map(_moment, operand)) if name == "$in" else _moment(operand)
+    value = None if value is _MISSING else value
     candidates = [*value, value] if isinstance(value, list) else [value]
     return any(_apply_operator(name, candidate, operand) for candidate in candidates)
 
@@ -78,7 +87,7 @@ def _satisfies(value: Any, name: str, operand: Any) -> bool:
 def _apply_operator(name: str, value: Any, operand: Any) -> bool:
     """Apply a positive operator. Values that cannot be compared do not match."""
     if name not in _OPERATORS:
-        supported = ", ".join([*_OPERATORS, *_NEGATIONS])
+        supported = ", ".join([*_OPERATORS, *_NEGATIONS, "$exists"])
         raise UnsupportedQuery(f"runs cannot be filtered with {name}; use one of {supported}")
     try:
         return bool(_OPERATORS[name](value, operand))
@@ -88,21 +97,44 @@ def _apply_operator(name: str, value: Any, operand: Any) -> bool:
         raise UnsupportedQuery(f"the pattern {operand!r} cannot be read: {error}") from None
 
 
+def _moment(text: Any) -> datetime:
+    """Read a time in ISO 8601 form. One with no zone is in UTC."""
+    try:
+        moment = datetime.fromisoformat(str(text).replace("Z", "+00:00"))
+    except ValueError:
+        raise UnsupportedQuery(
+            f"created_at cannot be compared with {text!r}; give a time such as 2026-01-31T12:00:00Z"
+        ) from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)
+
+
+def _look_up(value: Any, path: str) -> Any:
+    """Follow a dotted path through dicts and lists. A key may itself hold dots."""
+    entries = enumerate(value) if isinstance(value, list) else ()
+    for key, inner in value.items() if isinstance(value, dict) else entries:
+        if path == str(key):
+            return inner
+        if path.startswith(f"{key}."):
+            found = _look_up(inner, path.removeprefix(f"{key}."))
+            if found is not _MISSING:
+                return found
+    return _MISSING
+
+
 def _field_value(run: Run, key: str) -> Any:
-    """Return a run's value for a key such as "state" or "config.lr"; None if it is unset."""
+    """Return a run's value for a key such as "state" or "config.lr", or `_MISSING`."""
     head, _, rest = key.partition(".")
     head = head.replace("_", "").lower()
     if head in ("config", "summarymetrics", "summary"):
-        value: Any = run.config if head == "config" else run.summary
-        if rest in value:
-            return value[rest]
-        for part in rest.removesuffix(".value").split("."):
-            value = value.get(part) if isinstance(value, dict) else None
-        return value
-    built_in = {"name": run.id, "state": run.state, "createdat": run.created_at}
+        # W&B keeps each entry of a config as {"value": ...}, and a key may spell that out.
+        sources = [run.config, run.raw_config] if head == "config" else [run.summary]
+        paths = rest, rest.removesuffix(".value")
+        found = (_look_up(source, path) for path in paths for source in sources)
+        return next((value for value in found if value is not _MISSING), _MISSING)
+    built_in = {"name": run.id, "state": run.state, "createdat": _moment(run.created_at)}
     if rest or (head not in built_in and head not in _FIELDS):
         raise UnsupportedQuery(
             f"runs cannot be filtered or ordered by {key}; use config.KEY, summary_metrics.KEY, "
             "name, display_name, state, created_at, group, job_type or tags"
         )
-    return built_in[head] if head in built_in else run.fields.get(_FIELDS[head])
+    return built_in[head] if head in built_in else run.fields.get(_FIELDS[head], _MISSING)

@@ -14,20 +14,21 @@ def describe_runs(store: Store) -> list[dict[str, Any]]:
 
 
 def describe_overwritten(store: Store) -> list[str]:
-    """Say which history rows were lost because a run had several writers."""
-    return [
-        _describe_loss(run, count, loser, winner)
-        for run in store.runs.values()
-        for (loser, winner), count in run.overwritten.items()
-    ]
+    """Say which rows and values were lost because a run had several writers."""
+    losses = []
+    for run in store.runs.values():
+        for (loser, winner), count in run.overwritten.items():
+            rows = "1 history row" if count == 1 else f"{count} history rows"
+            losses.append(_describe_loss(run, loser, winner, rows))
+        losses += [_describe_loss(run, *loss) for loss in run.overwritten_values]
+    return losses
 
 
-def _describe_loss(run: Run, count: int, loser: int | None, winner: int | None) -> str:
+def _describe_loss(run: Run, loser: int | None, winner: int | None, what: str) -> str:
     sender = "" if loser is None else f" from rank {loser}"
-    rows = "1 history row" if count == 1 else f"{count} history rows"
     other = "a client outside the ranks" if winner is None else f"rank {winner}"
     return (
-        f"file_stream{sender}: {rows} of {run.id}, overwritten by {other}, "
+        f"file_stream{sender}: {what} of {run.id}, overwritten by {other}, "
         "because the run has several writers and is not in shared mode"
     )
 
