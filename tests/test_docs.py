@@ -58,13 +58,22 @@ def test_example(run, name):
             assert re.search(".*".join(map(re.escape, line.split("..."))), text), text
 
 
+KILLED_TRANSFORMER = "examples/transformer/test_transformer.py::test_it_survives_a_kill"
+
+
 @pytest.mark.slow
 def test_the_example_files(project):
     """In a run of their own, since after Lightning each rank would import all of this suite."""
     shutil.copytree(REPOSITORY / "docs" / "examples", project.path / "examples")
-    run = project.run("--ddp-strict", "--strict-markers")
+    run = project.run("--ddp-strict", "--strict-markers", "--deselect", KILLED_TRANSFORMER)
     run.expect_all_passed()
     assert len(run.results) >= len(list(project.path.glob("examples/**/test_*.py")))
+
+
+@pytest.mark.thorough
+def test_the_worked_project_survives_a_kill(project):
+    shutil.copytree(REPOSITORY / "docs" / "examples", project.path / "examples")
+    project.run("--ddp-strict", KILLED_TRANSFORMER).expect("test_it_survives_a_kill", "passed")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
