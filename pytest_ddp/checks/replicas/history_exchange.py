@@ -2,7 +2,8 @@
 
 import json
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 from pytest_ddp.checks.replicas.compare_histories import find_divergences
 from pytest_ddp.checks.replicas.divergence_report import report_earliest
@@ -34,7 +35,7 @@ class HistoryExchange:
         `has_compared` says that this rank has stepped a replica, for this exchange or another.
         """
         # JSON rather than pickle, because the store may be on another machine and open to others.
-        own = json.dumps([has_compared, [asdict(one.finish()) for one in self.recorders]])
+        own = json.dumps([has_compared, [one.finish() for one in self.recorders]], default=_fields)
         if (texts := self.handover.submit(own)) is None:
             return None
         stored = {rank: json.loads(text) for rank, text in texts.items()}
@@ -51,3 +52,8 @@ class HistoryExchange:
             is_paired or any(flag for flag, _ in stored.values()),
             sum(stepped[one.signature] == 1 for one in histories[self.handover.rank]),
         )
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    """Return a dataclass's fields, without the deep copy that `dataclasses.asdict` makes."""
+    return {one.name: getattr(record, one.name) for one in fields(record)}

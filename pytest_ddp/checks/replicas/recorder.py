@@ -46,6 +46,7 @@ class StepRecorder:
         self._stopped = False
         self._master_copy_optimizers: set[Optimizer] = set()
         self._latest_summaries: dict[str, ParameterSummary] = {}
+        self._latest_settings: dict[str, str] = {}
         self._updated_in_step: set[str] = set()
 
     @classmethod
@@ -103,11 +104,14 @@ class StepRecorder:
         step = self.history.steps[-1]
         gradients = (_summarize(one.grad).digest for one in updated.values())
         unused = [name for name, one in updated.items() if one.requires_grad and one.grad is None]
+        settings = {**_plain_settings(optimizer), **step.settings}
+        if settings != self._latest_settings:  # Steps with equal settings share them.
+            self._latest_settings = settings
         self.history.steps[-1] = replace(
             step,
             after=self._read_state(updated),
             gradients=digest_texts([step.gradients, *gradients]),
-            settings={**_plain_settings(optimizer), **step.settings},
+            settings=self._latest_settings,
             unused=[*step.unused, *unused][:_MAX_UNUSED_NAMES],
         )
 

@@ -23,7 +23,7 @@ class ParameterSummary(NamedTuple):
     complete: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class StepRecord:
     """One optimizer step of a replica."""
 
@@ -57,7 +57,7 @@ class StepHistory:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "StepHistory":
-        """Rebuild a history from `dataclasses.asdict` of it, after a trip through JSON."""
+        """Rebuild a history from a dictionary of its fields, after a trip through JSON."""
         steps = [StepRecord(**step) for step in data["steps"]]
         summaries = {
             state: {name: ParameterSummary(*values) for name, values in by_name.items()}
