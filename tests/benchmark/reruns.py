@@ -1,6 +1,5 @@
 """The cost of the features that run a test or a job many times."""
 
-import re
 import statistics
 
 from common import OURS, marked, run, write
@@ -10,6 +9,17 @@ NOTHING_TO_EXPLORE = """
 @pytest.mark.parametrize("number", range(51))
 def test_step(ddp, number):
     step()
+"""
+CLOCK = """
+import time
+
+def pytest_runtest_logfinish():
+    print("\\nCLOCK", time.perf_counter())
+"""
+NO_SEPARATE_RUN = """
+from pytest_ddp._explore import reruns
+
+reruns._Repeats._plan = lambda self, run: reruns.plan_orders(run)
 """
 SIX_STEPS = """
 import os, sys
@@ -55,17 +65,23 @@ def test_job(ddp_group, job):
 
 def exploring(folder, rounds):
     """The first test pays for the start of the separate interpreters, and so is left out."""
-    command = [*OURS, "--durations=0", "--durations-min=0", write(folder, "it", NOTHING_TO_EXPLORE)]
-    each, whole = {}, {}
+    (folder / "conftest.py").write_text(CLOCK)
+    (folder / "no_separate_run.py").write_text(NO_SEPARATE_RUN)
+    command = [*OURS, "-s", write(folder, "it", NOTHING_TO_EXPLORE)]
+    ways = {
+        "not explored": [],
+        "explored, but for the separate run (target 3)": ["--ddp-explore", "-pno_separate_run"],
+        "explored": ["--ddp-explore"],
+    }
+    times = {name: [] for name in ways}
     for _ in range(rounds):
-        for option in ("--ddp-strict", "--ddp-explore"):
-            took, output = run(folder, [*command, option])
-            phases = re.findall(r"([\d.]+)s \w+ +\S+\[[1-9]\d*\]", output)
-            each.setdefault(option, []).append(sum(map(float, phases)) / 50)
-            whole.setdefault(option, []).append(took)
-    for name, times in (("a test", each), ("the whole process", whole)):
-        plain, explored = map(statistics.median, times.values())
-        print(f"{name}: {plain:.3f} s, and {explored:.3f} s explored; ratio {explored / plain:.2f}")
+        for name, options in ways.items():
+            (first,), *_, (last,) = marked(run(folder, [*command, *options])[1], "CLOCK")
+            times[name].append((last - first) / 50)
+    plain = statistics.median(times["not explored"])
+    for name, own in times.items():
+        each = statistics.median(own)
+        print(f"a test, {name}: {each * 1000:.1f} ms; ratio {each / plain:.2f}")
 
 
 def preemption(folder, rounds):
