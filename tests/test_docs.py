@@ -76,6 +76,10 @@ def test_the_worked_project_survives_a_kill(project):
     project.run("--ddp-strict", KILLED_TRANSFORMER).expect("test_it_survives_a_kill", "passed")
 
 
+def github_anchor(heading):
+    return re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     prose = re.sub(r"(?s)```.*?```", "", page.read_text())
@@ -84,7 +88,7 @@ def test_links(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [github_anchor(heading) for heading in headings]
 
 
 def test_everything_public_is_documented(project):
