@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -155,9 +156,13 @@ def test_the_gpu_workflow_can_place_every_test_on_1_2_and_8_gpus(project):
     chosen = [str(REPOSITORY / one) for one in arguments if not one.startswith("-")]
     project.write("placing.py", PLACING)
     options = [one for one in arguments if one.startswith("--ddp-") and "=" not in one]
-    options += ["-o", "pythonpath=.", "-p", "placing", "--noconftest", "--rootdir=.", "-c"]
-    output = project.run(*options, "pytest.ini", "--collect-only", *chosen).output
-    assert int(re.search(r"placed (\d+) tests", output)[1]) > 80
+    options += ["-p", "placing", "--noconftest", "--rootdir=.", "-c", "pytest.ini"]
+    # With `python -m`, every supported pytest finds the plugin in the working folder.
+    command = [sys.executable, "-m", "pytest", *options, "--collect-only", *chosen]
+    output = project.command(*command).stdout
+    placed = re.search(r"placed (\d+) tests", output)
+    assert placed, output
+    assert int(placed[1]) > 80
     assert "obstacles as given: [0, 0, 0]" in output
     assert re.search(r"obstacles without sharing: \[[1-9]\d*, [1-9]\d*, 0\]", output)
 
