@@ -137,8 +137,7 @@ class Prompts:
         writer.flush()
         modes, printed = termios.tcgetattr(0), process.stdout.size
         try:
-            process.interrupts.send(PromptGranted(), [0, 1])
-            how = _await_leaving(process)
+            how = _grant_prompt(process)
         finally:
             with suppress(termios.error):
                 termios.tcsetattr(0, termios.TCSANOW, modes)
@@ -149,9 +148,11 @@ class Prompts:
         return how
 
 
-def _await_leaving(process: RankProcess) -> Leaving:
+def _grant_prompt(process: RankProcess) -> Leaving:
     """Wait for as long as the user stays. A rank that dies there has its death reported later."""
     try:
+        # The user may see the prompt, and press Ctrl-C, before this call has returned.
+        process.interrupts.send(PromptGranted(), [0, 1])
         left = _next_message(process, float("inf"))
     except KeyboardInterrupt:
         process.interrupts.send(LeavePrompt())

@@ -271,6 +271,31 @@ def test_the_picked_rank_traces_with_the_given_class_and_gets_the_post_mortem(st
         assert "[rank 1] (" not in terminal.text
 
 
+def test_ctrl_c_quits_while_the_controller_is_still_handing_the_terminal_over(start, project):
+    project.write(
+        "conftest.py",
+        """
+        import time
+        from pytest_ddp._protocol.channel import Channel
+        from pytest_ddp._protocol.debugging import PromptGranted
+
+        send = Channel.send
+
+        def send_and_lag(channel, message, *args, **kwargs):
+            sent = send(channel, message, *args, **kwargs)
+            if isinstance(message, PromptGranted):
+                time.sleep(60)
+            return sent
+
+        Channel.send = send_and_lag
+        """,
+    )
+    with start("error last", "--pdb") as terminal:
+        terminal.prompt(1)
+        terminal.type("\x03")
+        assert terminal.finish("Quitting debugger") == pytest.ExitCode.INTERRUPTED
+
+
 def test_under_xdist_a_breakpoint_fails_with_a_message(start):
     with start("breakpoint last", "-n1") as terminal:
         assert terminal.finish("1 failed, 1 passed") == 1
