@@ -43,7 +43,7 @@ def script(tmp_path):
         (MIXED_OPS, r"(?s)reduce op.*train\.py:4"),
         (f"{MIXED_OPS}; os._exit(0)", "reduce op"),
         ("dist.recv(torch.ones(1), 1 - rank)", r"(?s)deadlock.*recv.*train\.py:4"),
-        ("rank and dist.barrier()", "rank 0 left the script"),
+        ("dist.barrier(); rank and dist.barrier()", "rank 0 left the script"),
         ("dist.all_reduce(torch.ones(1 + rank))", r"float32\[2\]"),
     ],
 )

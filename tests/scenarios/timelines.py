@@ -79,9 +79,9 @@ def test_driven(ddp_group):
 
 def test_script(ddp_group, tmp_path):
     (tmp_path / "train.py").write_text(
-        "import torch.distributed as dist\n"
+        "import torch, torch.distributed as dist\n"
         "dist.init_process_group('gloo')\n"
-        "dist.get_rank() and dist.barrier()\n"
+        "dist.all_reduce(torch.ones(1)); dist.get_rank() and dist.barrier()\n"
     )
     ddp_group.run_script(tmp_path / "train.py")
 
