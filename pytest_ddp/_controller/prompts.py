@@ -149,7 +149,10 @@ class Prompts:
 
 
 def _grant_prompt(process: RankProcess) -> Leaving:
-    """Wait for as long as the user stays. A rank that dies there has its death reported later."""
+    """Let the rank open its prompt, and wait for as long as the user stays there.
+
+    A rank that dies at the prompt has its death reported later.
+    """
     try:
         # The user may see the prompt, and press Ctrl-C, before this call has returned.
         process.interrupts.send(PromptGranted(), [0, 1])
