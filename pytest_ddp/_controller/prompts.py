@@ -90,13 +90,23 @@ class Prompts:
             for rank, serial in () if problem else places:
                 process = ranks[rank]
                 problem = _problem_with(process)
-                if not problem and process.interrupts.send(OpenPostMortem(serial)):
+                try:
+                    if problem or not process.interrupts.send(OpenPostMortem(serial)):
+                        continue
                     if isinstance(wish := _next_message(process, _ANSWER), WantsPrompt):
                         self._show(report)
                         self._lend(process, wish)
                         return ""
-                    problem = f"rank {rank} has no frames to show"
+                except KeyboardInterrupt:  # Under `--pdb`, pytest would make it the test's error.
+                    process.interrupts.send(PromptRefused())
+                    self._end_session(process)
+                    return ""
+                problem = f"rank {rank} has no frames to show"
             return problem
+
+    def _end_session(self, process: RankProcess) -> None:
+        self.quit = RankOutcome(process.rank, "failed", QUITTING, origin="exit", fatal=True)
+        self._session.shouldstop = QUITTING
 
     def _show(self, report: pytest.TestReport) -> None:
         writer, self._stepping = self._config.get_terminal_writer(), None
@@ -143,8 +153,7 @@ class Prompts:
                 termios.tcsetattr(0, termios.TCSANOW, modes)
         self._stepping = (process, printed) if how == "stepping" else None
         if how == "quit":
-            self.quit = RankOutcome(process.rank, "failed", QUITTING, origin="exit", fatal=True)
-            self._session.shouldstop = QUITTING
+            self._end_session(process)
         return how
 
 

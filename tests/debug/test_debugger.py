@@ -271,19 +271,22 @@ def test_the_picked_rank_traces_with_the_given_class_and_gets_the_post_mortem(st
         assert "[rank 1] (" not in terminal.text
 
 
-def test_ctrl_c_quits_while_the_controller_is_still_handing_the_terminal_over(start, project):
+@pytest.mark.parametrize("kind", ["OpenPostMortem", "PromptGranted"])
+def test_ctrl_c_quits_while_the_controller_is_still_handing_the_terminal_over(start, project, kind):
     project.write(
         "conftest.py",
-        """
-        import time
+        f"""
+        import os, time
         from pytest_ddp._protocol.channel import Channel
-        from pytest_ddp._protocol.debugging import PromptGranted
+        from pytest_ddp._protocol.debugging import {kind}
 
         send = Channel.send
 
         def send_and_lag(channel, message, *args, **kwargs):
             sent = send(channel, message, *args, **kwargs)
-            if isinstance(message, PromptGranted):
+            if isinstance(message, {kind}):
+                if {kind == "OpenPostMortem"}:  # No prompt shows the test that it has come here.
+                    os.write(1, b"lagging")
                 time.sleep(60)
             return sent
 
@@ -291,9 +294,13 @@ def test_ctrl_c_quits_while_the_controller_is_still_handing_the_terminal_over(st
         """,
     )
     with start("error last", "--pdb") as terminal:
-        terminal.prompt(1)
+        if kind == "PromptGranted":
+            terminal.prompt(1)
+        else:
+            terminal.expect("lagging")
         terminal.type("\x03")
         assert terminal.finish("Quitting debugger") == pytest.ExitCode.INTERRUPTED
+        assert "test_error - KeyboardInterrupt" not in terminal.text
 
 
 def test_under_xdist_a_breakpoint_fails_with_a_message(start):
