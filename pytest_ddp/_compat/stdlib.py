@@ -22,12 +22,12 @@ def python_thread(ident: int) -> threading.Thread | None:
 
 def users_threads() -> list[threading.Thread]:
     """Return the threads that Python started and that may work for a test, the main one too."""
-    return [thread for thread in _python_threads() if not _is_harmless(thread)]
+    return [thread for thread in python_threads() if not _is_harmless(thread)]
 
 
 def harmless_thread_ids() -> set[int | None]:
     """Return the kernel's ids of the other threads that Python started."""
-    return {thread.native_id for thread in _python_threads() if _is_harmless(thread)}
+    return {thread.native_id for thread in python_threads() if _is_harmless(thread)}
 
 
 def thread_frames() -> dict[int, FrameType]:
@@ -56,7 +56,8 @@ def is_idle_event_loop(frame: FrameType) -> bool:
     return len(watched or ()) == 1  # That one is the socket by which threads wake the loop.
 
 
-def _python_threads() -> list[threading.Thread]:
+def python_threads() -> list[threading.Thread]:
+    """Return all threads that Python started, the main one too."""
     # Python lists a native thread that once ran Python code for ever, even after it has ended.
     return [one for one in threading.enumerate() if not isinstance(one, threading._DummyThread)]
 

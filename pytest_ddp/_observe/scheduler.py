@@ -8,10 +8,12 @@ asleep. The files read here are described in proc(5), and the lock operations in
 import platform
 import re
 import struct
+import sys
 from threading import get_native_id
 from typing import NamedTuple
 
 from pytest_ddp._common.unpatched import os, time
+from pytest_ddp._compat import stdlib
 
 _STATUS = re.compile(
     rb"Name:\t([^\n]*)\n.*?State:\t(\w).*\nvoluntary_ctxt_switches:\t(\d+)", re.DOTALL
@@ -20,6 +22,8 @@ _FUTEX_SYSCALL = {"x86_64": b"202", "aarch64": b"98", "ppc64le": b"221"}.get(pla
 #: The calls through which glibc's `epoll_wait` enters the kernel.
 _EPOLL_SYSCALL = {"x86_64": b"232", "aarch64": b"22", "ppc64le": b"238"}.get(platform.machine())
 _FUTEX_WAIT_BITSET, _FUTEX_PRIVATE, _FUTEX_REALTIME = 9, 128, 256
+#: The operation and the value with which glibc waits for a mutex.
+_MUTEX_WAIT = _FUTEX_PRIVATE, 2
 _TIMESPEC = struct.Struct("qq")
 
 
@@ -37,6 +41,8 @@ class LockWait(NamedTuple):
 
     #: The seconds until it times out; None if it never does.
     seconds_left: float | None
+    #: Whether it is a mutex of glibc's, which some thread holds for a moment.
+    is_mutex: bool = False
 
 
 def list_threads() -> list[int]:
@@ -64,6 +70,36 @@ def let_other_threads_finish() -> None:
         calm_looks = calm_looks + 1 if all(one is None or one.sleeping for one in others) else 0
 
 
+def native_threads() -> dict[int, str]:
+    """Return the names, by the kernel's ids, of the threads that `threading` did not start."""
+    # In a fork, `threading` may still have the parent's id for the main thread.
+    started = {os.getpid(), *(one.native_id for one in stdlib.python_threads())}
+    found = {one: read_schedule(one) for one in list_threads() if one not in started}
+    return {one: schedule.name for one, schedule in found.items() if schedule is not None}
+
+
+def await_rest(threads: list[int], seconds: float) -> None:
+    """Sleep, for at most this long, until none of these threads runs or queues for the GIL."""
+    deadline = time.monotonic() + seconds
+    while not _all_rest(threads) and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def _all_rest(threads: list[int]) -> bool:
+    before = [read_schedule(one) for one in threads]
+    if any(_may_be_for_the_gil(wait) for wait in map(read_lock_wait, threads) if wait):
+        return False
+    after = [read_schedule(one) for one in threads]
+    return before == after and all(one is None or one.sleeping for one in after)
+
+
+def _may_be_for_the_gil(wait: LockWait) -> bool:
+    """Say whether it is like the GIL's mutex, or its condition with the switch interval's limit."""
+    if wait.seconds_left is None:
+        return wait.is_mutex
+    return wait.seconds_left <= sys.getswitchinterval()
+
+
 def read_lock_wait(thread: int) -> LockWait | None:
     """Return None if a sleeping thread waits for anything else: a timer, a file or a process."""
     fields = _read(f"/proc/self/task/{thread}/syscall").split()
@@ -73,7 +109,7 @@ def read_lock_wait(thread: int) -> LockWait | None:
     if not operation & _FUTEX_PRIVATE:
         return None
     if not timeout_address:
-        return LockWait(None)
+        return LockWait(None, (operation, int(fields[3], 16)) == _MUTEX_WAIT)
     # The thread may have woken meanwhile. Read through a file, a stale address cannot crash us.
     data = _read("/proc/self/mem", _TIMESPEC.size, timeout_address)
     if len(data) != _TIMESPEC.size:

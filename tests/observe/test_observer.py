@@ -1,6 +1,7 @@
 """The observer on its own: its journal, what it asks the kernel, and a script that carries it."""
 
 import multiprocessing
+import os
 import sys
 import threading
 import time
@@ -94,6 +95,13 @@ def test_the_kernel_tells_what_a_thread_sleeps_on():
     with asleep_in(multiprocessing.Event) as thread:
         assert scheduler.read_lock_wait(thread) is None
     assert not scheduler.read_schedule(threading.get_native_id()).sleeping
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_pythons_threads_are_not_native_even_in_a_fork(monkeypatch):
+    monkeypatch.setattr(threading.main_thread(), "_native_id", 1)  # A fork has its parent's.
+    with asleep_in(lambda done: done.wait) as thread:
+        assert not {thread, os.getpid()} & scheduler.native_threads().keys()
 
 
 def escapes():

@@ -23,7 +23,7 @@ optimizer = torch.optim.SGD(model.parameters(), 0.1)
 def step(forward=model):
     optimizer.zero_grad(); forward(torch.full((4,), 1.0 + rank)).backward(); optimizer.step()
 """
-#: Gloo may abort a process that exits with its group alive.
+#: The barrier keeps a rank from leaving while another is still connecting.
 END = "\ndist.barrier(); dist.destroy_process_group()"
 MIXED_OPS = "dist.all_reduce(torch.ones(1), dist.ReduceOp.MIN if rank else dist.ReduceOp.SUM)"
 
@@ -88,6 +88,29 @@ def test_an_exit_code_raises_only_with_check(ddp_group, script, body, code, mess
     with pytest.raises(RankError, match=f"(?s)^rank 1: {message.removeprefix('(?s)')}") as caught:
         ddp_group.run_script(path, check=True)
     assert list(caught.value.failures) == [1]
+
+
+LATE_WORKERS = """
+# Gloo's threads get the CPU only while the main thread sleeps, and the GIL only if it is offered.
+import ctypes, threading
+pythons = {one.native_id for one in threading.enumerate() if not one.name.startswith("Dummy")}
+cpus = sorted(os.sched_getaffinity(0))
+for thread in map(int, os.listdir("/proc/self/task")):
+    os.sched_setaffinity(thread, [cpus[rank % len(cpus)]])
+    name = open(f"/proc/self/task/{thread}/comm").read().strip()
+    if name != "gloo_tcp_loop" and thread not in {os.getpid(), *pythons}:
+        os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+        print("slowed")
+sys.setswitchinterval(1)
+model(torch.ones(4)).backward()
+dist.destroy_process_group()  # The model still holds the group, so its workers live on.
+ctypes.PyDLL(None).usleep(20_000)  # This sleep keeps the GIL.
+"""
+
+
+def test_a_late_thread_of_gloos_does_not_abort_the_exit(ddp_group, script):
+    for result in ddp_group.run_script(script(LATE_WORKERS, HEAD + TRAIN), check=True):
+        assert result.stdout.count("slowed") >= 2
 
 
 SURROUNDINGS = """

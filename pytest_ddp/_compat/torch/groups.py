@@ -100,6 +100,14 @@ def around_group_creation(context: Callable[[NewGroup], AbstractContextManager[o
     c10d._new_process_group_helper = helper
 
 
+def may_be_gloo_worker(thread_name: str) -> bool:
+    """Say whether a native thread of this name may be one in which Gloo carries out collectives.
+
+    Those have a name of their own in torch 2.11, and none in 2.6.
+    """
+    return thread_name == "pt_gloo_runloop" or torch.__version__ < "2.11"
+
+
 def before_each_destruction(wait: Callable[[], None]) -> None:
     """In torch 2.6, call `wait` before any group is destroyed. Later releases do not need it.
 
