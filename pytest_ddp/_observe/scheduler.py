@@ -78,14 +78,8 @@ def native_threads() -> dict[int, str]:
     return {one: schedule.name for one, schedule in found.items() if schedule is not None}
 
 
-def await_rest(threads: list[int], seconds: float) -> None:
-    """Sleep, for at most this long, until none of these threads runs or queues for the GIL."""
-    deadline = time.monotonic() + seconds
-    while not _all_rest(threads) and time.monotonic() < deadline:
-        time.sleep(0.001)
-
-
-def _all_rest(threads: list[int]) -> bool:
+def are_idle(threads: list[int]) -> bool:
+    """Say whether none of these threads runs or queues for the GIL."""
     before = [read_schedule(one) for one in threads]
     if any(_may_be_for_the_gil(wait) for wait in map(read_lock_wait, threads) if wait):
         return False
@@ -94,7 +88,7 @@ def _all_rest(threads: list[int]) -> bool:
 
 
 def _may_be_for_the_gil(wait: LockWait) -> bool:
-    """Say whether it is like the GIL's mutex, or its condition with the switch interval's limit."""
+    """The GIL is taken through a mutex, and a wait that times out after the switch interval."""
     if wait.seconds_left is None:
         return wait.is_mutex
     return wait.seconds_left <= sys.getswitchinterval()

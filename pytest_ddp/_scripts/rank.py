@@ -35,13 +35,11 @@ from pytest_ddp._protocol.requests import RunScript
 from pytest_ddp._protocol.streams import FDS_VARIABLE, STACK_SIGNAL, RankFds
 from pytest_ddp._protocol.watch import GoOn
 from pytest_ddp._scripts import as_main
+from pytest_ddp._scripts.gloo_workers import await_gloo_workers
 from pytest_ddp.checks.watching import watching
 
 if TYPE_CHECKING:
     from pytest_ddp._observe.observer import Observer
-
-#: The seconds for which an exit waits for Gloo's workers, which a busy machine can starve.
-_GLOO_TIMEOUT = 10.0
 
 
 def main() -> NoReturn:
@@ -76,7 +74,7 @@ class _ScriptRank:
 
     def run(self) -> NoReturn:
         # These are the first exit handlers, and so run after the script's own.
-        atexit.register(_await_gloo)
+        atexit.register(await_gloo_workers)
         atexit.register(self._finish)
         real_os._exit = self._exit_at_once
         self._debugger.install()
@@ -191,21 +189,6 @@ class _ScriptRank:
         self._channel.send(replace(outcome, warnings=found))
         if self._request.debugger.post_mortem:
             self._may_exit.wait()  # The controller ends this wait, by its word or by its own end.
-
-
-def _await_gloo() -> None:
-    """Let Gloo's workers release the last collective before the interpreter shuts down.
-
-    A worker needs the GIL for that, and aborts the process if shutdown begins while it waits
-    for it. A DDP model keeps the workers alive after `destroy_process_group`. Other threads get
-    no such time, so that a daemon thread loses its work as it would under torchrun.
-    """
-    if "torch.distributed" in sys.modules:
-        from pytest_ddp._compat.torch.groups import may_be_gloo_worker
-        from pytest_ddp._observe.scheduler import await_rest, native_threads
-
-        workers = [one for one, name in native_threads().items() if may_be_gloo_worker(name)]
-        await_rest(workers, _GLOO_TIMEOUT)
 
 
 def _quit() -> NoReturn:

@@ -1,5 +1,6 @@
 """The observer on its own: its journal, what it asks the kernel, and a script that carries it."""
 
+import ctypes
 import multiprocessing
 import os
 import sys
@@ -102,6 +103,19 @@ def test_pythons_threads_are_not_native_even_in_a_fork(monkeypatch):
     monkeypatch.setattr(threading.main_thread(), "_native_id", 1)  # A fork has its parent's.
     with asleep_in(lambda done: done.wait) as thread:
         assert not {thread, os.getpid()} & scheduler.native_threads().keys()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_thread_that_waits_for_a_mutex_is_not_idle():
+    with asleep_in(lambda done: done.wait) as thread:
+        assert scheduler.are_idle([thread])
+    libc, mutex = ctypes.CDLL(None), (ctypes.c_long * 8)()
+    libc.pthread_mutex_lock(mutex)
+    with asleep_in(lambda _: lambda: libc.pthread_mutex_lock(mutex)) as thread:
+        try:
+            assert not scheduler.are_idle([thread])
+        finally:
+            libc.pthread_mutex_unlock(mutex)
 
 
 def escapes():

@@ -113,6 +113,27 @@ def test_a_late_thread_of_gloos_does_not_abort_the_exit(ddp_group, script):
         assert result.stdout.count("slowed") >= 2
 
 
+def test_a_callback_that_nobody_waits_for_is_cut_off(ddp_group, script, tmp_path):
+    body = """
+        def save(_):
+            open("began", "x").close()
+            end = time.monotonic() + 8  # The exit would wait longer than this for Gloo's own work.
+            while time.monotonic() < end: pass
+            open("saved", "x").close()
+
+        while rank and not os.path.exists("added"): time.sleep(0.01)
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        if not rank:
+            work.get_future().then(save)
+            open("added", "x").close()
+        while not os.path.exists("began"): time.sleep(0.01)
+        work.get_future().wait()
+    """
+    ddp_group.run_script(script(body), cwd=tmp_path)
+    assert (tmp_path / "began").exists()
+    assert not (tmp_path / "saved").exists()
+
+
 SURROUNDINGS = """
     import atexit, json, os, sys, threading, time
     import torch
