@@ -35,5 +35,3 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if item.path.name in SLOW_CASES:
         item.add_marker("slow")
-    if item.path.parent.name == "kept":  # A released case that has since been made quicker.
-        item.add_marker("thorough")

@@ -5,18 +5,17 @@ import shutil
 
 import pytest
 from harness import REPOSITORY, needs_gloo_average
-from released.interface import EXAMPLE, manual_pages
 
 import pytest_ddp
 from pytest_ddp import checks, strategies
 
-PAGES = manual_pages(REPOSITORY)
-#: Released examples that the manual no longer shows.
-KEPT = sorted(REPOSITORY.glob("tests/released/kept/*.md"))
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+#: A Python block of the manual. After `<!-- fails -->`, the report that it must give follows.
+EXAMPLE = re.compile(r"(<!-- fails -->\n)?```python\n(.*?)```(?(1).*?```text\n(.*?)```)", re.DOTALL)
 MANUAL = "\n".join(page.read_text() for page in PAGES)
 EXAMPLES = {
     f"{page.stem.replace('-', '_')}_{number}": (found[2], found[3])
-    for page in PAGES + KEPT
+    for page in PAGES
     for number, found in enumerate(EXAMPLE.finditer(page.read_text()))
 }
 
