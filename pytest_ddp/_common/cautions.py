@@ -1,14 +1,25 @@
-"""Warning of a pass that proves less than it seems to, which `--ddp-strict` makes a failure."""
+"""What a check says when a pass would prove less than it seems to.
+
+`nothing_compared` fails the test. `issue` warns, and fails under `--ddp-strict`. A warning filter
+that names `UncheckedWarning` accepts both.
+"""
 
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from pytest_ddp._common.stacks import is_harness, is_rank_loop, is_standard_library
+from pytest_ddp._common.unpatched import os
 
 #: Whether `--ddp-strict` is on, for each pytest run in this process. The innermost is last.
 _strictness = [False]
+#: By process id, what takes the texts of `nothing_compared` to a test in another process.
+_forwarders: dict[int, Callable[[str], None]] = {}
+_HOW_TO_ACCEPT = (
+    "To accept that in this test, add "
+    '@pytest.mark.filterwarnings("ignore::pytest_ddp.checks.UncheckedWarning").'
+)
 
 
 class UncheckedWarning(UserWarning):
@@ -45,8 +56,39 @@ def is_strict() -> bool:
     return _strictness[-1]
 
 
+@contextmanager
+def forwarded_to(forwarder: Callable[[str], None]) -> Iterator[None]:
+    """Leave the verdict on `nothing_compared` to the test that drives this process.
+
+    An error raised here would reach that test as a `RankError`, which it may be expecting.
+    """
+    pid = os.getpid()
+    _forwarders[pid] = forwarder
+    try:
+        yield
+    finally:
+        del _forwarders[pid]
+
+
+def nothing_compared(text: str) -> None:
+    """Fail the test, since a check that it asked for compared nothing. `text` has a remedy.
+
+    pytest's own failure is no `Exception`, so `pytest.raises(AssertionError)` lets it through.
+    If a filter names `UncheckedWarning`, this only warns, and returns.
+    """
+    __tracebackhide__ = True
+    if _is_accepted(text):
+        warnings.warn(text, UncheckedWarning, stacklevel=_callers_level())
+    elif forward := _forwarders.get(os.getpid()):
+        forward(text)
+    else:
+        import pytest  # Not at the top, since checks also run without it.
+
+        pytest.fail(f"{text}\n{_HOW_TO_ACCEPT}", pytrace=_callers_level() > 2)
+
+
 def issue(text: str) -> None:
-    """Warn at the caller's line; if strict, fail unless a filter names `UncheckedWarning`."""
+    """Warn that a check compared less than it was asked to. If strict, fail unless accepted."""
     __tracebackhide__ = True
     if is_strict() and not _is_accepted(text):
         import pytest  # Not at the top, since checks also run without it.
