@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 import pytest_ddp
 from pytest_ddp import checks, strategies
 
@@ -30,8 +32,9 @@ MARKERS = {
 def test_no_public_name_is_gone(request):
     for module, names in EXPORTS.items():
         assert set(names.split()) <= set(module.__all__)
+    requester = request.node if pytest.version_tuple >= (8, 1) else request.node.nodeid
     for name in FIXTURES.split():
-        assert request._fixturemanager.getfixturedefs(name, request.node), name
+        assert request._fixturemanager.getfixturedefs(name, requester), name
     for name in OPTIONS.split():
         request.config.getoption(f"--ddp-{name}")  # It raises for an unknown option.
         if name != "only-release":

@@ -7,7 +7,7 @@ import pytest
 
 from pytest_ddp._cases.declaration import Declaration, declaration_of, installed_version
 from pytest_ddp._cases.releases.release import OldRelease, requirements, shim_sources
-from pytest_ddp._config.keys import MISSING_PACKAGE
+from pytest_ddp._config.keys import MISSING_PACKAGE, OPTIONS
 from pytest_ddp._config.settings import SettingError
 
 
@@ -65,7 +65,7 @@ def _add_releases(config: pytest.Config, items: list[pytest.Item]) -> list[str]:
     With `--ddp-only-release`, the matching releases take the place of all other tests.
     """
     patterns = config.getoption("ddp_only_release")
-    if not (patterns or config.getoption("ddp_releases") or config.getini("ddp_releases")):
+    if not (patterns or config.stash[OPTIONS].releases):
         return []
     from pytest_ddp._cases.releases.item import release_items
 

@@ -26,14 +26,8 @@ _SHIPPED_CASES = Path(__file__).parents[1] / "regressions"
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("ddp")
-    text = "also run each regression case on the old releases that it names, installing them"
-    group.addoption("--ddp-releases", action="store_true", help=text)
-    parser.addini("ddp_releases", text, type="bool", default=False)
     text = "run on the matching old releases and nothing else: 'wandb==0.8.25', 'wandb*' or '*'"
     group.addoption("--ddp-only-release", metavar="PATTERN", action="append", default=[], help=text)
-    text = "where old releases are installed (default: in pytest's cache)"
-    group.addoption("--ddp-release-cache", metavar="FOLDER", help=text)
-    parser.addini("ddp_release_cache", text)
     # For internal use: it marks the inner pytest that runs on an old release.
     group.addoption("--ddp-release-job", type=Path, help=argparse.SUPPRESS)
 

@@ -387,9 +387,15 @@ def original_function(item: pytest.Item) -> object:
     return vars(item).get("ddp_original")
 
 
-def ini_value(config: pytest.Config, name: str) -> object:
-    """Return a text key's value, also a number or a list in TOML, which pytest refuses."""
-    try:
-        return config.getini(name)
-    except (TypeError, pytest.UsageError):
-        return config._inicfg[name].value if hasattr(config, "_inicfg") else config.inicfg[name]
+def ini_value(config: pytest.Config, name: str) -> tuple[object, bool]:
+    """Return a key's raw value or None, and whether the file gave it, and not `-o`.
+
+    `getini` refuses, or warns of, a TOML value of another type than the key was declared with.
+    """
+    if hasattr(config, "_inicfg"):
+        found = config._inicfg.get(name)
+        return (found.value, found.origin == "file") if found else (None, False)
+    before_pytest_9: Any = config
+    if (override := before_pytest_9._get_override_ini_value(name)) is not None:
+        return override, False
+    return before_pytest_9.inicfg.get(name), name in before_pytest_9.inicfg

@@ -5,11 +5,12 @@ import re
 from argparse import ArgumentError
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
 from pytest_ddp._compat import pytest as compat
-from pytest_ddp._config import settings
+from pytest_ddp._config import settings, values
 from pytest_ddp._config.keys import IS_RANK, LAUNCH, LAUNCH_PROBLEM, OPTIONS
 from pytest_ddp._config.launch import Launch, detect, has_terminal
 from pytest_ddp._config.settings import Options, SettingError
@@ -33,6 +34,7 @@ _VALUES = {
     "lease-dir": ("FOLDER", f"where runs on a host lease GPUs (default: {Options.lease_dir})"),
     "launcher": ("auto|env|none", "auto follows torchrun, srun and mpirun; env follows RANK"),
     "node-wait": ("SECONDS", "how long a launcher's processes wait for each other (default: 120)"),
+    "release-cache": ("FOLDER", "where old releases are installed (default: in pytest's cache)"),
 }
 _FLAGS = {
     "fresh": "give every test processes of its own",
@@ -44,6 +46,7 @@ _FLAGS = {
     "strict": "fail a test in which a check compared nothing, or a feature turned itself off",
     "require-gpus": "fail a test that lacks GPUs, and do not skip it or move it to the CPU",
     "share-gpu": "put several ranks on one GPU where there are too few",
+    "releases": "also run each regression case on the old releases that it names, installing them",
 }
 _CLASH = (
     "a conftest or another plugin has an option that clashes with pytest-ddp's {}; "
@@ -57,16 +60,16 @@ def declare(parser: pytest.Parser) -> None:
     with _explaining_clash():
         for name, (metavar, text) in _VALUES.items():
             group.addoption(f"--ddp-{name}", metavar=metavar, help=text)
-            parser.addini(_key(name), text, default=None)
+            parser.addini(values.key(name), text, default=None)
         for name, text in _FLAGS.items():
             group.addoption(f"--ddp-{name}", action="store_true", help=text)
-            parser.addini(_key(name), text, type="bool", default=False)
+            parser.addini(values.key(name), text, type="bool", default=False)
 
 
 def read(config: pytest.Config) -> None:
     """Put the options, and the launch if there is one, into the stash."""
     try:
-        mode = settings.one_of(*_value(config, "launcher", "auto"), settings.LAUNCHER_MODES)
+        mode = settings.one_of(*values.text(config, "launcher", "auto"), settings.LAUNCHER_MODES)
         launch = None if IS_RANK in config.stash else _detect(config, mode)
         if launch is not None:
             config.stash[LAUNCH] = launch
@@ -77,9 +80,9 @@ def read(config: pytest.Config) -> None:
 
 def any_is_set(config: pytest.Config) -> bool:
     """Say whether the command line or the ini file gives any option of the plugin."""
-    given = (config.getoption(_key(name)) is not None for name in _VALUES)
-    in_file = (compat.ini_value(config, _key(name)) is not None for name in _VALUES)
-    return any(given) or any(in_file) or any(_flag(config, name) for name in _FLAGS)
+    given = (config.getoption(values.key(name)) is not None for name in _VALUES)
+    in_file = (compat.ini_value(config, values.key(name))[0] is not None for name in _VALUES)
+    return any(given) or any(in_file) or any(values.flag(config, name) for name in _FLAGS)
 
 
 def explain_clashes(parser: pytest.Parser, manager: pytest.PytestPluginManager) -> None:
@@ -113,7 +116,7 @@ def _require_own_destinations(parser: pytest.Parser) -> None:
 
     pytest 9.2 notices both at once, and older releases later or never.
     """
-    ours = {_key(name): f"--ddp-{name}" for name in (*_VALUES, *_FLAGS)}
+    ours = {values.key(name): f"--ddp-{name}" for name in (*_VALUES, *_FLAGS)}
     seen: set[str] = set()
     for destination, spellings in compat.options_by_destination(parser):
         clashing = {ours.get(destination, ""), *spellings}.intersection(ours.values())
@@ -142,87 +145,62 @@ def refuse(config: pytest.Config, marker: str, problems: str) -> None:
 
 
 def _read(config: pytest.Config, launch: Launch | None) -> Options:
-    source, text = _value(config, "max-world-size", str(Options.max_world_size))
+    source, text = values.text(config, "max-world-size", str(Options.max_world_size))
     limit = max(
         launch.size if launch else 1, settings.world_size(source, settings.number(text, int))
     )
-    sizes = settings.world_sizes(*_value(config, "world-size", "2"), limit)
+    sizes = settings.world_sizes(*values.text(config, "world-size", "2"), limit)
     launched = (launch.size,) if launch and not config.getoption("ddp_world_size") else sizes
-    most_orders = _value(config, "explore-limit", str(Options.explore_limit))
+    most_orders = values.text(config, "explore-limit", str(Options.explore_limit))
     return Options(
         world_sizes=launched,
         driven_sizes=launched if launch and launch.on_one_node else sizes,
-        backends=settings.backends(*_value(config, "backend", "auto")),
+        backends=settings.backends(*values.text(config, "backend", "auto")),
         timeout=_seconds(config, "timeout", settings.time_limit),
-        seed=settings.one_of(*_value(config, "seed", "rank"), settings.SEED_MODES),
-        explore=_flag(config, "explore"),
+        seed=settings.one_of(*values.text(config, "seed", "rank"), settings.SEED_MODES),
+        explore=values.flag(config, "explore"),
         explore_limit=settings.count(most_orders[0], settings.number(most_orders[1], int)),
-        replay_order=settings.order(*_value(config, "replay-order", "")),
-        debug_rank=settings.rank(*_value(config, "debug-rank", "")),
+        replay_order=settings.order(*values.text(config, "replay-order", "")),
+        debug_rank=settings.rank(*values.text(config, "debug-rank", "")),
         timeline=_timeline_folder(config),
-        all_tests=_flag(config, "all"),
-        strict=_flag(config, "strict"),
+        all_tests=values.flag(config, "all"),
+        strict=values.flag(config, "strict"),
         start_method=settings.one_of(
-            *_value(config, "start-method", "auto"), settings.START_METHODS
+            *values.text(config, "start-method", "auto"), settings.START_METHODS
         ),
-        fresh=_flag(config, "fresh"),
+        fresh=values.flag(config, "fresh"),
         max_world_size=limit,
-        check_sync=_flag(config, "check-sync"),
-        check_data=_flag(config, "check-data"),
-        check_rng=_flag(config, "check-rng"),
-        device=settings.one_of(*_value(config, "device", "auto"), settings.DEVICES),
-        require_gpus=_flag(config, "require-gpus"),
-        share_gpu=_flag(config, "share-gpu"),
+        check_sync=values.flag(config, "check-sync"),
+        check_data=values.flag(config, "check-data"),
+        check_rng=values.flag(config, "check-rng"),
+        device=settings.one_of(*values.text(config, "device", "auto"), settings.DEVICES),
+        require_gpus=values.flag(config, "require-gpus"),
+        share_gpu=values.flag(config, "share-gpu"),
         gpu_wait=_seconds(config, "gpu-wait") or Options.gpu_wait,
         node_wait=_seconds(config, "node-wait") or Options.node_wait,
-        lease_dir=os.path.abspath(expand_path(_value(config, "lease-dir", Options.lease_dir)[1])),
+        lease_dir=values.folder(config, "lease-dir") or Options.lease_dir,
+        releases=values.flag(config, "releases"),
+        release_cache=values.folder(config, "release-cache"),
     )
 
 
 def _timeline_folder(config: pytest.Config) -> str:
-    """A relative path in an ini file starts from the root folder. Nothing is made yet."""
-    source, text = _value(config, "timeline", "")
-    if not text:
-        return ""
-    start = config.invocation_params.dir if source.startswith("--") else config.rootpath
-    folder = start / expand_path(text)
-    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-    if not (existing.is_dir() and os.access(existing, os.W_OK)):
-        raise SettingError(
-            f"{source} must be a folder that can be written to, got {text!r}, and {existing} is "
-            "not one; name another"
+    """Refuse a folder that cannot be made now, and not when a test has failed."""
+    if folder := values.folder(config, "timeline"):
+        source, text = values.text(config, "timeline", "")
+        existing = next(
+            path for path in (Path(folder), *Path(folder).parents) if os.path.lexists(path)
         )
-    return os.path.abspath(folder)
-
-
-def expand_path(path: str) -> str:
-    """Expand `~` and variables, which no shell has done in an ini file or after `=`."""
-    return os.path.expanduser(os.path.expandvars(path))
+        if not (existing.is_dir() and os.access(existing, os.W_OK)):
+            raise SettingError(
+                f"{source} must be a folder that can be written to, got {text!r}, and {existing} "
+                "is not one; name another"
+            )
+    return folder
 
 
 def _seconds(
     config: pytest.Config, name: str, read: Callable[[str, object], float] = settings.seconds
 ) -> float | None:
-    source, text = _value(config, name, "")
+    source, text = values.text(config, name, "")
     return read(source, settings.number(text, float)) if text else None
-
-
-def _key(name: str) -> str:
-    return "ddp_" + name.replace("-", "_")
-
-
-def _value(config: pytest.Config, name: str, default: str) -> tuple[str, str]:
-    """Return the name of the option or the ini key that gave a value, and the value's text."""
-    if (given := config.getoption(_key(name))) is not None:
-        return f"--ddp-{name}", given
-    value = compat.ini_value(config, _key(name))
-    if isinstance(value, list):
-        value = ",".join(map(str, value))
-    return _key(name), default if value is None else str(value).strip()
-
-
-def _flag(config: pytest.Config, name: str) -> bool:
-    try:
-        return bool(config.getoption(_key(name)) or config.getini(_key(name)))
-    except (TypeError, ValueError, pytest.UsageError) as error:
-        raise SettingError(f"{_key(name)} must be true or false: {error}") from None

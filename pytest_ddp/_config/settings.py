@@ -124,6 +124,9 @@ class Options:
     share_gpu: bool = False
     gpu_wait: float = 1800.0
     node_wait: float = 120.0
+    #: Regression cases also run on their old releases, which are kept in this folder if given.
+    releases: bool = False
+    release_cache: str = ""
     #: Not below TMPDIR, which schedulers give each job its own of.
     lease_dir: str = "/tmp/pytest-ddp-gpus"
 

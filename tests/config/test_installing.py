@@ -1,13 +1,11 @@
 """Installing the plugin changes nothing for a suite that does not use it."""
 
 import math
-import os
 
 import pytest
 from harness import REPOSITORY
 
 from pytest_ddp._config import settings
-from pytest_ddp._config.options import expand_path
 
 OWN_LABEL = "[pytest]\nmarkers = ddp: tests that start their own processes\n"
 LABELLED = """
@@ -87,7 +85,7 @@ def test_a_clash_of_options_names_the_way_out(project, monkeypatch, file, option
     project.run(*plugins, "-p", "no:ddp").expect_all_passed()
 
 
-def test_options_as_people_type_them(monkeypatch):
+def test_options_as_people_type_them():
     typed = {"backend": "NCCL", "device": "GPU", "timeout": "2 min"}
     expected = {"backend": ("nccl",), "device": "cuda", "timeout": 120}
     assert settings.parse_arguments(typed, 2) == expected
@@ -98,8 +96,6 @@ def test_options_as_people_type_them(monkeypatch):
     ]
     with pytest.raises(settings.SettingError, match="got '30 parsecs'"):
         settings.seconds("it", "30 parsecs")
-    monkeypatch.setenv("JOB", "7")
-    assert expand_path("~/leases/$JOB") == os.path.join(os.environ["HOME"], "leases/7")
 
 
 def test_a_temporary_folder_that_cannot_be_made(project):

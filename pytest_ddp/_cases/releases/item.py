@@ -17,7 +17,6 @@ from pytest_ddp._cases.releases.process import CommandResult, ReleaseError
 from pytest_ddp._cases.releases.release import OldRelease, requirements, shim_sources
 from pytest_ddp._cases.releases.sandbox import Sandbox, open_sandbox
 from pytest_ddp._config.keys import OPTIONS, item_key
-from pytest_ddp._config.options import expand_path
 from pytest_ddp._config.settings import DEFAULT_TIMEOUT
 
 
@@ -119,10 +118,8 @@ class ReleaseItem(pytest.Item):
     def _cache_folder(self) -> Path:
         """Return the folder that the option or the ini key names, or else one in pytest's cache."""
         config = self.config
-        if given := config.getoption("ddp_release_cache"):
-            return config.invocation_params.dir / expand_path(str(given))
-        if given := config.getini("ddp_release_cache"):
-            return config.rootpath / expand_path(str(given))
+        if given := config.stash[OPTIONS].release_cache:
+            return Path(given)
         if hasattr(config, "cache"):
             return config.cache.mkdir("ddp-releases")
         return config.rootpath / ".pytest_cache" / "d" / "ddp-releases"
