@@ -39,10 +39,21 @@ class VersionRanges:
     def __contains__(self, version: Version) -> bool:
         return any(each.contains(version, prereleases=True) for each in self.ranges)
 
+    def admits(self, version: Version) -> bool:
+        """Like `in`, but 0.3.0.dev0 counts as 0.3.0 unless the ranges name a pre-release.
+
+        To pip that version is neither "<0.3" nor ">=0.3".
+        """
+        names_prerelease = any(bound.is_prerelease for bound in self._bounds)
+        return (version if names_prerelease else _next_releases(version)[-1]) in self
+
     def starts_after(self, version: Version) -> bool:
         """Return whether `version` is older than every bound that the ranges name."""
-        bounds = (bound.version.removesuffix(".*") for each in self.ranges for bound in each)
-        return all(version < Version(bound) for bound in bounds)
+        return all(version < bound for bound in self._bounds)
+
+    @property
+    def _bounds(self) -> list[Version]:
+        return [Version(bound.version.removesuffix(".*")) for each in self.ranges for bound in each]
 
 
 @dataclass(frozen=True)
@@ -57,12 +68,27 @@ class Declaration:
     releases: tuple[OldRelease, ...]
 
     def status(self, version: Version) -> Status:
-        """Classify a release. `fixed` takes precedence over `affected`."""
-        if self.fixed is not None and version >= self.fixed:
+        """Classify a version.
+
+        One that leads up to `fixed`, such as 0.3.0.dev0 or 0.3rc1 for 0.3, has the fix unless
+        `affected` includes it. A range that ends with "<0.3" does not.
+        """
+        fixed = self.fixed and Version(self.fixed.public)
+        if fixed and version >= fixed:
             return "fixed"
         if version in self.affected:
             return "affected"
+        if fixed in _next_releases(version):
+            return "fixed"
         return "older" if self.affected.starts_after(version) else "newer"
+
+
+def _next_releases(version: Version) -> list[Version]:
+    """Return what a version leads up to: 1.0rc1 and 1.0 for 1.0rc1.dev2, and 1.0 for 1.0."""
+    if not version.is_prerelease:
+        return [version]
+    published = Version(version.public.partition(".dev")[0])
+    return [published, Version(version.base_version)] if published.pre else [published]
 
 
 def declaration_of(item: pytest.Item) -> Declaration | None:

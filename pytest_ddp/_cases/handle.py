@@ -80,7 +80,7 @@ class RegressionCase:
         """Return whether the release under test is in a range, written as for `affected`."""
         __tracebackhide__ = True
         _, _, version = self._current_case()
-        return version in parse_ranges("specifier", specifier)
+        return parse_ranges("specifier", specifier).admits(version)
 
     def reproduces(
         self,
@@ -156,6 +156,12 @@ class Replay:
         case = self._case
         status, release = case.status(self._version), f"{case.package} {self._version}"
         if status == "fixed" and error is not None:
+            if case.fixed and self._version.is_prerelease and self._version < case.fixed:
+                pytest.fail(
+                    f"the bug is back in {release}, which counts as having the fix of {case.fixed} "
+                    f"({case.report}); if the fix has not been made yet, add "
+                    f"'=={self._version.public}' to the list in the marker's affected="
+                )
             pytest.fail(f"the bug is back in {release}; {case.fixed} had fixed it ({case.report})")
         if status == "affected" and error is None:
             pytest.fail(

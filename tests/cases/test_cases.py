@@ -4,6 +4,9 @@ import re
 
 import pytest
 import torch
+from packaging.version import Version
+
+from pytest_ddp._cases import declaration, handle, table
 
 CASES = """
     import pytest
@@ -33,8 +36,8 @@ CASES = """
 def test_the_table_gives_each_case_its_result(project, workers):
     project.write("test_it.py", CASES)
     run = project.run(workers)
-    table = run.output.partition("regression cases")[2]
-    assert dict(re.findall(r"^(\w+) +\S+ \S+  +(.+)$", table, re.MULTILINE)) == {
+    rows = run.output.partition("regression cases")[2]
+    assert dict(re.findall(r"^(\w+) +\S+ \S+  +(.+)$", rows, re.MULTILINE)) == {
         "open": "reproduces",
         "silent": "FAILED: did not reproduce",
         "repaired": "fixed",
@@ -44,6 +47,46 @@ def test_the_table_gives_each_case_its_result(project, workers):
         "absent": "skipped: no-such-package is not installed",
     }
     assert "3 failed, 3 passed, 1 skipped" in run.output
+
+
+def declared(affected, fixed):
+    versions = {"package": "lib", "affected": affected, "fixed": fixed}
+    return declaration._parse_marker({"name": "it", "report": "https://example.com/1", **versions})
+
+
+@pytest.mark.parametrize(
+    ("affected", "fixed", "with_bug", "with_fix"),
+    [
+        ("<0.3", "0.3", "0.2.9.dev1 0.2.post1 0.2+cpu", "0.3.0.dev0 0.3a0+gitabc 0.3b1 0.3rc1"),
+        ("0.2", "0.3.0+cu126", "0.2.1rc1", "0.3rc1.dev2 0.3 0.3+cpu 0.3.post1 0.4.dev0"),
+        (["<0.3", "==0.3.0.dev0"], "0.3", "0.3.0.dev0 0.3.0.dev0+gabc", "0.3.0.dev1 0.3rc1"),
+        ("<0.3rc2", "0.3rc2", "0.3.dev0 0.3rc1", "0.3rc2 0.3"),
+        ("<=0.3rc1", "0.3rc2", "0.3rc1", "0.3rc2.dev1"),
+        ("==0.3", "0.3.post1", "0.3+cpu", "0.3.post1.dev0"),
+    ],
+)
+def test_which_versions_must_have_the_fix(affected, fixed, with_bug, with_fix):
+    case = declared(affected, fixed)
+    assert {case.status(Version(each)) for each in with_bug.split()} == {"affected"}
+    assert {case.status(Version(each)) for each in with_fix.split()} == {"fixed"}
+
+
+def test_a_bug_that_is_back_on_a_development_version_fails(request):
+    case, version = declared("<0.3", "0.3"), Version("0.3.0.dev0+gabc")
+    block = handle.Replay(request.node, case, version, handle.Symptom(KeyError, "bug", None))
+    with pytest.raises(pytest.fail.Exception, match=r"is back.*add '==0.3.0.dev0'"), block:
+        raise KeyError("bug")
+    row = table.blank_row(case, version)
+    row.observations = [handle.NOT_REPRODUCED]
+    assert row.result == "fixed"
+
+
+def test_version_is_takes_a_pre_release_for_its_release():
+    expected = {">=0.3": True, "<0.3": False, "==0.3": True, "<0.3rc1": True, ">=0.3rc1": False}
+    version = Version("0.3.0.dev0")
+    assert {
+        key: declaration.parse_ranges("it", key).admits(version) for key in expected
+    } == expected
 
 
 @pytest.mark.parametrize(
