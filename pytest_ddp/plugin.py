@@ -30,6 +30,7 @@ from pytest_ddp._config.keys import (
     SUMMARY_LINES,
 )
 from pytest_ddp._config.launcher_reads import LauncherReads
+from pytest_ddp._controller import check_log
 from pytest_ddp._explore import tally
 
 pytest_plugins = ["pytest_ddp.fixtures", "pytest_ddp._cases.hooks"]
@@ -196,7 +197,8 @@ def pytest_testnodedown(node: Any) -> None:
 
 
 def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter") -> None:
-    for line in tally.summary_lines(chain.from_iterable(terminalreporter.stats.values())):
+    reports = list(chain.from_iterable(terminalreporter.stats.values()))
+    for line in chain(check_log.summary_lines(reports), tally.summary_lines(reports)):
         terminalreporter.write_line(line)  # Also under -q, since it says what a pass means.
     if terminalreporter.verbosity >= 0:
         for line in dict.fromkeys(terminalreporter.config.stash.get(SUMMARY_LINES, [])):

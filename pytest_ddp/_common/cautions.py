@@ -16,6 +16,8 @@ from pytest_ddp._common.unpatched import os
 _strictness = [False]
 #: By process id, what takes the texts of `nothing_compared` to a test in another process.
 _forwarders: dict[int, Callable[[str], None]] = {}
+#: The functions of pytest's that run a phase and a test.
+_PYTESTS_LOOP = ("from_call", "runtestprotocol")
 _HOW_TO_ACCEPT = (
     "To accept that in this test, add "
     '@pytest.mark.filterwarnings("ignore::pytest_ddp.checks.UncheckedWarning").'
@@ -101,8 +103,8 @@ def _callers_level() -> int:
     """Return the `stacklevel` of the innermost frame outside the plugin, for the caller's use."""
     frame, level = inspect.currentframe(), 0
     while frame is not None and _is_ours_or_pythons(frame.f_code.co_filename):
-        if is_rank_loop(frame.f_code.co_filename):  # The user's code has returned already.
-            return 2
+        if is_rank_loop(frame.f_code.co_filename) or frame.f_code.co_name in _PYTESTS_LOOP:
+            return 2  # The user's code has returned already.
         frame, level = frame.f_back, level + 1
     return level if frame else 2
 

@@ -88,9 +88,7 @@ def _settle(item: pytest.Item) -> None:
             "world_size and backend can differ between runs of a test only if the marker is on "
             "a test function, class or module before pytest_collection_modifyitems"
         )
-    own = {name for one in item.own_markers if one.name == "ddp" for name in one.kwargs}
-    fresh = runs[0].fresh or plugins.is_forked(item)
-    settings = replace(runs[0], fresh=fresh, widely_marked_checks=runs[0].marked_checks - own)
+    settings = replace(runs[0], fresh=runs[0].fresh or plugins.is_forked(item))
     item.stash[SETTINGS], item.stash[ON_RANKS] = settings, not drives
 
 

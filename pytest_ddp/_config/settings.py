@@ -25,6 +25,7 @@ MARKER_ARGUMENTS = (
 )  # fmt: skip
 #: The checks that watch an unchanged test.
 CHECKS = ("check_sync", "check_data", "check_rng")
+_NAMEABLE = frozenset([*CHECKS, "check_collectives"])
 _DEVICE_BACKENDS = ("cpu:gloo", "cuda:gloo", "cuda:nccl")
 _OTHER_SPELLINGS = {"gpu": "cuda"}
 _SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
@@ -62,17 +63,17 @@ class Settings:
     hash_seeds: str = ""
     #: Added to the time limit, for the stops that are forced on the ranks.
     extra_seconds: float = 0.0
-    #: Those of the `CHECKS` that a marker or `ddp_group.using` asks for, and not just an option.
-    marked_checks: frozenset[str] = frozenset()
-    #: Those whose marker is on a class or a module, some of whose tests may well train nothing.
-    widely_marked_checks: frozenset[str] = frozenset()
+    #: The checks that a marker or `ddp_group.using` names, and not just an option or a default.
+    named: frozenset[str] = frozenset()
+    #: Those that `using` names.
+    named_by_using: frozenset[str] = frozenset()
     #: If given, the file that tells each rank what to do for `assert_same_training`.
     training_plan: str = ""
 
     @property
     def for_processes(self) -> "Settings":
         """These settings, without those that may change from one call on some ranks to the next."""
-        varying = [*CHECKS, "marked_checks", "widely_marked_checks", "training_plan"]
+        varying = [*CHECKS, "named", "named_by_using", "training_plan"]
         varying += ["timeout", "inject", "explore", "explore_limit"]
         return replace(self, **{name: getattr(Settings, name) for name in varying})
 
@@ -82,12 +83,11 @@ class Settings:
 
     @property
     def checks(self) -> dict[str, str]:
-        """Map each check that is on to who asks for it: "marker", "wide marker" or "option".
+        """Map each check that is on to who asks for it: the "test" or an "option".
 
         `assert_same_training` is listed too, as "same_training" with its plan.
         """
-        askers = dict.fromkeys(CHECKS, "option") | dict.fromkeys(self.marked_checks, "marker")
-        askers |= dict.fromkeys(self.widely_marked_checks, "wide marker")
+        askers = {name: "test" if name in self.named else "option" for name in CHECKS}
         found = {name: asker for name, asker in askers.items() if getattr(self, name)}
         return found | ({"same_training": self.training_plan} if self.training_plan else {})
 
@@ -142,7 +142,7 @@ def variants(
         name: getattr(options, name)
         for name in (*CHECKS, "timeout", "fresh", "device", "seed", "explore", "explore_limit")
     }
-    shared["marked_checks"] = frozenset(chosen.keys() & CHECKS)
+    shared["named"] = _NAMEABLE.intersection(chosen)
     return [
         _coherent(Settings(size, backend, **shared | chosen))
         for backend in backends
@@ -160,8 +160,8 @@ def override(settings: Settings, arguments: Mapping[str, Any], limit: int) -> Se
                 "to run at several, put the list in the test's ddp marker"
             )
         chosen[name] = chosen[name][0]
-    chosen["marked_checks"] = settings.marked_checks | (chosen.keys() & CHECKS)
-    chosen["widely_marked_checks"] = settings.widely_marked_checks - chosen.keys()
+    named = _NAMEABLE.intersection(chosen)
+    chosen |= {"named": settings.named | named, "named_by_using": named}
     return _coherent(replace(settings, **chosen))
 
 

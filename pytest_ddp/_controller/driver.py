@@ -17,6 +17,7 @@ from pytest_ddp._compat.torch import unpickling
 from pytest_ddp._config.keys import CURRENT_ITEM, OPTIONS, READS, SETTINGS, STEERING
 from pytest_ddp._config.settings import DEFAULT_TIMEOUT, SettingError, Settings, override, variants
 from pytest_ddp._controller import inspection, reports
+from pytest_ddp._controller.check_log import CheckLog
 from pytest_ddp._controller.group import RankGroup, StepResult
 from pytest_ddp._controller.hosts import Hosts
 from pytest_ddp._controller.limits import Deadline, time_limit
@@ -79,7 +80,7 @@ class Driver:
                 warnings.warn_explicit(str(warning.message), warning.category, *place)
         if result.verdict.status in ("skipped", "xfailed"):
             reports.raise_for(result.verdict)
-        _require_faults_fired(settings, result)
+        self._judge_call(settings, result)
         if result.verdict.status != "passed":
             raise_rank_error(result)
         # One at a time, so that a large result is never held twice over for all ranks.
@@ -111,7 +112,7 @@ class Driver:
         )
         with mocks_lifted():
             steering = steering or self._steering_of_test(settings)
-            return self._noted(self._step(settings, request, steering, may_debug))
+            return self._noted(settings, self._step(settings, request, steering, may_debug))
 
     def run_script(
         self, settings: Settings, script: Script, steering: Steering | None = None, *, check: bool
@@ -130,7 +131,7 @@ class Driver:
                 self._debug(ranks, verdict)
 
         results, step = self.launch_script(settings, script, steering, debug)
-        _require_faults_fired(settings, step)
+        self._judge_call(settings, step)
         if raises(step.verdict):
             raise_rank_error(step)
         if step.verdict.status == "passed":
@@ -182,7 +183,7 @@ class Driver:
                 on_failure,
             )
             results, step = run_script(self._hosts.sources.scripts, job)
-        return results, self._noted(step)
+        return results, self._noted(settings, step)
 
     def follow_environment(self) -> None:
         """Pass changed variables on to the ranks now, and not with the next call."""
@@ -221,10 +222,21 @@ class Driver:
         if self._config.getoption("usepdb", False) and inspection.error_would_escape():
             inspection.open_post_mortem(self._pool.onlookers.prompts, self.item, ranks, verdict)
 
-    def _noted(self, result: StepResult) -> StepResult:
+    def _judge_call(self, settings: Settings, result: StepResult) -> None:
+        """Fail the test, and not by a `RankError`, if the call did less than it was asked to."""
+        __tracebackhide__ = True
+        log = CheckLog.of(self.item)
+        if result.verdict.status == "passed":
+            log.raise_for_notices()
+        else:  # The call's own error comes first. Any notices wait for the end of the test.
+            log.excuse(settings)
+        _require_faults_fired(settings, result)
+
+    def _noted(self, settings: Settings, result: StepResult) -> StepResult:
         """Keep a call's events for the report, and end the session if the user has quit in it."""
         __tracebackhide__ = True
         inspection.keep_recording(self.item, result)
+        CheckLog.of(self.item).add(settings, result.outcomes)
         if self._pool.onlookers.prompts.quit and result.verdict.status != "passed":
             pytest.exit(QUITTING)
         return result

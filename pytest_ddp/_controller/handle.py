@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._config.settings import Settings
+from pytest_ddp._controller.check_log import CheckLog
 from pytest_ddp._controller.driver import Driver
 from pytest_ddp._controller.scripts import Script, ScriptResult
 from pytest_ddp._explore.calls import explore_call
@@ -33,7 +34,7 @@ class GroupHandle:
         """Return a handle with other settings. It takes the arguments of the `ddp` marker."""
         __tracebackhide__ = True
         arguments = self._arguments | marker_arguments
-        self._driver.settings(arguments)
+        CheckLog.of(self._driver.item).expect(self._driver.settings(arguments))
         return GroupHandle(self._driver, arguments)
 
     def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
@@ -51,7 +52,7 @@ class GroupHandle:
         path: str | PathLike[str],
         /,
         *args: object,
-        check: bool = False,
+        check: bool = True,
         environ: Mapping[str, object] | None = None,
         cwd: str | PathLike[str] | None = None,
     ) -> list[ScriptResult]:
@@ -59,7 +60,7 @@ class GroupHandle:
 
         `path` may be "-m", with a module as the first argument. `environ` adds variables, and `cwd`
         is the script's working folder, from which a relative path starts. Raises `RankError` for a
-        diagnosis, a failed check or a timeout; with `check`, also for an exit code other than 0.
+        diagnosis, a failed check or a timeout; and, unless `check=False`, if the script fails.
         """
         __tracebackhide__ = True
         driver, script = self._driver, named_script(path, args, environ or {}, cwd)

@@ -16,6 +16,7 @@ from pytest_ddp._config.keys import (
 )
 from pytest_ddp._config.settings import Settings
 from pytest_ddp._controller import remote, reports
+from pytest_ddp._controller.check_log import CheckLog
 from pytest_ddp._controller.driver import Driver
 from pytest_ddp._controller.hosts import Hosts
 from pytest_ddp._controller.inspection import HAD_POST_MORTEM
@@ -74,6 +75,7 @@ class Controller:
             if item.stash.get(ON_RANKS, False):
                 compat.restore_phases(item)
                 plugins.keep_snapshots(item)
+            CheckLog.forget(item)
             self._pool.late_failures.log()
 
     @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_protocol")
@@ -90,6 +92,7 @@ class Controller:
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if IS_PLACEHOLDER in item.stash:
             return
+        CheckLog.forget(item)  # A test may be run again.
         if SETTINGS in item.stash and item.get_closest_marker("skipif"):
             self._hosts.require_any_gpu(item.stash[SETTINGS], driven=not item.stash[ON_RANKS])
         if item.stash.get(ON_RANKS, False):
@@ -103,6 +106,27 @@ class Controller:
             compat.replace_phases(item, self._running.setup, self._running.call)
         else:
             self._pool.await_exits()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        """Fail a test that has passed without a check or a feature that it asked for."""
+        __tracebackhide__ = True
+        yield
+        log = CheckLog.of(item)
+        log.judge()
+        log.has_passed = True
+
+    @pytest.hookimpl(wrapper=True, specname="pytest_runtest_makereport")
+    def pytest_runtest_makereport_with_checks(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """Count the test for the summary, and let no failure hide a bug of the plugin's."""
+        report, log = (yield), CheckLog.of(item)
+        if call.when == "call":
+            log.count_in(report)
+        if report.failed and (bugs := log.take_bugs()):
+            compat.add_to_failure(report, "pytest-ddp", bugs)
+        return report
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(
@@ -120,6 +144,8 @@ class Controller:
         for status in ("failed", "xfailed", "skipped"):
             for verdict in (v for v in verdicts if v.status == status):
                 remote.conclude(item, verdict)
+        if (log := CheckLog.of(item)).has_passed:
+            log.judge()  # Again, for the calls that fixtures have made since.
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(

@@ -14,6 +14,7 @@ from pytest_ddp._compat import plugins
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import FIXTURES_MODULE, IS_REPEAT, SETTINGS, STEERING, item_key
 from pytest_ddp._controller import reports
+from pytest_ddp._controller.check_log import CheckLog
 from pytest_ddp._controller.group import RankGroup, StepResult
 from pytest_ddp._controller.hosts import Hosts
 from pytest_ddp._controller.inspection import keep_recording, open_post_mortem
@@ -96,7 +97,7 @@ class RemoteTest:
         assert self._group is not None
         result = self._group.run_example(example, deadline, answer_draw, hurried=hurried)
         self._last_example = result
-        self._fired_faults |= result.fired_faults
+        self._note(result)
         _add_records(self.item, result)
         _log_subtests(self.item, result)
         return result
@@ -187,9 +188,14 @@ class RemoteTest:
     def _step(self, when: Phase, request: Request) -> StepResult:
         assert self._group is not None
         result = self._group.step(request, self.deadline)
-        self._fired_faults |= result.fired_faults
+        self._note(result)
         add_to_report(self.item, when, self._group, result, self._output)
         return result
+
+    def _note(self, result: StepResult) -> None:
+        """Keep what is judged only once the test has passed."""
+        self._fired_faults |= result.fired_faults
+        CheckLog.of(self.item).add(self.item.stash[SETTINGS], result.outcomes)
 
     def _unless_fault_missed(self, verdict: Verdict) -> Verdict:
         """Fail a test that has passed without one of its injected faults."""

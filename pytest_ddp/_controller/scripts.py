@@ -36,6 +36,7 @@ KILL_AFTER = 30.0
 _KILL_TIMEOUT = 4.0
 _TICK = 0.02
 _ECHO_LIMIT = 1 << 20
+_LAST_LINES = 20
 
 #: Under `--pdb`, it is told of the first failure while the processes are still there.
 OnFailure = Callable[[Sequence[RankProcess], Verdict], None]
@@ -252,22 +253,35 @@ class _Supervisor:
         self._stopped |= {process.rank for process in late}
 
     def _final_outcome(self, result: ScriptResult) -> RankOutcome:
-        """Let the exit code decide, which an exit handler or a late crash may have changed."""
+        """Fail a process for what it has said, or for its exit code: either may hide a failure."""
         rank, code = result.rank, result.returncode
         said = self._outcomes.get(rank) or RankOutcome(rank, "failed", origin="crash")
         if said.origin in ("timeout", "diagnosis"):
             return said
-        if code == 0:
-            return RankOutcome(rank, "passed", warnings=said.warnings)
-        if rank in self._stopped:
-            return RankOutcome(rank, "stopped", f"{describe_exit(code)} on being stopped")
+        if code and rank in self._stopped:
+            summary = f"{describe_exit(code)} on being stopped"
+            return RankOutcome(rank, "stopped", summary, notices=said.notices)
         if said.status == "failed" and said.origin != "crash":
-            return said
-        stack = stacks.format_stacks(stacks.parse_dump(result.stderr[-_ECHO_LIMIT:]))
-        summary, at = describe_exit(code), said.at or time.time()
+            return replace(said, details=said.details or _last_words(result))
+        if code == 0:
+            return RankOutcome(rank, "passed", warnings=said.warnings, notices=said.notices)
+        frames = stacks.parse_dump(result.stderr[-_ECHO_LIMIT:])
         return RankOutcome(
-            rank, "failed", summary, details=stack, origin="crash", at=at, fatal=True
+            rank,
+            "failed",
+            describe_exit(code),
+            details=stacks.format_stacks(frames) or _last_words(result),
+            origin="crash",
+            at=said.at or time.time(),
+            fatal=True,
+            notices=said.notices,
         )
+
+
+def _last_words(result: ScriptResult) -> str:
+    """Return the end of stderr, which is all that explains an exit with no traceback."""
+    lines = result.stderr[-_ECHO_LIMIT:].splitlines()[-_LAST_LINES:]
+    return "\n".join(["Its stderr ends with:", *lines]) if lines else ""
 
 
 def _kill(processes: Sequence[RankProcess]) -> None:

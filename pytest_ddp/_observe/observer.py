@@ -27,7 +27,10 @@ from pytest_ddp._observe.waits import WAIT_TENSOR, Waits
 from pytest_ddp._observe.watching import Watchers
 from pytest_ddp._protocol.watch import Watch
 
-_FEATURE = "the diagnosis of collectives"
+_OTHER_WORLD = (
+    f"pytest-ddp has turned off {notices.DIAGNOSIS}, since the test made a fake group, or a "
+    "default group that is not of all its ranks; pass check_collectives=False"
+)
 _CALLS_WITH_FRAMES = 1000
 
 
@@ -83,7 +86,7 @@ class Observer:
         self._recording = False
         self._journal.write(events.RecordingStopped(now()))
         if error is not None:
-            notices.turn_off(_FEATURE, error)
+            notices.turn_off(notices.DIAGNOSIS, error)
 
     def begin_step(self, step: int, watch: Watch | None = None) -> None:
         """Begin a piece of work that all ranks know by this number."""
@@ -116,6 +119,7 @@ class Observer:
         """Record the making of a group as its first collective: it waits for every member."""
         own_world = (new.rank, len(new.members)) == (self._rank, self._world_size)
         if new.backend == "fake" or (new.is_default and not own_world):
+            notices.note("off", _OTHER_WORLD, setting="check_collectives")
             self._journal.write(events.RecordingStopped(now()))
         group = self._groups.add(new)
         self._sites.plain.clear()  # They know a group by its name, which may be an old one's.

@@ -16,6 +16,13 @@ Status = Literal["passed", "failed", "skipped", "xfailed", "stopped"]
 #:   rejected   `assume` turned the example down
 #:   expected   the `@example` failed as its `xfail` expects
 Origin = Literal["", "crash", "timeout", "diagnosis", "exit", "rejected", "expected"]
+#: What a `Notice` tells:
+#:   compared   the check has compared ranks with each other
+#:   idle       it had nothing to compare, for the reason in the text
+#:   off        the feature has turned itself off
+#:   unchecked  an `assert_*` function compared nothing, in a function or a script
+#:   bug        the plugin has raised an error of its own
+NoticeKind = Literal["compared", "idle", "off", "unchecked", "bug"]
 #: What a rank says, after its own name, of a test that it cannot find.
 NOT_COLLECTED = (
     "collected the tests again and did not find this one. Test ids must be the same in every "
@@ -42,6 +49,16 @@ class RankWarning(Message):
     classes: list[list[str]]
     path: str
     line: int
+
+
+@dataclass(frozen=True)
+class Notice(Message):
+    """Something about a check or a feature, which the controller judges as the test ends."""
+
+    kind: NoticeKind
+    #: The marker argument that it is about, if any.
+    setting: str
+    text: str
 
 
 @dataclass(frozen=True)
@@ -78,6 +95,7 @@ class RankOutcome(Message):
     sections: list[list[str]] = field(default_factory=list)
     properties: list[list[Any]] = field(default_factory=list)
     warnings: list[RankWarning] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
     #: After the setup in a rank that collected for itself, a description of each parameter.
     parameters: dict[str, str] = field(default_factory=dict)
     #: For a diagnosis, the rank and the serial of each call that it is about.

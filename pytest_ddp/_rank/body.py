@@ -1,7 +1,7 @@
 """What surrounds the user's code in a rank: a test's body, an example, or a driven function."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -35,7 +35,7 @@ def following_fixtures(settings: Settings | None) -> AbstractContextManager[obje
     if settings is not None and settings.check_sync:
         from pytest_ddp.checks.replicas import ddp_models
 
-        with suppress(*notices.MOVED):  # The check reports that itself.
+        with notices.best_effort("check_sync"):  # The check reports that itself.
             stack.enter_context(ddp_models.following_fixtures())
     return stack
 

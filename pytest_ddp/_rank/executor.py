@@ -5,6 +5,7 @@ import traceback
 import warnings
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from pytest_ddp._common.environment import WANDB_ROOT, rank_environ, replace_env
 from pytest_ddp._common.errors import is_peer_loss, summarize, users_line
 from pytest_ddp._common.stacks import is_harness
 from pytest_ddp._common.unpatched import os
+from pytest_ddp._compat import notices
 from pytest_ddp._compat.coverage import RankCoverage
 from pytest_ddp._process.fork_server import OWNER_VARIABLE
 from pytest_ddp._protocol import pickling
@@ -80,7 +82,8 @@ class Executor:
 
     def _call(self, request: RunFunction) -> bytes:
         device = self._membership.context.device
-        with injecting_faults(request.faults, self._link):
+        forwarding = cautions.forwarded_to(partial(notices.note, "unchecked"))
+        with injecting_faults(request.faults, self._link), forwarding:
             return run_body(lambda: _call(request.payload, device), device, checks=request.checks)
 
     def _follow_driver(self, request: RunFunction) -> None:

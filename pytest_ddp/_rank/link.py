@@ -14,7 +14,7 @@ from pytest_ddp._observe.observer import Observer
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.replies import Draw, Failing, FaultFired, RankOutcome
-from pytest_ddp._protocol.requests import Choices, Exit, Join, Request
+from pytest_ddp._protocol.requests import Choices, Exit, Join, Request, Teardown
 from pytest_ddp._rank import outcomes
 from pytest_ddp._rank.interrupts import InterruptListener
 
@@ -95,11 +95,13 @@ class Link:
             self._observer.end_step()
         warnings = outcome.warnings
         if not isinstance(self._request, Join):  # No test would show the warnings of a `Join`.
-            texts = notices.take()
+            texts = notices.take_warnings()
             if texts and cautions.is_strict() and outcome.status == "passed":
                 summary = f"--ddp-strict: {texts.pop(0)}"
                 outcome = replace(outcome, status="failed", summary=summary, fatal=True)
             warnings = [*warnings, *map(outcomes.notice, texts)]
+        if not isinstance(self._request, Join | Teardown | Exit):  # Those are left to a test.
+            outcome = replace(outcome, notices=notices.take())
         self.tell(replace(outcome, request_id=self._request.id, warnings=warnings))
 
     def tell(self, message: Message) -> None:

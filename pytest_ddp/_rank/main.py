@@ -119,7 +119,7 @@ class _RankTemplate:
         from pytest_ddp._compat.torch import groups
 
         # A connection cannot be shared by forks, and torch's own would listen on every interface.
-        with suppress(*notices.MOVED):
+        with notices.best_effort("the guard against connecting in a template"):
             groups.around_group_creation(lambda new: self._refuse_to_connect())
             groups.serve_rendezvous(int(os.environ["MASTER_PORT"]), self._refuse_to_connect)  # type: ignore[arg-type]
         self._give_up(collect_again(self._request.recollect, self._serve))

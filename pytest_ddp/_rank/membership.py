@@ -4,7 +4,7 @@ import gc
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -49,7 +49,7 @@ class Membership:
             join.rank, join.local_rank, join.world_size, device, join.backend, self._gather
         )
         self._sees_groups = False
-        with notices.optional("the diagnosis of collectives and the reuse of ranks"):
+        with notices.optional(f"{notices.DIAGNOSIS} and the reuse of ranks"):
             compat.around_group_creation(self._connecting)
             compat.naming_state(), compat.live_groups()
             self._sees_groups = True
@@ -202,6 +202,6 @@ def _open_store(address: str | list[Any]) -> dist.Store:
 
 
 def _queueing_backends() -> list[tuple[Any, list[int]]]:
-    with suppress(*notices.MOVED):  # A rank that stays stuck is killed.
+    with notices.best_effort("the aborting of NCCL"):  # A rank that stays stuck is killed.
         return communicators.queueing_backends()
     return []

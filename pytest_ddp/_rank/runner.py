@@ -67,7 +67,7 @@ class Runner(compat.HooksOnly):
             self._link.answer(self._tests.explain_missing(self._link.rank, request.test))
             return
         if warning := self._tests.take_warning(request.test):
-            notices.add(warning)
+            notices.warn_once(warning)
         self._item = item.config.stash[CURRENT_ITEM] = item
         item.stash[SHARED_TMP] = Path(request.shared_tmp) if request.shared_tmp else None
         item.stash[WANDB_URL] = with_port(request.wandb_url, self._relay_port)

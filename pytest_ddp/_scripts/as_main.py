@@ -36,6 +36,14 @@ def run_as_main(argv: list[str]) -> None:
     exec(code, vars(module))
 
 
+def hide_our_frames(error: BaseException) -> None:
+    """Let the traceback of an error that ended the script begin in the script."""
+    entry = error.__traceback__
+    while entry is not None and is_harness(entry.tb_frame.f_code.co_filename):
+        entry = entry.tb_next
+    error.with_traceback(entry)
+
+
 def report(error: BaseException | None) -> int:
     """Print what the interpreter would of an error that ended the script. Return the exit code."""
     if error is None:
@@ -45,10 +53,7 @@ def report(error: BaseException | None) -> int:
             return (error.code or 0) & 0xFF
         print(error.code, file=sys.stderr)
         return 1
-    entry = error.__traceback__
-    while entry is not None and is_harness(entry.tb_frame.f_code.co_filename):
-        entry = entry.tb_next
-    sys.excepthook(type(error), error.with_traceback(entry), entry)
+    sys.excepthook(type(error), error, error.__traceback__)
     return -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
 
 

@@ -13,8 +13,9 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -40,6 +41,11 @@ from pytest_ddp.checks.watching import watching
 
 if TYPE_CHECKING:
     from pytest_ddp._observe.observer import Observer
+
+_NO_TORCH = (
+    "the script never imported torch, and so never made a process group; see in its output why "
+    "it left early"
+)
 
 
 def main() -> NoReturn:
@@ -77,6 +83,8 @@ class _ScriptRank:
         atexit.register(await_gloo_workers)
         atexit.register(self._finish)
         real_os._exit = self._exit_at_once
+        self._hooks.enter_context(cautions.forwarded_to(partial(notices.note, "unchecked")))
+        self._notice_ignored_errors()
         self._debugger.install()
         if self._request.debugger.post_mortem:
             self._listen()
@@ -94,10 +102,36 @@ class _ScriptRank:
             error = caught
         self._debugger.end_users_code()
         self._debugger.keep(error)
-        failed_at, code = time.time(), as_main.report(error)
-        self._outcome = _outcome(self._request.rank, code, error, failed_at)
+        if error is not None:  # First, since the script's own `excepthook` may end the process.
+            as_main.hide_our_frames(error)
+            self._ended_by(error)
+        code = as_main.report(error)
         del error
         as_main.exit_interpreter(code)
+
+    def _ended_by(self, error: BaseException, where: str = "") -> None:
+        """Keep the script's first failure, which no later exit with 0 takes back."""
+        if self._outcome.status == "passed":
+            self._outcome = _outcome(self._request.rank, error, where)
+
+    def _notice_ignored_errors(self) -> None:
+        """Fail for an error in the script's threads or exit handlers, which Python only prints."""
+        print_threads, print_unraisable = threading.excepthook, sys.unraisablehook
+
+        def in_thread(args: threading.ExceptHookArgs) -> None:
+            error, thread = args.exc_value, args.thread
+            is_awaited = thread is not None and not thread.daemon
+            if is_awaited and isinstance(error, Exception) and users_line(error):
+                self._ended_by(error, " (in a thread)")
+            print_threads(args)
+
+        def unraisable(args: "sys.UnraisableHookArgs") -> None:
+            error = args.exc_value
+            if "atexit" in (args.err_msg or "") and error is not None and users_line(error):
+                self._ended_by(error, " (in an exit handler)")
+            print_unraisable(args)
+
+        threading.excepthook, sys.unraisablehook = in_thread, unraisable
 
     def _attach(self) -> None:
         """Start whatever needs torch."""
@@ -106,6 +140,8 @@ class _ScriptRank:
         request = self._request
         if request.check_collectives:
             self._start_observer()
+        elif request.checks:
+            _count_groups()
         faults = [Fault(kind, step=step, rank=rank) for kind, step, rank in request.faults]
         self._hooks.enter_context(injecting(faults, request.rank, self._tell_of_fault))
         self._cancel_check = self._hooks.enter_context(watching(request.checks))
@@ -157,7 +193,7 @@ class _ScriptRank:
     def _exit_at_once(self, status: int) -> NoReturn:
         """Take the place of `os._exit`, with which many scripts avoid a slow or failing exit."""
         try:
-            self._outcome = _outcome(self._request.rank, status, None, time.time())
+            self._ended_by(SystemExit(status))
             self._finish()
         finally:
             os._exit(status)
@@ -182,11 +218,11 @@ class _ScriptRank:
         if self._coverage is not None:
             self._coverage.save()
         texts = [str(one.message) for one in caught if one.category is cautions.UncheckedWarning]
-        for check, asked_by in self._request.checks.items():
-            if asked_by == "marker" and "torch" not in sys.modules:
-                texts.append(f"{check} compared nothing: the script never imported torch")
-        found = [RankWarning(text, [], __file__, 1) for text in [*texts, *notices.take()]]
-        self._channel.send(replace(outcome, warnings=found))
+        if "torch" not in sys.modules:
+            for check in self._request.checks:
+                notices.note("idle", _NO_TORCH, setting=check)
+        found = [RankWarning(text, [], __file__, 1) for text in [*texts, *notices.take_warnings()]]
+        self._channel.send(replace(outcome, warnings=found, notices=notices.take()))
         if self._request.debugger.post_mortem:
             self._may_exit.wait()  # The controller ends this wait, by its word or by its own end.
 
@@ -195,19 +231,36 @@ def _quit() -> NoReturn:
     raise SystemExit(1)
 
 
-def _outcome(rank: int, code: int, error: BaseException | None, at: float) -> RankOutcome:
-    if code == 0:
-        return RankOutcome(rank, "passed")
-    if error is None or isinstance(error, SystemExit):
-        return RankOutcome(
-            rank, "failed", describe_exit(code), at=at, peer_lost=is_peer_loss(error)
-        )
+def _count_groups() -> None:
+    """Without an observer, still let the checks tell that the script has made no group."""
+    from pytest_ddp._compat.torch import groups
+
+    with notices.best_effort("the counting of process groups"):
+        groups.around_group_creation(lambda new: nullcontext())
+
+
+def _describe_status(status: object) -> str:
+    """Word the argument of `sys.exit`, of which the system keeps only the lowest byte."""
+    if not isinstance(status, int):
+        return f"{describe_exit(1)}: {status}"
+    if status & 0xFF:
+        return describe_exit(status & 0xFF)
+    return f"exited with code {status}, which the system reports as 0"
+
+
+def _outcome(rank: int, error: BaseException, where: str) -> RankOutcome:
+    at = time.time()
+    if isinstance(error, SystemExit):
+        if error.code is None or (isinstance(error.code, int) and error.code == 0):
+            return RankOutcome(rank, "passed")
+        summary = _describe_status(error.code) + where
+        return RankOutcome(rank, "failed", summary, at=at, peer_lost=is_peer_loss(error))
     path, line = users_line(error) or ("", 0)
     details = "".join(traceback.format_exception(error))
     return RankOutcome(
         rank,
         "failed",
-        summarize(error),
+        summarize(error) + where,
         path,
         line,
         details=details,

@@ -32,14 +32,15 @@ from pytest_ddp.checks.replicas.ddp_models import DdpModel
 from pytest_ddp.checks.replicas.history_exchange import HistoryExchange
 from pytest_ddp.checks.replicas.recorder import StepRecorder, optimizer_parameters
 from pytest_ddp.checks.replicas.replica_finder import name_parameters, replicas_on_meshes
-from pytest_ddp.checks.support import tensors
+from pytest_ddp.checks.support import tensors, world_size
 from pytest_ddp.checks.support.last_rank import Handovers, RunKeys
 from pytest_ddp.checks.support.parallelism import Parallelism
 
 _NOTHING_COMPARED = (
-    "check_sync compared nothing: no optimizer stepped a parameter that has a replica on another "
-    "rank, or that began equal there"
+    "no optimizer stepped a parameter that has a replica on another rank, or that began equal "
+    "there; train a replicated model, or leave check_sync off"
 )
+_ONE_RANK = "check_sync compared nothing, since there is only one rank"
 _LEFT_OUT = (
     "check_sync left out {} of {} stepped parameters, which began with other values on each rank; "
     "if they are meant to be replicas, broadcast them first"
@@ -58,14 +59,8 @@ def watching_replicas(asked_by: str = "option") -> Iterator[Callable[[], None]]:
     examples, only the innermost records steps.
     """
     __tracebackhide__ = True
-    try:
-        existing = ddp_models.existing()
-        keys = _handovers.begin_run(len(_monitors))
-    except notices.MOVED as error:
-        notices.turn_off("check_sync", error)
-        yield lambda: None
-        return
-    monitor = _ReplicaMonitor(existing, asked_by, keys)
+    keys = _handovers.begin_run(len(_monitors))
+    monitor = _ReplicaMonitor(ddp_models.existing(), asked_by, keys)
     with ExitStack() as stack:
         _monitors.append(monitor)
         stack.callback(_monitors.remove, monitor)
@@ -80,9 +75,7 @@ class _ReplicaMonitor:
     """Gives each replica on this rank a recorder, and passes each optimizer step on to them."""
 
     def __init__(self, existing_models: list[DdpModel], asked_by: str, keys: RunKeys) -> None:
-        self._by_marker = asked_by != "option"
-        #: The test itself has asked, and so must train something.
-        self._expects_steps = asked_by == "marker"
+        self._by_test = asked_by == "test"
         self._exchanges: dict[dist.ProcessGroup, HistoryExchange] = {}
         self._keys = keys
         #: The parameters that have been looked at. They are kept, so that their ids stay theirs.
@@ -90,7 +83,6 @@ class _ReplicaMonitor:
         #: The recorders for parameters that nothing distributes.
         self._unwrapped: list[StepRecorder] = []
         self._has_stepped = self._steps_wrapped_model = self._is_cancelled = False
-        self._inner_has_compared = False
         for model in existing_models:
             self.add_ddp_model(model)
         self._recorders_of_existing_models = self._recorders()
@@ -107,6 +99,10 @@ class _ReplicaMonitor:
         """Find out what `optimizer` updates, and record the state before its step."""
         if self is not _monitors[-1] or self._is_cancelled:
             return
+        with self._guarded():
+            self._record_before_step(optimizer)
+
+    def _record_before_step(self, optimizer: Optimizer) -> None:
         self._has_stepped = True
         self._world_exchange = self._world_exchange or self._exchange_of_world()
         self._look_for_master_copies(optimizer)
@@ -120,9 +116,19 @@ class _ReplicaMonitor:
     def after_step(self, optimizer: Optimizer, *_: Any) -> None:
         """Record the state after `optimizer`'s step."""
         if self is _monitors[-1]:
-            stepped = set(map(id, optimizer_parameters(optimizer)))
-            for recorder in self._recorders():
-                recorder.after_step(optimizer, stepped)
+            with self._guarded():
+                stepped = set(map(id, optimizer_parameters(optimizer)))
+                for recorder in self._recorders():
+                    recorder.after_step(optimizer, stepped)
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """End the check at an error of its own, which would pass for the optimizer's."""
+        try:
+            yield
+        except notices.MOVED as error:
+            notices.turn_off_check("check_sync", error)
+            self.cancel()
 
     def cancel(self) -> None:
         """Drop what was recorded. Without this rank's histories, no rank compares any."""
@@ -135,25 +141,26 @@ class _ReplicaMonitor:
         if self._is_cancelled:
             return
         stepped = [one for one in self._recorders() if one.history.steps]
-        has_compared = self._inner_has_compared or any(not one.is_guess for one in stepped)
+        has_compared = any(not one.is_guess for one in stepped)
         if self._world_exchange is not None and (has_compared or self._steps_wrapped_model):
             recorders = self._world_exchange.recorders
             recorders[:] = [one for one in recorders if one not in self._unwrapped]
-        results = {one: one.submit(has_compared=has_compared) for one in self._exchanges.values()}
-        for result in filter(None, results.values()):
+        results = {one: one.submit() for one in self._exchanges.values()}
+        judged = list(filter(None, results.values()))  # Only a group's last rank has a judgement.
+        if any(result.has_compared for result in judged):
+            notices.note("compared", setting="check_sync")
+        elif judged or not stepped:
+            notices.note("idle", _NOTHING_COMPARED, setting="check_sync")
+        for result in judged:
             if result.error is not None:
                 raise CheckFailed(*result.error.args)
         if _monitors:
-            _monitors[-1]._inner_has_compared |= bool(stepped)
-        elif self._expects_steps or (self._has_stepped and (self._by_marker or _is_alone())):
-            if self._world_exchange is None:
-                compared = bool(stepped)
-            else:  # Only the last rank knows.
-                compared = (last := results[self._world_exchange]) is None or last.has_compared
-                if last and compared and last.unpaired and not has_compared:
-                    cautions.remark(_LEFT_OUT.format(last.unpaired, len(stepped)))
-            if not compared:
-                cautions.issue(_NOTHING_COMPARED)
+            return
+        if self._has_stepped and world_size.is_one():
+            cautions.issue(_ONE_RANK)
+        last = self._world_exchange and results[self._world_exchange]
+        if last and last.has_compared and last.unpaired and not has_compared:
+            cautions.remark(_LEFT_OUT.format(last.unpaired, len(stepped)))
 
     def _recorders(self) -> list[StepRecorder]:
         return [one for exchange in self._exchanges.values() for one in exchange.recorders]
@@ -164,8 +171,8 @@ class _ReplicaMonitor:
         return self._exchanges[group]
 
     def _exchange_of_world(self) -> HistoryExchange | None:
-        """Return the exchange in which the last rank learns whether any has compared anything."""
-        if self._by_marker and dist.group.WORLD is not None and not _is_alone():
+        """Return the exchange for parameters that no wrapper distributes, if those count."""
+        if self._by_test and dist.group.WORLD is not None and dist.get_world_size() > 1:
             return self._exchange_for(dist.group.WORLD)
         return None
 
@@ -235,7 +242,3 @@ def _guesses(parameters: Mapping[str, Tensor]) -> list[StepRecorder]:
     A rank's own shard of a layer does not.
     """
     return [StepRecorder.guess(name, one, len(parameters)) for name, one in parameters.items()]
-
-
-def _is_alone() -> bool:
-    return dist.is_initialized() and dist.get_world_size() == 1

@@ -110,7 +110,7 @@ LAUNCHING = """
     def test_it(ddp_group):
         for _ in range({count}):
             start = time.perf_counter()
-            ddp_group.run_script("train.py", check=True)
+            ddp_group.run_script("train.py")
             print("LAUNCHED", time.perf_counter() - start)
 """
 SCRIPT_BODY = """

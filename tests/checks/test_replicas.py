@@ -254,14 +254,12 @@ def test_sound_training_passes(training):
 
 
 @pytest.mark.ddp(check_sync=True)
-@expects_unchecked
 def test_a_leftover_model_is_not_taken_for_the_one_in_training(ddp_group):
     def leave_one_behind():
         pair = DDP(mlp()), DDP(mlp())
         torch.leftover = pair[dist.get_rank() % 2]
 
-    with pytest.warns(UncheckedWarning, match="compared nothing"):
-        ddp_group.using(fresh=True).run(leave_one_behind)
+    ddp_group.using(fresh=True).run(leave_one_behind)
     ddp_group.using(fresh=True).run(with_a_private_model)
 
 
@@ -359,10 +357,9 @@ def test_gradients_that_are_reduced_by_hand_pass():
 
 @expects_unchecked
 @pytest.mark.ddp(check_sync=True)
-@pytest.mark.parametrize(("size", "training"), [(1, accumulate), (2, lambda: train(mlp()))])
-def test_check_sync_says_when_it_compared_nothing(ddp_group, size, training):
+def test_check_sync_only_warns_at_world_size_one(ddp_group):
     with pytest.warns(UncheckedWarning, match="check_sync compared nothing"):
-        ddp_group.using(world_size=size).run(training)
+        ddp_group.using(world_size=1).run(accumulate)
 
 
 def unseeded_hybrid_shards():

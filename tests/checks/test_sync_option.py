@@ -27,6 +27,7 @@ def test_the_option_leaves_unwrapped_models_alone_and_follows_a_fixtures(project
             train(torch.nn.Linear(1, 1), ddp.rank)
         """,
     )
-    run = project.run("--ddp-check-sync", "--ddp-strict", "--ddp-backend=gloo")
+    run = project.run("--ddp-check-sync", "--ddp-strict", "--ddp-backend=gloo", "-q", "-n1")
+    assert "ddp: check_sync checked 1 of 2 tests; 1 passed with no training" in run.output
     run.expect("test_dropped", "failed", "replicas differ")
     run.expect("test_local", "passed")

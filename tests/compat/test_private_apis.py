@@ -1,4 +1,4 @@
-"""On a torch whose private APIs have moved, a feature turns off and the run goes on."""
+"""On a torch whose private APIs have moved, only the tests that asked for a feature fail."""
 
 import pytest
 
@@ -6,7 +6,6 @@ TESTS = """
     import pytest, torch, torch.distributed as dist
     from pytest_ddp import virtual_devices
 
-    @pytest.mark.ddp(check_sync=True)
     def test_sound(ddp):
         dist.all_reduce(tensor := torch.ones(1, device=ddp.device))
         assert tensor == 2
@@ -17,6 +16,16 @@ TESTS = """
 
     def test_next(ddp):
         assert ddp.gather(ddp.rank) == [0, 1]
+
+    @pytest.mark.parametrize("again", [0, 1])
+    @pytest.mark.ddp(check_collectives=True)
+    def test_diagnosed(ddp, again):
+        dist.barrier()
+
+    @pytest.mark.parametrize("again", [0, 1])
+    @pytest.mark.ddp(check_sync=True)
+    def test_synced(ddp, again):
+        pass
 
     def test_virtual():
         with virtual_devices(2):
@@ -51,7 +60,11 @@ def test_the_verdicts_stand(project, when):
     run.expect("test_broken", "failed", "rank 1: assert 1 == 0")
     run.expect("test_next", "passed")
     assert "has turned off the diagnosis of collectives, since a private API" in run.output
+    assert "a bug in pytest-ddp" not in run.output
+    for again in (0, 1):
+        run.expect(f"test_diagnosed[{again}]", "failed", "has turned off the diagnosis")
     if when == "at the start":
-        assert "has turned off check_sync" in run.output
+        for again in (0, 1):
+            run.expect(f"test_synced[{again}]", "failed", "has turned off check_sync")
         assert "has turned off the rendezvous on loopback" in run.output
-        run.expect("test_virtual", "skipped", "has turned off virtual_devices")
+        run.expect("test_virtual", "failed", "has turned off virtual_devices")

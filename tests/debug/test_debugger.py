@@ -107,7 +107,7 @@ TESTS = """
 
     @pytest.mark.parametrize("way", ["stop", "raise", "hang", "pass"])
     def test_script(ddp_group, way):
-        ddp_group.run_script("train.py", way, check=True)
+        ddp_group.run_script("train.py", way)
 
     def test_last(ddp):
         done = True

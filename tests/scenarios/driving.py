@@ -103,7 +103,7 @@ def test_scripts(ddp_group, tmp_path):
     results = ddp_group.run_script(script, "train", "$HOME; x")
     assert [result.returncode for result in results] == [0, 0]
     assert results[1].stdout.startswith("rank 1 of 2 ['train', '$HOME; x']")
-    assert [result.returncode for result in ddp_group.run_script(script, "fail")] == [-15, 7]
+    assert [one.returncode for one in ddp_group.run_script(script, "fail", check=False)] == [-15, 7]
     with pytest.raises(RankError, match=r"(?s)timed out after 2 s.*time.sleep\(600\)"):
         ddp_group.using(timeout=2).run_script(script, "hang")
     with pytest.raises(FileNotFoundError, match=r"absent\.py"):

@@ -400,11 +400,11 @@ def test_broken_mesh_with_one_seed():
 
 @pytest.mark.ddp(check_data=True)
 def test_broken_nothing_trained():
-    """--ddp-strict: check_data compared nothing"""
+    """check_data compared nothing: no backward pass"""
 
 
 def test_broken_no_partner():
-    """--ddp-strict: check_data compared no two ranks"""
+    """check_data compared nothing: no rank trains a model together"""
     train(DataLoader(DATA, 8), nn.Linear(4, 1))
 
 
@@ -446,6 +446,6 @@ def test_sound_functions_and_scripts_are_checked(ddp_group, tmp_path):
     with pytest.raises(RankError, match="no DistributedSampler"):
         ddp_group.run(lambda: train(DataLoader(DATA, 8)) and None)
     (tmp_path / "train.py").write_text(SCRIPT)
-    ddp_group.run_script(tmp_path / "train.py", "with a sampler", check=True)
+    ddp_group.run_script(tmp_path / "train.py", "with a sampler")
     with pytest.raises(RankError, match=r"train\.py:10\)\n.*no DistributedSampler"):
         ddp_group.run_script(tmp_path / "train.py")

@@ -323,7 +323,7 @@ os._exit(0)
 def test_broken_script(ddp_group, tmp_path):
     """race between ranks; rank 1 reads best (train.py:7) before rank 0 creates best (train.py:4)"""
     (tmp_path / "train.py").write_text(SCRIPT)
-    ddp_group.run_script(tmp_path / "train.py", tmp_path / "best", check=True)
+    ddp_group.run_script(tmp_path / "train.py", tmp_path / "best")
 
 
 @pytest.mark.ddp(explore=False)

@@ -1,5 +1,6 @@
 """Unedited scripts under `ddp_group.run_script`. Every test here passes."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -8,7 +9,6 @@ import textwrap
 import pytest
 
 from pytest_ddp import Fault, RankError
-from pytest_ddp.checks import UncheckedWarning
 
 pytestmark = pytest.mark.ddp(backend="gloo", timeout=120)
 
@@ -61,17 +61,14 @@ def test_so_it_does_in_a_new_interpreter(ddp_group, script):
 
 
 def test_the_diagnosis_can_be_turned_off(ddp_group, script):
-    ddp_group.using(check_collectives=False).run_script(script(MIXED_OPS + END), check=True)
+    ddp_group.using(check_collectives=False).run_script(script(MIXED_OPS + END))
 
 
-@pytest.mark.filterwarnings("default::pytest_ddp.checks.UncheckedWarning")
 def test_check_sync(ddp_group, script):
     group = ddp_group.using(check_sync=True)
-    group.run_script(script("step()" + END, HEAD + TRAIN), check=True)
+    group.run_script(script("step()" + END, HEAD + TRAIN))
     with pytest.raises(RankError, match=r"replicas differ after optimizer step 1 \(train.py:8\)"):
         group.run_script(script("step(model.module)" + END, HEAD + TRAIN))
-    with pytest.warns(UncheckedWarning):
-        group.run_script(script(END))
 
 
 @pytest.mark.parametrize(
@@ -82,12 +79,44 @@ def test_check_sync(ddp_group, script):
         ("rank and os.kill(os.getpid(), signal.SIGSEGV)", -11, r"(?s)died of SIGSEGV.*train\.py"),
     ],
 )
-def test_an_exit_code_raises_only_with_check(ddp_group, script, body, code, message):
+def test_an_exit_code_raises_unless_check_is_off(ddp_group, script, body, code, message):
     path = script(body + END)
-    assert ddp_group.run_script(path)[1].returncode == code
+    assert ddp_group.run_script(path, check=False)[1].returncode == code
     with pytest.raises(RankError, match=f"(?s)^rank 1: {message.removeprefix('(?s)')}") as caught:
-        ddp_group.run_script(path, check=True)
+        ddp_group.run_script(path)
     assert list(caught.value.failures) == [1]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("def train(:", r"SyntaxError: .*train\.py, line 2"),
+        ("sys.exit(256)", "exited with code 256"),
+        ("os._exit(512)", "exited with code 512"),
+        ("print('no data', file=sys.stderr); sys.exit(2)", "exited with code 2.*no data"),
+        ("atexit.register(os._exit, 0); 1 / 0", "ZeroDivisionError"),
+        ("sys.excepthook = lambda *_: os._exit(0); 1 / 0", "ZeroDivisionError"),
+        ("threading.Thread(target=lambda: 1 / 0).start()", "ZeroDivisionError.*in a thread"),
+        ("atexit.register(lambda: 1 / 0)", "ZeroDivisionError.*in an exit handler"),
+        ("atexit.register(os.abort)", "died of SIGABRT"),
+    ],
+)
+def test_no_way_to_crash_passes(ddp_group, script, body, message):
+    with pytest.raises(RankError) as caught:
+        ddp_group.run_script(script(body, "import atexit, os, sys, threading, torch\n"))
+    assert re.search(f"(?s)^ranks? 0.*{message}", f"{caught.value}\n{caught.value.__context__}")
+
+
+def test_a_failure_after_the_other_ranks_have_ended(ddp_group, script):
+    body = """
+        import psutil
+        dist.all_gather_object(pids := [0, 0], os.getpid())
+        dist.destroy_process_group()
+        while rank and psutil.pid_exists(pids[0]): time.sleep(0.01)
+        assert not rank
+    """
+    with pytest.raises(RankError, match=r"^rank 1: AssertionError"):
+        ddp_group.run_script(script(body))
 
 
 LATE_WORKERS = """
@@ -109,7 +138,7 @@ ctypes.PyDLL(None).usleep(20_000)  # This sleep keeps the GIL.
 
 
 def test_a_late_thread_of_gloos_does_not_abort_the_exit(ddp_group, script):
-    for result in ddp_group.run_script(script(LATE_WORKERS, HEAD + TRAIN), check=True):
+    for result in ddp_group.run_script(script(LATE_WORKERS, HEAD + TRAIN)):
         assert result.stdout.count("slowed") >= 2
 
 
@@ -129,7 +158,7 @@ def test_a_callback_that_nobody_waits_for_is_cut_off(ddp_group, script, tmp_path
         while not os.path.exists("began"): time.sleep(0.01)
         work.get_future().wait()
     """
-    ddp_group.run_script(script(body), cwd=tmp_path)
+    ddp_group.run_script(script(body), cwd=tmp_path, check=False)  # torch may abort then.
     assert (tmp_path / "began").exists()
     assert not (tmp_path / "saved").exists()
 
@@ -157,7 +186,7 @@ SURROUNDINGS = """
 @pytest.mark.parametrize("arguments", [["train.py"], ["-m", "train"]])
 def test_a_script_sees_what_it_would_under_python(ddp_group, script, arguments, monkeypatch):
     folder = script(SURROUNDINGS, head="").parent
-    ours = ddp_group.run_script(*arguments, "a b", environ={"FLAG": 1}, cwd=folder)[0]
+    ours = ddp_group.run_script(*arguments, "a b", environ={"FLAG": 1}, cwd=folder, check=False)[0]
     monkeypatch.setenv("FLAG", "1")
     command = [sys.executable, *(str(folder / one) if ".py" in one else one for one in arguments)]
     plain = subprocess.run(
@@ -180,14 +209,14 @@ def test_warm_processes_are_as_unlike_as_new_ones(ddp_group, script, monkeypatch
 @pytest.mark.parametrize("name", ["queue", "random"])
 def test_a_module_beside_the_script_breaks_torch(ddp_group, script, tmp_path, name):
     (tmp_path / f"{name}.py").touch()
-    (result,) = ddp_group.using(world_size=1).run_script(script("import torch", ""))
+    (result,) = ddp_group.using(world_size=1).run_script(script("import torch", ""), check=False)
     assert result.returncode == 1
     assert name in result.stderr.splitlines()[-1]
 
 
 def test_a_module_beside_the_script_hides_one_of_the_plugins(ddp_group, script, tmp_path):
     (tmp_path / "psutil.py").write_text("IS_OWN = True")
-    ddp_group.run_script(script("import psutil; psutil.IS_OWN" + END), check=True)
+    ddp_group.run_script(script("import psutil; psutil.IS_OWN" + END))
 
 
 def test_a_variable_that_torch_reads_as_it_loads(ddp_group, script):
@@ -209,13 +238,13 @@ def test_sigterm_and_a_slow_save(ddp_group, script):
         os._exit(143)
     """
     group = ddp_group.using(inject=Fault(signal.SIGTERM, step=3, rank=1))
-    first, _ = group.run_script(script(body, HEAD + TRAIN))
+    first, _ = group.run_script(script(body, HEAD + TRAIN), check=False)
     assert (first.returncode, first.stdout) == (143, "saved at 3\n")
 
 
 def test_a_fault_that_never_fires_fails_the_test(ddp_group, script):
     path = script("step()" + END, HEAD + TRAIN)
-    killed = ddp_group.using(inject=Fault("SIGKILL", step=1)).run_script(path)
+    killed = ddp_group.using(inject=Fault("SIGKILL", step=1)).run_script(path, check=False)
     assert [result.returncode for result in killed] == [-9, -9]
     with pytest.raises(pytest.fail.Exception, match="never fired on ranks 0-1"):
         ddp_group.using(inject=Fault("SIGKILL", step=2)).run_script(path)
@@ -226,5 +255,5 @@ def test_bad_input(ddp_group, tmp_path):
         ddp_group.run_script("-m", "train.py --fast")
     with pytest.raises(FileNotFoundError, match="no folder at cwd="):
         ddp_group.run_script("train.py", cwd=tmp_path / "absent")
-    with pytest.raises(RankError, match="exited with code 1"):
-        ddp_group.using(world_size=1).run_script("-m", "absent", check=True)
+    with pytest.raises(RankError, match=r"exited with code 1: .*No module named absent"):
+        ddp_group.using(world_size=1).run_script("-m", "absent")

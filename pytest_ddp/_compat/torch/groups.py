@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -11,6 +12,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
+
+from pytest_ddp._compat.torch.changes import TorchChanged
+
+_creations: Counter[str] = Counter()
 
 
 def preload() -> None:
@@ -84,7 +89,7 @@ def around_group_creation(context: Callable[[NewGroup], AbstractContextManager[o
     parameters = list(inspect.signature(original).parameters)
     for name in {"global_ranks_in_group", "group_size", "group_name", "group_rank", "backend"}:
         if name not in parameters:
-            raise TypeError(f"{original.__name__} takes no {name}")
+            raise TorchChanged(f"{original.__name__} takes no {name}")
 
     @functools.wraps(original)
     def helper(*args: Any, **kwargs: Any) -> Any:
@@ -94,10 +99,16 @@ def around_group_creation(context: Callable[[NewGroup], AbstractContextManager[o
         members = ranks or tuple(range(given["group_size"]))
         name, backend = str(given["group_name"]), str(given["backend"])
         timeout = given["timeout"].total_seconds() if given.get("timeout") else None
+        _creations[backend] += 1
         with context(NewGroup(name, backend, members, given["group_rank"], not ranks, timeout)):
             return original(*args, **kwargs)
 
     c10d._new_process_group_helper = helper
+
+
+def groups_made() -> int:
+    """Return a count that grows with each group made since `around_group_creation` was called."""
+    return _creations.total()
 
 
 def may_be_gloo_worker(thread_name: str) -> bool:

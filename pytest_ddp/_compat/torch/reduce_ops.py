@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from pytest_ddp._compat.torch.changes import TorchChanged
+
 _NAMES = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 #: A `ReduceOp` begins with a table of methods and two reference counts, and then has its value.
 _LIKELY_OFFSETS = (16, 24)
@@ -39,7 +41,7 @@ def _offset_of_value() -> int:
     for offset in _LIKELY_OFFSETS:
         if all(_byte_at(_object_of(op) + offset) == value for value, op in known.items()):
             return offset
-    raise AttributeError("a ReduceOp does not hold its value where it was expected")
+    raise TorchChanged("a ReduceOp does not hold its value where it was expected")
 
 
 def _object_of(instance: object) -> int:

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import psutil
 import torch.distributed as dist
 
-from pytest_ddp._common import cautions
 from pytest_ddp._common.text import abbreviate_list, name_ranks
 from pytest_ddp._common.unpatched import mocks_lifted, os
 from pytest_ddp.checks.checkpoints.file_changes import recording_writes
+from pytest_ddp.checks.support import world_size
 from pytest_ddp.checks.support.failures import LikelyCause, failure
 from pytest_ddp.checks.support.peers import Peers
 
@@ -70,8 +70,9 @@ def assert_single_writer(
     by_rank = peers.gather(_RankWrites(written, removed, changed, os.environ.get("LOCAL_RANK")))
     _judge(root, _with_removals(by_rank, existing=before), per_file=per_file)
     if peers.size == 1:
-        cautions.issue(
-            f"{_CHECK} could not have found a second writer, since there is only one rank"
+        world_size.nothing_compared(
+            f"{_CHECK} could not have found a second writer, since there is only one rank",
+            "pass a group= of all the ranks that could write",
         )
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from pytest_ddp._common import cautions
 from pytest_ddp._common.arguments import require_count
 from pytest_ddp.checks.data.loaders import EpochLoaders, shuffles
 from pytest_ddp.checks.data.sample_counts import require_each_sample_once, require_equal_steps
 from pytest_ddp.checks.data.samples import read_epoch
+from pytest_ddp.checks.support import world_size
 from pytest_ddp.checks.support.failures import LikelyCause, failure
 from pytest_ddp.checks.support.peers import Peers
 
@@ -67,4 +67,7 @@ def assert_partitions(
         else:
             raise failure("the loader shuffles, but every epoch has the same order", _SAME_ORDER)
     if peers.size == 1:
-        cautions.issue(f"{_CHECK} compared no shards, since there is only one rank")
+        world_size.nothing_compared(
+            f"{_CHECK} compared no shards, since there is only one rank",
+            "pass a group= of all the ranks that share the data",
+        )

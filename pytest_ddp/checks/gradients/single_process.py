@@ -21,7 +21,7 @@ from pytest_ddp.checks.gradients.inputs import CHECK, TrialInputs
 from pytest_ddp.checks.gradients.replica_run import trace_precision
 from pytest_ddp.checks.gradients.tolerance import Tolerance, least_precise
 from pytest_ddp.checks.gradients.trial import Finding, Trial
-from pytest_ddp.checks.support import batches
+from pytest_ddp.checks.support import batches, world_size
 from pytest_ddp.checks.support.name_patterns import as_patterns
 from pytest_ddp.checks.support.peers import Peers
 from pytest_ddp.checks.support.tensors import dtype_name
@@ -75,9 +75,10 @@ def assert_matches_single_process(
         _decide_by_second_trial(inputs, trial, finding)
     is_divided = len(trial.replica.split.rows) > 1 or trial.replica.parallelism.tensor_parallel
     if not is_divided and reference is None:
-        cautions.issue(
+        world_size.nothing_compared(
             f"{CHECK} compared one process with itself, since one rank had the whole batch and the "
-            "whole model; run it on at least 2 data-parallel or tensor-parallel ranks"
+            "whole model",
+            "run it on at least 2 data-parallel or tensor-parallel ranks",
         )
 
 

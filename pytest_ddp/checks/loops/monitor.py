@@ -21,9 +21,18 @@ from pytest_ddp.checks.loops import data_faults, partners, rng_faults
 from pytest_ddp.checks.loops.partners import Records
 from pytest_ddp.checks.loops.record import LoopRecord
 from pytest_ddp.checks.loops.recorder import LoopRecorder
+from pytest_ddp.checks.support import world_size
 from pytest_ddp.checks.support.last_rank import Handover, Handovers
 
 _JUDGES = {"check_data": data_faults.find_faults, "check_rng": rng_faults.find_faults}
+_NO_PAIRS = (
+    "no rank trains a model together with another; wrap the model for a group of several ranks, "
+    "or leave the check off"
+)
+_NO_TRAINING = (
+    "no backward pass went through a module, outside compiled code; train a model that is not "
+    "compiled, or leave the check off"
+)
 _handovers = Handovers("loops")
 #: The monitors that are running, innermost last. Only that one records.
 _monitors: list["_LoopMonitor"] = []
@@ -40,17 +49,11 @@ def watching_loops(checks: Mapping[str, str]) -> Iterator[Callable[[], None]]:
     with ExitStack() as stack:
         if outer is not None:
             outer.hooks.close()
-            outer.has_inner = True
             stack.callback(outer.attach)
-        try:
-            monitor = _LoopMonitor(checks)
-            stack.callback(monitor.recorder.close)
-            stack.enter_context(monitor.hooks)
-            monitor.attach()
-        except (*notices.MOVED, RuntimeError) as error:
-            notices.turn_off(" and ".join(checks), error)
-            yield lambda: None
-            return
+        monitor = _LoopMonitor(checks)
+        stack.callback(monitor.recorder.close)
+        stack.enter_context(monitor.hooks)
+        monitor.attach()
         _monitors.append(monitor)
         stack.callback(_monitors.remove, monitor)
         yield monitor.cancel
@@ -64,7 +67,7 @@ class _LoopMonitor:
         self._checks, self._is_inner = checks, bool(_monitors)
         self._keys = _handovers.begin_run(len(_monitors))
         self._handover: Handover | None = None
-        self._is_cancelled = self.has_inner = False
+        self._is_cancelled = False
         self.recorder, self.hooks = LoopRecorder(self._find_group), ExitStack()
         self._find_group()
 
@@ -88,28 +91,25 @@ class _LoopMonitor:
             records = {
                 rank: cast(LoopRecord, decode(text.encode())) for rank, text in texts.items()
             }
+        self._tell_extent(records)
         for check in self._checks:
             for error in _JUDGES[check](records):
                 raise CheckFailed(*error.args)
-        if not (self._is_inner or self.has_inner):
-            self._warn_if_idle(records)
 
     def _find_group(self) -> None:
         """A script makes its group after the check has begun, and destroys it before the end."""
         if self._handover is None and dist.group.WORLD is not None:
             self._handover = self._keys.open(dist.group.WORLD)
 
-    def _warn_if_idle(self, records: Records) -> None:
+    def _tell_extent(self, records: Records) -> None:
+        """Tell the test whether the records hold two ranks to compare."""
         __tracebackhide__ = True
         pairs = [*partners.data_parallel(records), *partners.tensor_parallel(records)]
         has_trained = any(record.models for record in records.values())
-        for check, asked_by in self._checks.items():
-            if has_trained and not pairs and (asked_by != "option" or len(records) == 1):
-                cautions.issue(
-                    f"{check} compared no two ranks: none trains a model together with another"
-                )
-            elif not has_trained and asked_by == "marker":
-                cautions.issue(
-                    f"{check} compared nothing: no backward pass went through a module, outside "
-                    "compiled code"
-                )
+        for check in self._checks:
+            if pairs:
+                notices.note("compared", setting=check)
+            else:
+                notices.note("idle", _NO_PAIRS if has_trained else _NO_TRAINING, setting=check)
+            if has_trained and world_size.is_one() and not self._is_inner:
+                cautions.issue(f"{check} compared no two ranks, since there is only one")

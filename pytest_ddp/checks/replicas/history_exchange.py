@@ -29,13 +29,11 @@ class HistoryExchange:
     handover: Handover
     recorders: list[StepRecorder] = field(default_factory=list)
 
-    def submit(self, *, has_compared: bool) -> Judgement | None:
-        """Store this rank's histories. On the last rank to do so, judge those of all.
-
-        `has_compared` says that this rank has stepped a replica, for this exchange or another.
-        """
+    def submit(self) -> Judgement | None:
+        """Store this rank's histories. On the last rank to do so, judge those of all."""
+        has_replica = any(one.history.steps and not one.is_guess for one in self.recorders)
         # JSON rather than pickle, because the store may be on another machine and open to others.
-        own = json.dumps([has_compared, [one.finish() for one in self.recorders]], default=_fields)
+        own = json.dumps([has_replica, [one.finish() for one in self.recorders]], default=_fields)
         if (texts := self.handover.submit(own)) is None:
             return None
         stored = {rank: json.loads(text) for rank, text in texts.items()}

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import torch.distributed as dist
 
-from pytest_ddp._common import cautions
 from pytest_ddp._common.arguments import require_tolerance
 from pytest_ddp._common.text import name_ranks
 from pytest_ddp.checks.replicas.comparison import RankComparison, RankDifference
+from pytest_ddp.checks.support import world_size
 from pytest_ddp.checks.support.failures import LikelyCause, failure
 from pytest_ddp.checks.support.name_patterns import without_ignored
 from pytest_ddp.checks.support.peers import Peers
@@ -91,7 +91,10 @@ def assert_in_sync(
         )
     if not comparison.has_replicas:
         reason = "there is only one rank" if peers.size == 1 else "each rank holds another shard"
-        cautions.issue(f"{_CHECK} compared nothing, since {reason}")
+        world_size.nothing_compared(
+            f"{_CHECK} compared nothing, since {reason}",
+            "pass something that has replicas, and a group= of the ranks that hold them",
+        )
 
 
 def _likely_cause(difference: RankDifference, comparison: RankComparison) -> LikelyCause:

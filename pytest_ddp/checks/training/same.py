@@ -100,7 +100,9 @@ class _Baseline:
                 ),
             )
         if all(matches_any(one[0].name, plan.ignore) for one in self.first.parameters()):
-            cautions.issue(f"{CHECK} compared no parameter, since ignore= matches them all")
+            cautions.nothing_compared(
+                f"{CHECK} compared no parameter, since ignore= matches them all; narrow it"
+            )
 
     def compare(self, run: ObservedRun) -> None:
         __tracebackhide__ = True
