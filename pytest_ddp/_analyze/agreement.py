@@ -7,6 +7,7 @@ from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
 
+from pytest_ddp._analyze import strides
 from pytest_ddp._analyze.entries import Entry, Mismatch
 from pytest_ddp._observe.calls import Call, Model, Payload, TensorSpec
 
@@ -38,7 +39,7 @@ def _disagreement(ranked: tuple[tuple[int, Call], ...]) -> str | None:
                 return aspect
     misfit = first_misfit(dict(ranked))
     if misfit is None:
-        return None
+        return strides.fault_in(dict(ranked))
     return "shape" if _dtypes(misfit.given) == _dtypes(misfit.taken) else "dtype"
 
 

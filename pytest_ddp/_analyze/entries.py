@@ -60,11 +60,11 @@ class OpenCall(NamedTuple):
 
 
 class Mismatch(NamedTuple):
-    """Calls that are paired with each other, and differ."""
+    """Paired calls that differ, or that have tensors which the backend misreads."""
 
     entries: dict[int, Entry]
-    #: What they differ in: "collective", "model", "gradients", "reduce op", "root", "dtype" or
-    #: "shape".
+    #: What they differ in: "collective", "model", "gradients", "reduce op", "root", "dtype",
+    #: "shape", or one of those in `strides`.
     aspect: str
     position: int = 0
 

@@ -5,7 +5,7 @@ from itertools import zip_longest
 from textwrap import shorten
 from typing import NamedTuple
 
-from pytest_ddp._analyze import tables
+from pytest_ddp._analyze import strides, tables
 from pytest_ddp._analyze.agreement import first_misfit
 from pytest_ddp._analyze.deadlocks import Abandoned, Cycle, Doubt, Fault
 from pytest_ddp._analyze.entries import Entry, Mismatch
@@ -66,7 +66,7 @@ def explain(
     if isinstance(fault, MisusedWork):
         return _misused_work(fault, ledger, waited)
     if isinstance(fault, Mismatch):
-        account = _mismatch(fault)
+        account = _bad_strides(fault) if fault.aspect in strides.ASPECTS else _mismatch(fault)
     elif isinstance(fault, Abandoned):
         account = _abandoned(fault, ledger, finished, phase)
     else:
@@ -134,6 +134,21 @@ def _mismatch(fault: Mismatch) -> _Account:
         f"{_problem(list(entries.values()), fault.aspect)}: {listed} ({places})",
         {rank: ("called", entry) for rank, entry in entries.items()},
         _point(first, fault.position),
+        entries,
+    )
+
+
+def _bad_strides(fault: Mismatch) -> _Account:
+    entries = dict(sorted(fault.entries.items()))
+    calls = {rank: entry.call for rank, entry in entries.items()}
+    culprits = strides.ranks_at_fault(calls)
+    first = entries[culprits[0]]
+    places = _first_few(dict.fromkeys(filter(None, (calls[rank].place for rank in culprits))), ", ")
+    return _Account(
+        first.rank,
+        f"{strides.describe(calls, tables.call_name(first))} ({places})",
+        {rank: ("called", entry) for rank, entry in entries.items()},
+        _point(first, fault.position, "The call"),
         entries,
     )
 
@@ -206,11 +221,11 @@ def _cycle(fault: Cycle, ledger: Ledger, finished: Collection[int]) -> _Account:
     )
 
 
-def _point(entry: Entry, position: int) -> str:
+def _point(entry: Entry, position: int, lead: str = "First disagreement") -> str:
     group = tables.group_name(entry.call.group)
     if entry.call.is_point_to_point:
-        return f"First disagreement: a message with tag {entry.tag} (group: {group})."
-    return f"First disagreement: this test's collective number {position} (group: {group})."
+        return f"{lead}: a message with tag {entry.tag} (group: {group})."
+    return f"{lead}: this test's collective number {position} (group: {group})."
 
 
 def _differing_frames(entries: Mapping[int, Entry]) -> Iterator[str]:

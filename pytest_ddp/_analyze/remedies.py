@@ -7,6 +7,7 @@ fit them, each with its remedy.
 from collections.abc import Collection
 from typing import NamedTuple
 
+from pytest_ddp._analyze import strides
 from pytest_ddp._analyze.deadlocks import Abandoned, Cycle, Fault
 from pytest_ddp._analyze.entries import Entry, Mismatch
 from pytest_ddp._analyze.ledger import Ledger
@@ -193,6 +194,9 @@ def advise(fault: Fault, ledger: Ledger) -> list[Advice]:
 
 
 def _for_mismatch(fault: Mismatch, ledger: Ledger) -> list[Advice]:
+    if fault.aspect in strides.ASPECTS:
+        calls = {rank: entry.call for rank, entry in sorted(fault.entries.items())}
+        return [Advice(*strides.cause_and_remedy(calls), shows_cause=True)]
     entries = list(fault.entries.values())
     if entries[0].call.is_point_to_point:
         return [_BUFFER, _OTHER_MESSAGE]

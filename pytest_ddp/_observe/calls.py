@@ -1,6 +1,6 @@
 """What is known about a call of a collective, of send or of recv, apart from when it was made."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from pytest_ddp._common.stacks import Frame, short_place
@@ -11,6 +11,8 @@ DEFAULT_GROUP, GATHER_GROUP = "default", "ddp.gather"
 DDP_BACKWARD, DDP_FORWARD, DDP_CONSTRUCTOR = "DDP backward", "DDP forward", "DDP constructor"
 #: The `Call.scope` of a call that belongs to the running test.
 TEST_SCOPE = 0
+#: The `View.part` of an output that takes the part for its own rank.
+OWN_PART = -1
 
 
 class TensorSpec(NamedTuple):
@@ -22,6 +24,25 @@ class TensorSpec(NamedTuple):
 
 #: The tensors that pass from one rank to another in a call.
 Payload = tuple[TensorSpec, ...]
+
+
+class View(NamedTuple):
+    """How one tensor of a call lies in memory, where that matters to a backend."""
+
+    #: "input", "output", or "tensor" in a call that has only one.
+    role: str
+    dtype: str
+    dims: tuple[int, ...]
+    strides: tuple[int, ...]
+    #: Tensors with the same part meet in memory, so they need the same `order`.
+    part: int
+    #: Equal for tensors whose elements follow each other alike. Empty for a contiguous one.
+    order: tuple[tuple[int, int], ...]
+    #: If the tensor is at fault by itself: "gaps", "overlap" or "permuted".
+    flaw: str = ""
+    wrong_on_gloo: bool = False
+    #: With a flaw, "refused", or "unsupported" where NCCL may not check.
+    on_nccl: str = ""
 
 
 class GroupId(NamedTuple):
@@ -69,6 +90,7 @@ class Call:
     gives: tuple[Payload, ...] = ()
     #: Likewise, what is expected from each member.
     takes: tuple[Payload, ...] = ()
+    views: tuple[View, ...] = field(default=(), kw_only=True)
     reduce_op: str = ""
     #: The global rank of the root, or of the other end of a send or recv. None for any source.
     peer: int | None = None

@@ -34,7 +34,7 @@ class KnownGroup:
             name = compat.backend_name(self._torch_name, device).lower()
             queues = any(known in name for known in QUEUEING_BACKENDS)
             may_block = name != "gloo" or compat.checks_each_call(self._torch_name, device)
-            self._backends[device] = Backend(queues, may_block)
+            self._backends[device] = Backend(name, queues, may_block)
             if queues:
                 self._queueing_devices.append(device)
         return self._backends[device]
@@ -49,6 +49,8 @@ class KnownGroup:
 class Backend(NamedTuple):
     """How a backend behaves towards the thread that calls it."""
 
+    #: In lower case, such as "gloo".
+    name: str
     #: Its calls run later, in the order of a stream, and a `wait()` makes only that stream wait.
     queues: bool
     #: It may wait for other ranks before it returns, as NCCL does in a barrier and to connect.

@@ -58,7 +58,7 @@ class LateResults:
     def run(self, site: CallSite, operator: Operator, keyset: Any, args: tuple[Any, ...]) -> Any:
         """Carry an operator out, and hold its result back if it is from the site."""
         __tracebackhide__ = True
-        outputs = operators.result_tensors(args[0]) if site.async_site == self.site else []
+        outputs = operators.dense_tensors(args[0]) if site.async_site == self.site else []
         on_end: Callable[[], None] | None = None
         if outputs and all(tensor.is_contiguous() for tensor in outputs):
             result = _Result(site, [(tensor, tensor.detach().clone()) for tensor in outputs])

@@ -20,6 +20,7 @@ from pytest_ddp._observe.calls import Call, Payload, TensorSpec
 from pytest_ddp._observe.groups import KnownGroup
 from pytest_ddp._observe.journal import JournalWriter
 from pytest_ddp._observe.notes import CallSite, ThreadNotes, Waiting
+from pytest_ddp._observe.views import views_of
 
 _POSITION = attrgetter("f_code.co_filename", "f_code.co_firstlineno", "f_lasti")
 
@@ -69,8 +70,12 @@ class Sites:
         if request is None:
             return None
         device, synchronous = operators.device_type(arguments), not arguments.get("async_op", True)
-        stream = work.current_stream(device) if group.backend(device).queues else None
+        backend, size = group.backend(device), len(group.id.members)
+        stream = work.current_stream(device) if backend.queues else None
         call = _describe(request, group, thread, frames, via, stream)
+        call = replace(
+            call, views=views_of(name, arguments, backend.name, size, direct=call.direct)
+        )
         waiting = _waiting_of(frames, synchronous=synchronous)
         if waiting == "tensor":
             call = replace(call, is_async=True)

@@ -73,7 +73,7 @@ class Waits:
         if (work := dispatcher.unbox_work(result)) is not None:
             _remember(self._by_work, compat.address_of(work), call)
         if site.waiting in ("tensor", "native"):
-            for tensor in operators.result_tensors(outputs):
+            for tensor in operators.dense_tensors(outputs):
                 _remember(self._by_storage, compat.storage_address(tensor), call)
 
     def file_native(self, call: MadeCall, frame: FrameType) -> None:

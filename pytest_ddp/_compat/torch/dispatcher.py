@@ -152,13 +152,15 @@ def _pass_through(operator: Operator, keyset: Any, args: tuple[Any, ...], _: obj
 
 
 def _summary(values: Iterable[Any]) -> tuple[Any, ...]:
-    """Replace each tensor, in lists of any depth, by its dtype and its shape."""
+    """Replace each tensor, in lists of any depth, by its dtype, its shape and its strides."""
     parts = []
     for value in values:
         if type(value) is list:
             parts.append(_summary(value))
         elif isinstance(value, torch.Tensor):
-            parts.append((value.dtype, value.shape))
+            parts.append(
+                (value.dtype, value.shape, value.layout is torch.strided and value.stride())
+            )
         else:
             parts.append(value)
     return tuple(parts)

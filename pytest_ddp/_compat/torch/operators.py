@@ -47,9 +47,9 @@ def timeout(arguments: Arguments) -> float | None:
     return milliseconds / 1000 if milliseconds > 0 else None
 
 
-def result_tensors(first_argument: Any) -> list[Tensor]:
-    """Return the tensors that a call writes to, which every operator takes first."""
-    return [tensor for tensor in _tensors_in(first_argument) if _is_dense(tensor)]
+def dense_tensors(argument: Any) -> list[Tensor]:
+    """Return an argument's tensors but the sparse ones. A call writes to its first argument."""
+    return [tensor for tensor in _tensors_in(argument) if _is_dense(tensor)]
 
 
 def device_type(arguments: Arguments) -> str:
