@@ -13,8 +13,8 @@ from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import notices, stdlib
 from pytest_ddp._compat.torch import dispatcher, operators, wrappers
 from pytest_ddp._compat.torch.dispatcher import Operator
-from pytest_ddp._compat.torch.groups import NewGroup, before_each_destruction
-from pytest_ddp._observe import callers, events, scheduler
+from pytest_ddp._compat.torch.groups import NewGroup
+from pytest_ddp._observe import callers, events
 from pytest_ddp._observe.calls import GATHER_GROUP, GroupId, Model
 from pytest_ddp._observe.groups import Groups, KnownGroup
 from pytest_ddp._observe.journal import JournalWriter, now
@@ -76,7 +76,6 @@ class Observer:
         with notices.optional("the naming of DDP models and FSDP units in a diagnosis"):
             wrappers.before_each_reduction(self._note_reduction)
             self._models.follow_construction()
-        before_each_destruction(scheduler.let_other_threads_finish)
         self._threads.follow_starts()
         os.register_at_fork(after_in_child=self._leave_to_parent)
         self._sampler.start()

@@ -3,6 +3,7 @@
 import textwrap
 
 import pytest
+import torch
 
 from pytest_ddp._process.first_imports import first_imports
 
@@ -45,3 +46,8 @@ def test_only_first_imports_are_made_ahead_of_time(project, source, statements):
     for argv in ([str(path)], ["-m", "train"]):
         found = first_imports(argv, str(project.path), [])
         assert (len(found.statements), found.has_torch) == (statements, statements > 0)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="an older torch always holds the GIL there")
+def test_freeing_a_model_after_its_group_was_destroyed_does_not_hang(project):
+    project.add("freed_groups").run("--ddp-strict", "--ddp-timeout=100").expect_all_passed()

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -117,6 +118,35 @@ def may_be_gloo_worker(thread_name: str) -> bool:
     Those have a name of their own in torch 2.11, and none in 2.6.
     """
     return thread_name == "pt_gloo_runloop" or torch.__version__ < "2.11"
+
+
+def outlive_reducers() -> None:
+    """From now on, make a group's Python object outlive each DDP reducer that uses the group.
+
+    That object releases the GIL while it frees the group, and a reducer does not. The native
+    reducer belongs to DDP's `Reducer` and `Logger`. pybind11 clears weak references to those only
+    after their destructors have run, so the group still ends at the moment that it would have.
+    """
+    kept: weakref.WeakKeyDictionary[object, list[object]] = weakref.WeakKeyDictionary()
+
+    def keep_arguments(owner: type, name: str) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def method(self: object, *args: Any, **kwargs: Any) -> None:
+            __tracebackhide__ = True
+            original(self, *args, **kwargs)
+            for argument in (*args, *kwargs.values()):
+                if isinstance(argument, dist.ProcessGroup):
+                    kept.setdefault(self, [])[:] = [argument]
+                elif isinstance(argument, dist.Reducer):
+                    kept[self] = kept.setdefault(argument, [])
+
+        setattr(owner, name, method)
+
+    keep_arguments(dist.Reducer, "__init__")
+    keep_arguments(dist.Logger, "__init__")
+    keep_arguments(dist.Reducer, "_update_process_group")
 
 
 def before_each_destruction(wait: Callable[[], None]) -> None:
