@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from pytest_ddp import checks
 
 accelerate = pytest.importorskip("accelerate")
-pytestmark = pytest.mark.ddp(init=False, check_sync=True)
+pytestmark = pytest.mark.ddp(init=False)
 
 
 class Training:
@@ -31,6 +31,7 @@ def test_the_prepared_loader_shares_the_data_out(ddp):
     checks.assert_partitions(accelerator.prepare(DataLoader(range(48), 4, shuffle=True)))
 
 
+@pytest.mark.ddp(check_sync=True)
 def test_save_state_resumes(ddp_tmp_path):
     accelerate.Accelerator()  # Makes the process group.
     checks.assert_resumes(

@@ -8,7 +8,13 @@ from hypothesis import strategies as st
 
 from pytest_ddp import Fault, RankError
 from pytest_ddp._compat.torch import replicas
-from pytest_ddp.checks import UncheckedWarning, assert_in_sync, assert_partitions
+from pytest_ddp.checks import (
+    UncheckedWarning,
+    assert_in_sync,
+    assert_matches_single_process,
+    assert_partitions,
+)
+from pytest_ddp.checks.loops import keys
 from pytest_ddp.checks.replicas.history_exchange import HistoryExchange
 from pytest_ddp.checks.replicas.recorder import StepRecorder
 
@@ -207,6 +213,12 @@ def test_diagnosis_that_turns_itself_off(ddp):
     dist.destroy_process_group()
 
 
+@pytest.mark.ddp(check_sync=False, check_collectives=True)
+def test_a_checks_world_of_one_leaves_the_diagnosis_on(ddp):
+    batch = torch.arange(4.0).view(4, 1)
+    assert_matches_single_process(lambda: torch.nn.Linear(1, 1), lambda m, b: m(b).mean(), batch)
+
+
 @pytest.mark.parametrize(
     "place",
     [(StepRecorder, "before_step"), (HistoryExchange, "submit")],
@@ -215,6 +227,13 @@ def test_diagnosis_that_turns_itself_off(ddp):
 def test_our_bug(ddp, monkeypatch, place):
     """a bug in pytest-ddp; KeyError: 'planted'; checks/monitor.py"""
     monkeypatch.setattr(*place, lambda *_: {}["planted"])
+    train()
+
+
+@pytest.mark.ddp(check_data=True)
+def test_our_bug_in_a_forward_pass(ddp, monkeypatch):
+    """a bug in pytest-ddp has stopped check_data; loops/forwards.py"""
+    monkeypatch.setattr(keys, "samples_in", None)
     train()
 
 

@@ -7,8 +7,8 @@ has reached its output, which sets evaluation apart even where that forgets `no_
 import inspect
 import threading
 from collections import Counter, deque
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from pytest_ddp._common.containers import walk_leaves
 from pytest_ddp._common.stacks import users_place
 from pytest_ddp._common.unpatched import os
+from pytest_ddp._compat import notices
 from pytest_ddp._compat.torch import draws, passes
 from pytest_ddp.checks.loops import keys
 from pytest_ddp.checks.loops.numpy_draws import after_each_numpy_draw
@@ -77,15 +78,31 @@ class ForwardWatcher:
         self._loss = ""
         #: Above 0 while a loader works, whose draws are not the loop's.
         self.loaders_at_work = 0
+        #: The error of a hook's own that has ended the recording, if any.
+        self.error: Exception | None = None
+
+    def guarded(self, hook: Callable[..., None]) -> Callable[..., None]:
+        """Return a hook that keeps its error, which would pass for one of the loop's."""
+
+        def run(*args: Any) -> None:
+            if self.error is None:
+                try:
+                    hook(*args)
+                except notices.MOVED as error:
+                    self.error = error
+
+        return run
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(passes.around_each_module(self._before_module, self._after_module))
-            stack.enter_context(passes.around_each_backward(self.before_backward, self.settle))
-            stack.enter_context(draws.after_each_draw(self._note_draw))
-            stack.enter_context(passes.before_each(dist, "broadcast", self._note_broadcast))
-            stack.enter_context(after_each_numpy_draw(self._note_draw))
+        guarded = self.guarded
+        with (
+            passes.around_each_module(guarded(self._before_module), guarded(self._after_module)),
+            passes.around_each_backward(guarded(self.before_backward), guarded(self.settle)),
+            draws.after_each_draw(guarded(self._note_draw)),
+            passes.before_each(dist, "broadcast", guarded(self._note_broadcast)),
+            after_each_numpy_draw(guarded(self._note_draw)),
+        ):
             yield
 
     def wants_samples(self) -> bool:

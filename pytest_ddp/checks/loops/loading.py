@@ -149,7 +149,7 @@ class LoaderWatcher:
         finally:
             self._forwards.loaders_at_work -= 1
         if epoch is not None and epoch.sample_count < MOST_SAMPLES:
-            self._add(epoch, keys.readable_columns(batch))
+            self._forwards.guarded(self._add)(epoch, batch)
         return batch
 
     def make_fetcher(self, fetcher: Any) -> None:
@@ -195,8 +195,9 @@ class LoaderWatcher:
         self.epochs.append(OpenEpoch(record, id(dataset), weakref.ref(iterator), length))
         return self.epochs[-1]
 
-    def _add(self, epoch: OpenEpoch, columns: list[Any]) -> None:
+    def _add(self, epoch: OpenEpoch, loaded: Any) -> None:
         self._read_notes()
+        columns = keys.readable_columns(loaded)
         column_keys = list(map(keys.key_of, columns))
         waiting = epoch.notes.pop(key := keys.key_of(*column_keys), deque())
         note = waiting.popleft() if waiting else None

@@ -47,9 +47,9 @@ class LoopRecorder(ForwardWatcher):
         with (
             super().watching(),
             loaders.following_loaders(self._loaders),
-            around_each_step(self._after_step),
-            passes.before_each(Optimizer, "zero_grad", self._on_zero_grad),
-            passes.before_each(nn.Module, "zero_grad", self._on_zero_grad),
+            around_each_step(self.guarded(self._after_step)),
+            passes.before_each(Optimizer, "zero_grad", self.guarded(self._on_zero_grad)),
+            passes.before_each(nn.Module, "zero_grad", self.guarded(self._on_zero_grad)),
         ):
             yield
 
@@ -57,6 +57,8 @@ class LoopRecorder(ForwardWatcher):
         self._loaders.close()
 
     def finish(self) -> LoopRecord:
+        if self.error is not None:
+            raise self.error
         self.settle()
         self._keep(self._cleared)
         self._keep(self._unstepped)
