@@ -40,7 +40,7 @@ class Timelines:
                 _add_timeline(report, recording, path)
         elif path is not None:
             with suppress(OSError):  # An earlier run's page would tell of a failure that is gone.
-                path.unlink()
+                _remove_page(path)
         return report
 
 
@@ -58,12 +58,23 @@ def _add_timeline(report: pytest.TestReport, recording: Recording, path: Path | 
         content = page.render(report.nodeid, headline, report.longreprtext, rows, dropped)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(content, "utf-8")
+            _remove_page(path)
+            with path.open("x", encoding="utf-8") as file:
+                file.write(content)
             lines.append(f"Timeline: {path}")
         except OSError as error:
             lines.append(f"The timeline could not be written: {error}")
     if lines:
         compat.add_to_failure(report, "the ranks' last events", _encodable("\n".join(lines)))
+
+
+def _remove_page(path: Path) -> None:
+    """Remove an earlier run's page, but no link and no other file that has its name."""
+    if path.is_file() and not path.is_symlink():
+        with path.open("rb") as file:
+            start = file.read(1024)
+        if not start or b"<title>Timeline</title>" in start:  # A full disk leaves an empty one.
+            path.unlink()
 
 
 def _encodable(words: str) -> str:

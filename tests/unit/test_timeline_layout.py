@@ -1,7 +1,10 @@
 """Joining lanes into rows, and folding the rows, with no process."""
 
+import pytest
 from timelines import rows_for
 
+from pytest_ddp._analyze.recording import Recording
+from pytest_ddp._timeline import plugin
 from pytest_ddp._timeline.folding import Fold, folds_in
 from pytest_ddp._timeline.text import last_events
 
@@ -29,3 +32,19 @@ def test_ranks_that_did_the_same_share_a_column():
         "> all_reduce (line 2)    (never makes this call)",
         "  finished",
     ]
+
+
+def test_only_a_page_is_replaced_or_removed(tmp_path):
+    ours, theirs, link = (tmp_path / f"{name}.html" for name in ("ours", "theirs", "link"))
+    report = pytest.TestReport("test_it", ("", 0, ""), {}, "failed", "it failed", "call")
+    theirs.write_text("notes")
+    link.symlink_to(theirs)
+    for path in (ours, ours, theirs, link):
+        plugin._add_timeline(report, Recording([], {}, set(), True), path)
+    assert "it failed" in ours.read_text()
+    for path in (ours, theirs, link):
+        plugin._remove_page(path)
+    assert {path: path.read_text() for path in tmp_path.iterdir()} == {
+        theirs: "notes",
+        link: "notes",
+    }
