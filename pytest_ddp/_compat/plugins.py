@@ -12,12 +12,12 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import pytest
+from _pytest.junitxml import xml_key
 
 #: Apart by more than the offsets of a test's three phases, which pytest-randomly adds to its seed.
 _SEED_STRIDE = 1_000_003
 #: For each such fixture, the options that ask for its results, and what to do instead.
 _KEPT_UNTIL_THE_END = {
-    "record_testsuite_property": (["xmlpath"], "use record_property"),
     "benchmark": (
         ["benchmark_json", "benchmark_save", "benchmark_autosave"],
         "take ddp_group in place of ddp, and benchmark its `run`",
@@ -44,6 +44,24 @@ def end_test_in_rank(config: pytest.Config) -> None:
     """Write the snapshots that syrupy would write at the end of the session."""
     if hasattr(config, "_syrupy"):
         config._syrupy.flush_snapshot_write_queue()
+
+
+def take_suite_properties(config: pytest.Config) -> list[list[str]]:
+    """Remove and return what `record_testsuite_property` was given in this rank."""
+    if xml_key not in config.stash:
+        return []
+    recorded = config.stash[xml_key].global_properties
+    taken, recorded[:] = [list(pair) for pair in recorded], []
+    return taken
+
+
+def add_suite_properties(config: pytest.Config, properties: list[list[str]]) -> None:
+    """Put a rank's properties into the JUnit report, once however many ranks have recorded them."""
+    if xml_key in config.stash:
+        recorded = config.stash[xml_key].global_properties
+        recorded.extend(
+            (name, value) for name, value in properties if (name, value) not in recorded
+        )
 
 
 def lost_results(item: pytest.Item) -> Iterator[str]:

@@ -264,6 +264,8 @@ def _log_subtests(item: pytest.Item, result: StepResult) -> None:
 def _add_records(item: pytest.Item, result: StepResult) -> None:
     keep_recording(item, result)
     for outcome in result.outcomes:
+        if IS_REPEAT not in item.stash:
+            plugins.add_suite_properties(item.config, outcome.suite_properties)
         for name, value in outcome.properties:
             if (name, value) not in item.user_properties:
                 item.user_properties.append((name, value))

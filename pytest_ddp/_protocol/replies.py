@@ -94,6 +94,7 @@ class RankOutcome(Message):
     #: Report sections other than output, as pairs of key and text.
     sections: list[list[str]] = field(default_factory=list)
     properties: list[list[Any]] = field(default_factory=list)
+    suite_properties: list[list[str]] = field(default_factory=list)
     warnings: list[RankWarning] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
     #: After the setup in a rank that collected for itself, a description of each parameter.

@@ -227,6 +227,8 @@ class Runner(compat.HooksOnly):
             sections = [[key, _without_torchs_echo(text)] for key, text in sections]
         properties = [list(pair) for pair in item.user_properties[self._properties_sent :]]
         self._properties_sent = len(item.user_properties)
+        if of_suite := plugins.take_suite_properties(item.config):
+            outcome = replace(outcome, suite_properties=of_suite)
         if sections or properties:
             return replace(outcome, sections=sections, properties=properties)
         return outcome

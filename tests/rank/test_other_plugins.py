@@ -1,6 +1,11 @@
 """Plugins that keep state of their own, or take the test protocol over."""
 
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
 import pytest
+
+from pytest_ddp._compat import plugins
 
 pytestmark = pytest.mark.slow
 
@@ -73,7 +78,23 @@ def test_pytest_forked_gives_a_test_new_ranks(project):
     assert "2 failed, 3 passed" in run.output
 
 
-def test_a_result_that_ranks_cannot_save_is_not_lost_silently(project):
-    project.write("test_it.py", "def test_it(ddp, record_testsuite_property): pass")
-    run = project.run("--junitxml=junit.xml", "--ddp-strict")
-    run.expect("test_it", "setup error", "is not saved; use record_property")
+def test_suite_properties_reach_the_report(project, start_method):
+    project.write(
+        "test_it.py",
+        """
+        def test_it(ddp, record_testsuite_property):
+            record_testsuite_property("size", ddp.world_size)
+            record_testsuite_property("rank", ddp.rank)
+        """,
+    )
+    project.run("--junitxml=junit.xml", "--ddp-strict", start_method).expect_all_passed()
+    found = ElementTree.parse(project.path / "junit.xml").findall("testsuite/properties/property")
+    pairs = sorted((each.get("name"), each.get("value")) for each in found)
+    assert pairs == [("rank", "0"), ("rank", "1"), ("size", "2")]
+
+
+def test_a_result_that_ranks_cannot_save_is_not_lost_silently():
+    config = SimpleNamespace(getoption={"benchmark_json": "out.json"}.get)
+    item = SimpleNamespace(name="test_it", config=config, fixturenames=["ddp", "benchmark"])
+    (warning,) = plugins.lost_results(item)
+    assert "`benchmark` on ranks is not saved; take ddp_group" in warning
