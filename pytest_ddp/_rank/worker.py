@@ -15,7 +15,7 @@ from pytest_ddp._compat import pytest as compat
 from pytest_ddp._compat.coverage import RankCoverage
 from pytest_ddp._config.keys import CONTEXT
 from pytest_ddp._debug.debugger import RankDebugger
-from pytest_ddp._observe.group_lifetimes import free_groups_safely
+from pytest_ddp._observe.group_lifetimes import guard_groups
 from pytest_ddp._observe.observer import Observer, stay_unobserved
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.replies import RankOutcome
@@ -53,7 +53,7 @@ class Worker:
 
     def __init__(self, join: Join, channel: Channel, fds: RankFds) -> None:
         self._join, self._channel, self._fds = join, channel, fds
-        free_groups_safely()
+        guard_groups(join.world_size)
         self._observer = _start_observer(join, fds)
         self._membership = Membership(join, self._observer)
 

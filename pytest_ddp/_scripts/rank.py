@@ -135,10 +135,10 @@ class _ScriptRank:
 
     def _attach(self) -> None:
         """Start whatever needs torch."""
-        from pytest_ddp._observe.group_lifetimes import free_groups_safely
+        from pytest_ddp._observe.group_lifetimes import guard_groups
         from pytest_ddp._observe.injection import injecting
 
-        free_groups_safely()
+        guard_groups(self._request.world_size)
         request = self._request
         if request.check_collectives:
             self._start_observer()

@@ -34,7 +34,6 @@ class TestAsTorchWritesThem(harness.MultiProcessTestCase):
     def join(self):
         store = dist.FileStore(self.file_name, self.world_size)
         dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.world_size)
-        dist.barrier()  # Gloo fails a rank that is still connecting when another one leaves.
 
     def test_body(self):
         self.join()

@@ -23,7 +23,6 @@ optimizer = torch.optim.SGD(model.parameters(), 0.1)
 def step(forward=model):
     optimizer.zero_grad(); forward(torch.full((4,), 1.0 + rank)).backward(); optimizer.step()
 """
-#: The barrier keeps a rank from leaving while another is still connecting.
 END = "\ndist.barrier(); dist.destroy_process_group()"
 MIXED_OPS = "dist.all_reduce(torch.ones(1), dist.ReduceOp.MIN if rank else dist.ReduceOp.SUM)"
 

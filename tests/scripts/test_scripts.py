@@ -49,5 +49,5 @@ def test_only_first_imports_are_made_ahead_of_time(project, source, statements):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="an older torch always holds the GIL there")
-def test_freeing_a_model_after_its_group_was_destroyed_does_not_hang(project):
-    project.add("freed_groups").run("--ddp-strict", "--ddp-timeout=100").expect_all_passed()
+def test_races_as_a_group_is_made_or_freed_fail_nothing(project):
+    project.add("group_lifetimes").run("--ddp-strict", "--ddp-timeout=100").expect_all_passed()

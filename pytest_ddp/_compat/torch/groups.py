@@ -112,6 +112,23 @@ def groups_made() -> int:
     return _creations.total()
 
 
+def after_gloo_connects(then: Callable[[dist.Store, int], None]) -> None:
+    """Call `then` with the store and the size of each Gloo group that this process has joined."""
+    original = c10d._new_process_group_helper
+
+    @functools.wraps(original)
+    def helper(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        made = original(*args, **kwargs)
+        match made:
+            case (dist.ProcessGroup() as group, dist.Store() as store):
+                if backend_name(group.group_name, "cpu") == "gloo":
+                    then(store, group.size())
+        return made
+
+    c10d._new_process_group_helper = helper
+
+
 def may_be_gloo_worker(thread_name: str) -> bool:
     """Say whether a native thread of this name may be one in which Gloo carries out collectives.
 

@@ -1,4 +1,4 @@
-"""A DDP model is freed after its group was destroyed, while a thread of Gloo's needs the GIL."""
+"""Sound tests that lose a race in torch, as a Gloo group is made or freed."""
 
 import gc
 import threading
@@ -55,6 +55,19 @@ def test_a_subgroup_ends_with_its_model(ddp):
     group = weakref.ref(group)
     del model
     assert group() is None
+
+
+def test_no_rank_can_leave_while_another_connects(ddp, ddp_tmp_path, monkeypatch):
+    connect = dist.ProcessGroupGloo.__init__
+
+    def connect_slowly(*args, **kwargs):
+        connect(*args, **kwargs)
+        time.sleep(0.2 * ddp.rank)
+        (ddp_tmp_path / f"connected{ddp.rank}").touch()
+
+    monkeypatch.setattr(dist.ProcessGroupGloo, "__init__", connect_slowly)
+    dist.new_group([0, 1])
+    assert len(list(ddp_tmp_path.glob("connected*"))) == 2
 
 
 def test_main_returns(ddp_group, tmp_path):
