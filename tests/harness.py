@@ -10,6 +10,7 @@ import json
 import multiprocessing
 import os
 import re
+import secrets
 import shutil
 import subprocess
 import sys
@@ -25,6 +26,8 @@ import torch
 SCENARIOS = Path(__file__).parent / "scenarios"
 REPOSITORY = Path(__file__).parent.parent
 RUN_TIMEOUT = 500
+#: With it, no launch makes a key in the real home folder.
+_LAUNCH_SECRET = {"PYTEST_DDP_SECRET": secrets.token_hex()}
 
 if not hasattr(torch.cpu.Stream, "record_event"):
     # In torch 2.6 FSDP2 is for GPUs. These two methods are all that it lacks on the CPU.
@@ -139,7 +142,12 @@ class Project:
 def clean_environ(extra=None):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_", "COV_"))}
     own = {"COLUMNS": "200", "PY_COLORS": "0", "PYTEST_ADDOPTS": "-p no:randomly"}
-    return inherited | own | (extra or {})
+    return inherited | own | _LAUNCH_SECRET | (extra or {})
+
+
+def without_secret(config_home):
+    """Return the variables of a user who has set nothing up, and whose key goes in this folder."""
+    return {"PYTEST_DDP_SECRET": "", "XDG_CONFIG_HOME": str(config_home)}
 
 
 def wait_for(condition, seconds=120):

@@ -183,6 +183,7 @@ class RemoteTest:
         url = self._resources.enter_context(hosted(self.item))
         if cluster := self._hosts.cluster:
             cluster.relay_to(urlsplit(url).port or 0)
+            self._resources.callback(cluster.relay_to, 0)  # Any program may get the port next.
         return url
 
     def _step(self, when: Phase, request: Request) -> StepResult:

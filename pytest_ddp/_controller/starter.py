@@ -16,7 +16,7 @@ from pytest_ddp._controller.hosts import Hosts
 from pytest_ddp._controller.prompts import debugger_options
 from pytest_ddp._process.assignments import RankAssignment, local_assignments
 from pytest_ddp._process.recollection import recollect
-from pytest_ddp._process.rendezvous import hosted_store, reserve_port
+from pytest_ddp._process.rendezvous import reserve_port
 from pytest_ddp._process.sources import Source, Sources
 from pytest_ddp._protocol.requests import Join, Recollect
 
@@ -28,7 +28,8 @@ class _Plan:
     assignments: list[RankAssignment]
     #: None for a rank on this machine whose source depends on its variables.
     sources: list[Source | None]
-    store: str | list[Any]
+    #: For each rank, as in `Join.store`.
+    stores: list[str | list[Any]]
 
 
 class Starter:
@@ -45,7 +46,7 @@ class Starter:
         """Start the ranks, without waiting for them."""
         kind, number = group.kind, next(self._numbers)
         port, own = self._reserve_port(group), self._sources_by_rank(group)
-        plan = self._spread(group) if kind.spread else self._local(group, number, own)
+        plan = (self._spread if kind.spread else self._local)(group, number, own)
         all_variables = [
             a.variables | self._rendezvous(group, a.rank, port) for a in plan.assignments
         ]
@@ -70,7 +71,7 @@ class Starter:
                     init=kind.init,
                     check_collectives=kind.check_collectives,
                     variables=variables,
-                    store=plan.store,
+                    store=plan.stores[rank],
                     relay_port=source.relay_port,
                     basetemp=str(base / f"ddp-{number}-rank{rank}") if base else None,
                     coverage=self._coverage,
@@ -102,20 +103,21 @@ class Starter:
         kind = group.kind
         # A library may read its rank as it is imported, which the template has already done.
         sources = [one.clean() if kind.env else None for one in own]
-        store = Path((sources[0] or own[0].best()).server.scratch, f"store-{number}")
-        group.resources.callback(store.unlink, missing_ok=True)
+        store = _store_file(group, number, sources[0] or own[0].best())
         gpus = group.lease.gpus if group.lease else ()
         assignments = local_assignments(kind.world_size, kind.env, gpus)
-        return _Plan(assignments, sources, str(store))
+        return _Plan(assignments, sources, [store] * kind.world_size)
 
-    def _spread(self, group: RankGroup) -> _Plan:
-        """Plan a rank for each of a launcher's processes. They meet at a store in this one."""
+    def _spread(self, group: RankGroup, number: int, own: list[Sources]) -> _Plan:
+        """Plan a rank for each of a launcher's processes."""
         cluster, size = self._hosts.cluster, group.kind.world_size
         assert cluster is not None
-        port = group.resources.enter_context(hosted_store(on_loopback=cluster.on_loopback))
         sources = [None, *cluster.sources[: size - 1]]
         assignments = cluster.assignments(size, on_gpus=group.kind.gpus > 0)
-        return _Plan(assignments, sources, [cluster.host, port])
+        if cluster.can_meet_at_a_file:
+            return _Plan(assignments, sources, [_store_file(group, number, own[0].best())] * size)
+        sockets = group.resources.enter_context(cluster.store(name := f"store-{number}"))
+        return _Plan(assignments, sources, [[path, name] for path in sockets[:size]])
 
     def _rendezvous(self, group: RankGroup, rank: int, port: int) -> dict[str, str]:
         """Return the variables by which the user's own `init_process_group` finds the others."""
@@ -136,3 +138,10 @@ class Starter:
             or item is config.stash.get(CURRENT_ITEM, None)
         ]
         return recollect(config, source.args, wanted)
+
+
+def _store_file(group: RankGroup, number: int, source: Source) -> str:
+    """Name a file for the group to meet at, in a folder that only this user can enter."""
+    path = Path(source.server.scratch, f"store-{number}")
+    group.resources.callback(path.unlink, missing_ok=True)
+    return str(path)

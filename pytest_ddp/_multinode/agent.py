@@ -10,14 +10,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from pytest_ddp._common.environment import rank_environ
-from pytest_ddp._multinode.handshake import await_message
 from pytest_ddp._multinode.mpi import finalize_mpi
-from pytest_ddp._multinode.pickle_guard import PickleGuard
 from pytest_ddp._multinode.tunnel import Tunnel, TunnelLost
 from pytest_ddp._process.client import Child, ForkServerClient
 from pytest_ddp._process.sources import Sources
 from pytest_ddp._protocol.channel import Channel
-from pytest_ddp._protocol.cluster import Finish, Heartbeat, OpenRelay, StreamData
+from pytest_ddp._protocol.cluster import Finish, Heartbeat, OpenRelay, OpenStore, StreamData
 from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.processes import Exited, Signal, Start
 from pytest_ddp._protocol.streams import RankFds, Stream
@@ -41,20 +39,24 @@ class _RunningRank:
 class Agent:
     """Starts and signals ranks on this machine, and carries their traffic to process 0."""
 
-    def __init__(self, sources: Sources, rank: int, relay: socket.socket) -> None:
+    def __init__(
+        self, sources: Sources, rank: int, relay: socket.socket, stores: socket.socket
+    ) -> None:
+        """`relay` listens for wandb clients, and `stores` for the calls of ranks to their store."""
         self._sources = sources
         self._main_server = sources.best().server
         #: The requests that wait for a template, with the descriptors that their ranks will get.
         self._waiting: dict[str, tuple[Start, dict[str, Stream], list[int]]] = {}
         self._rank = rank
         self._relay = relay
+        self._stores = stores
         self._ranks: dict[str, _RunningRank] = {}
-        self._relay_numbers = itertools.count()
+        self._connection_numbers = itertools.count()
 
     def serve(self, channel: Channel, timeout: float) -> int:
         """Work until the run ends, and return its exit code. Process 0 has `timeout` to begin."""
-        if not isinstance(await_message(channel, timeout), Heartbeat):
-            raise TunnelLost("it closed the connection, or never began")
+        if not isinstance(channel.receive_within(timeout), Heartbeat):
+            raise TunnelLost(channel.fault or "it closed the connection, or never began")
         self._tunnel = tunnel = Tunnel(channel)
         try:
             while True:
@@ -80,7 +82,8 @@ class Agent:
         """Send on what the ranks have written, and return what has come from process 0."""
         tunnel = self._tunnel
         servers = {self._main_server, *(rank.server for rank in self._ranks.values())}
-        others = [*(server.channel.fileno() for server in servers), self._relay.fileno()]
+        others = [server.channel.fileno() for server in servers]
+        others += self._relay.fileno(), self._stores.fileno()
         ready = tunnel.wait(others, _TICK if self._ranks or self._waiting else _IDLE_TICK)
         if not all(server.check() for server in servers):
             raise TunnelLost("the fork server of this process's rank was killed")
@@ -93,6 +96,8 @@ class Agent:
             self._report_exit(token)
         if self._relay.fileno() in ready:
             self._open_relay()
+        if self._stores.fileno() in ready:
+            self._open_store()
         return tunnel.receive(ready)
 
     def _carry_out(self, message: Message) -> None:
@@ -119,7 +124,7 @@ class Agent:
             name = f"{request.token} {number}"
             if number in _SOCKETS:
                 ours, theirs = socket.socketpair()
-                self._tunnel.attach(name, ours, PickleGuard().check)
+                self._tunnel.attach(name, ours)
                 fds.append(theirs.detach())
             else:
                 files[name] = Stream()
@@ -156,10 +161,16 @@ class Agent:
 
     def _open_relay(self) -> None:
         """Accept a wandb client's connection, and join it to the controller's server."""
-        name, connection = f"relay {next(self._relay_numbers)}", self._relay.accept()[0]
+        name, connection = f"relay {next(self._connection_numbers)}", self._relay.accept()[0]
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._tunnel.send(OpenRelay(name))
         self._tunnel.attach(name, connection)
+
+    def _open_store(self) -> None:
+        """Accept a rank's connection, and join it to the stores in process 0's bridge."""
+        name = f"store {next(self._connection_numbers)}"
+        self._tunnel.send(OpenStore(name))
+        self._tunnel.attach(name, self._stores.accept()[0])
 
 
 def _close_all(fds: list[int]) -> None:

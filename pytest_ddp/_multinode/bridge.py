@@ -1,6 +1,7 @@
 """The process that makes each agent look like a fork server on the controller's machine.
 
-It is not a thread of the controller, where an ordinary test may hold the GIL for any time.
+It is not a thread of the controller, where an ordinary test may hold the GIL for any time. It
+accepts the agents itself, since a TLS connection cannot be handed to another process.
 """
 
 import contextlib
@@ -8,12 +9,29 @@ import os
 import socket
 import stat
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 
 from pytest_ddp._common import linux
+from pytest_ddp._multinode.gate import Gate
+from pytest_ddp._multinode.stores import Stores
 from pytest_ddp._multinode.tunnel import Tunnel, TunnelLost
-from pytest_ddp._protocol.channel import Channel, NetworkChannel
-from pytest_ddp._protocol.cluster import Finish, OpenRelay, RelayTo, StreamData
+from pytest_ddp._protocol.channel import Channel
+from pytest_ddp._protocol.cluster import (
+    Admit,
+    ConnectionFault,
+    Credentials,
+    DropStore,
+    Finish,
+    GateClosed,
+    Joined,
+    OpenRelay,
+    OpenStore,
+    RelayTo,
+    ServeStores,
+    StreamData,
+    WrongKeySeen,
+)
 from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.processes import Exited, Start
 
@@ -27,21 +45,25 @@ class Bridge:
     A child's descriptor number n goes by the name "token n" in the tunnel.
     """
 
-    def __init__(self, controller: Channel, tunnel: Tunnel) -> None:
+    def __init__(self, controller: Channel, agent: Channel, stores: Stores) -> None:
         self._controller = controller
-        self._tunnel = tunnel
+        self._agent = agent
+        self._tunnel = Tunnel(agent)
+        self._stores = stores
         self._files: dict[str, int] = {}
         self._names: dict[str, list[str]] = {}
         self._port = 0
         self._finished = False
 
-    def serve(self) -> None:
+    def serve(self, on_fault: Callable[[str], None]) -> None:
         """Pass traffic on until either side is gone, or the agent has confirmed the run's end."""
         try:
             with contextlib.suppress(TunnelLost):
                 while not self._controller.at_eof and not self._finished:
                     self._pass_traffic_on()
         finally:
+            if self._agent.fault:
+                on_fault(self._agent.fault)
             self._controller.close()  # This comes first, since closing the tunnel may take a while.
             if not self._finished:
                 self._tunnel.close()
@@ -87,6 +109,10 @@ class Bridge:
             self._finished = self._controller.send(message, [self._tunnel.fileno()])
         elif isinstance(message, OpenRelay):
             self._open_relay(message.name)
+        elif isinstance(message, OpenStore):
+            ours, theirs = socket.socketpair()
+            self._tunnel.attach(message.name, ours)
+            self._stores.answer(theirs)
         elif isinstance(message, Exited):
             for name in self._names.pop(message.token):
                 self._tunnel.detach(name)
@@ -104,9 +130,50 @@ class Bridge:
         self._tunnel.send(StreamData(name))
 
 
-def main(*fds: str) -> None:
-    """Run a bridge for each pair of descriptors: to the controller, and to an agent."""
+class _BridgeProcess:
+    """Admits the agents, runs a `Bridge` for each, and holds the stores."""
+
+    def __init__(self, controller: Channel) -> None:
+        self._controller = controller
+        self._sending = threading.Lock()
+        self._stores = Stores()
+
+    def admit(self, fds: list[int]) -> None:
+        """`fds` has the controller's channel for each agent in turn, and then the listeners."""
+        credentials, order = self._controller.receive(), self._controller.receive()
+        if not (isinstance(credentials, Credentials) and isinstance(order, Admit)):
+            return
+        listeners = [socket.socket(fileno=fd) for fd in fds[order.size - 1 :]]
+        gate = Gate(listeners, credentials, order, lambda peer: self._tell(WrongKeySeen(peer)))
+        with contextlib.closing(gate):
+            for joined, agent in gate.agents():
+                self._start_bridge(joined, Channel.from_fd(fds[joined.hello.rank - 1]), agent)
+        self._tell(GateClosed())
+
+    def serve_stores(self) -> None:
+        """Carry out the controller's orders about the stores, for as long as it lives."""
+        while (message := self._controller.receive()) is not None:
+            if isinstance(message, ServeStores):
+                self._stores.listen(socket.socket(fileno=self._controller.fds.popleft()))
+            elif isinstance(message, DropStore):
+                self._stores.drop(message.store)
+
+    def _start_bridge(self, joined: Joined, controller: Channel, agent: Channel) -> None:
+        def report(fault: str) -> None:
+            self._tell(ConnectionFault(joined.hello.rank, fault))
+
+        self._tell(joined)
+        bridge = Bridge(controller, agent, self._stores)
+        threading.Thread(target=bridge.serve, args=(report,)).start()
+
+    def _tell(self, message: Message) -> None:
+        with self._sending:
+            self._controller.send(message)
+
+
+def main(controller: str, *fds: str) -> None:
+    """Be the bridge process, given the descriptor of its channel and those that `admit` takes."""
     linux.die_with_parent()
-    for controller, agent in zip(fds[::2], fds[1::2], strict=True):
-        tunnel = Tunnel(NetworkChannel.from_fd(int(agent)))
-        threading.Thread(target=Bridge(Channel.from_fd(int(controller)), tunnel).serve).start()
+    process = _BridgeProcess(Channel.from_fd(int(controller)))
+    process.admit(list(map(int, fds)))
+    process.serve_stores()

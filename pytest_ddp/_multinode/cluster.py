@@ -1,10 +1,12 @@
 """The other processes of a launch, as process 0 sees them. Process n supervises rank n."""
 
 import os
+import socket
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from pytest_ddp._common.text import first_line
@@ -12,12 +14,27 @@ from pytest_ddp._gpu.placement import Inventory
 from pytest_ddp._multinode.collected import Collected, differences
 from pytest_ddp._multinode.handshake import Handshake, HandshakeError, interface_of
 from pytest_ddp._process.assignments import RankAssignment, launched_assignments, launched_gpus
-from pytest_ddp._process.client import ForkServerClient, python_command
+from pytest_ddp._process.client import START_TIMEOUT, ForkServerClient, python_command
+from pytest_ddp._process.rendezvous import listen_unix
 from pytest_ddp._process.sources import Source, Sources
 from pytest_ddp._protocol.channel import Channel
-from pytest_ddp._protocol.cluster import Finish, Hello, RelayTo, Welcome
+from pytest_ddp._protocol.cluster import (
+    Admit,
+    ConnectionFault,
+    DropStore,
+    Finish,
+    GateClosed,
+    Hello,
+    Joined,
+    RelayTo,
+    ServeStores,
+    Welcome,
+    WrongKeySeen,
+)
 
 _FINISH_TIMEOUT = 10.0
+#: The bridge reports a fault before it closes the agent's channel, so the report is already here.
+_FAULT_WAIT = 0.1
 
 
 class Cluster:
@@ -32,6 +49,10 @@ class Cluster:
         self._hellos: dict[int, Hello] = {}
         self._interface = ""
         self._bridge: subprocess.Popen[bytes] | None = None
+        self._to_bridge: Channel
+        self._all_see_scratch = True
+        #: By rank, why the bridge has ended an agent's connection.
+        self._faults: dict[int, str] = {}
         #: For the ranks from 1 up.
         self.sources: list[Source] = []
         #: The processes that cannot see this one's temporary folder.
@@ -43,16 +64,25 @@ class Cluster:
         nodes = f"{count} nodes" if count > 1 else "1 node"
         return f"{self.size} processes of {self._handshake.launch.launcher} on {nodes}"
 
+    @property
+    def can_meet_at_a_file(self) -> bool:
+        """Whether all ranks are on this machine, and can open this process's private files."""
+        return self.on_loopback and len(set(self._nodes)) == 1 and self._all_see_scratch
+
     def assemble(self) -> None:
         """Wait for every agent. Those that came are told how the run ends, even if some did not."""
-        channels: dict[int, Channel] = {}
+        servers = {rank: ForkServerClient() for rank in range(1, self.size)}
         try:
+            self._start_bridge(list(servers.values()))
             with tempfile.NamedTemporaryFile(prefix="ddp-probe-", dir=self._own.basetemp) as probe:
-                self._gather(Welcome(probe.name), channels)
+                self._gather(Welcome(probe.name, self._own.best().server.scratch))
         finally:
-            if channels:
-                self._start_bridge(dict(sorted(channels.items())))
-        if missing := [rank for rank in range(1, self.size) if rank not in channels]:
+            for rank, server in servers.items():
+                if rank in self._hellos:
+                    self.sources.append(self._source(rank, server))
+                else:
+                    server.close()
+        if missing := [rank for rank in servers if rank not in self._hellos]:
             raise HandshakeError(
                 f"process {', '.join(map(str, missing))} of {self.size} did not connect within "
                 f"{self._handshake.timeout:g} s. All processes of "
@@ -98,6 +128,18 @@ class Cluster:
             variables["GLOO_SOCKET_IFNAME"] = interface
         return variables | {"TORCHELASTIC_USE_AGENT_STORE": "False"}
 
+    @contextmanager
+    def store(self, name: str) -> Iterator[list[str]]:
+        """Have the bridge hold a store during the block. Give the socket for it of each rank."""
+        own = os.path.join(self._own.best().server.scratch, "stores")
+        if not os.path.exists(own):  # A fork server that is replaced takes its folder with it.
+            with listen_unix(own) as listener:
+                self._to_bridge.send(ServeStores(), [listener.fileno()])
+        try:
+            yield [own, *(self._hellos[rank].store_socket for rank in sorted(self._hellos))]
+        finally:
+            self._to_bridge.send(DropStore(name))
+
     def relay_to(self, port: int) -> None:
         """Lead the wandb clients on other machines to this port of the controller's."""
         for source in self.sources:
@@ -106,8 +148,13 @@ class Cluster:
     def losses(self) -> str:
         """Say which agents have been lost; nothing while all are there."""
         lost = [n for n, source in enumerate(self.sources, 1) if not source.server.check()]
-        names = " and ".join(map(self._name, lost))
-        return f"ddp: lost {names}, so the run cannot go on" if lost else ""
+        if not lost:
+            return ""
+        while message := self._to_bridge.receive_within(_FAULT_WAIT):
+            if isinstance(message, ConnectionFault):
+                self._faults[message.rank] = f", since {message.reason}"
+        names = " and ".join(self._name(rank) + self._faults.get(rank, "") for rank in lost)
+        return f"ddp: lost {names}, so the run cannot go on"
 
     def finish(self, code: int) -> None:
         """Tell the agents the run's exit code, and end the bridge.
@@ -141,26 +188,20 @@ class Cluster:
     def _name(self, rank: int) -> str:
         return f"process {rank} on {self._hellos[rank].node}"
 
-    def _gather(self, welcome: Welcome, channels: dict[int, Channel]) -> None:
-        """Fill `channels` with the agents as they arrive, until all have or the time is up."""
-        for hello, ready, channel in self._handshake.accept_agents(welcome):
-            self._hellos[hello.rank], channels[hello.rank] = hello, channel
-            self._interface = self._interface or interface_of(channel.own_address)
-            self.unshared |= set() if ready.sees_probe else {hello.rank}
+    def _source(self, rank: int, server: ForkServerClient) -> Source:
+        hello = self._hellos[rank]
+        server.loss = f"was lost with {self._name(rank)}"
+        base = Path(hello.basetemp) if hello.basetemp else None
+        return Source(server, None, None, "", hello.args, base, hello.relay_port)
 
-    def _start_bridge(self, channels: dict[int, Channel]) -> None:
-        """Hand the agents' connections to a bridge process, and make a source of each."""
+    def _start_bridge(self, servers: list[ForkServerClient]) -> None:
+        """Start the bridge process, and hand it the ports and the other end of each server."""
         with ExitStack() as stack:
-            fds = []
-            for rank, channel in channels.items():
-                stack.callback(channel.close)
-                server, hello = ForkServerClient(), self._hellos[rank]
-                theirs = server.hand_over(f"was lost with {self._name(rank)}")
-                fds += [stack.enter_context(theirs).fileno(), channel.fileno()]
-                base = Path(hello.basetemp) if hello.basetemp else None
-                self.sources.append(
-                    Source(server, None, None, "", hello.args, base, hello.relay_port)
-                )
+            ends = [stack.enter_context(server.hand_over()) for server in servers]
+            listeners = [stack.enter_context(one) for one in self._handshake.listen()]
+            ours, theirs = socket.socketpair()
+            self._to_bridge = Channel(ours)
+            fds = [one.fileno() for one in (stack.enter_context(theirs), *ends, *listeners)]
             self._bridge = subprocess.Popen(
                 python_command("pytest_ddp._multinode.bridge", *map(str, fds)),
                 stdin=subprocess.DEVNULL,
@@ -169,10 +210,38 @@ class Cluster:
                 start_new_session=True,
             )
 
+    def _gather(self, welcome: Welcome) -> None:
+        """Have the bridge admit agents, and note each, until all have come or the time is up."""
+        handshake, bridge = self._handshake, self._to_bridge
+        bridge.send(handshake.credentials)
+        bridge.send(Admit(self.size, handshake.time_left, welcome))
+        while True:
+            message = bridge.receive_within(handshake.time_left + START_TIMEOUT)
+            if isinstance(message, GateClosed):
+                return
+            if isinstance(message, Joined):
+                self._note(message)
+            elif isinstance(message, WrongKeySeen):
+                handshake.note_wrong_key(message.address)
+            elif isinstance(message, ConnectionFault):
+                self._faults[message.rank] = f", since {message.reason}"
+            else:
+                raise HandshakeError(
+                    "the process that accepts the others was killed or has failed; run again "
+                    "with -s to see its error"
+                )
+
+    def _note(self, joined: Joined) -> None:
+        self._hellos[joined.hello.rank] = joined.hello
+        self._interface = self._interface or interface_of(joined.address)
+        self.unshared |= set() if joined.ready.sees_probe else {joined.hello.rank}
+        self._all_see_scratch &= joined.ready.sees_scratch
+
     def _reap_bridge(self) -> None:
         """End the bridge, which has nothing left to carry, and collect its exit status."""
         if (bridge := self._bridge) is not None:
             self._bridge = None
             bridge.kill()
+            self._to_bridge.close()
             with suppress(subprocess.TimeoutExpired):
                 bridge.wait(_FINISH_TIMEOUT)

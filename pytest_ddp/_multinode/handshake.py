@@ -3,13 +3,12 @@
 import hashlib
 import ipaddress
 import itertools
-import os
 import re
 import socket
 import subprocess
 import time
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -17,21 +16,19 @@ from typing import Any
 import psutil
 
 from pytest_ddp._config.launch import Launch
-from pytest_ddp._multinode.gate import Gate
-from pytest_ddp._multinode.proofs import PROOF_TIMEOUT, Secret, prove_as_agent
+from pytest_ddp._multinode.certificate import derive_credentials
+from pytest_ddp._multinode.gate import MESSAGE_TIMEOUT
+from pytest_ddp._multinode.secret import SECRET_VARIABLE, Secret
+from pytest_ddp._multinode.tls import PROOF_TIMEOUT, TlsChannel, TlsContext, WrongKey
 from pytest_ddp._process.rendezvous import listen
-from pytest_ddp._protocol.channel import Channel, NetworkChannel
-from pytest_ddp._protocol.cluster import Hello, JoinRefused, Ready, Welcome
-from pytest_ddp._protocol.encoding import Message
+from pytest_ddp._protocol.channel import Channel
+from pytest_ddp._protocol.cluster import Hello, JoinRefused, Welcome
 
 #: Below the range from which Linux picks the ports of outgoing connections.
 _PORTS = range(20000, 32000)
 _PORT_TRIES = 8
 _RETRY_INTERVAL = 0.05
 _CONNECT_TIMEOUT = 10.0
-_MESSAGE_TIMEOUT = 30.0
-_LONGEST_POLL = 60.0
-SECRET_VARIABLE = "PYTEST_DDP_SECRET"
 
 
 class HandshakeError(Exception):
@@ -41,15 +38,21 @@ class HandshakeError(Exception):
 class Handshake:
     """One process's part in finding the others. All of it must be done within `timeout`."""
 
-    def __init__(self, launch: Launch, timeout: float) -> None:
+    def __init__(
+        self, launch: Launch, secret: Secret, timeout: float, say: Callable[[str], object]
+    ) -> None:
+        """`say` shows the user a line at once."""
         self.launch = launch
         self.timeout = timeout
         self._deadline = time.monotonic() + timeout
         identity = f"{launch.job} {launch.size}".encode(errors="replace")
         #: Gives the ports and the key in torchrun's store, so the secret has no part in it.
         self._public_name = hashlib.sha256(identity).hexdigest()
-        self._secret = Secret(os.fsencode(os.environ.get(SECRET_VARIABLE, "")), self._public_name)
-        self._met_stranger = False
+        self.credentials = derive_credentials(secret, self._public_name)
+        self._origin = secret.origin
+        self._say = say
+        #: The first peer that had another key.
+        self._wrong_key_at = ""
         self.host = _address_of(launch)
 
     @property
@@ -64,29 +67,40 @@ class Handshake:
     def time_left(self) -> float:
         return max(0.0, self._deadline - time.monotonic())
 
-    def accept_agents(self, welcome: Welcome) -> Iterator[tuple[Hello, Ready, Channel]]:
-        """As process 0, yield each agent as it joins, until all have or the time is up.
-
-        The caller owns the channels that it is given.
-        """
-        awaited = set(range(1, self.launch.size))
-        with (
-            self._listen() as listener,
-            closing(Gate(listener, self._secret, len(awaited))) as gate,
-        ):
-            while awaited and self.time_left:
-                connection = gate.admit(self.time_left)
-                self._met_stranger |= gate.saw_wrong_proof
-                if connection and (joined := self._join(connection, welcome, awaited)):
-                    awaited.remove(joined[0].rank)
-                    yield joined
+    def listen(self) -> list[socket.socket]:
+        """As process 0, listen on each free port of those that the agents will try."""
+        listeners = []
+        for port in [0] if self.launch.has_store else self._ports():
+            try:
+                listeners.append(listen(port, on_loopback=self.on_loopback))
+            except OSError as error:
+                problem = f"cannot listen on port {port} ({error.strerror}); export MASTER_PORT"
+        if not listeners:
+            raise HandshakeError(problem)
+        if self.launch.has_store:
+            self._store().set(f"pytest-ddp/{self._public_name}", str(listeners[0].getsockname()[1]))
+        return listeners
 
     def connect(self, hello: Hello) -> tuple[Welcome, Channel]:
-        """As an agent, try until process 0 answers, and return its answer and the connection."""
+        """As an agent, try until process 0 answers, and return its answer and the connection.
+
+        It gives up early only if each port that process 0 could have has refused the key, one after
+        the other. A stranger who can bring that about could as well keep process 0 from listening.
+        """
+        context, refusals = TlsContext(self.credentials, is_agent=True), 0
         ports = self._published_ports() if self.launch.has_store else itertools.cycle(self._ports())
         for port in ports:
-            if port and (found := self._try(port, hello)):
-                return found
+            try:
+                if port and (found := self._try(port, context, hello)):
+                    return found
+                refusals = 0
+            except WrongKey:
+                refusals += 1
+                if refusals == (1 if self.launch.has_store else len(self._ports())):
+                    raise HandshakeError(
+                        f"process 0 on {self.host} has another key. {self._remedy}"
+                    ) from None
+                self._wrong_key_at = self.host
             if not self.time_left:
                 break
             time.sleep(_RETRY_INTERVAL)
@@ -96,44 +110,39 @@ class Handshake:
             f"only slow, raise --ddp-node-wait{self.advice_on_secret}"
         )
 
+    def note_wrong_key(self, address: str) -> None:
+        """As process 0, say once that a peer has another key. It may be a stranger, so wait on."""
+        if not self._wrong_key_at:
+            self._wrong_key_at = address
+            self._say(
+                f"ddp: process 0 refused a peer on {address}, which has another key, and waits on. "
+                f"{self._remedy}"
+            )
+
     @property
     def advice_on_secret(self) -> str:
-        """What to add to an error if a peer has failed to prove itself; otherwise nothing."""
-        if not self._met_stranger:
+        """What to add to an error if a peer has had another key; otherwise nothing."""
+        if not self._wrong_key_at:
             return ""
-        return (
-            ". A peer did not prove that it belongs to this launch; give all processes the same "
-            f"{SECRET_VARIABLE}, and a port that nothing else uses"
-        )
+        return f". A peer on {self._wrong_key_at} had another key. {self._remedy}"
 
-    def _join(
-        self, connection: socket.socket, welcome: Welcome, awaited: set[int]
-    ) -> tuple[Hello, Ready, Channel] | None:
-        """Let a peer that has proved itself join as one of the `awaited` ranks, or close it."""
-        channel = NetworkChannel(connection)
-        hello = await_message(channel, min(self.time_left, _MESSAGE_TIMEOUT))
-        if isinstance(hello, Hello) and type(hello.rank) is int:
-            if hello.rank in awaited:
-                channel.send(welcome)
-                ready = await_message(channel, min(self.time_left, _MESSAGE_TIMEOUT))
-                if isinstance(ready, Ready):
-                    return hello, ready, channel
-            else:
-                channel.send(JoinRefused(self._why_refused(hello.rank)))
-        channel.close()
-        return None
+    @property
+    def _remedy(self) -> str:
+        if self._origin == SECRET_VARIABLE:
+            share = f"Export the same {SECRET_VARIABLE} to all processes"
+        else:
+            share = (
+                f"Copy {self._origin} from one node to all others, with mode 0600, or export one "
+                f"long random {SECRET_VARIABLE} to all processes"
+            )
+        return f"{share}. If that is done, the peer is of another launch; change MASTER_PORT"
 
-    def _why_refused(self, rank: int) -> str:
-        if 0 < rank < self.launch.size:
-            return f"process {rank} has already joined"
-        return f"it waits for processes 1 to {self.launch.size - 1}, not for {rank}"
-
-    def _try(self, port: int, hello: Hello) -> tuple[Welcome, Channel] | None:
+    def _try(self, port: int, context: TlsContext, hello: Hello) -> tuple[Welcome, Channel] | None:
         """Introduce this agent at one port. Return None unless process 0 welcomes it there."""
-        if (channel := self._reach(port)) is None:
+        if (channel := self._reach(port, context)) is None:
             return None
         channel.send(replace(hello, interface=interface_of(channel.own_address)))
-        if isinstance(answer := await_message(channel, _MESSAGE_TIMEOUT), Welcome):
+        if isinstance(answer := channel.receive_within(MESSAGE_TIMEOUT), Welcome):
             return answer, channel
         channel.close()
         if isinstance(answer, JoinRefused):
@@ -143,32 +152,21 @@ class Handshake:
             )
         return None
 
-    def _reach(self, port: int) -> Channel | None:
+    def _reach(self, port: int, context: TlsContext) -> Channel | None:
         """Connect to one port. Return None unless the listener proves that it is process 0."""
         host = "127.0.0.1" if self.on_loopback else self.host
         try:
-            connection = socket.create_connection((host, port), _CONNECT_TIMEOUT)
+            channel = TlsChannel(socket.create_connection((host, port), _CONNECT_TIMEOUT), context)
         except OSError:
             return None
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if prove_as_agent(connection, self._secret, min(self.time_left, PROOF_TIMEOUT)):
-            return NetworkChannel(connection)
-        self._met_stranger |= self.time_left > 0
-        connection.close()
-        return None
-
-    def _listen(self) -> socket.socket:
-        """Listen on the first free port of those that the agents will try."""
-        for port in [0] if self.launch.has_store else self._ports():
-            try:
-                listener = listen(port, on_loopback=self.on_loopback)
-            except OSError as error:
-                problem = f"cannot listen on port {port} ({error.strerror}); export MASTER_PORT"
-                continue
-            if self.launch.has_store:
-                self._store().set(f"pytest-ddp/{self._public_name}", str(listener.getsockname()[1]))
-            return listener
-        raise HandshakeError(problem)
+        try:
+            channel.prove(min(self.time_left, PROOF_TIMEOUT))
+        except OSError as error:
+            channel.close()
+            if isinstance(error, WrongKey):
+                raise
+            return None
+        return channel
 
     def _ports(self) -> list[int]:
         """Return the launcher's port, or else some that are derived from the job's name."""
@@ -187,15 +185,6 @@ class Handshake:
         from torch.distributed import TCPStore
 
         return TCPStore(self.host, self.launch.port, timeout=timedelta(seconds=self.time_left + 1))
-
-
-def await_message(channel: Channel, timeout: float) -> Message | None:
-    """Return the next message; None if the time is up or the other end has closed."""
-    deadline = time.monotonic() + timeout
-    while not channel.inbox and not channel.at_eof and (left := deadline - time.monotonic()) > 0:
-        if channel.is_readable(min(left, _LONGEST_POLL)):
-            channel.pump()
-    return channel.inbox.popleft() if channel.inbox else None
 
 
 def interface_of(address: str) -> str:

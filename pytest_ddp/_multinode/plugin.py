@@ -26,6 +26,7 @@ from pytest_ddp._protocol.cluster import Hello, Ready
 
 if TYPE_CHECKING:
     from pytest_ddp._multinode.cluster import Cluster
+    from pytest_ddp._multinode.secret import Secret
     from pytest_ddp._process.sources import Sources
 
 #: How much longer than process 0 an agent waits, so that process 0's report comes first.
@@ -68,6 +69,7 @@ class LaunchedSession:
             return False
         from pytest_ddp._common.environment import replace_environ
         from pytest_ddp._multinode.handshake import HandshakeError
+        from pytest_ddp._multinode.secret import SecretError
 
         # From here on each process is alone, and so are the ordinary tests in process 0.
         replace_environ(without_launcher(os.environ))
@@ -75,7 +77,7 @@ class LaunchedSession:
             self._be_agent(session)
         try:
             self._be_controller(session)
-        except HandshakeError as error:
+        except (HandshakeError, SecretError) as error:
             raise pytest.UsageError(f"ddp: {error}") from None
         return True
 
@@ -108,10 +110,14 @@ class LaunchedSession:
         """Wait for the agents, check that they have the same tests, and take them into use."""
         from pytest_ddp._multinode.cluster import Cluster
         from pytest_ddp._multinode.handshake import Handshake
+        from pytest_ddp._multinode.secret import take_secret
 
+        secret = take_secret()
         controller, option = _roles.controller(session), self._config.option
         _roles.start_template(session, controller.sources)
-        handshake = Handshake(self._launch, self._config.stash[OPTIONS].node_wait)
+        handshake = Handshake(
+            self._launch, secret, self._config.stash[OPTIONS].node_wait, self._say
+        )
         self._cluster = Cluster(handshake, controller.sources)
         self._cluster.assemble()
         if not self._errors or option.continue_on_collection_errors:
@@ -121,17 +127,19 @@ class LaunchedSession:
 
     def _be_agent(self, session: pytest.Session) -> NoReturn:
         """Serve process 0, then exit without ending the session, so as to write no report."""
+        from pytest_ddp._multinode.secret import take_secret
         from pytest_ddp._process.sources import Sources
 
         code, sources = int(pytest.ExitCode.INTERNAL_ERROR), None
         try:
             compat.set_basetemp(self._config, None)  # --basetemp is process 0's to clear.
+            secret = take_secret()
             sources = Sources(session)
             _roles.start_template(session, sources)
-            code = self._serve(session, sources)
+            code = self._serve(session, sources, secret)
         except BaseException as error:
             where = f"process {self._launch.rank} on {self._launch.node}"
-            os.write(self._stderr, f"ddp: {where} ends: {str(error) or repr(error)}\n".encode())
+            self._say(f"ddp: {where} ends: {str(error) or repr(error)}")
         finally:
             if sources is not None:
                 sources.close()
@@ -139,15 +147,19 @@ class LaunchedSession:
                 compat.release_basetemp(self._config)
             os._exit(code)
 
-    def _serve(self, session: pytest.Session, sources: "Sources") -> int:
+    def _serve(self, session: pytest.Session, sources: "Sources", secret: "Secret") -> int:
         """Connect to process 0 and do as it says. Return the run's exit code."""
         from pytest_ddp._multinode.agent import Agent
         from pytest_ddp._multinode.handshake import Handshake
         from pytest_ddp._multinode.tunnel import TunnelLost
+        from pytest_ddp._process.rendezvous import listen_unix
 
         launch, source = self._launch, sources.best()
         relay = socket.create_server(("127.0.0.1", 0))
-        handshake = Handshake(launch, self._config.stash[OPTIONS].node_wait + _MARGIN)
+        store_socket = os.path.join(source.server.scratch, "stores")
+        agent = Agent(sources, launch.rank, relay, listen_unix(store_socket))
+        wait = self._config.stash[OPTIONS].node_wait + _MARGIN
+        handshake = Handshake(launch, secret, wait, self._say)
         hello = Hello(
             rank=launch.rank,
             node=launch.node,
@@ -158,13 +170,17 @@ class LaunchedSession:
             args=source.args,
             basetemp=str(source.basetemp) if source.basetemp else None,
             relay_port=relay.getsockname()[1],
+            store_socket=store_socket,
         )
         welcome, channel = handshake.connect(hello)
-        channel.send(Ready(os.path.exists(welcome.probe)))
+        channel.send(Ready(os.path.exists(welcome.probe), os.access(welcome.scratch, os.W_OK)))
         try:
-            return Agent(sources, launch.rank, relay).serve(channel, handshake.timeout)
+            return agent.serve(channel, handshake.timeout)
         except TunnelLost as error:
             raise TunnelLost(f"it has lost process 0, since {error}") from None
+
+    def _say(self, line: str) -> None:
+        os.write(self._stderr, os.fsencode(f"{line}\n"))
 
     def _collected(self, session: pytest.Session) -> dict[str, list[str]]:
         """Map each test file to a digest of its text, followed by the names of its tests."""

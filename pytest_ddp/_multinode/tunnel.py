@@ -35,7 +35,6 @@ class Tunnel:
         self._silence = silence
         self._heard = time.monotonic()
         self._sockets: dict[str, socket.socket] = {}
-        self._checks: dict[str, Callable[[bytes], None]] = {}
         self._outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="pytest-ddp tunnel", daemon=True)
         self.send(Heartbeat())
@@ -57,20 +56,12 @@ class Tunnel:
         self._outbox.put(None)
         self._writer.join(_DRAIN_TIMEOUT)
 
-    def attach(
-        self, name: str, connection: socket.socket, check: Callable[[bytes], None] | None = None
-    ) -> None:
-        """Join a local socket to the one that the other end has attached under this name.
-
-        `check` sees all bytes before the socket does, and raises to keep them from it.
-        """
+    def attach(self, name: str, connection: socket.socket) -> None:
+        """Join a local socket to the one that the other end has attached under this name."""
         connection.settimeout(SEND_TIMEOUT)
         self._sockets[name] = connection
-        if check is not None:
-            self._checks[name] = check
 
     def detach(self, name: str) -> None:
-        self._checks.pop(name, None)
         if connection := self._sockets.pop(name, None):
             connection.close()
 
@@ -117,7 +108,7 @@ class Tunnel:
             elif not isinstance(message, Heartbeat):
                 yield message
         if channel.fault:
-            raise TunnelLost(f"it sent a frame that cannot be read: {channel.fault}")
+            raise TunnelLost(channel.fault)
         if channel.at_eof:
             raise TunnelLost("it closed the connection")
         if time.monotonic() - self._heard > self._silence and not channel.is_readable(0):
@@ -138,8 +129,6 @@ class Tunnel:
         if not message.payload:
             self.detach(message.name)
             return
-        if check := self._checks.get(message.name):
-            check(message.payload)
         with contextlib.suppress(OSError):  # Its end of file is read in its turn.
             self._sockets[message.name].sendall(message.payload)
 

@@ -136,9 +136,8 @@ class ForkServerClient:
         with _alarm_paused():
             self.wait_until(lambda: self.is_ready, START_TIMEOUT)
 
-    def hand_over(self, loss: str) -> socket.socket:
+    def hand_over(self) -> socket.socket:
         """Return the server's end of the channel, for a bridge to another machine."""
-        self.loss = loss
         return self._theirs
 
     @property

@@ -1,8 +1,12 @@
-"""Ports and stores, taken from the kernel so that no two runs share one."""
+"""Ports, sockets and stores at which ranks meet. No two runs share one."""
 
-import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+
+from pytest_ddp._common.unpatched import os, socket
+
+#: The longest path of a Unix socket that every system takes.
+_LONGEST_ADDRESS = 100
 
 
 def reserve_port() -> socket.socket:
@@ -14,11 +18,11 @@ def reserve_port() -> socket.socket:
 
 
 @contextmanager
-def hosted_store(*, on_loopback: bool = True) -> Iterator[int]:
+def hosted_store() -> Iterator[int]:
     """Serve a store, as torchrun's agent does, and give its port."""
     from torch.distributed import TCPStore
 
-    listener = listen(0, on_loopback=on_loopback)
+    listener = listen(0, on_loopback=True)
     port = listener.getsockname()[1]
     # Left to itself, TCPStore listens on every interface. It takes the descriptor over.
     store = TCPStore(
@@ -42,3 +46,31 @@ def listen(port: int, *, on_loopback: bool) -> socket.socket:
     if socket.has_dualstack_ipv6():
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
     return socket.create_server(("", port))
+
+
+def listen_unix(path: str) -> socket.socket:
+    """Listen at a path. The mode of its folder says who can connect."""
+    with _address_of(path) as address:
+        return socket.create_server(address, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
+
+
+def connect_unix(path: str, timeout: float) -> socket.socket:
+    with ExitStack() as stack, _address_of(path) as address:
+        connection = stack.enter_context(socket.socket(socket.AF_UNIX))
+        connection.settimeout(timeout)
+        connection.connect(address)
+        stack.pop_all()
+    return connection
+
+
+@contextmanager
+def _address_of(path: str) -> Iterator[str]:
+    """Give a name for `path` that is short enough for a socket, however long TMPDIR is."""
+    if len(os.fsencode(path)) <= _LONGEST_ADDRESS:
+        yield path
+        return
+    folder = os.open(os.path.dirname(path), os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{folder}/{os.path.basename(path)}"
+    finally:
+        os.close(folder)

@@ -6,7 +6,7 @@ import struct
 from collections import deque
 from collections.abc import Sequence
 
-from pytest_ddp._common.unpatched import os, socket
+from pytest_ddp._common.unpatched import os, socket, time
 from pytest_ddp._protocol.encoding import Message, decode, encode
 
 #: A frame begins with the sizes of its two parts: the JSON, and the payload.
@@ -14,8 +14,7 @@ FRAME_SIZES = struct.Struct("!QQ")
 _CHUNK = 1 << 16
 _MAX_FDS = 16
 SEND_TIMEOUT = 60.0
-#: The largest frame between machines lists an agent's tests, and this holds a million of them.
-NETWORK_FRAME_LIMIT = 1 << 28
+_LONGEST_POLL = 60.0
 
 
 class Channel:
@@ -27,7 +26,7 @@ class Channel:
         self.inbox: deque[Message] = deque()
         self.fds: deque[int] = deque()
         self.at_eof = False
-        #: What was wrong with the frame at which a `NetworkChannel` has stopped reading.
+        #: Why a channel between machines has stopped reading, unless the other end closed it.
         self.fault = ""
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
@@ -48,12 +47,10 @@ class Channel:
     def send(self, message: Message, fds: Sequence[int] = ()) -> bool:
         """Send a message. Return False if the other end is gone, or has long stopped reading."""
         header, payload = encode(message)
-        frame = FRAME_SIZES.pack(len(header), len(payload)) + header
         try:
-            sent = socket.send_fds(self._socket, [frame[:1]], fds) if fds else 0
-            self._socket.sendall(frame[sent:])
+            self._write(FRAME_SIZES.pack(len(header), len(payload)) + header, fds)
             if payload:
-                self._socket.sendall(payload)
+                self._write(payload)
         except OSError:
             return False
         return True
@@ -71,13 +68,20 @@ class Channel:
             self.fds.append(fd)
         self.at_eof = not data
         self._buffer += data
-        while (message := self._take()) is not None:
-            self.inbox.append(message)
+        self._take_messages()
 
     def receive(self) -> Message | None:
         """Wait for the next message. The wait ends, with None, when the other process does."""
         while not self.inbox and not self.at_eof:
             self.pump()
+        return self.inbox.popleft() if self.inbox else None
+
+    def receive_within(self, timeout: float) -> Message | None:
+        """Return the next message; None if the time is up or the other end has closed."""
+        deadline = time.monotonic() + timeout
+        while not self.inbox and not self.at_eof and (left := deadline - time.monotonic()) > 0:
+            if self.is_readable(min(left, _LONGEST_POLL)):
+                self.pump()
         return self.inbox.popleft() if self.inbox else None
 
     def is_readable(self, timeout: float) -> bool:
@@ -92,6 +96,14 @@ class Channel:
 
     def close(self) -> None:
         self._socket.close()
+
+    def _write(self, data: bytes, fds: Sequence[int] = ()) -> None:
+        sent = socket.send_fds(self._socket, [data[:1]], fds) if fds else 0
+        self._socket.sendall(data[sent:])
+
+    def _take_messages(self) -> None:
+        while (message := self._take()) is not None:
+            self.inbox.append(message)
 
     def _take(self) -> Message | None:
         """Remove the first message from the buffer, if all of it has arrived."""
@@ -113,26 +125,3 @@ class Channel:
 
     def _decode(self, header: bytes, payload: bytes) -> Message:
         return decode(header, payload)
-
-
-class NetworkChannel(Channel):
-    """A channel to another process of a launch. It ends at a frame that is too large or unsound."""
-
-    def pump(self) -> None:
-        if self.at_eof:
-            return
-        try:
-            super().pump()
-        except Exception as error:  # The decoder can raise nearly anything, given the wrong bytes.
-            self.at_eof, self.fault = True, repr(error)
-            self._buffer = bytearray()
-
-    def _check_size(self, size: int) -> None:
-        if size > NETWORK_FRAME_LIMIT:
-            raise ValueError(f"a frame has {size} bytes, and the limit is {NETWORK_FRAME_LIMIT}")
-
-    def _decode(self, header: bytes, payload: bytes) -> Message:
-        message: object = decode(header, payload)
-        if not isinstance(message, Message):
-            raise ValueError(f"a frame holds a {type(message).__name__}, which is no message")
-        return message

@@ -58,7 +58,7 @@ class Join(Request):
     check_collectives: bool
     #: The variables that a launcher would have set.
     variables: dict[str, str]
-    #: Where the ranks meet: a file's path, or a host and a port.
+    #: Where the ranks meet: a file's path, or a Unix socket's path and the name of a store.
     store: str | list[Any]
     #: Where `wandb_server` is on this machine, if that is not the controller's.
     relay_port: int

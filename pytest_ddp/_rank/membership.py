@@ -13,18 +13,18 @@ import torch.distributed as dist
 
 from pytest_ddp._common import own_device
 from pytest_ddp._compat import notices
-from pytest_ddp._compat.torch import communicators, unpickling
+from pytest_ddp._compat.torch import communicators, signed_objects, unpickling
 from pytest_ddp._compat.torch import groups as compat
 from pytest_ddp._observe.observer import Observer
 from pytest_ddp._protocol import pickling
 from pytest_ddp._protocol.requests import Join
 from pytest_ddp._rank import gpu
 from pytest_ddp._rank.context import RankContext
+from pytest_ddp._rank.remote_store import RemoteStore
 from pytest_ddp._rank.sockets import PeerSockets
 
 # The controller enforces the test's timeout; torch's must never come first.
 _TORCH_TIMEOUT = timedelta(days=1)
-_STORE_TIMEOUT = timedelta(seconds=60)
 # Subgroups stay alive, since libraries cache them. Each holds threads and sockets.
 _MAX_GROUPS = 32
 
@@ -43,6 +43,7 @@ class Membership:
         self._rendezvous_count = 0
         self._groups_made = 0
         self._side_group: Any = None
+        self._signing_key = b""
         self._default: dist.ProcessGroup | None = None
         device = torch.device(join.device)
         self.context = RankContext(
@@ -171,14 +172,11 @@ class Membership:
     def _gather(self, obj: object) -> list[Any]:
         """Carry out `ddp.gather`, on a Gloo group of its own that no test can have broken."""
         __tracebackhide__ = True
-        data = torch.frombuffer(bytearray(pickling.dumps(obj)), dtype=torch.uint8)
+        data = pickling.dumps(obj)
+        self._signing_key = self._signing_key or signed_objects.agree_on_key(self._root_store)
         with self._observer.gathering() if self._observer else nullcontext():
-            sizes = list(map(int, self._all_gather(torch.tensor([len(data)], device="cpu"))))
-            parts = self._all_gather(torch.nn.functional.pad(data, (0, max(sizes) - len(data))))
-        return [
-            unpickling.loads(part.numpy().data[:size], self.context.device)
-            for part, size in zip(parts, sizes, strict=True)
-        ]
+            pickles = signed_objects.gather_signed(data, self._signing_key, self._all_gather)
+        return [unpickling.loads(part, self.context.device) for part in pickles]
 
     def _all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         __tracebackhide__ = True
@@ -195,10 +193,7 @@ class Membership:
 
 
 def _open_store(address: str | list[Any]) -> dist.Store:
-    if isinstance(address, str):
-        return dist.FileStore(address, -1)
-    host, port = address
-    return dist.TCPStore(host, port, timeout=_STORE_TIMEOUT)
+    return dist.FileStore(address, -1) if isinstance(address, str) else RemoteStore(*address)
 
 
 def _queueing_backends() -> list[tuple[Any, list[int]]]:

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import gc
-import pickle
 import random
 import threading
 from collections import OrderedDict
@@ -90,13 +89,13 @@ def test_optimizers_and_buffers(ddp):
 
 
 def test_only_digests_travel_while_all_is_equal(monkeypatch):
-    sizes, original = [], dist.all_gather_object
+    sizes, original = [], dist.all_gather
 
-    def gather(gathered, obj, group):
-        sizes.append(len(pickle.dumps(obj)))
-        original(gathered, obj, group)
+    def gather(parts, tensor, group):
+        sizes.append(tensor.nbytes)
+        original(parts, tensor, group)
 
-    monkeypatch.setattr(dist, "all_gather_object", gather)
+    monkeypatch.setattr(dist, "all_gather", gather)
     assert_in_sync(DDP(nn.Linear(1000, 1000)))
     assert 0 < sum(sizes) < 2000
 

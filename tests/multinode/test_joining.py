@@ -1,6 +1,7 @@
 """Who may join a launch, and how it ends, with stand-in peers on loopback."""
 
 import socket
+import ssl
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -9,29 +10,28 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from harness import wait_for
 
 from pytest_ddp._config.launch import Launch
 from pytest_ddp._multinode import gate as gate_module
 from pytest_ddp._multinode.agent import Agent
+from pytest_ddp._multinode.certificate import derive_credentials
 from pytest_ddp._multinode.cluster import Cluster
 from pytest_ddp._multinode.gate import SPARE_PLACES, Gate
-from pytest_ddp._multinode.handshake import Handshake, HandshakeError, await_message
-from pytest_ddp._multinode.pickle_guard import PickleGuard, PickleRefused
-from pytest_ddp._multinode.proofs import Secret, answer_agent, prove_as_agent
+from pytest_ddp._multinode.handshake import Handshake, HandshakeError
+from pytest_ddp._multinode.secret import Secret
+from pytest_ddp._multinode.tls import FRAME_LIMIT, PROOF_LIMIT, TlsChannel, TlsContext
 from pytest_ddp._multinode.tunnel import TunnelLost
 from pytest_ddp._process.rendezvous import reserve_port
-from pytest_ddp._protocol.channel import FRAME_SIZES, NETWORK_FRAME_LIMIT, Channel, NetworkChannel
-from pytest_ddp._protocol.cluster import Finish, Heartbeat, Hello, Ready, StreamData, Welcome
-from pytest_ddp._protocol.encoding import encode
-from pytest_ddp._protocol.processes import Start
-from pytest_ddp._protocol.requests import Exit, RunFunction, Setup
+from pytest_ddp._protocol.channel import FRAME_SIZES, Channel
+from pytest_ddp._protocol.cluster import Admit, Finish, Heartbeat, Hello, Ready, StreamData, Welcome
 
 PATIENCE = 60
-TEXT = "the secret of this launch"
-SECRET = Secret(TEXT.encode(), "a launch")
-HELLO = Hello(1, "node", {}, [], [], [], None, None, 0)
-WELCOME = Welcome("probe")
-PICKLED = RunFunction("test", {}, "", [], {}, [], "rank", b"stands for a pickle")
+SECRET = Secret(b"the secret of this launch", "PYTEST_DDP_SECRET")
+OTHER_SECRET = Secret(b"another", "/home/me/key")
+CREDENTIALS = derive_credentials(SECRET, "a launch")
+HELLO = Hello(1, "node", {}, [], [], [], None, None, 0, "")
+WELCOME = Welcome("probe", "scratch")
 
 
 @pytest.fixture
@@ -60,14 +60,18 @@ def dial(own, listener):
 
 
 @pytest.fixture
-def handshake(own, monkeypatch):
+def said():
+    return []
+
+
+@pytest.fixture
+def handshake(own, said):
     """Makes one process's `Handshake`. All of a test's have the same free port."""
     port = own(reserve_port()).getsockname()[1]
 
-    def make(rank, *, secret=TEXT, timeout=PATIENCE, **fields):
-        monkeypatch.setenv("PYTEST_DDP_SECRET", secret)
+    def make(rank, *, secret=SECRET, timeout=PATIENCE, **fields):
         launch = Launch("a launcher", rank, 2, host="127.0.0.1", port=port, job="job")
-        return Handshake(replace(launch, **fields), timeout)
+        return Handshake(replace(launch, **fields), secret, timeout, said.append)
 
     return make
 
@@ -76,19 +80,45 @@ def handshake(own, monkeypatch):
 def accept(pool, own):
     """Is process 0 in a thread. The future gives the `Hello` of each agent that has joined."""
 
-    def hellos(handshake):
-        return [(own(channel), hello)[1] for hello, _, channel in handshake.accept_agents(WELCOME)]
+    def hellos(gate):
+        with closing(gate):
+            return [(own(channel), joined.hello)[1] for joined, channel in gate.agents()]
 
-    return lambda handshake: pool.submit(hellos, handshake)
+    def accept(first):
+        order = Admit(first.launch.size, first.timeout, WELCOME)
+        return pool.submit(
+            hellos, Gate(first.listen(), first.credentials, order, first.note_wrong_key)
+        )
+
+    return accept
 
 
 @pytest.fixture
 def join(own):
     def join(handshake, hello=HELLO):
-        own(channel := handshake.connect(hello)[1]).send(Ready(True))
+        own(channel := handshake.connect(hello)[1]).send(Ready(True, True))
         return channel
 
     return join
+
+
+@pytest.fixture
+def gate(own, listener, said):
+    return own(Gate([listener], CREDENTIALS, Admit(2, PATIENCE, WELCOME), said.append))
+
+
+@pytest.fixture
+def connected(gate, dial, pool, own):
+    """Gives a function that returns both ends of a new connection: process 0's and an agent's."""
+
+    def connect():
+        agent = TlsChannel(dial(), TlsContext(CREDENTIALS, is_agent=True))
+        proved = pool.submit(agent.prove, PATIENCE)
+        first = own(next(filter(None, (gate.admit(PATIENCE) for _ in range(PATIENCE)))))
+        proved.result(PATIENCE)
+        return first, agent
+
+    return connect
 
 
 def read(connection, size=1 << 16):
@@ -102,59 +132,53 @@ def read(connection, size=1 << 16):
     return data
 
 
-def frame(message):
-    header, payload = encode(message)
-    return FRAME_SIZES.pack(len(header), len(payload)) + header + payload
+def is_closed(connection):
+    """Say whether the other end closes it, after no more than the opening of a TLS handshake."""
+    return len(read(connection)) < 2000
 
 
-@pytest.mark.parametrize("secret", [TEXT, "", "caf\udce9"])
-def test_processes_with_one_secret_meet(handshake, accept, join, secret):
-    joined = accept(handshake(0, secret=secret))
-    join(handshake(1, secret=secret))
+@pytest.mark.parametrize("difference", [{"secret": OTHER_SECRET}, {"job": "another"}])
+def test_a_stranger_cannot_join_and_keeps_nobody_out(handshake, accept, join, said, difference):
+    joined = accept(first := handshake(0))
+    for _ in range(2):
+        with pytest.raises(HandshakeError, match=r"process 0 on 127\.0\.0\.1 has another key"):
+            join(handshake(1, **difference), replace(HELLO, node="stranger"))
+    join(handshake(1))
     assert joined.result(PATIENCE) == [HELLO]
-
-
-@pytest.mark.parametrize("difference", [{"secret": "another"}, {"secret": ""}, {"job": "another"}])
-def test_a_stranger_cannot_join_and_keeps_nobody_out(handshake, accept, join, difference):
-    joined = accept(first := handshake(0, size=3))
-    join(handshake(2, size=3), last := replace(HELLO, rank=2))  # So process 0 is listening.
-    stranger = handshake(1, size=3, **difference)
-    assert stranger._try(stranger.launch.port, replace(HELLO, node="stranger")) is None
-    join(handshake(1, size=3))
-    assert joined.result(PATIENCE) == [last, HELLO]
+    assert len(said) == 1
     assert "the same PYTEST_DDP_SECRET" in first.advice_on_secret
-    assert "the same PYTEST_DDP_SECRET" in stranger.advice_on_secret
 
 
-@pytest.mark.parametrize(
-    "answer",
-    [lambda reply: frame(WELCOME), lambda reply: reply[32:]],
-    ids=["a welcome", "the agent's own proof"],
-)
-def test_an_agent_tells_an_impostor_nothing(handshake, listener, pool, own, answer):
-    port = listener.getsockname()[1]
-    attempt = pool.submit(handshake(1)._try, port, HELLO)
-    impostor = own(listener.accept()[0])
-    impostor.settimeout(PATIENCE)
-    impostor.sendall(bytes(32))
-    reply = read(impostor, 64)
-    impostor.sendall(answer(reply))
-    assert attempt.result(PATIENCE) is None
-    assert len(reply) == 64
-    assert TEXT.encode() not in reply
-    assert read(impostor) == b""
+def test_an_agent_gives_up_only_if_all_of_a_jobs_ports_refuse_it(
+    handshake, accept, join, own, pool, monkeypatch
+):
+    ports = [own(reserve_port()).getsockname()[1] for _ in range(3)]
+    monkeypatch.setattr(Handshake, "_ports", lambda self: ports[:1] if self.launch.port else ports)
+    squatter = accept(handshake(0, secret=OTHER_SECRET))
+    early = pool.submit(join, agent := handshake(1, port=0, size=3))
+    wait_for(lambda: agent.advice_on_secret or early.done())
+    joined = accept(handshake(0, port=0, size=3))
+    early.result(PATIENCE)
+    with pytest.raises(HandshakeError, match="has another key"):
+        join(handshake(2, port=0, size=3, secret=Secret(b"a third", "file")))
+    join(handshake(2, port=0, size=3), last := replace(HELLO, rank=2))
+    join(handshake(1, secret=OTHER_SECRET))
+    assert (joined.result(PATIENCE), squatter.result(PATIENCE)) == ([HELLO, last], [HELLO])
 
 
-def test_a_proof_holds_for_one_challenge_and_one_port(listener, dial, pool, own):
-    pool.submit(prove_as_agent, dial(), SECRET, PATIENCE)
-    connection, port = own(listener.accept()[0]), listener.getsockname()[1]
+@pytest.mark.parametrize("has_certificate", [False, True])
+def test_an_agent_tells_an_impostor_nothing(handshake, listener, pool, own, has_certificate):
+    context = TlsContext(derive_credentials(OTHER_SECRET, ""), is_agent=False)._context
+    if not has_certificate:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    agent, port = handshake(1), listener.getsockname()[1]
+    attempt = pool.submit(agent._try, port, TlsContext(agent.credentials, is_agent=True), HELLO)
+    connection = listener.accept()[0]
     connection.settimeout(PATIENCE)
-    connection.sendall(challenge := bytes(range(32)))
-    reply = read(connection, 64)
-    connection.close()
-    assert answer_agent(SECRET, port, challenge, reply)
-    assert answer_agent(SECRET, port, bytes(32), reply) is None
-    assert answer_agent(SECRET, port + 1, challenge, reply) is None
+    with pytest.raises(ssl.SSLError, match="ALERT"):
+        own(context.wrap_socket(connection)).recv(1)
+    assert attempt.exception(PATIENCE) if has_certificate else attempt.result() is None
 
 
 def test_the_open_store_and_the_ports_say_nothing_of_the_secret(
@@ -167,7 +191,7 @@ def test_the_open_store_and_the_ports_say_nothing_of_the_secret(
         check=lambda keys: keys[0] in held,
     )
     monkeypatch.setattr(Handshake, "_store", lambda self: store)
-    for secret in (TEXT, ""):
+    for secret in (SECRET, OTHER_SECRET):
         held.update(dict.fromkeys(held, b"no port"))
         joined = accept(handshake(0, secret=secret, has_store=True))
         join(handshake(1, secret=secret, has_store=True))
@@ -175,7 +199,7 @@ def test_the_open_store_and_the_ports_say_nothing_of_the_secret(
     assert len(held) == 1
     held.update(dict.fromkeys(held, b"99999"))
     assert next(handshake(1, has_store=True)._published_ports()) == 0
-    assert handshake(0, port=0)._ports() == handshake(0, port=0, secret="")._ports()
+    assert handshake(0, port=0)._ports() == handshake(0, port=0, secret=OTHER_SECRET)._ports()
 
 
 @pytest.mark.parametrize(
@@ -191,40 +215,56 @@ def test_a_rank_joins_once(handshake, accept, join, rank, reason):
     assert joined.result(PATIENCE) == [HELLO, last]
 
 
-def test_a_strangers_frame_is_not_read(listener, dial, own):
-    gate, stranger = own(Gate(listener, SECRET, 1)), dial()
-    stranger.sendall(FRAME_SIZES.pack(1 << 60, 0) + bytes(1000))
-    assert [gate.admit(PATIENCE), gate.admit(PATIENCE)] == [None, None]
-    assert gate.saw_wrong_proof
-    assert len(read(stranger)) == 32  # It has had the challenge, and no proof.
+#: A TLS record that begins a handshake message, and is longer than a stranger may send.
+LONG_RECORD = b"\x16\x03\x03\x3f\xff" + bytes(PROOF_LIMIT)
 
 
-def test_a_silent_stranger_is_closed(listener, dial, own, monkeypatch):
+@pytest.mark.parametrize(
+    "data", [FRAME_SIZES.pack(2, 0) + b"{}", LONG_RECORD], ids=["frame", "TLS"]
+)
+def test_a_peer_with_no_key_is_closed(gate, dial, said, data, monkeypatch):
+    monkeypatch.setattr(gate_module, "PROOF_TIMEOUT", 10 * PATIENCE)
+    (stranger := dial()).sendall(data)
+    assert gate.admit(PATIENCE) is None
+    for _ in range(3):
+        assert gate.admit(0.1) is None
+    assert is_closed(stranger)
+    assert not said
+
+
+def test_a_silent_stranger_is_closed(gate, dial, monkeypatch):
     monkeypatch.setattr(gate_module, "PROOF_TIMEOUT", -1)
-    gate, stranger = own(Gate(listener, SECRET, 1)), dial()
+    stranger = dial()
     assert [gate.admit(PATIENCE), gate.admit(0)] == [None, None]
-    assert len(read(stranger)) == 32
+    assert is_closed(stranger)
 
 
-def test_a_crowd_of_strangers_makes_room_for_an_agent(listener, dial, own, pool):
-    gate, crowd = own(Gate(listener, SECRET, 1)), []
+def test_a_crowd_of_strangers_makes_room_for_an_agent(gate, dial, connected):
+    crowd = []
     for _ in range(SPARE_PLACES + 1):
         crowd.append(dial())
         assert gate.admit(PATIENCE) is None
-    proved = pool.submit(prove_as_agent, dial(), SECRET, PATIENCE)
-    own(next(filter(None, (gate.admit(PATIENCE) for _ in range(PATIENCE)))))
-    assert proved.result(PATIENCE)
-    assert len(read(crowd[0])) == 32
+    connected()
+    assert is_closed(crowd[0])
+
+
+def test_both_ends_send_and_read_at_once(connected, pool):
+    sent = [StreamData(str(size), bytes([size]) * size**3) for size in range(0, 200, 10)]
+    ends = connected()
+    for end in ends:
+        pool.submit(lambda end: all(map(end.send, sent)), end)
+    reads = [pool.submit(lambda end: [end.receive_within(PATIENCE) for _ in sent], e) for e in ends]
+    assert all(one.result(PATIENCE) == sent for one in reads)
 
 
 @pytest.fixture
-def served(own, pool, listener):
-    """Runs an agent whose ranks never start. Gives process 0's socket and the agent's future."""
-    ours, theirs = map(own, socket.socketpair())
-    ours.settimeout(PATIENCE)
+def served(own, pool, connected):
+    """Runs an agent whose ranks never start. Gives process 0's channel and the agent's future."""
+    ours, theirs = connected()
+    idle = own(socket.socket(type=socket.SOCK_DGRAM))
 
     class Server:
-        channel = own(socket.socket(type=socket.SOCK_DGRAM))
+        channel = idle
 
         def check(self):
             return True
@@ -232,14 +272,14 @@ def served(own, pool, listener):
     sources = SimpleNamespace(
         best=lambda: SimpleNamespace(server=Server()), prepare=lambda rank, environ: False
     )
-    ours.sendall(frame(Heartbeat()))
-    return ours, pool.submit(Agent(sources, 1, listener).serve, NetworkChannel(theirs), PATIENCE)
+    ours.send(Heartbeat())
+    return ours, pool.submit(Agent(sources, 1, idle, idle).serve, theirs, PATIENCE)
 
 
 @pytest.mark.parametrize(
     ("data", "problem"),
     [
-        (FRAME_SIZES.pack(NETWORK_FRAME_LIMIT, 1), f"the limit is {NETWORK_FRAME_LIMIT}"),
+        (FRAME_SIZES.pack(FRAME_LIMIT, 1), f"the limit is {FRAME_LIMIT}"),
         (FRAME_SIZES.pack(4, 0) + b"null", "NoneType, which is no message"),
         (FRAME_SIZES.pack(1, 0) + b"{", "JSONDecodeError"),
     ],
@@ -247,32 +287,16 @@ def served(own, pool, listener):
 )
 def test_a_bad_frame_ends_the_connection_after_the_proof_too(served, data, problem):
     process_0, agent = served
-    process_0.sendall(data)
+    process_0._write(data)
     with pytest.raises(TunnelLost, match=problem):
         agent.result(PATIENCE)
 
 
-@pytest.mark.parametrize("descriptor", [2, 3])
-def test_an_agents_rank_is_given_no_pickle(served, descriptor):
+def test_an_agent_obeys_no_bytes_that_were_slipped_in(served):
     process_0, agent = served
-    process_0.sendall(frame(Start("rank", None, {}, "", 4)))
-    process_0.sendall(frame(StreamData(f"rank {descriptor}", frame(PICKLED))))
-    process_0.shutdown(socket.SHUT_WR)
-    with pytest.raises(PickleRefused, match="19 bytes of pickled code, which it refuses"):
+    process_0._socket.sendall(b"\x17\x03\x03\x00\x20" + bytes(32))
+    with pytest.raises(TunnelLost, match="the traffic was altered on its way"):
         agent.result(PATIENCE)
-
-
-@pytest.mark.parametrize("step", [1, 7, 16, 10_000])
-def test_a_pickle_is_found_however_the_bytes_are_split(step):
-    guard = PickleGuard()
-
-    def feed(data):
-        for start in range(0, len(data), step):
-            guard.check(data[start : start + step])
-
-    feed(frame(Setup("test", "")) + frame(Exit()))
-    with pytest.raises(PickleRefused):
-        feed(frame(Exit()) + frame(PICKLED)[: FRAME_SIZES.size])
 
 
 @pytest.mark.parametrize("is_finalized", [False, True])
@@ -284,8 +308,8 @@ def test_an_agent_finalizes_mpi_before_process_0_has_exited(served, monkeypatch,
         Finalize=lambda: finalizing.sendall(b"!"),
     )
     monkeypatch.setitem(sys.modules, "mpi4py.MPI", mpi)
-    process_0.sendall(frame(Finish(5)))
-    assert read(process_0).endswith(frame(Finish(5)))
+    process_0.send(Finish(5))
+    assert list(iter(lambda: process_0.receive_within(PATIENCE), None))[-1] == Finish(5)
     if not is_finalized:
         assert Channel(waiting).is_readable(PATIENCE)
         assert not agent.done()
@@ -298,12 +322,13 @@ def test_an_agent_finalizes_mpi_before_process_0_has_exited(served, monkeypatch,
 def test_the_bridge_is_reaped_and_the_agent_is_kept_waiting(handshake, join, pool, own, tmp_path):
     def confirm_the_end(handshake):
         channel = join(handshake)
-        while isinstance(message := await_message(channel, PATIENCE), Heartbeat):
+        while isinstance(message := channel.receive_within(PATIENCE), Heartbeat):
             pass
         channel.send(message)
         return channel, message
 
-    cluster = Cluster(handshake(0), SimpleNamespace(basetemp=tmp_path))
+    source = SimpleNamespace(server=SimpleNamespace(scratch=str(tmp_path)))
+    cluster = Cluster(handshake(0), SimpleNamespace(basetemp=tmp_path, best=lambda: source))
     agent = pool.submit(confirm_the_end, handshake(1))
     try:
         cluster.assemble()

@@ -4,14 +4,16 @@ import ctypes.util
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
+import threading
 import xml.etree.ElementTree as ET
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
-from harness import RUN_TIMEOUT, clean_environ, is_running, wait_for
+from harness import RUN_TIMEOUT, clean_environ, is_running, wait_for, without_secret
 
 from pytest_ddp._process.rendezvous import reserve_port
 
@@ -62,9 +64,9 @@ def end(process):
 def by_hand(start, port, project):
     """Starts one process of two, as a launcher that only sets variables would."""
 
-    def process(rank, *args, **options):
-        env = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-        env = {name: str(value) for name, value in env.items()} | {"PYTEST_DDP_SECRET": "ours"}
+    def process(rank, *args, env=None, **options):
+        own = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        env = {name: str(value) for name, value in (own | (env or {})).items()}
         return start(*PYTEST, "--ddp-launcher=env", *args, env=env, **options)
 
     return process
@@ -83,8 +85,9 @@ def test_two_torchrun_agents(project, start, port):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     command = [*PYTEST[1:], "--junitxml=junit.xml", "-rs"]
+    env = without_secret(project.path / "config")
     nodes = [
-        start(*torchrun, f"--node-rank={node}", f"--nproc-per-node={count}", *command)
+        start(*torchrun, f"--node-rank={node}", f"--nproc-per-node={count}", *command, env=env)
         for node, count in enumerate([1, 2])
     ]
     (first_code, first), (second_code, second) = (node.finish() for node in nodes)
@@ -102,6 +105,8 @@ def test_two_torchrun_agents(project, start, port):
         assert phrase in first
     assert (project.path / "exit-handler").exists()
     assert "SIGTERM" not in first
+    key = (project.path / "config/pytest-ddp/key").read_text().strip()
+    assert key not in first + second + (project.path / "junit.xml").read_text()
     junit = ET.parse(project.path / "junit.xml")
     assert len(junit.findall(".//testcase")) == 10
     assert junit.find(".//property[@name='nodes']").get("value") == "[0, 1, 1]"
@@ -164,7 +169,8 @@ def test_a_green_suite_that_has_initialized_mpi_exits_with_0(project, mpirun):
 def test_open_mpi_with_spawned_ranks(project, mpirun):
     project.write("pytest.ini", "[pytest]\nddp_world_size = 3,4")
     project.write("test_it.py", SUM.format(size=2))
-    run = project.command(*mpirun, *PYTEST, "--ddp-start-method=spawn")
+    env = without_secret(project.path / "config")
+    run = project.command(*mpirun, *PYTEST, "--ddp-start-method=spawn", env=env)
     assert run.returncode == 0, run.stdout
     assert run.stdout.count("1 passed") == 1
     assert "2 processes of mpirun on 1 node" in run.stdout
@@ -193,6 +199,70 @@ def test_a_process_that_never_comes(project, by_hand):
     code, output = by_hand(0, "--ddp-node-wait=0.5").finish()
     assert code == pytest.ExitCode.USAGE_ERROR
     assert "process 1 of 2 did not connect within 0.5 s" in output
+
+
+def test_a_node_with_another_key_is_refused_and_the_right_one_still_joins(project, by_hand):
+    project.write("test_it.py", SUM.format(size=2))
+    ours, theirs = (without_secret(project.path / name) for name in ("ours", "theirs"))
+    first = by_hand(0, "--ddp-node-wait=400", env=ours)
+    code, output = by_hand(1, "--ddp-node-wait=400", env=theirs).finish()
+    assert code == pytest.ExitCode.INTERNAL_ERROR
+    assert f"has another key. Copy {project.path}/theirs/pytest-ddp/key from one node" in output
+    key = (project.path / "ours/pytest-ddp/key").read_text().strip()
+    by_hand(1, env=theirs | {"PYTEST_DDP_SECRET": key})
+    code, output = first.finish()
+    assert (code, "1 passed" in output) == (0, True), output
+    assert "refused a peer on 127.0.0.1, which has another key" in output
+
+
+def relay(listener, port, recorded, is_altering):
+    """Pass connections on to `port`, and flip a bit of the client's bytes when asked to."""
+
+    def carry(source, target, may_alter):
+        with suppress(OSError):
+            while data := bytearray(source.recv(1 << 16)):
+                recorded.extend(data)
+                data[-1] ^= may_alter and is_altering()
+                target.sendall(data)
+        with suppress(OSError):
+            target.shutdown(socket.SHUT_WR)
+
+    with suppress(OSError):  # The listener is shut down.
+        while client := listener.accept()[0]:
+            with client, suppress(ConnectionError), socket.socket() as server:
+                server.connect(("127.0.0.1", port))
+                (back := threading.Thread(target=carry, args=(server, client, False))).start()
+                carry(client, server, True)
+                back.join(RUN_TIMEOUT)
+
+
+def test_traffic_cannot_be_read_and_altering_it_ends_the_run(project, by_hand, port):
+    project.write(
+        "test_it.py",
+        """
+        import os, pathlib, time
+
+        def test_readable(ddp):
+            print("words of a rank")
+            assert "PYTEST_DDP_SECRET" not in os.environ
+
+        def test_altered(ddp):
+            pathlib.Path("alter").touch()
+            time.sleep(600)
+        """,
+    )
+    recorded = bytearray()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        arguments = listener, port, recorded, (project.path / "alter").exists
+        threading.Thread(target=relay, args=arguments, daemon=True).start()
+        processes = [by_hand(0), by_hand(1, env={"MASTER_PORT": listener.getsockname()[1]})]
+        (code, output), (other_code, _) = (process.finish() for process in processes)
+        listener.shutdown(socket.SHUT_RDWR)
+    assert (code, other_code) == (1, pytest.ExitCode.INTERNAL_ERROR), output
+    assert "1 failed, 1 passed" in output
+    assert "since the traffic was altered on its way" in output
+    assert len(recorded) > 4000
+    assert not re.search(rb"words of a rank|test_readable|__message__", recorded)
 
 
 @pytest.mark.parametrize("victim", [0, 1])
@@ -273,13 +343,19 @@ def test_two_hosts_that_share_neither_loopback_nor_temporary_files(project, star
         dist.barrier()
         assert sorted(run.rank for run in wandb_server.runs if run.artifacts) == [0, 1]
 
+    def test_process_0_has_closed_its_ports():
+        import psutil
+
+        ports = [one.laddr for one in psutil.net_connections() if one.status == "LISTEN"]
+        assert {port.ip for port in ports} <= {"127.0.0.1", "10.77.0.1"}  # The latter is Gloo's.
+
     def test_folder(ddp, ddp_tmp_path): pass
     """,
     )
     script = project.write("hosts.sh", TWO_HOSTS)
     arguments = "--ddp-launcher=env", "--basetemp=scratch/pytest"
     _, output = start("unshare", "--net", "sh", script, *PYTEST, *arguments).finish()
-    assert "2 passed, 1 error" in output
+    assert "3 passed, 1 error" in output
     assert "ddp_tmp_path needs a shared file system" in output
 
 

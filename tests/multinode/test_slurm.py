@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import slurm
+from harness import without_secret
 
 pytestmark = [
     pytest.mark.slow,
@@ -38,7 +39,8 @@ def test_srun_on_two_nodes(project, cluster):
             ]
         """,
     )
-    run = project.command("srun", "-N2", "-n3", "-m", "cyclic", *PYTEST, env=cluster)
+    env = cluster | without_secret(project.path / "config")
+    run = project.command("srun", "-N2", "-n3", "-m", "cyclic", *PYTEST, env=env)
     assert run.stdout.count("1 failed, 2 passed") == 1, run.stdout
     assert "3 processes of srun on 2 nodes" in run.stdout
     assert "rank 1: exited with code 0" in run.stdout

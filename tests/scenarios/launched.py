@@ -1,7 +1,11 @@
 import ctypes
 import os
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
+from urllib.parse import urlsplit
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -38,12 +42,19 @@ def test_deadlock(ddp):
 @pytest.mark.ddp(world_size=[2, 4])
 def test_sizes(ddp):
     assert ddp.gather(ddp.rank) == [0, 1]
+    dist.barrier(dist.new_group())
 
 
 @pytest.mark.ddp(init=False)
 def test_own_group(ddp):
     dist.init_process_group("gloo")
     dist.barrier()
+    store = dist.distributed_c10d._get_default_store()
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    assert not isinstance(store, dist.TCPStore)
+    listening = [one for one in psutil.Process().net_connections() if one.status == "LISTEN"]
+    assert int(os.environ["MASTER_PORT"]) not in [one.laddr.port for one in listening]
 
 
 @settings(max_examples=5, database=None)
@@ -59,6 +70,9 @@ def test_wandb(ddp, wandb_server):
     own = next(run for run in wandb_server.runs if run.rank == ddp.rank)
     assert list(own.artifacts[0].files.values()) == [Path(__file__).read_bytes()]
     assert len(wandb_server.runs) == 3
+    with closing(HTTPConnection(urlsplit(wandb_server.url).netloc, timeout=60)) as stranger:
+        stranger.request("GET", "/control/runs")
+        assert stranger.getresponse().status == 404
 
 
 def test_driven(ddp_group):

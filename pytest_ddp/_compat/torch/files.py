@@ -22,10 +22,12 @@ SERIALIZATION = _in_torch("serialization.py")
 COMPILERS = (_in_torch("_dynamo/"), _in_torch("_inductor/"))
 #: The public collectives, which hand their `Work` to Python.
 COLLECTIVES = _in_torch("distributed/distributed_c10d.py")
-#: Those, the decorator that logs their errors, and the way to the functional collectives.
+#: Those, the decorator that logs their errors, the way to the functional collectives, and the
+#: `all_gather_object` that the checks use in place of torch's.
 C10D = (
     COLLECTIVES,
     _in_torch("distributed/c10d_logger.py"),
     _in_torch("distributed/_functional_collectives.py"),
     _in_torch("_ops.py"),
+    os.path.join(os.path.dirname(__file__), "signed_objects.py"),
 )

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
 from pytest_ddp._common.arguments import require_process_group
+from pytest_ddp._compat.torch.signed_objects import all_gather_object
 
 T = TypeVar("T")
 
@@ -45,12 +45,7 @@ class Peers:
     def gather(self, obj: T) -> dict[int, T]:
         """Return each rank's `obj`, by rank. Tensors in it must be on the CPU."""
         __tracebackhide__ = True
-        gathered: list[Any] = [None] * self.size
-        # Under inference mode, all_gather_object would allocate inference tensors, and Gloo's
-        # threads cannot write to those.
-        with torch.inference_mode(False):
-            dist.all_gather_object(gathered, obj, self.group)
-        return dict(zip(self.ranks, gathered, strict=True))
+        return dict(zip(self.ranks, all_gather_object(obj, self.group), strict=True))
 
     def broadcast(self, obj: T) -> T:
         """Return the first rank's `obj` on every rank."""

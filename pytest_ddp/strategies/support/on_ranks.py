@@ -1,9 +1,9 @@
 """Helpers for the methods of drawn values that run on every rank."""
 
 import torch
-import torch.distributed as dist
 
 from pytest_ddp._common.own_device import own_device
+from pytest_ddp._compat.torch.signed_objects import all_gather_object
 
 
 def device_or_default(device: torch.device | str | None) -> torch.device:
@@ -14,8 +14,6 @@ def device_or_default(device: torch.device | str | None) -> torch.device:
 def fail_together(problem: str | None) -> None:
     """Raise AssertionError on every rank if any has a problem, so that none goes on alone."""
     __tracebackhide__ = True
-    problems: list[str | None] = [None] * dist.get_world_size()
-    dist.all_gather_object(problems, problem)
-    for rank, found in enumerate(problems):
+    for rank, found in enumerate(all_gather_object(problem)):
         if found:
             raise AssertionError(f"on rank {rank}, {found}")
