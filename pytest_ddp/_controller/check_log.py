@@ -20,8 +20,7 @@ _LOG: "pytest.StashKey[CheckLog]" = pytest.StashKey()
 _NO_CALL = "the test ran nothing on its ranks with it; call run or run_script"
 _NEVER_MET = (
     "the ranks' records never met, since a rank's process was replaced or left without its exit "
-    "handlers, or the rank that hosted the store had closed it; let every rank return, and let "
-    "init_process_group make the store"
+    "handlers; let every rank return"
 )
 
 

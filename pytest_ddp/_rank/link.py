@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
-from pytest_ddp._common import cautions
+from pytest_ddp._common import cautions, launch_store
 from pytest_ddp._common.unpatched import time
 from pytest_ddp._compat import notices
 from pytest_ddp._debug.debugger import RankDebugger
@@ -52,6 +52,7 @@ class Link:
             self._request = message if isinstance(message, Request) else Exit()
         self._put_back = False
         self.interrupts.begin_step(self._request.id)
+        launch_store.begin_step(self._request.id)
         if self._observer is not None:
             self._observer.begin_step(self._request.id, self._request.watch)
         return self._request

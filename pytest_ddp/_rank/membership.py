@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pytest_ddp._common import own_device
+from pytest_ddp._common import launch_store, own_device
 from pytest_ddp._compat import notices
 from pytest_ddp._compat.torch import communicators, signed_objects, unpickling
 from pytest_ddp._compat.torch import groups as compat
@@ -38,6 +38,7 @@ class Membership:
         self.sockets = PeerSockets()
         self._root_store = _open_store(join.store)
         self._root_store.set_timeout(_TORCH_TIMEOUT)
+        launch_store.assign(self._root_store, join.world_size)
         self._store: dist.Store = self._root_store
         self._connections = 0
         self._rendezvous_count = 0

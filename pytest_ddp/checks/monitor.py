@@ -33,7 +33,7 @@ from pytest_ddp.checks.replicas.history_exchange import HistoryExchange
 from pytest_ddp.checks.replicas.recorder import StepRecorder, optimizer_parameters
 from pytest_ddp.checks.replicas.replica_finder import name_parameters, replicas_on_meshes
 from pytest_ddp.checks.support import tensors, world_size
-from pytest_ddp.checks.support.last_rank import Handovers, RunKeys
+from pytest_ddp.checks.support.last_rank import RunKeys
 from pytest_ddp.checks.support.parallelism import Parallelism
 
 _NOTHING_COMPARED = (
@@ -45,7 +45,6 @@ _LEFT_OUT = (
     "check_sync left out {} of {} stepped parameters, which began with other values on each rank; "
     "if they are meant to be replicas, broadcast them first"
 )
-_handovers = Handovers("check_sync")
 #: The monitors that are running, innermost last.
 _monitors: list["_ReplicaMonitor"] = []
 
@@ -59,7 +58,7 @@ def watching_replicas(asked_by: str = "option") -> Iterator[Callable[[], None]]:
     examples, only the innermost records steps.
     """
     __tracebackhide__ = True
-    keys = _handovers.begin_run(len(_monitors))
+    keys = RunKeys(f"check_sync {len(_monitors)}")
     monitor = _ReplicaMonitor(ddp_models.existing(), asked_by, keys)
     with ExitStack() as stack:
         _monitors.append(monitor)

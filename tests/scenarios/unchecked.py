@@ -1,5 +1,10 @@
 """Tests that ask for a check by name. Each docstring lists the phrases of the test's failure."""
 
+import os
+import socket
+import time
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -190,6 +195,22 @@ def test_script_without_a_group(run_script):
 def test_script_with_an_idle_group(run_script):
     """no optimizer stepped"""
     run_script("dist.init_process_group('gloo'); dist.barrier(); dist.destroy_process_group()")
+
+
+@pytest.mark.ddp(init=False)
+def test_the_host_of_the_store_ends_first(ddp):
+    """replicas differ"""
+    port = int(os.environ["MASTER_PORT"])
+    with socket.create_server(("127.0.0.1", port)) if ddp.rank == 0 else nullcontext() as listener:
+        fd = listener and listener.detach()
+    store = dist.TCPStore("127.0.0.1", port, 2, not ddp.rank, master_listen_fd=fd, use_libuv=False)
+    dist.init_process_group("gloo", store=store, rank=ddp.rank, world_size=2)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    model.module(torch.rand(1)).backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    dist.barrier()
+    dist.destroy_process_group()
+    time.sleep(0.5 * ddp.rank)
 
 
 def test_script_whose_records_never_meet(run_script):

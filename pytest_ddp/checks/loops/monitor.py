@@ -22,7 +22,7 @@ from pytest_ddp.checks.loops.partners import Records
 from pytest_ddp.checks.loops.record import LoopRecord
 from pytest_ddp.checks.loops.recorder import LoopRecorder
 from pytest_ddp.checks.support import world_size
-from pytest_ddp.checks.support.last_rank import Handover, Handovers
+from pytest_ddp.checks.support.last_rank import Handover, RunKeys
 
 _JUDGES = {"check_data": data_faults.find_faults, "check_rng": rng_faults.find_faults}
 _NO_PAIRS = (
@@ -33,7 +33,6 @@ _NO_TRAINING = (
     "no backward pass went through a module, outside compiled code; train a model that is not "
     "compiled, or leave the check off"
 )
-_handovers = Handovers("loops")
 #: The monitors that are running, innermost last. Only that one records.
 _monitors: list["_LoopMonitor"] = []
 
@@ -65,7 +64,7 @@ class _LoopMonitor:
 
     def __init__(self, checks: Mapping[str, str]) -> None:
         self._checks, self._is_inner = checks, bool(_monitors)
-        self._keys = _handovers.begin_run(len(_monitors))
+        self._keys = RunKeys(f"loops {len(_monitors)}")
         self._handover: Handover | None = None
         self._is_cancelled = False
         self.recorder, self.hooks = LoopRecorder(self._find_group), ExitStack()

@@ -1,21 +1,21 @@
 """Bringing what the ranks have recorded together, without making any rank wait.
 
-Each rank leaves a text in the process group's store when its test ends. The rank that ends last
-finds them all there. The store outlasts `destroy_process_group`.
+Each rank leaves a text in the plugin's own store when its test ends. The rank that ends last finds
+them all there. A group's store would not do, since the rank that hosts it may have ended by then.
 """
 
-import weakref
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
+from pytest_ddp._common import launch_store
 from pytest_ddp._compat.torch import world
-from pytest_ddp._compat.torch.groups import live_groups
 
 
 @dataclass(frozen=True)
 class Handover:
-    """One use of a group's store."""
+    """One group's keys in the store."""
 
     store: dist.Store
     rank: int
@@ -33,31 +33,19 @@ class Handover:
             return None
 
 
-class Handovers:
-    """Gives each run of one check keys of its own in each group's store."""
-
-    def __init__(self, check: str) -> None:
-        self._check = check
-        #: How many runs have begun during each group's life. Its members count alike.
-        self._counts: weakref.WeakKeyDictionary[dist.ProcessGroup, int]
-        self._counts = weakref.WeakKeyDictionary()
-
-    def begin_run(self, depth: int) -> "RunKeys":
-        """Every rank must call this. `depth` counts the runs that this one is nested in."""
-        for group in live_groups():
-            if world.store_of(group) is not None:
-                self._counts[group] = self._counts.get(group, 0) + 1
-        return RunKeys(f"{self._check} {depth}", self._counts.copy())
-
-
 @dataclass(frozen=True)
 class RunKeys:
-    """Names one run of a check, alike on all ranks."""
+    """Gives one run of a check keys of its own. Runs within one step must differ in `name`."""
 
     name: str
-    counts: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]"
+    step: int = field(default_factory=launch_store.current_step)
+    #: How many groups of each name have been opened. torch uses a name again after a destroy.
+    _opened: Counter[str] = field(default_factory=Counter)
 
     def open(self, group: dist.ProcessGroup) -> Handover:
         ranks = dist.get_process_group_ranks(group)
-        prefix = f"pytest-ddp {self.name} {self.counts.get(group, 0)} {ranks}"
-        return Handover(dist.PrefixStore(prefix, world.store_of(group)), dist.get_rank(), ranks)
+        self._opened[label := f"{group.group_name} {ranks}"] += 1
+        # In a smaller world than the launch, other processes may have the same ranks.
+        store = launch_store.of_world(dist.get_world_size()) or world.store_of(group)
+        prefix = f"pytest-ddp {self.name} {self.step} {label} {self._opened[label]}"
+        return Handover(dist.PrefixStore(prefix, store), dist.get_rank(), ranks)
