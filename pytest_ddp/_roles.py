@@ -40,7 +40,7 @@ def controller(session: pytest.Session) -> "hooks.Controller":
 
     made = Controller(session)
     session.config.pluginmanager.register(made, CONTROLLER_NAME)
-    session.config.pluginmanager.register(Explorer(), "ddp-explorer")
+    session.config.pluginmanager.register(Explorer(made.driver), "ddp-explorer")
     session.config.pluginmanager.register(Timelines(), "ddp-timelines")
     return made
 

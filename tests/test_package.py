@@ -15,19 +15,20 @@ import pytest_ddp
 #: What each package may import, besides itself. The top-level modules tie them together.
 BASE = {"_common", "_compat"}
 SHARED = BASE | {"_config", "_protocol"}
-SIDES = SHARED | {"_process", "_hypothesis", "_wandb", "_analyze", "_observe"}
+SIDES = SHARED | {"_process", "_hypothesis", "_wandb", "_analyze", "_observe", "_sandbox"}
 ALLOWED = {
     "_common": set(),
     "_protocol": {"_common"},
     "_compat": {"_common", "_protocol"},
-    "_observe": BASE | {"_protocol"},
+    "_sandbox": BASE | {"_protocol"},
+    "_observe": BASE | {"_protocol", "_sandbox"},
     "_analyze": BASE | {"_observe"},
     "_virtual_devices": BASE,
     "strategies": BASE | {"_virtual_devices"},
     "checks": SIDES | {"_controller", "strategies", "_virtual_devices"},
     "_config": BASE | {"_protocol", "strategies"},
     "_gpu": SHARED,
-    "_process": SHARED | {"_gpu", "strategies"},
+    "_process": SHARED | {"_gpu", "_sandbox", "strategies"},
     "_multinode": SHARED | {"_gpu", "_process", ""},
     "_wandb": SHARED,
     "_hypothesis": SHARED,
@@ -37,7 +38,8 @@ ALLOWED = {
     "_debug": BASE | {"_protocol"},
     "_timeline": SIDES,
     "_rank": SIDES | {"_debug", "checks"},
-    "_scripts": BASE | {"_analyze", "_debug", "_observe", "_process", "_protocol", "checks"},
+    "_scripts": BASE
+    | {"_analyze", "_debug", "_observe", "_process", "_protocol", "_sandbox", "checks"},
     "_adoption": SHARED | {"_controller", ""},
     "regressions": {"", "checks", "strategies"},
 }

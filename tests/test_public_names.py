@@ -18,11 +18,13 @@ EXPORTS = {
         saved_checkpoints""",
 }
 FIXTURES = "ddp ddp_case ddp_group ddp_tmp_path wandb_server"
-OPTIONS = """all backend check-data check-rng check-sync debug-rank device explore explore-limit
+OPTIONS = """allow-network allow-wandb
+    all backend check-data check-rng check-sync debug-rank device explore explore-limit
     fresh gpu-wait launcher lease-dir max-world-size node-wait only-release release-cache releases
     replay-order require-gpus seed share-gpu start-method strict timeline timeout world-size"""
 MARKERS = {
-    "ddp": """backend check_collectives check_data check_rng check_sync device env explore
+    "ddp": """allow_network allow_wandb
+        backend check_collectives check_data check_rng check_sync device env explore
         explore_limit fresh init inject seed timeout world_size""",
     "ddp_case": "affected fixed name package releases report",
     "no_ddp": "",

@@ -19,6 +19,27 @@ _NAMES = frozenset({
 _KEPT = ("SLURM_CONF", "SLURM_TMPDIR", "SLURM_SUBMIT_", "SLURM_MEM_", "SLURM_CPUS_PER_TASK")
 #: Set while `wandb_server` is active, to its URL.
 WANDB_ROOT = "PYTEST_DDP_WANDB_URL"
+#: These name every folder in which the wandb client keeps files.
+WANDB_FOLDERS = (
+    "WANDB_DIR", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_ARTIFACT_DIR",
+)  # fmt: skip
+#: With these the wandb client has nobody's key, contacts nothing but its server, and soon gives up.
+WANDB_QUIET = {
+    "WANDB_API_KEY": "pytest_ddp".ljust(40, "0"),
+    "WANDB_ERROR_REPORTING": "false",
+    # The system monitor must stay off, because it also probes cloud metadata addresses.
+    "WANDB__DISABLE_STATS": "true",
+    "WANDB__DISABLE_META": "true",
+    "WANDB__DISABLE_MACHINE_INFO": "true",
+    # One second is the shortest wait: the client rounds down, and takes 0 to mean its default.
+    **{
+        f"WANDB__{traffic}_RETRY_{name}": value
+        for traffic in ("GRAPHQL", "FILE_STREAM", "FILE_TRANSFER")
+        for name, value in (("MAX", "5"), ("WAIT_MIN_SECONDS", "1"), ("WAIT_MAX_SECONDS", "1"))
+    },
+}
+#: No server can listen on port 0, so every connection to it fails at once.
+NOWHERE = "http://127.0.0.1:0"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -70,6 +91,13 @@ def with_wandb_rank(environ: Mapping[str, str], rank: int) -> dict[str, str]:
     if WANDB_ROOT in own and own.get("WANDB_BASE_URL") == own[WANDB_ROOT]:
         own["WANDB_BASE_URL"] += f"/rank/{rank}"
     return own
+
+
+def proxy_variables(proxy: str, *direct_hosts: str) -> dict[str, str]:
+    """Return the variables that send requests to a proxy, unless for loopback or these hosts."""
+    variables = dict.fromkeys(("http_proxy", "https_proxy", "all_proxy"), proxy)
+    variables["no_proxy"] = ",".join(["localhost", "::1", "127.0.0.1", *direct_hosts])
+    return variables | {name.upper(): value for name, value in variables.items()}
 
 
 def with_port(url: str, port: int) -> str:

@@ -23,7 +23,7 @@ def digest_tree(root: Path) -> str:
     for path in entries(root):
         digest.update(b"\0" + os.fsencode(path.relative_to(root)) + b"\0")
         if path.is_symlink():
-            digest.update(os.fsencode(os.readlink(path)))
+            digest.update(os.fsencode(path.readlink()))
         elif path.is_file():
             with path.open("rb") as file:
                 while chunk := file.read(_CHUNK):
@@ -37,7 +37,7 @@ def listing(root: Path) -> list[str]:
     for path in list(entries(root))[1:]:
         name = path.relative_to(root)
         if path.is_symlink():
-            lines.append(f"{name} (a link to {os.readlink(path)})")
+            lines.append(f"{name} (a link to {path.readlink()})")
         elif not path.is_dir():
             lines.append(f"{name} ({path.stat().st_size:,} bytes)")
         elif not any(path.iterdir()):

@@ -3,8 +3,9 @@
 import contextlib
 import ctypes
 import signal
+import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from io import FileIO
 
 from pytest_ddp._common.unpatched import os
@@ -12,6 +13,12 @@ from pytest_ddp._common.unpatched import os
 _FALLOC_FL_KEEP_SIZE, _FALLOC_FL_PUNCH_HOLE = 1, 2
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_NO_NEW_PRIVS = 38
+#: The system calls of landlock(7), which have these numbers on every architecture.
+_LANDLOCK_CREATE_RULESET, _LANDLOCK_ADD_RULE, _LANDLOCK_RESTRICT_SELF = 444, 445, 446
+_LANDLOCK_ASK_VERSION = _LANDLOCK_PATH_BENEATH = 1
+#: The rights to write, remove, make and move files; and from Landlock's version 3, to truncate.
+_LANDLOCK_CHANGES, _LANDLOCK_TRUNCATE = 0x3FF2, 0x4000
 
 
 def die_with_parent() -> None:
@@ -27,6 +34,33 @@ def outlive_parent() -> None:
 def adopt_orphans() -> None:
     """Become the parent of any descendant whose own parent dies, daemons included."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def landlock_version() -> int:
+    """Return the version of the kernel's Landlock; 0 if it has none."""
+    if sys.platform != "linux":
+        return 0
+    return max(0, _syscall(_LANDLOCK_CREATE_RULESET, None, 0, _LANDLOCK_ASK_VERSION))
+
+
+def write_only_below(folders: Iterable[str]) -> None:
+    """Have the kernel keep this thread, and all that it starts, from changing any other file.
+
+    It cannot be undone. It needs Linux 5.19: before that, Landlock forbids moving any file.
+    """
+    if (version := landlock_version()) < 2:
+        return
+    rights = _LANDLOCK_CHANGES | (_LANDLOCK_TRUNCATE if version >= 3 else 0)
+    rules = _syscall(_LANDLOCK_CREATE_RULESET, struct.pack("Q", rights), 8, 0)
+    for folder in folders:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            fd = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+            rule = struct.pack("=Qi", rights, fd)
+            _syscall(_LANDLOCK_ADD_RULE, rules, _LANDLOCK_PATH_BENEATH, rule, 0)
+            os.close(fd)
+    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
+    _syscall(_LANDLOCK_RESTRICT_SELF, rules, 0)
+    os.close(rules)
 
 
 @contextlib.contextmanager
@@ -70,6 +104,11 @@ def release_free_memory() -> None:
 def _set_policy(policy: int) -> None:
     with contextlib.suppress(OSError):
         os.sched_setscheduler(0, policy, os.sched_param(0))
+
+
+def _syscall(*arguments: int | bytes | None) -> int:
+    longs = (ctypes.c_long(one) if isinstance(one, int) else one for one in arguments)
+    return int(ctypes.CDLL(None).syscall(*longs))
 
 
 def _prctl(option: int, value: int) -> None:

@@ -23,6 +23,9 @@ else:
     socket = SimpleNamespace(**_ORIGINALS[_socket])
     time = SimpleNamespace(**_ORIGINALS[_time])
 
+#: The device and the inode of stdout and stderr, from before pytest captures them.
+TERMINAL_FILES = {(one.st_dev, one.st_ino) for one in map(_os.fstat, (1, 2))}
+
 
 @contextmanager
 def mocks_lifted() -> Iterator[None]:

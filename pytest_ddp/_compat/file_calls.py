@@ -1,6 +1,7 @@
-"""Replacing the calls by which Python looks at, reads or writes a file without an audit event.
+"""Replacing Python's built-in calls on files, to observe them or to redirect them.
 
-The replacements tell the listeners of `file_operations`, and stay in place for good.
+Looks at a file, and an open file's reads and writes, raise no audit event. Their replacements tell
+the listeners of `file_operations`, and stay in place for good.
 """
 
 import builtins
@@ -10,15 +11,22 @@ import os as real_os
 import pathlib
 import pkgutil
 import stat
+import sys
+import tempfile
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from types import BuiltinFunctionType
 from typing import Any
 
+from pytest_ddp._common.stacks import is_standard_library, is_users
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat.file_operations import listeners, tell
 
+#: Takes the place of a built-in function, which it is given as its first argument.
+Wrapper = Callable[..., Any]
+
+OPEN = sys.modules["_io"].open
 #: shutil asks these sets what `os.stat` can do.
 _ABILITIES = (
     real_os.supports_dir_fd,
@@ -26,52 +34,103 @@ _ABILITIES = (
     real_os.supports_fd,
     real_os.supports_follow_symlinks,
 )
+_watchers: dict[Any, Wrapper] = {}
+_redirects: dict[Any, Wrapper] = {}
 
 
 @functools.cache
 def replace_calls() -> None:
-    """Make the replacements. A function that a test has mocked is left alone."""
-    # In Python 3.10 pathlib has its own names for them.
-    accessor = getattr(pathlib, "_NormalAccessor", None)
-    for name in ("stat", "lstat", "access"):
-        _replace((real_os, accessor), name, _look)
-    _replace((builtins, io, accessor), "open", _open)
-    _replace((real_os,), "write", _write_to_descriptor)
-    _replace((real_os,), "sendfile", _send_file)
+    """Observe the calls. A function that a test has mocked is left alone."""
+    _watchers.update(dict.fromkeys((os.stat, os.lstat, os.access), _look))
+    _watchers.update({OPEN: _open, os.write: _write_to_descriptor, os.sendfile: _send_file})
+    _replace(_watchers, _usual_owners())
+
+
+@contextmanager
+def redirected(redirects: Mapping[Any, Wrapper]) -> Iterator[None]:
+    """Send the calls of these built-in functions through their wrappers, during the block."""
+    _replace_hidden_references()
+    replaced = _replace(redirects, [*_usual_owners(), *_modules_with_aliases()])
+    _redirects.update(redirects)
+    try:
+        yield
+    finally:
+        for original in redirects:
+            del _redirects[original]
+        for owner, name, original in replaced:
+            if original not in _watchers and getattr(owner, name) is _replacement_of(original):
+                setattr(owner, name, original)
 
 
 class _Replacement:
     """Stands for a built-in function, and like one does not become a method in a class."""
 
-    def __init__(self, original: Callable[..., Any], watched: Callable[..., Any]) -> None:
-        self._original, self._watched = original, watched
+    def __init__(self, original: Callable[..., Any]) -> None:
+        self._original = original
         functools.update_wrapper(self, original)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if listeners:
-            return self._watched(self._original, *args, **kwargs)
-        return self._original(*args, **kwargs)
+        call = self._original
+        if redirect := _redirects.get(self._original):
+            call = functools.partial(redirect, call)
+        if listeners and (watcher := _watchers.get(self._original)):
+            return watcher(call, *args, **kwargs)
+        return call(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle it by its name, as the built-in is."""
-        name = self._original.__name__
-        return pkgutil.resolve_name, (f"{'io' if name == 'open' else 'os'}:{name}",)
+        module = "io" if self._original is OPEN else "os"
+        return pkgutil.resolve_name, (f"{module}:{self._original.__name__}",)
 
 
-def _replace(owners: tuple[Any, ...], name: str, watched: Callable[..., Any]) -> None:
-    original = getattr(owners[0], name, None)
-    if not isinstance(original, BuiltinFunctionType):
-        return
-    replacement = _Replacement(original, watched)
+@functools.cache
+def _replacement_of(original: Callable[..., Any]) -> _Replacement:
+    replacement = _Replacement(original)
     if original.__module__ == "io":  # Before Python 3.12, pickle looks for the original there.
         original.__module__ = "_io"
-    for owner in owners:
-        if getattr(owner, name, None) is original:
-            setattr(owner, name, replacement)
     for able in _ABILITIES:
         if original in able:
             able.add(replacement)
+    return replacement
+
+
+def _replace(originals: Mapping[Any, object], owners: list[Any]) -> list[tuple[Any, str, Any]]:
+    """Replace these functions, and return the owner, the name and the function of each place."""
+    found = [
+        (owner, name, value)
+        for owner in owners
+        for name, value in list(getattr(owner, "__dict__", {}).items())
+        if type(value) is BuiltinFunctionType and value in originals
+    ]
+    for owner, name, original in found:
+        setattr(owner, name, _replacement_of(original))
+    return found
+
+
+def _usual_owners() -> list[Any]:
+    # In Python 3.10 pathlib has its own names for them.
+    return [real_os, builtins, io, getattr(pathlib, "_NormalAccessor", None)]
+
+
+def _modules_with_aliases() -> list[Any]:
+    """Return the modules that may have done `from os import remove`, and are quick to search."""
+    found = []
+    for module in list(sys.modules.values()):
+        path = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(path, str) and (is_users(path) or is_standard_library(path)):
+            found.append(module)
+    return found
+
+
+def _replace_hidden_references() -> None:
+    """Replace, for good, the functions that NumPy has in a table and tempfile as default values."""
+    if openers := getattr(sys.modules.get("numpy.lib._datasource"), "_file_openers", None):
+        openers._file_openers[None] = _replacement_of(OPEN)
+    for method in vars(vars(tempfile)["_TemporaryFileCloser"]).values():
+        if os.unlink in (defaults := getattr(method, "__defaults__", None) or ()):
+            unlink = _replacement_of(os.unlink)
+            method.__defaults__ = tuple(unlink if one is os.unlink else one for one in defaults)
 
 
 def _look(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -3,6 +3,8 @@
 Most of Python's own calls raise audit events. `torch.save` and safetensors work in native code,
 which raises none, so the functions through which they open their files are wrapped. `file_calls`
 adds those of Python's calls that raise no event either: looks, and an open file's reads and writes.
+
+In a run with a private view of the files, the same wrappers give native code the paths in the view.
 """
 
 import functools
@@ -10,10 +12,12 @@ import importlib
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, Literal, NamedTuple
 
+from pytest_ddp._common import disks
+from pytest_ddp._common.modules import after_import
 from pytest_ddp._common.unpatched import os
 
 #: "create" opens a file to write it from its start, and "append" opens it to write anywhere else.
@@ -37,6 +41,8 @@ class Operation(NamedTuple):
 
 
 Listener = Callable[[Operation], None]
+#: Yields the path on disk at which native code can do this kind of thing to the file of that name.
+Locate = Callable[[Kind, Any], AbstractContextManager[Any]]
 
 #: For each audit event, its kind, the position of its path, and that of the descriptor of the
 #: folder which the path may be relative to.
@@ -52,15 +58,40 @@ _EVENTS: dict[str, tuple[Kind, int, int | None]] = {
     "shutil.rmtree": ("delete", 0, 1),
 }
 
+_CREATING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+
 listeners: list[Listener] = []
 #: Its `is_telling` is set while the thread is in a listener, whose own operations are not told.
 _thread = threading.local()
+#: While there is a private view, the folder that holds it and the way to find a file in it.
+_views: list[tuple[str, Locate]] = []
 
 
 def listen(listener: Listener) -> None:
     """Call `listener` from now on, until it is removed from `listeners`."""
     _install_hooks()
     listeners.append(listener)
+
+
+@contextmanager
+def in_view(tree: str, locate: Locate) -> Iterator[None]:
+    """During the block, name the files below `tree` without it, and let native code find them."""
+    _install_hooks()
+    _views.append((tree, locate))
+    try:
+        yield
+    finally:
+        _views.pop()
+
+
+@contextmanager
+def untold(is_on: bool = True) -> Iterator[None]:
+    """Keep this thread's operations from the listeners during the block."""
+    was_on, _thread.is_telling = getattr(_thread, "is_telling", False), is_on
+    try:
+        yield
+    finally:
+        _thread.is_telling = was_on
 
 
 def tell(
@@ -93,29 +124,41 @@ def _absolute(path: Any, folder_fd: int | None) -> str:
     with suppress(OSError, TypeError, ValueError):
         if isinstance(path, int):
             name = os.readlink(f"/proc/self/fd/{path}")
-            return name if name.startswith(os.sep) else ""  # A pipe or a socket has no path.
+            return _as_named(name) if name.startswith(os.sep) else ""  # A pipe has no path.
         name = os.fsdecode(os.curdir if path is None else path)
         if folder_fd is not None and folder_fd >= 0:
             name = os.path.join(os.readlink(f"/proc/self/fd/{folder_fd}"), name)
-        return os.path.abspath(name) if name and "\0" not in name else ""
+        return _as_named(os.path.abspath(name)) if name and "\0" not in name else ""
     return ""
+
+
+def _as_named(path: str) -> str:
+    return path.removeprefix(_views[-1][0]) if _views else path
+
+
+def _located(kind: Kind, path: Any) -> AbstractContextManager[Any]:
+    return _views[-1][1](kind, path) if _views else nullcontext(path)
 
 
 @functools.cache
 def _install_hooks() -> None:
     """Install the audit hook and the wrappers, only once: an audit hook cannot be removed."""
     sys.addaudithook(_on_audit_event)
-    with suppress(ImportError, AttributeError):
-        _wrap_torch()
-    with suppress(ImportError, AttributeError):
-        _wrap_safetensors()
+    wrappers = {"torch": _wrap_torch, "safetensors": _wrap_safetensors, "sqlite3": _wrap_sqlite}
+    for name, wrap in wrappers.items():
+        after_import(name, functools.partial(_try, wrap))
+
+
+def _try(wrap: Callable[[], None]) -> None:
+    with suppress(AttributeError):
+        wrap()
 
 
 def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
     if not listeners:
         return
     if event == "open":
-        _on_open(arguments[0], arguments[2])
+        tell_of_open(arguments[0], arguments[2])
     elif event == "os.rename":
         tell("rename", arguments[1], arguments[3], source=_absolute(arguments[0], arguments[2]))
     elif event in _EVENTS:
@@ -123,7 +166,8 @@ def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
         tell(kind, arguments[path], arguments[folder] if folder and arguments[folder:] else None)
 
 
-def _on_open(path: Any, flags: int) -> None:
+def tell_of_open(path: Any, flags: int) -> None:
+    """Tell the listeners that a file is opened with these flags."""
     if isinstance(path, int):  # It is open already.
         return
     if not flags & (os.O_WRONLY | os.O_RDWR):
@@ -144,17 +188,69 @@ def _wrap_torch() -> None:
         __tracebackhide__ = True
         self._ddp_path = name
         tell("create", name, do_half=functools.partial(_make_empty, name))
-        begin(self, name)
+        with _located("create", name) as on_disk:
+            begin(self, on_disk)
 
     @functools.wraps(end)
     def end_archive(self: Any, *args: Any) -> None:
         __tracebackhide__ = True
         path = getattr(self, "_ddp_path", "")
         tell("write", path, do_half=lambda: _cut_in_half(path, lambda: end(self, *args)))
-        end(self, *args)
+        with _naming_full_disk(path):
+            end(self, *args)
 
     writer.__init__, writer.__exit__ = begin_archive, end_archive
     torch._C.ScriptModule.save = _in_place_writer(torch._C.ScriptModule.save)
+    torch._C.import_ir_module = _locating(torch._C.import_ir_module, "read", 1)
+    map_file = torch.UntypedStorage.from_file
+
+    def map_in_view(filename: Any, shared: bool = False, *args: Any, **kwargs: Any) -> Any:
+        with _located("append" if shared else "read", filename) as on_disk:
+            return map_file(on_disk, shared, *args, **kwargs)
+
+    torch.UntypedStorage.from_file = staticmethod(map_in_view)
+    store = torch.distributed.FileStore
+    store.__init__ = _locating(store.__init__, "append", 1, "file_name")
+
+
+def _wrap_sqlite() -> None:
+    library: Any = importlib.import_module("sqlite3")
+    connect, connect_to_file = library.connect, _locating(library.connect, "append", 0)
+
+    @functools.wraps(connect)
+    def connect_in_view(database: Any, *args: Any, **kwargs: Any) -> Any:
+        is_file = database != ":memory:" and not kwargs.get("uri")
+        return (connect_to_file if is_file else connect)(database, *args, **kwargs)
+
+    library.connect = library.dbapi2.connect = connect_in_view
+
+
+def _locating(
+    function: Callable[..., Any], kind: Kind, position: int, keyword: str = "filename"
+) -> Callable[..., Any]:
+    """Wrap a native function whose argument at this position, or of this name, is a file's path."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        with _located(kind, args[position] if args[position:] else kwargs.get(keyword)) as path:
+            if args[position:]:
+                return function(*args[:position], path, *args[position + 1 :], **kwargs)
+            return function(*args, **kwargs | ({keyword: path} if keyword in kwargs else {}))
+
+    return wrapper
+
+
+@contextmanager
+def _naming_full_disk(path: Any) -> Iterator[None]:
+    """Add the reason to an error of `torch.save`, which says only that a write has failed."""
+    try:
+        yield
+    except RuntimeError as error:
+        with _located("read", path) as on_disk:
+            if disks.is_full(on_disk):
+                error.args = (f"{error} ({disks.NO_SPACE})",)
+        raise
 
 
 def _wrap_safetensors() -> None:
@@ -164,12 +260,12 @@ def _wrap_safetensors() -> None:
     def write_at_once(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         tell("replace", args[1] if args[1:] else kwargs.get("filename", ""))
-        return write(*args, **kwargs)
+        return _locating(write, "replace", 1)(*args, **kwargs)
 
     def open_to_read(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         tell("read", args[0] if args else kwargs.get("filename", ""))
-        return read(*args, **kwargs)
+        return _locating(read, "read", 0)(*args, **kwargs)
 
     writer = write_at_once if _replaces_its_file(write) else _in_place_writer(write)
     # Modules that were imported earlier have their own names for the two.
@@ -183,7 +279,7 @@ def _wrap_safetensors() -> None:
 
 def _replaces_its_file(write: Callable[..., Any]) -> bool:
     """Find out whether safetensors writes elsewhere and renames, as its newer releases do."""
-    with suppress(Exception), tempfile.NamedTemporaryFile() as file:
+    with suppress(Exception), untold(), tempfile.NamedTemporaryFile() as file:
         write({}, file.name)
         return not os.fstat(file.fileno()).st_size
     return False
@@ -191,6 +287,7 @@ def _replaces_its_file(write: Callable[..., Any]) -> bool:
 
 def _in_place_writer(write: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a native function that creates and writes the file which is its second argument."""
+    write = _locating(write, "create", 1)
 
     @functools.wraps(write)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -198,7 +295,8 @@ def _in_place_writer(write: Callable[..., Any]) -> Callable[..., Any]:
         path = args[1] if args[1:] else kwargs.get("filename", "")
         if listeners:
             with suppress(OSError, TypeError, ValueError):  # The function says so itself.
-                _make_empty(path)  # This is its own first act, and raises the audit event.
+                tell_of_open(path, _CREATING)  # This is its own first act.
+                _make_empty(path)
             whole = functools.partial(write, *args, **kwargs)
             tell("write", path, do_half=lambda: _cut_in_half(path, whole))
         return write(*args, **kwargs)
@@ -207,7 +305,8 @@ def _in_place_writer(write: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _make_empty(path: Any) -> None:
-    os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666))
+    with untold(), _located("create", path) as on_disk:
+        os.close(os.open(on_disk, _CREATING, 0o666))
 
 
 def _cut_in_half(path: Any, finish_writing: Callable[[], object]) -> None:

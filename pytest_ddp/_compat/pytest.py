@@ -5,9 +5,10 @@ import gc
 import importlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TextIO
+from unittest.mock import patch
 from warnings import WarningMessage
 
 import pytest
@@ -325,6 +326,14 @@ def set_basetemp(config: pytest.Config, path: Path | None) -> None:
     factory = getattr(config, "_tmp_path_factory", None)
     if factory is not None:
         factory._basetemp, factory._given_basetemp = None, path
+
+
+@contextmanager
+def basetemp_at(config: pytest.Config, folder: Path) -> Iterator[None]:
+    """Make new temporary folders below this one, which exists, during the block."""
+    factory = getattr(config, "_tmp_path_factory", None)
+    with patch.object(factory, "_basetemp", folder) if factory else nullcontext():
+        yield
 
 
 def release_basetemp(config: pytest.Config) -> None:

@@ -6,10 +6,11 @@ starts, and through which it sends its data.
 
 import atexit
 import contextlib
+import functools
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
 
@@ -18,6 +19,26 @@ from pytest_ddp._common.unpatched import os
 
 #: How many seconds a wandb service gets to finish its runs, and then to die once it is killed.
 _SERVICE_TIMEOUT = 10.0
+
+
+def after_each_settings_update(adapt: Callable[[Any], None]) -> None:
+    """Call `adapt` with the client's settings, whenever they have taken in variables or arguments.
+
+    `wandb.init` and `wandb.login` go by those. Releases before 0.19 are left as they are.
+    """
+    settings = getattr(sys.modules["wandb"], "Settings", None)
+
+    def followed(update: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(update)
+        def update_and_adapt(self: Any, *args: Any, **kwargs: Any) -> None:
+            update(self, *args, **kwargs)
+            adapt(self)
+
+        return update_and_adapt
+
+    for name in ("update_from_env_vars", "update_from_settings"):
+        if hasattr(settings, name):
+            setattr(settings, name, followed(getattr(settings, name)))
 
 
 def kill_service() -> bool:

@@ -31,6 +31,8 @@ EARLY_THREADS = pytest.StashKey[list[threading.Thread]]()
 LAUNCH = pytest.StashKey[Launch]()
 #: Set if a launcher's variables cannot be read, which matters only to a suite that needs ranks.
 LAUNCH_PROBLEM = pytest.StashKey[str]()
+#: Under a launcher, the names or addresses of its nodes.
+NODES = pytest.StashKey[tuple[str, ...]]()
 #: Which of a launcher's variables collection has read.
 READS = pytest.StashKey[LauncherReads]()
 #: Every test that was collected, whether it is selected or not, in the order of its file.

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from pytest_ddp._common.faults import Fault
 from pytest_ddp._protocol import orders
 from pytest_ddp._protocol.orders import Order
+from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp.strategies.launchers.environment import RankEnvironment
 
 BACKENDS = ("auto", "gloo", "nccl")
@@ -22,10 +23,12 @@ DEFAULT_EXPLORE_LIMIT = 50
 MARKER_ARGUMENTS = (
     "world_size", "backend", "device", "timeout", "fresh", "init", "env", "check_sync",
     "check_collectives", "inject", "seed", "explore", "explore_limit", "check_data", "check_rng",
+    "allow_network", "allow_wandb",
 )  # fmt: skip
 #: The checks that watch an unchanged test.
 CHECKS = ("check_sync", "check_data", "check_rng")
-_NAMEABLE = frozenset([*CHECKS, "check_collectives"])
+_NAMEABLE = frozenset([*CHECKS, "check_collectives", "explore"])
+_PERMISSIONS = ("allow_network", "allow_wandb")
 _DEVICE_BACKENDS = ("cpu:gloo", "cuda:gloo", "cuda:nccl")
 _OTHER_SPELLINGS = {"gpu": "cuda"}
 _SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
@@ -57,8 +60,10 @@ class Settings:
     seed: str = "rank"
     explore: bool = False
     explore_limit: int = DEFAULT_EXPLORE_LIMIT
-    #: The run needs new processes. Unlike under `fresh`, a script's may still be forks.
-    new_ranks: bool = False
+    allow_network: bool = False
+    allow_wandb: bool = False
+    #: Set for a run that a check repeats or kills, which also gets new processes.
+    sandbox: Sandbox | None = None
     #: If set, the ranks import separately, with their "own" hash seeds or all with the "same".
     hash_seeds: str = ""
     #: Added to the time limit, for the stops that are forced on the ranks.
@@ -76,6 +81,11 @@ class Settings:
         varying = [*CHECKS, "named", "named_by_using", "training_plan"]
         varying += ["timeout", "inject", "explore", "explore_limit"]
         return replace(self, **{name: getattr(Settings, name) for name in varying})
+
+    @property
+    def reaches_wandb(self) -> bool:
+        """Whether the run has the user's own W&B settings. In a sandbox that takes both flags."""
+        return self.allow_wandb and (self.sandbox is None or self.allow_network)
 
     @property
     def faults_to_send(self) -> list[list[Any]]:
@@ -111,6 +121,8 @@ class Options:
     seed: str = "rank"
     explore: bool = False
     explore_limit: int = DEFAULT_EXPLORE_LIMIT
+    allow_network: bool = False
+    allow_wandb: bool = False
     #: The one order to force, in place of exploring.
     replay_order: Order | None = None
     #: The only rank that gets a debugger's prompt.
@@ -138,10 +150,17 @@ def variants(
     chosen = parse_arguments(arguments, options.max_world_size)
     sizes = chosen.pop("world_size", options.driven_sizes if driven else options.world_sizes)
     backends = chosen.pop("backend", options.backends)
-    shared = {
-        name: getattr(options, name)
-        for name in (*CHECKS, "timeout", "fresh", "device", "seed", "explore", "explore_limit")
-    }
+    names = (
+        *CHECKS,
+        *_PERMISSIONS,
+        "timeout",
+        "fresh",
+        "device",
+        "seed",
+        "explore",
+        "explore_limit",
+    )
+    shared = {name: getattr(options, name) for name in names}
     shared["named"] = _NAMEABLE.intersection(chosen)
     return [
         _coherent(Settings(size, backend, **shared | chosen))
@@ -208,6 +227,7 @@ def parse_arguments(arguments: Mapping[str, Any], limit: int) -> dict[str, Any]:
         "seed": lambda name, value: one_of(name, value, SEED_MODES),
         "explore": _flag,
         "explore_limit": count,
+        **dict.fromkeys(_PERMISSIONS, _flag),
     }
     for name in arguments.keys() - parsers.keys():
         raise SettingError(

@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 import pytest
@@ -33,6 +34,7 @@ from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol import pickling
 from pytest_ddp._protocol.requests import RunFunction, RunScript, Teardown
 from pytest_ddp._protocol.verdict import Verdict
+from pytest_ddp._sandbox import inside
 
 _MAX_GROUPS = 4
 
@@ -101,16 +103,18 @@ class Driver:
         `may_debug` says that a failure will be raised, so that `--pdb` is to enter its rank.
         """
         __tracebackhide__ = True
-        surroundings = os.environ.copy(), os.getcwd(), list(sys.path)
-        request = RunFunction(
-            self.item.nodeid,
-            *surroundings,
-            settings.checks,
-            settings.faults_to_send,
-            settings.seed,
-            _pickled(call, self._constants),
-        )
-        with mocks_lifted():
+        payload, cwd = _pickled(call, self._constants), os.getcwd()
+        with inside.left(), mocks_lifted():
+            request = RunFunction(
+                self.item.nodeid,
+                self._hosts.sources.environ_of_test(with_wandb=settings.reaches_wandb),
+                cwd,
+                list(sys.path),
+                settings.checks,
+                settings.faults_to_send,
+                settings.seed,
+                payload,
+            )
             steering = steering or self._steering_of_test(settings)
             return self._noted(settings, self._step(settings, request, steering, may_debug))
 
@@ -139,7 +143,6 @@ class Driver:
                 cautions.issue(str(warning.message))
         return results
 
-    @mocks_lifted()
     def launch_script(
         self,
         settings: Settings,
@@ -148,6 +151,14 @@ class Driver:
         on_failure: OnFailure = lambda ranks, verdict: None,
     ) -> tuple[list[ScriptResult], StepResult]:
         """Run a script in a new process for each rank, and return what came of it."""
+        __tracebackhide__ = True
+        script = replace(script, cwd=inside.folder_on_disk(script.cwd))
+        with inside.left(), mocks_lifted():
+            return self._launch_script(settings, script, steering, on_failure)
+
+    def _launch_script(
+        self, settings: Settings, script: Script, steering: Steering | None, on_failure: OnFailure
+    ) -> tuple[list[ScriptResult], StepResult]:
         __tracebackhide__ = True
         steering = steering or self._steering_of_test(settings)
         # While exploring, only the one run that is meant to has different hash seeds.
@@ -162,6 +173,7 @@ class Driver:
             settings.faults_to_send,
             self._coverage,
             debugger_options(self._config),
+            settings.sandbox,
         )
         may_fork = not settings.fresh and self._config.stash[OPTIONS].start_method != "spawn"
         seconds = time_limit(self.item, settings).seconds
@@ -172,7 +184,7 @@ class Driver:
             job = ScriptJob(
                 request,
                 assignments,
-                os.environ,
+                self._hosts.sources.environ_of_test(with_wandb=settings.reaches_wandb),
                 script.environ,
                 script.cwd,
                 seconds,
@@ -191,6 +203,7 @@ class Driver:
             with suppress(RankError):
                 self.run(settings, (lambda: None, (), {}))
 
+    @inside.left()
     @mocks_lifted()
     def end_test(self) -> list[Verdict]:
         """Give the test's groups back. Return a verdict for each that did not end well."""
@@ -199,12 +212,14 @@ class Driver:
         leftovers, self._leftovers = self._leftovers, []
         return leftovers
 
+    @inside.left()
     def release_ranks(self, arguments: Mapping[str, Any]) -> None:
         """End the test's ranks that have these marker arguments, and wait until they are gone."""
         if group := self._groups.pop(self.settings(arguments).for_processes, None):
             self._give_back(group)
         self._pool.await_exits()
 
+    @inside.left()
     def discard_ranks(self, settings: Settings) -> None:
         """Let the test's ranks with these settings exit, and take no note of how they do."""
         if group := self._groups.pop(settings.for_processes, None):

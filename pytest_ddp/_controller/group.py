@@ -4,7 +4,7 @@ import itertools
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -33,6 +33,7 @@ from pytest_ddp._protocol.requests import (
     RunExample,
     Teardown,
 )
+from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._protocol.verdict import Verdict, mark_of_all_ranks, merge
 from pytest_ddp.strategies.launchers.environment import RankEnvironment
 
@@ -60,6 +61,9 @@ class GroupKind:
     spread: bool
     #: As in `Settings`.
     hash_seeds: str = ""
+    sandbox: Sandbox | None = None
+    #: As in `Join`. It holds the user's key.
+    wandb_variables: dict[str, str | None] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import (
     CURRENT_ITEM,
     IS_PLACEHOLDER,
+    NODES,
     ON_RANKS,
     READS,
     SETTINGS,
@@ -47,6 +48,7 @@ class Controller:
         """Take the launcher's processes into use, and write the header. The template must run."""
         config = self._session.config
         self._hosts.cluster = cluster
+        config.stash[NODES] = cluster.hosts if cluster else ()
         self._header = [f"ddp: {cluster.description}"] if cluster else []
         self._header += [
             f"ddp: world size {', '.join(map(str, sorted(sizes)))}, {where}, "

@@ -57,6 +57,8 @@ class Hosts:
             driven,
             spread=self._cluster_for(settings, driven=driven) is not None,
             hash_seeds=settings.hash_seeds,
+            sandbox=settings.sandbox,
+            wandb_variables=self.sources.wandb_variables if settings.reaches_wandb else {},
         )
 
     def require_any_gpu(self, settings: Settings, *, driven: bool) -> None:
@@ -72,6 +74,7 @@ class Hosts:
             return ""
         name = re.sub(r"\W", "_", item.name)[:30]
         base = sources.basetemp or Path(sources.best().server.scratch)
+        base = Path(kind.sandbox.basetemp) if kind.sandbox else base
         return str(base / f"ddp-shared-{next(self._folder_numbers)}-{name}")
 
     def _cluster_for(self, settings: Settings, *, driven: bool) -> Cluster | None:

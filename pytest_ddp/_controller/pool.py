@@ -60,7 +60,7 @@ class Pool:
         kind = self._hosts.require(settings, driven=driven)
         # Without a journal, nobody knows what calls the test has left open.
         single_use = not settings.check_collectives or settings.env is not None
-        single_use |= settings.fresh or settings.new_ranks
+        single_use |= settings.fresh or settings.sandbox is not None
         if not single_use and (group := self._take_idle(kind)):
             self._lent.append(group)
             group.history.add(item)

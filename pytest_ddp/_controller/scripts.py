@@ -7,13 +7,14 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pytest
 
 from pytest_ddp._common import clock, stacks
 from pytest_ddp._common.environment import hash_seed, loopback_variables, rank_environ
 from pytest_ddp._common.text import describe_exit, label_lines
-from pytest_ddp._common.unpatched import time
+from pytest_ddp._common.unpatched import os, time
 from pytest_ddp._controller import post_mortem
 from pytest_ddp._controller.group import StepResult
 from pytest_ddp._controller.limits import Deadline
@@ -108,11 +109,13 @@ def run_script(sources: ScriptSources, job: ScriptJob) -> tuple[list[ScriptResul
         )
         processes: list[RankProcess] = []
         watch = job.onlookers.watch_for(job.steering)
+        store = Path(starts[0][0].scratch, f"store-{os.urandom(4).hex()}")
+        stack.callback(store.unlink, missing_ok=True)
         for rank, (server, command) in enumerate(starts):
             process = RankProcess(rank, server, command, environs[rank], job.cwd)
             processes.append(stack.enter_context(closing(process)))
             stack.callback(_kill, [process])
-            process.requests.send(replace(job.request, rank=rank, watch=watch))
+            process.requests.send(replace(job.request, rank=rank, watch=watch, store=str(store)))
         supervisor = _Supervisor(processes, job)
         supervisor.wait(Deadline.after(job.seconds))
         results, step = supervisor.conclude()

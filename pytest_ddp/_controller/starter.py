@@ -58,7 +58,7 @@ class Starter:
             zip(plan.assignments, all_variables, strict=True)
         ):
             source = plan.sources[rank] or own[rank].for_rank(rank, variables)
-            base = source.basetemp
+            base = Path(kind.sandbox.basetemp) if kind.sandbox else source.basetemp
             group.ranks.append(source.start(rank, variables))
             group.ranks[-1].is_remote = kind.spread and rank > 0
             joins.append(
@@ -77,6 +77,8 @@ class Starter:
                     coverage=self._coverage,
                     recollect=self._recollect(source, group.single_use),
                     debugger=debugger_options(self._session.config),
+                    sandbox=kind.sandbox,
+                    wandb_variables=kind.wandb_variables,
                 )
             )
         group.send_joins(joins)

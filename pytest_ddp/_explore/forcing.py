@@ -10,6 +10,7 @@ from pytest_ddp._controller.steering import Steering
 from pytest_ddp._observe.events import Event, FileAccessed, ResultHeld
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol.orders import FileOrder, LateResult, Order, SeparateInterpreters
+from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._protocol.watch import GoOn, Watch
 
 
@@ -29,6 +30,9 @@ class ForcedRun(Steering):
         self.went_first = False
         #: The label of the call whose result was kept back.
         self.held_call = ""
+        #: The paths that were hidden from it, and what its sandbox has refused.
+        self.hidden: Sequence[str] = ()
+        self.refused: Sequence[str] = ()
         self._usual_seconds = usual_seconds
         self._standstill = Standstill(usual_seconds)
         self._gone_on: set[int] = set()
@@ -40,12 +44,14 @@ class ForcedRun(Steering):
             return bool(self.stopped_at)
         return bool(self.held_call) or not isinstance(self.order, LateResult)
 
-    def adapt(self, settings: Settings) -> Settings:
+    def adapt(self, settings: Settings, sandbox: Sandbox) -> Settings:
         """Return the settings for this run, given the test's own."""
         seeds = ""
         if isinstance(self.order, SeparateInterpreters):
             seeds = "same" if self.order.same_seed else "own"
-        return replace(settings, new_ranks=True, hash_seeds=seeds, extra_seconds=self.extra_seconds)
+        return replace(
+            settings, sandbox=sandbox, hash_seeds=seeds, extra_seconds=self.extra_seconds
+        )
 
     def begin_step(self, request_id: int, world_size: int) -> None:
         super().begin_step(request_id, world_size)

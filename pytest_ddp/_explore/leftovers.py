@@ -1,9 +1,13 @@
-"""Keeping the files that one run has made from the next, for which they would hide a race."""
+"""Finding the files that an earlier session of a test may have left, and that could hide a race.
 
-import shutil
-import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+A rank that reads a file too early finds it all the same, if the last session has left it there.
+"""
+
+import filecmp
+import hashlib
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -12,78 +16,93 @@ from pytest_ddp._analyze.races import changes_files
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._controller.steering import Steering
-from pytest_ddp._observe.calls import TEST_SCOPE
+from pytest_ddp._observe.events import FileAccessed
+from pytest_ddp._sandbox.view import View, is_below
 
 
-def made_by(run: Steering) -> list[Path]:
-    """Return the outermost paths that the test has made in this run, and that are still there."""
-    existed: dict[str, bool] = {}
-    for _, event in sorted(run.accesses(), key=lambda pair: pair[1].time):
+def made_by(run: Steering) -> list[str]:
+    """Return the outermost paths that the run has made."""
+    changes = _first_changes([run])
+    return _outermost({path for path, event in changes.items() if not event.existed})
+
+
+def changed_by(run: Steering) -> list[str]:
+    """Return the outermost paths that the run has made, changed or removed."""
+    changes = [event for _, event in run.accesses() if changes_files(event)]
+    return _outermost({path for one in changes for path in (one.path, one.source) if path})
+
+
+def remember(item: pytest.Item, runs: Sequence[Steering]) -> None:
+    """Note in pytest's cache what the test has made in the project, for later sessions."""
+    made = {path for run in runs for path in made_by(run) if _is_in_project(item, path)}
+    if made and (cache := getattr(item.config, "cache", None)):
+        known = sorted(path for path in made | _remembered(item) if os.path.lexists(path))
+        cache.set(_cache_key(item), known)
+
+
+def candidates(item: pytest.Item, runs: Sequence[Steering], originals: Path) -> list[list[str]]:
+    """Return sets of paths without which to explore the test too, the widest first.
+
+    They were there before the runs. The test has made them in an earlier session, or has now
+    written the same bytes over them, or has asked whether they exist, as it would to make them.
+    """
+    users: defaultdict[str, set[int]] = defaultdict(set)
+    looked_for, before = set(), View(str(originals))
+    for rank, event in (pair for run in runs for pair in run.accesses()):
+        for path in (event.path, *map(str, Path(event.path).parents)):
+            users[path].add(rank)
+        if event.kind == "look" and not event.path.endswith(".py"):
+            looked_for.add(event.path)
+
+    def as_it_was(path: str) -> str:
+        return before.find(path, follow=False).on_disk if os.path.isdir(before.tree) else path
+
+    def usable(paths: set[str]) -> list[str]:
+        shared = (path for path in paths if len(users[path]) > 1 and _is_in_project(item, path))
+        return _outermost({path for path in shared if os.path.lexists(as_it_was(path))})
+
+    rewritten = {
+        path
+        for path, event in _first_changes(runs).items()
+        if event.kind in ("create", "replace", "rename") and _are_equal(as_it_was(path), path)
+    }
+    own = _remembered(item) | rewritten
+    files = {path for path in looked_for if not os.path.isdir(path)}
+    sets = (tuple(usable(paths)) for paths in (own | looked_for, own | files, own))
+    return [list(paths) for paths in dict.fromkeys(sets) if paths]
+
+
+def _first_changes(runs: Sequence[Steering]) -> dict[str, FileAccessed]:
+    changes: dict[str, FileAccessed] = {}
+    for event in sorted((one for run in runs for _, one in run.accesses()), key=lambda e: e.time):
         if changes_files(event):
-            existed.setdefault(event.path, event.existed or event.scope != TEST_SCOPE)
-    new = {Path(path) for path, was_there in existed.items() if not was_there}
-    return sorted(path for path in new if new.isdisjoint(path.parents) and os.path.lexists(path))
+            changes.setdefault(event.path, event)
+    return changes
 
 
-def changes_older_files(run: Steering) -> bool:
-    """Say whether the run has changed, moved or removed anything that it had not made itself."""
-    made: set[Path] = set()
-    for _, event in sorted(run.accesses(), key=lambda pair: pair[1].time):
-        if changes_files(event):
-            if not event.existed:
-                made.add(Path(event.path))
-            for path in map(Path, filter(None, (event.path, event.source))):
-                if made.isdisjoint((path, *path.parents)):
-                    return True
+def _outermost(paths: set[str]) -> list[str]:
+    return sorted(path for path in paths if paths.isdisjoint(map(str, Path(path).parents)))
+
+
+def _is_in_project(item: pytest.Item, path: str) -> bool:
+    """Say whether it is in the project or the working folder, and holds neither, nor the test."""
+    roots = [os.path.realpath(one) for one in (item.config.rootpath, os.getcwd())]
+    if any(is_below(one, [path]) for one in (*roots, os.path.realpath(item.path))):
+        return False
+    basetemp = compat.basetemp(item.config)
+    return is_below(path, roots) and not (basetemp and is_below(path, [str(basetemp)]))
+
+
+def _are_equal(one: str, other: str) -> bool:
+    with suppress(OSError):
+        return one != other and filecmp.cmp(one, other, shallow=False)
     return False
 
 
-class Leftovers:
-    """Moves such files out of the way. Outside pytest's temporary folder, none is ever deleted."""
+def _remembered(item: pytest.Item) -> set[str]:
+    cache = getattr(item.config, "cache", None)
+    return set(cache.get(_cache_key(item), [])) if cache else set()
 
-    def __init__(self, config: pytest.Config) -> None:
-        self._basetemp = compat.basetemp(config)
-        roots = [self._basetemp]
-        if not hasattr(config, "workerinput"):  # Another worker's test may be using the others.
-            roots += [config.rootpath, Path(os.getcwd()), Path(tempfile.gettempdir())]
-        self._roots = [root.resolve() for root in roots if root]
 
-    def out_of_reach(self, paths: Iterable[Path]) -> list[Path]:
-        """Return those that stay where they are, as a cache in the home folder does."""
-        return [path for path in paths if not any(root in path.parents for root in self._roots)]
-
-    @contextmanager
-    def set_aside(self, *runs: Steering) -> Iterator[None]:
-        """Take away what the runs have made, and put it back after the block."""
-        moved: dict[Path, Path] = {}
-        try:
-            for path in sorted({path for run in runs for path in self._within_reach(run)}):
-                with suppress(OSError):
-                    moved[path] = self._move_away(path)
-            yield
-        finally:
-            for path, place in moved.items():
-                with suppress(OSError):
-                    self._discard(path)
-                    shutil.move(place, path)
-
-    def clear_after(self, run: Steering) -> None:
-        """Take away for good what a repeated run has made."""
-        for path in self._within_reach(run):
-            with suppress(OSError):
-                self._discard(path)
-
-    def _within_reach(self, run: Steering) -> list[Path]:
-        return [path for path in made_by(run) if not self.out_of_reach([path])]
-
-    def _discard(self, path: Path) -> None:
-        if os.path.lexists(path):
-            place = self._move_away(path)
-            if self._basetemp and self._basetemp in path.parents:
-                shutil.rmtree(place.parent, ignore_errors=True)
-
-    def _move_away(self, path: Path) -> Path:
-        parent = self._basetemp and self._basetemp / "ddp-set-aside"
-        if parent:
-            parent.mkdir(exist_ok=True)
-        return Path(shutil.move(path, Path(tempfile.mkdtemp(dir=parent), path.name)))
+def _cache_key(item: pytest.Item) -> str:
+    return f"ddp/explore/{hashlib.sha256(os.fsencode(item.nodeid)).hexdigest()[:16]}"

@@ -5,15 +5,18 @@ one test, whose call fails if a repeat does.
 """
 
 import copy
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from pytest_ddp._common import cautions
+from pytest_ddp._common.environment import replace_environ
 from pytest_ddp._common.text import abbreviate_list
-from pytest_ddp._common.unpatched import time
+from pytest_ddp._common.unpatched import os, time
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import (
     IS_PLACEHOLDER,
@@ -25,40 +28,71 @@ from pytest_ddp._config.keys import (
     STEERING,
 )
 from pytest_ddp._config.settings import Settings
+from pytest_ddp._controller import sandboxes
+from pytest_ddp._controller.driver import Driver
 from pytest_ddp._controller.progress import Progress
 from pytest_ddp._controller.steering import Steering
 from pytest_ddp._explore import tally, wording
-from pytest_ddp._explore.calls import DEFERRED, Deferred
+from pytest_ddp._explore.calls import DEFERRED, Deferred, drop_originals, originals_of
 from pytest_ddp._explore.forcing import ForcedRun
-from pytest_ddp._explore.leftovers import Leftovers, made_by
+from pytest_ddp._explore.leftovers import made_by
 from pytest_ddp._explore.planning import pairs_in, plan_orders
-from pytest_ddp._explore.search import Finding, Outcome, Search
+from pytest_ddp._explore.repeats import Repeats
+from pytest_ddp._explore.search import Finding
 from pytest_ddp._protocol.orders import Order, SeparateInterpreters
 from pytest_ddp._protocol.replies import NOT_COLLECTED, Phase
 from pytest_ddp._protocol.watch import Watch
+from pytest_ddp._sandbox import caches, inside
+from pytest_ddp._sandbox.originals import keeping_originals
+from pytest_ddp._sandbox.view import is_below
 
-#: For a replay, which has no earlier run to go by.
-_USUAL_SECONDS = 3.0
-#: The test's own settings, while a replay has changed them.
-_OWN_SETTINGS = pytest.StashKey[Settings]()
 #: The report of a teardown that has failed ahead of its turn.
 _EARLY_TEARDOWN = pytest.StashKey[pytest.TestReport]()
+_NO_CALL = (
+    "explore tried no order, since the test ran nothing on ranks that it could repeat; pass "
+    "explore=False for this test"
+)
 
 
 class Explorer:
     """The plugin that watches the first run of a test, and then repeats it."""
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        #: How many fixtures that outlast the test are being set up. A repeat keeps their files.
+        self._wide_fixtures = 0
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
         settings, order = item.stash.get(SETTINGS, None), item.config.stash[OPTIONS].replay_order
-        if settings is not None and IS_REPEAT not in item.stash:
-            if order is not None:
-                run = item.stash[STEERING] = ForcedRun(order, _USUAL_SECONDS)
-                item.stash[_OWN_SETTINGS], item.stash[SETTINGS] = settings, run.adapt(settings)
-            elif settings.explore:
-                item.stash[STEERING] = Steering(Watch())
-        return (yield)
+        if settings and IS_REPEAT not in item.stash and (settings.explore or order is not None):
+            item.stash[STEERING] = Steering(Watch(originals=[str(originals_of(item))]))
+        with self._following_files(item):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        with self._following_files(item):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        if IS_REPEAT not in item.stash:  # No repeat follows pytest's own teardown.
+            return (yield)
+        with self._following_files(item):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, request: pytest.FixtureRequest) -> Generator[None, Any, Any]:
+        __tracebackhide__ = True
+        self._wide_fixtures += (is_wide := request.scope != "function")
+        try:
+            return (yield)
+        finally:
+            self._wide_fixtures -= is_wide
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -73,89 +107,134 @@ class Explorer:
             return early or report
         run = item.stash.get(STEERING, None)
         if call.excinfo is not None:
-            _explain_failure(item, report, run)
-        elif call.when == "call" and isinstance(run, ForcedRun):
-            if not run.has_had_effect:
-                text = "the order to replay never came up; the code may have changed since"
-                report = _cautioned(item, report, [text])
+            if report.failed and run and (suspects := wording.describe_suspects(run)):
+                compat.add_to_failure(report, "pytest-ddp", suspects)
         elif call.when == "call" and ((run and run.steps) or item.stash.get(DEFERRED, None)):
-            report = _Repeats(item).explore(report)
+            report = _TestRepeats(item, self._driver).explore(report)
+        elif call.when == "call" and run and _has_marker(item):
+            with _failing(report):
+                cautions.nothing_compared(_NO_CALL)
         tally.move_to_report(item, report)
         return report
 
+    @contextmanager
+    def _following_files(self, item: pytest.Item) -> Iterator[None]:
+        """Treat this process as the ranks are, if the test's own code runs in it.
 
-class _Repeats:
+        In the first run it keeps the originals of what it changes. In a repeat it is sandboxed.
+        """
+        if STEERING not in item.stash or item.stash[ON_RANKS] or IS_PLACEHOLDER in item.stash:
+            yield
+        elif (sandbox := item.stash[SETTINGS].sandbox) is not None:
+            with compat.basetemp_at(item.config, Path(sandbox.basetemp)), inside.entered(sandbox):
+                yield
+        else:
+            # Elsewhere, a library of this process may have made a folder that it will use again.
+            roots = item.config.rootpath, os.getcwd(), compat.basetemp(item.config)
+            is_wanted = partial(self._is_the_tests, [os.path.realpath(r) for r in roots if r])
+            with keeping_originals([str(originals_of(item))], is_wanted):
+                yield
+
+    def _is_the_tests(self, roots: list[str], path: str) -> bool:
+        return not self._wide_fixtures and is_below(path, roots)
+
+
+class _TestRepeats:
     """The runs of one test after its first, which has come to the end of its call."""
 
-    def __init__(self, item: pytest.Item) -> None:
-        self._item, self._settings = item, item.stash[SETTINGS]
-        self._leftovers = Leftovers(item.config)
-        self._progress = Progress(item)
-        self._cautions: list[str] = []
+    def __init__(self, item: pytest.Item, driver: Driver) -> None:
+        self._item, self._driver, self._settings = item, driver, item.stash[SETTINGS]
+        self._replayed = item.config.stash[OPTIONS].replay_order
+        #: The ways in which less was tried than was asked for, and the reasons for trying nothing.
+        self._shortfalls: list[str] = []
+        self._obstacles: list[str] = []
 
     def explore(self, first: pytest.TestReport) -> pytest.TestReport:
         """Return the report that stands for the test's call."""
-        item, began = self._item, time.monotonic()
+        item, report, began = self._item, first, time.monotonic()
         item.stash[IS_REPEAT] = True
         try:
-            self._progress.begin_run("tearing down")
+            Progress(item).begin_run("tearing down")
             failed_teardown = self._phase("teardown")
             with compat.records_kept(item):
-                outcome = None if failed_teardown else self._search()
+                with _failing(first):
+                    report = first if failed_teardown else self._search(first)
                 self._set_up_nothing()
         finally:
             del item.stash[IS_REPEAT]
         if failed_teardown:
             item.stash[_EARLY_TEARDOWN] = failed_teardown
-        first.duration += time.monotonic() - began
-        return first if outcome is None else self._conclude(first, outcome)
+        report.when, report.duration = "call", first.duration + time.monotonic() - began
+        return report
 
-    def _search(self) -> Outcome[pytest.TestReport]:
+    def _search(self, first: pytest.TestReport) -> pytest.TestReport:
+        """Return the report of a repeat that shows a race, or else the first one."""
         item = self._item
         deferred = item.stash.get(DEFERRED, None) or Deferred(self._settings.explore_limit)
+        is_asked_by_name = DEFERRED in item.stash or _has_marker(item) or self._replayed
         orders, runs = deferred.orders, deferred.runs
         if run := item.stash.get(STEERING, None):
-            orders, runs = self._plan(run), [run]
-        search = Search(self._attempt, max(run.longest_step for run in runs), self._progress)
-        with self._leftovers.set_aside(*runs):
-            return search.try_orders(orders, deferred.limit)
+            orders, runs = [self._replayed] if self._replayed else self._plan(run), [run]
+        repeats = Repeats(
+            self._driver, self._settings, runs, originals_of(item), self._attempt, _whole_text
+        )
+        outcome = repeats.try_orders(orders, deferred.limit, only=bool(self._replayed))
+        if not self._replayed:
+            tally.count(item, tried=outcome.tried, left=outcome.left, missed=outcome.missed)
+        if outcome.finding is not None:
+            return _explained(item, outcome.finding)
+        if (failure := outcome.unrepeatable) is not None:
+            gist, text = compat.gist(failure), _whole_text(failure)
+            self._obstacles.append(wording.describe_unrepeatable(gist, text, repeats.refused))
+        else:
+            self._shortfalls.append(repeats.shortfall)
+            sandboxes.remark_on(repeats.refused)
+        if self._replayed and outcome.missed == outcome.tried:
+            self._shortfalls.append("the order to replay never came up; the code may have changed")
+        for text in self._obstacles:
+            (cautions.nothing_compared if is_asked_by_name else cautions.issue)(text)
+        for text in filter(None, dict.fromkeys(self._shortfalls)):
+            cautions.issue(text)
+        return first
 
     def _plan(self, run: Steering) -> list[Order]:
         orders, size = plan_orders(run), max(len(step.journals) for step in run.steps)
         if size == 1 and not self._item.config.stash[OPTIONS].explore:
-            self._cautions.append("explore could find no race between ranks, since there is one")
+            self._shortfalls.append("explore could find no race between ranks, since there is one")
         if not self._settings.check_collectives:
-            self._cautions.append(
-                "explore saw no file and no async call, with check_collectives=False"
+            self._obstacles.append(
+                "explore saw no file and no async call, with check_collectives=False; turn that "
+                "on, or pass explore=False"
             )
-        if stale := self._stale_paths(run):
-            self._cautions.append(
+        if stale := self._raced_in_caches(run):
+            self._shortfalls.append(
                 f"explore may have missed a race, since each repeat finds {stale} from the first "
                 "run; let the test write below ddp_tmp_path"
             )
         is_launched = LAUNCH in self._item.config.stash and self._item.stash[ON_RANKS]
         return orders if size == 1 or is_launched else [*orders, SeparateInterpreters()]
 
-    def _stale_paths(self, run: Steering) -> str:
-        raced = {Path(access.event.path) for pair in pairs_in(run) for access in pair[:2]}
-        covered = {folder for path in raced for folder in (path, *path.parents)}
-        stale = covered.intersection(self._leftovers.out_of_reach(made_by(run)))
-        return abbreviate_list(sorted(map(str, stale)))
+    def _raced_in_caches(self, run: Steering) -> str:
+        raced = [access.event.path for pair in pairs_in(run) for access in pair[:2]]
+        folders = caches.cache_folders(str(self._item.config.rootpath)) if raced else []
+        cached = (path for path in made_by(run) if is_below(path, folders))
+        return abbreviate_list([one for one in cached if any(is_below(r, [one]) for r in raced)])
 
-    def _attempt(self, run: ForcedRun) -> pytest.TestReport | None:
+    def _attempt(self, run: ForcedRun, settings: Settings) -> pytest.TestReport | None:
         """Run the test once more. Return the report of the first phase that fails, if any."""
         item = self._item
-        item.stash[SETTINGS], item.stash[STEERING] = run.adapt(self._settings), run
+        item.stash[SETTINGS], item.stash[STEERING] = settings, run
         compat.renew_item(item)
+        environ = dict(os.environ)
         try:
             setup = self._phase("setup")
             failure = setup or self._phase("call")
             teardown = self._phase("teardown")
         finally:
             item.stash[SETTINGS] = self._settings
-            self._leftovers.clear_after(run)
+            replace_environ(environ)  # A fixture may have "restored" the sandbox's variables.
         if setup and NOT_COLLECTED in setup.longreprtext:
-            self._cautions.append(
+            self._shortfalls.append(
                 f"explore could not use separate interpreters: one {NOT_COLLECTED}"
             )
             return None
@@ -180,58 +259,39 @@ class _Repeats:
         finally:
             del item.stash[IS_PLACEHOLDER]
 
-    def _conclude(
-        self, first: pytest.TestReport, outcome: Outcome[pytest.TestReport]
-    ) -> pytest.TestReport:
-        item = self._item
-        tally.count(item, tried=outcome.tried, left=outcome.left, missed=outcome.missed)
-        if outcome.finding is not None:
-            report = outcome.finding.failure
-            _add_explanation(item, report, outcome.finding)
-            report.when, report.duration = "call", first.duration
-            return report
-        if outcome.unrepeatable is not None:
-            self._cautions.append(wording.describe_unrepeatable(compat.gist(outcome.unrepeatable)))
-        return _cautioned(item, first, self._cautions)
+
+def _has_marker(item: pytest.Item) -> bool:
+    """Say whether a marker asks for exploring, and not just an option."""
+    return item.stash[SETTINGS].explore and "explore" in item.stash[SETTINGS].named
 
 
-def _explain_failure(item: pytest.Item, report: pytest.TestReport, run: Steering | None) -> None:
-    """Add what is known to the report of a first run that has failed."""
-    if not report.failed or run is None:
-        return
-    if isinstance(run, ForcedRun):
-        _add_explanation(item, report, Finding(run, report, None))
-    elif suspects := wording.describe_suspects(run):
-        compat.add_to_failure(report, "pytest-ddp", suspects)
+def _whole_text(report: pytest.TestReport) -> str:
+    return f"{report.longreprtext}\n{report.capstderr}"
 
 
-def _add_explanation(
-    item: pytest.Item, report: pytest.TestReport, finding: Finding[pytest.TestReport]
-) -> None:
+def _explained(item: pytest.Item, finding: Finding[pytest.TestReport]) -> pytest.TestReport:
+    report = finding.failure
     if report.failed:  # An expected failure stays as it is.
         headline, opening, closing = wording.explain(finding, item)
         parts = [opening, compat.serialize_longrepr(report), closing]
         line = (item.location[1] or 0) + 1
         report.longrepr = compat.join_longreprs(parts, str(item.path), line, headline)
-
-
-def _cautioned(
-    item: pytest.Item, report: pytest.TestReport, texts: Sequence[str]
-) -> pytest.TestReport:
-    """Issue the warnings, and fail the report if `--ddp-strict` or a filter makes one raise."""
-    for text in dict.fromkeys(texts):
-        try:
-            cautions.issue(text)
-        except (pytest.fail.Exception, Warning) as error:
-            report.outcome, report.longrepr = "failed", str(error)
     return report
+
+
+@contextmanager
+def _failing(report: pytest.TestReport) -> Iterator[None]:
+    """Fail the report if the block fails the test, also by a warning that is made an error."""
+    try:
+        yield
+    except (pytest.fail.Exception, Warning) as error:
+        report.outcome, report.longrepr = "failed", str(error)
 
 
 def _forget(item: pytest.Item) -> None:
     """Let the item, which pytest keeps, hold nothing of its runs."""
-    if _OWN_SETTINGS in item.stash:
-        item.stash[SETTINGS] = item.stash[_OWN_SETTINGS]
-    keys: list[pytest.StashKey[Any]] = [STEERING, DEFERRED, _OWN_SETTINGS, _EARLY_TEARDOWN]
+    drop_originals(item)
+    keys: list[pytest.StashKey[Any]] = [STEERING, DEFERRED, _EARLY_TEARDOWN]
     for key in keys:
         if key in item.stash:
             del item.stash[key]

@@ -37,6 +37,11 @@ class Outcome(Generic[F]):
     unrepeatable: F | None = None
     passed: list[Order] = field(default_factory=list)
 
+    def add(self, more: "Outcome[F]") -> None:
+        """Take in what has come of exploring further, from other files."""
+        self.tried, self.missed = self.tried + more.tried, self.missed + more.missed
+        self.finding, self.left = more.finding, 0 if more.finding else self.left + more.left
+
 
 class Search(Generic[F]):
     """`attempt` makes one run of the test, and returns its failure if it has one."""

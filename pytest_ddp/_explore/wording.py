@@ -1,6 +1,7 @@
 """The words of a report on a race."""
 
 import shlex
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from pytest_ddp._analyze.races import changes_files, describe_access
 from pytest_ddp._common.text import abbreviate_list, first_line, table
 from pytest_ddp._common.unpatched import os
+from pytest_ddp._controller.sandboxes import explain_refusals
 from pytest_ddp._controller.steering import Steering
 from pytest_ddp._explore.forcing import ForcedRun
 from pytest_ddp._explore.planning import pairs_in
@@ -21,6 +23,7 @@ _UNCONFIRMED = (
     "The test passed when this order was forced a second time, so the failure also depends on "
     "something else, or has another cause."
 )
+_HIDDEN = "That run did not have {}, which the test makes if it is missing, as in a new checkout."
 
 
 class Explanation(NamedTuple):
@@ -52,6 +55,8 @@ def explain(finding: Finding[Any], item: pytest.Item) -> Explanation:
     command = shlex.join(["pytest", f"{path}{colons}{names}"])
     closing = [
         *[_UNCONFIRMED] * (finding.is_confirmed is False),
+        *[_HIDDEN.format(abbreviate_list(run.hidden))] * bool(run.hidden),
+        *filter(None, [explain_refusals(run.refused)]),
         f"Remedy: {remedy}.",
         f"Replay just this order: {command} --ddp-replay-order={order.code}",
     ]
@@ -76,12 +81,13 @@ def describe_suspects(run: Steering) -> str:
     return "\n".join(["The test failed with no order forced.", *lines]) if lines else ""
 
 
-def describe_unrepeatable(failure: str) -> str:
-    return (
+def describe_unrepeatable(gist: str, failure: str, refused: Sequence[str]) -> str:
+    text = (
         "explore gave up, since the test fails when it is run again on new ranks, in whatever "
-        f"order ({first_line(failure)}); keep its state in function-scoped fixtures, or pass "
+        f"order ({first_line(gist)}); keep its state in function-scoped fixtures, or pass "
         "explore=False"
     )
+    return f"{text}\n{explain_refusals(refused, failure)}".rstrip()
 
 
 def _file_race(run: ForcedRun, order: FileOrder) -> tuple[str, str, str]:

@@ -65,6 +65,11 @@ class Cluster:
         return f"{self.size} processes of {self._handshake.launch.launcher} on {nodes}"
 
     @property
+    def hosts(self) -> tuple[str, ...]:
+        """The names or addresses of the launch's machines."""
+        return tuple(dict.fromkeys([self.host, *self._nodes]))
+
+    @property
     def can_meet_at_a_file(self) -> bool:
         """Whether all ranks are on this machine, and can open this process's private files."""
         return self.on_loopback and len(set(self._nodes)) == 1 and self._all_see_scratch

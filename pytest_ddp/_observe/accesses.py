@@ -19,6 +19,7 @@ from pytest_ddp._observe.events import FileAccessed, WentOn
 from pytest_ddp._observe.journal import JournalWriter, now
 from pytest_ddp._observe.threads import Threads
 from pytest_ddp._protocol.watch import Stop
+from pytest_ddp._sandbox import redirects
 
 _NO_DATA = ("/dev/", "/proc/", "/sys/", *(f"{one}/" for one in site_module.getsitepackages()))
 _SHARED_MEMORY = "/dev/shm/"
@@ -31,7 +32,7 @@ _TOOLS = (
 _IMPORTS = "importlib._bootstrap"
 #: Libraries that only carry out the access which their caller asks for.
 _CARRIERS = (files.SERIALIZATION, "/safetensors/", "/fsspec/", "/numpy/")
-_INTERCEPTION = (__file__, file_calls.__file__, file_operations.__file__)
+_INTERCEPTION = (__file__, file_calls.__file__, file_operations.__file__, redirects.__file__)
 #: A stopped thread wakes this often, and so is never taken for part of a deadlock.
 _NAP = 0.01
 

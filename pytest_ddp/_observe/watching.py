@@ -1,11 +1,14 @@
 """Doing in a rank what a step's `Watch` asks for, beyond the recording of collectives."""
 
+from contextlib import ExitStack
+
 from pytest_ddp._observe.accesses import AccessWatcher
 from pytest_ddp._observe.journal import JournalWriter
 from pytest_ddp._observe.late_results import LateResults
 from pytest_ddp._observe.threads import Threads
 from pytest_ddp._observe.training import TrainingWatcher
 from pytest_ddp._protocol.watch import Watch
+from pytest_ddp._sandbox.originals import keeping_originals
 
 
 class Watchers:
@@ -14,6 +17,7 @@ class Watchers:
     def __init__(self, journal: JournalWriter, threads: Threads, rank: int) -> None:
         self._journal, self._threads, self._rank = journal, threads, rank
         self._accesses: AccessWatcher | None = None
+        self._originals = ExitStack()
         self._training: TrainingWatcher | None = None
         self.late_results: LateResults | None = None
 
@@ -22,10 +26,13 @@ class Watchers:
         if self._accesses is not None:
             self._accesses.close()
             self._accesses = None
+            self._originals.close()
         if watch is None:
             return
         stop = next((stop for stop in watch.stops if stop.rank == self._rank), None)
         self._accesses = AccessWatcher(self._journal, self._threads, watch.folder, stop)
+        if watch.originals:
+            self._originals.enter_context(keeping_originals(watch.originals))
         if watch.late_site:
             self.late_results = self.late_results or LateResults(self._journal)
             self.late_results.site = watch.late_site

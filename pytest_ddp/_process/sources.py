@@ -6,6 +6,7 @@
 - new interpreters, which import torch and collect again.
 """
 
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_ddp._common.environment import hash_seed, rank_environ
+from pytest_ddp._common.environment import changes_since, hash_seed, rank_environ
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import coverage
 from pytest_ddp._compat import pytest as compat
@@ -27,6 +28,7 @@ from pytest_ddp._process.rank_templates import RankTemplates
 from pytest_ddp._process.recollection import rank_arguments, recollect
 from pytest_ddp._process.script_sources import ScriptSources
 from pytest_ddp._protocol.processes import BeTemplate
+from pytest_ddp._sandbox import wandb_account
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,9 @@ class Sources:
         self.basetemp = compat.basetemp(config)
         self._method = config.stash[OPTIONS].start_method
         # As they are after collection: an ordinary test's changes must not reach the ranks.
-        self._environ, self._cwd = environ or os.environ.copy(), os.getcwd()
+        self._users_environ, self._cwd = environ or os.environ.copy(), os.getcwd()
+        self._wandb_folder = str(self.basetemp or tempfile.gettempdir())
+        self._environ = wandb_account.offline(self._users_environ, self._wandb_folder)
         #: The tests whose files a rank's template collects; if empty, all that use ranks.
         self._tests: list[pytest.Item] = []
         self._by_seed: dict[str, Sources] = {}
@@ -77,6 +81,17 @@ class Sources:
     def inventory(self) -> Inventory:
         """The GPUs that ranks could use."""
         return devices.take_inventory(self._environ)
+
+    @property
+    def wandb_variables(self) -> dict[str, str | None]:
+        """The changes that give a rank the user's own W&B settings back."""
+        return changes_since(self._environ, to=self._users_environ)
+
+    def environ_of_test(self, *, with_wandb: bool) -> dict[str, str]:
+        """Return the running test's variables, for a function or a script that it runs."""
+        if with_wandb:
+            return dict(os.environ)
+        return wandb_account.offline_unless_set(os.environ, self._wandb_folder, self._users_environ)
 
     @property
     def forks(self) -> bool:

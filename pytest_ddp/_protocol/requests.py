@@ -9,6 +9,7 @@ from typing import Any
 
 from pytest_ddp._protocol.debugging import DebuggerOptions
 from pytest_ddp._protocol.encoding import Message
+from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._protocol.watch import Watch
 
 
@@ -66,6 +67,9 @@ class Join(Request):
     coverage: dict[str, Any] | None
     recollect: Recollect | None
     debugger: DebuggerOptions
+    sandbox: Sandbox | None = None
+    #: For a test that may reach the user's W&B account, what gives the rank their variables back.
+    wandb_variables: dict[str, str | None] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)
@@ -125,6 +129,9 @@ class RunScript(Request):
     faults: list[list[Any]]
     coverage: dict[str, Any] | None
     debugger: DebuggerOptions
+    sandbox: Sandbox | None
+    #: The file through which the script's processes find each other.
+    store: str = ""
     rank: int = 0
 
 

@@ -23,6 +23,8 @@ class Watch(Message):
 
     #: If given, only the accesses below it are.
     folder: str = ""
+    #: The views that keep each file as it was, before the ranks change it.
+    originals: list[str] = field(default_factory=list)
     #: At most one for each rank.
     stops: list[Stop] = field(default_factory=list)
     #: The site of the async calls whose results are kept back until they are waited for.

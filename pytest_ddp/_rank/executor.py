@@ -1,5 +1,6 @@
 """Running the functions that a test sends through `ddp_group`."""
 
+import os as real_os
 import sys
 import traceback
 import warnings
@@ -27,6 +28,7 @@ from pytest_ddp._rank.body import injecting_faults, run_body
 from pytest_ddp._rank.link import Link
 from pytest_ddp._rank.membership import Membership
 from pytest_ddp._rank.state import Generators, Snapshot
+from pytest_ddp._sandbox import inside
 from pytest_ddp._wandb import client
 
 
@@ -88,7 +90,7 @@ class Executor:
 
     def _follow_driver(self, request: RunFunction) -> None:
         """Take over what the driving test has changed since the last call."""
-        environ = rank_environ(request.environ, self._own, self._link.rank)
+        environ = inside.adapt_environ(rank_environ(request.environ, self._own, self._link.rank))
         url = environ.get(WANDB_ROOT)
         if other_server := url != self._environ.get(WANDB_ROOT):
             self._wandb.close()
@@ -103,7 +105,7 @@ class Executor:
         if url and other_server:
             self._wandb.enter_context(client.session(url))
         if request.cwd != self._cwd:
-            os.chdir(request.cwd)
+            real_os.chdir(request.cwd)  # In a sandbox, this one leads into the view.
         self._environ, self._cwd = environ, request.cwd
         sys.path[:0] = [entry for entry in request.sys_path if entry not in sys.path]
 

@@ -21,6 +21,7 @@ from pytest_ddp._protocol.streams import FDS_VARIABLE, RankFds
 from pytest_ddp._rank import takeover
 from pytest_ddp._rank.collected import CollectedTests
 from pytest_ddp._rank.recollection import collect_again
+from pytest_ddp._sandbox import inside, wandb_account
 
 if TYPE_CHECKING:
     from pytest_ddp._rank.worker import Worker
@@ -85,6 +86,9 @@ class _NewRank:
     def __init__(self, fds: list[int], channel: Channel, join: object) -> None:
         if not isinstance(join, Join):
             os._exit(1)
+        if join.sandbox is not None:
+            inside.enter_for_good(join.sandbox, join.store if isinstance(join.store, str) else "")
+        wandb_account.follow_client()
         self.join, self._fds, self._channel = join, RankFds(*fds), channel
         self._out, self._err = os.dup(1), os.dup(2)
         self._worker: Worker | None = None

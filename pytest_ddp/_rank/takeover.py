@@ -14,7 +14,7 @@ from pytest_ddp._protocol.streams import STACK_SIGNAL, RankFds
 #: Plugins whose work the controller does for the whole test.
 _CONTROLLERS_PLUGINS = (
     CONTROLLER_NAME, "timeout", "rerunfailures", "faulthandler", "pdbinvoke",
-    "ddp-launched", "_cov", "_cov_contexts",
+    "ddp-explorer", "ddp-launched", "_cov", "_cov_contexts",
 )  # fmt: skip
 #: Hooks by which plugins write reports, or talk to xdist.
 _REPORTING_HOOKS = (

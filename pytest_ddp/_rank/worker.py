@@ -8,6 +8,7 @@ from typing import NoReturn
 import pytest
 import torch
 
+from pytest_ddp._common.environment import replace_environ, update_environ
 from pytest_ddp._common.errors import summarize
 from pytest_ddp._common.unpatched import os, time
 from pytest_ddp._compat import debugging, exiting, plugins
@@ -27,6 +28,7 @@ from pytest_ddp._rank.interrupts import InterruptListener
 from pytest_ddp._rank.link import Link
 from pytest_ddp._rank.membership import Membership
 from pytest_ddp._rank.runner import Runner
+from pytest_ddp._sandbox import inside
 from pytest_ddp.checks import single_rank_world
 
 #: How long an exit waits for the threads and processes that sound tests have left running.
@@ -90,6 +92,8 @@ class Worker:
 def _adopt_settings(config: pytest.Config, join: Join) -> None:
     """Give this process the variables, the thread count and the temporary folder of its rank."""
     os.environ.update(join.variables)  # Again, since a spawned rank's conftest may have set some.
+    update_environ(join.wandb_variables)
+    replace_environ(inside.adapt_environ(os.environ))
     threads = os.environ.get("OMP_NUM_THREADS", "1")
     torch.set_num_threads(max(1, int(threads)) if threads.isdecimal() else 1)
     plugins.adapt_to_rank(config, join.rank)

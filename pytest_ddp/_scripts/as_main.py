@@ -6,6 +6,7 @@ import importlib.machinery
 import importlib.util
 import signal
 import sys
+from pathlib import Path
 from types import CodeType, ModuleType
 from typing import NoReturn
 
@@ -32,7 +33,7 @@ def run_as_main(argv: list[str]) -> None:
         _put_first_on_path(os.path.dirname(os.path.realpath(argv[0])))
         loader = importlib.machinery.SourceFileLoader("__main__", argv[0])
         vars(module).update(__file__=argv[0], __loader__=loader, __cached__=None)
-        code = loader.source_to_code(loader.get_data(argv[0]), argv[0])
+        code = loader.source_to_code(Path(argv[0]).read_bytes(), argv[0])
     exec(code, vars(module))
 
 

@@ -6,7 +6,6 @@ start at the moment that torch has been imported.
 
 import atexit
 import faulthandler
-import importlib.util
 import os as real_os
 import sys
 import threading
@@ -16,14 +15,13 @@ from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from pytest_ddp._analyze.hints import hint_for
-from pytest_ddp._common import cautions
+from pytest_ddp._common import cautions, launch_store
 from pytest_ddp._common.errors import CheckFailed, is_peer_loss, summarize, users_line
 from pytest_ddp._common.faults import Fault
+from pytest_ddp._common.modules import after_import
 from pytest_ddp._common.text import describe_exit
 from pytest_ddp._common.unpatched import os, time
 from pytest_ddp._compat import notices
@@ -35,6 +33,7 @@ from pytest_ddp._protocol.replies import FaultFired, RankOutcome, RankWarning
 from pytest_ddp._protocol.requests import RunScript
 from pytest_ddp._protocol.streams import FDS_VARIABLE, STACK_SIGNAL, RankFds
 from pytest_ddp._protocol.watch import GoOn
+from pytest_ddp._sandbox import inside, wandb_account
 from pytest_ddp._scripts import as_main
 from pytest_ddp._scripts.gloo_workers import await_gloo_workers
 from pytest_ddp.checks.watching import watching
@@ -59,6 +58,9 @@ def main() -> NoReturn:
     request = channel.receive()
     if not isinstance(request, RunScript):
         os._exit(1)
+    if request.sandbox is not None:
+        inside.enter_for_good(request.sandbox, request.store)
+    wandb_account.follow_client()
     _ScriptRank(request, channel, fds).run()
 
 
@@ -68,6 +70,7 @@ class _ScriptRank:
     def __init__(self, request: RunScript, channel: Channel, fds: RankFds) -> None:
         self._request, self._channel, self._fds = request, channel, fds
         self._pid = os.getpid()
+        self._port = os.environ["MASTER_PORT"]
         self._observer: Observer | None = None
         self._coverage: RankCoverage | None = None
         self._hooks = ExitStack()
@@ -88,10 +91,7 @@ class _ScriptRank:
         self._debugger.install()
         if self._request.debugger.post_mortem:
             self._listen()
-        if "torch" in sys.modules:
-            self._attach()
-        else:
-            sys.meta_path.insert(0, _AfterImport("torch", self._attach))
+        after_import("torch", self._attach)
         if self._request.coverage:
             self._coverage = RankCoverage(self._request.coverage)
             self._coverage.enter(self._request.test, "call")
@@ -140,6 +140,7 @@ class _ScriptRank:
 
         guard_groups(self._request.world_size)
         request = self._request
+        self._meet_through_a_file()
         if request.check_collectives:
             self._start_observer()
         elif request.checks:
@@ -147,6 +148,18 @@ class _ScriptRank:
         faults = [Fault(kind, step=step, rank=rank) for kind, step, rank in request.faults]
         self._hooks.enter_context(injecting(faults, request.rank, self._tell_of_fault))
         self._cancel_check = self._hooks.enter_context(watching(request.checks))
+
+    def _meet_through_a_file(self) -> None:
+        """Keep the ranks' addresses out of the launcher's store, which any local user can write."""
+        import torch.distributed as dist
+
+        from pytest_ddp._compat.torch import groups
+
+        make_store = partial(dist.FileStore, self._request.store, -1)
+        launch_store.assign(make_store(), self._request.world_size)
+        if self._port.isdecimal():
+            with notices.optional("the rendezvous through a private file"):
+                groups.serve_rendezvous(int(self._port), make_store)
 
     def _start_observer(self) -> None:
         from pytest_ddp._compat.torch import groups
@@ -270,33 +283,3 @@ def _outcome(rank: int, error: BaseException, where: str) -> RankOutcome:
         at=at,
         peer_lost=is_peer_loss(error),
     )
-
-
-class _AfterImport:
-    """A finder that calls a function once a module has been imported, and then leaves."""
-
-    def __init__(self, name: str, then: Callable[[], None]) -> None:
-        self._name, self._then = name, then
-        self._is_searching = False
-
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        """Return the module's real spec, with a loader that also calls the function."""
-        if name != self._name or self._is_searching:
-            return None
-        self._is_searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_searching = False
-        if spec is not None:  # Libraries also look for a spec that they never load.
-            loader: Any = spec.loader
-            execute = loader.exec_module
-
-            def execute_and_tell(module: ModuleType) -> None:
-                del loader.exec_module
-                execute(module)
-                sys.meta_path.remove(self)
-                self._then()
-
-            loader.exec_module = execute_and_tell
-        return spec

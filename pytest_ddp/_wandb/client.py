@@ -5,32 +5,26 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from pytest_ddp._common.environment import WANDB_ROOT, replace_environ, with_wandb_rank
+from pytest_ddp._common.environment import (
+    WANDB_FOLDERS,
+    WANDB_QUIET,
+    WANDB_ROOT,
+    proxy_variables,
+    replace_environ,
+    with_wandb_rank,
+)
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import wandb as compat
 from pytest_ddp._wandb.handle import send_command
 
-#: With the prefix `WANDB_`, these name every folder in which the client keeps files.
-_FOLDER_VARIABLES = ("DIR", "CONFIG_DIR", "CACHE_DIR", "DATA_DIR", "ARTIFACT_DIR")
 _FIXED_VARIABLES = {
-    "WANDB_API_KEY": "pytest_ddp".ljust(40, "0"),
-    "WANDB_ERROR_REPORTING": "false",
-    # The system monitor must stay off, because it also probes cloud metadata addresses.
-    "WANDB__DISABLE_STATS": "true",
-    "WANDB__DISABLE_META": "true",
-    "WANDB__DISABLE_MACHINE_INFO": "true",
+    **WANDB_QUIET,
     "WANDB__SAVE_REQUIREMENTS": "false",
     "WANDB_DISABLE_GIT": "true",
     "WANDB_DISABLE_CODE": "true",
     "WANDB_SILENT": "true",
     "WANDB_CONSOLE": "off",
-    # One second is the shortest wait: the client rounds down, and takes 0 to mean its default.
     "WANDB__FILE_STREAM_TRANSMIT_INTERVAL": "1",
-    **{
-        f"WANDB__{traffic}_RETRY_{name}": value
-        for traffic in ("GRAPHQL", "FILE_STREAM", "FILE_TRANSFER")
-        for name, value in (("MAX", "5"), ("WAIT_MIN_SECONDS", "1"), ("WAIT_MAX_SECONDS", "1"))
-    },
 }
 
 
@@ -39,27 +33,24 @@ def client_variables(url: str, folder: Path) -> dict[str, str]:
 
     The server is also named as the proxy, so that it can refuse requests for other hosts.
     """
-    proxy = f"http://{urlsplit(url).netloc}"
-    proxies = dict.fromkeys(("http_proxy", "https_proxy", "all_proxy"), proxy)
-    proxies["no_proxy"] = f"localhost,::1,127.0.0.1,{urlsplit(url).hostname}"
+    address = urlsplit(url)
     return {
         **_FIXED_VARIABLES,
         WANDB_ROOT: url,
         "WANDB_BASE_URL": url,
-        **{f"WANDB_{name}": str(folder / name.lower()) for name in _FOLDER_VARIABLES},
+        **{name: str(folder / name.removeprefix("WANDB_").lower()) for name in WANDB_FOLDERS},
         "WANDB_CREDENTIALS_FILE": str(folder / "credentials.json"),
         "NETRC": str(folder / "netrc"),
-        **proxies,
-        **{name.upper(): value for name, value in proxies.items()},
+        **proxy_variables(f"http://{address.netloc}", str(address.hostname)),
     }
 
 
 @contextmanager
 def connected(url: str, folder: Path, rank: int | None) -> Iterator[None]:
     """Run a `session` with the client's variables set, and then restore the user's own."""
-    for name in _FOLDER_VARIABLES:
-        (folder / name.lower()).mkdir(exist_ok=True)
     ours = client_variables(url, folder)
+    for name in WANDB_FOLDERS:
+        Path(ours[name]).mkdir(exist_ok=True)
     if rank is not None:
         ours = with_wandb_rank(ours, rank)
     saved = {name: value for name, value in os.environ.items() if _is_managed(name, ours)}

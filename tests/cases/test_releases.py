@@ -22,9 +22,10 @@ from filelock import FileLock
 from harness import clean_environ, is_running, wait_for
 
 from pytest_ddp import OldRelease
-from pytest_ddp._cases.releases import cache, process, startup, supervisor
+from pytest_ddp._cases.releases import cache, process, supervisor
 from pytest_ddp._cases.releases.release import shim_sources
 from pytest_ddp._cases.releases.sandbox import open_sandbox
+from pytest_ddp._common import socket_guard
 
 #: The one module of each toy wheel. toy 1.0 has a bug, which 1.1 fixes.
 SOURCES = {
@@ -192,7 +193,8 @@ def test_the_guard_allows_only_loopback_hosts(host, allowed):
         **dict.fromkeys(("getaddrinfo", "gethostbyname", "gethostbyaddr"), (host,)),
         "getnameinfo": ((host, 80),),
     }.items():
-        assert startup.outside_host(f"socket.{event}", arguments) == (None if allowed else host)
+        refused = socket_guard.outside_host(f"socket.{event}", arguments)
+        assert refused == (None if allowed else os.fsdecode(host))
 
 
 def test_the_socket_guard_applies_in_a_child_process():

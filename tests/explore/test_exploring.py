@@ -99,6 +99,8 @@ def test_other_plugins_and_marks_see_one_test(project):
         "test_it.py",
         RACE.replace("def test_race", "@pytest.mark.xfail(strict=True)\n    def test_race")
         + """
+    import os
+
     @pytest.mark.timeout(60)
     def test_each_run_has_its_fixtures(ddp, ddp_tmp_path, counted):
         assert not list(ddp_tmp_path.glob(f"*{ddp.rank}"))
@@ -106,38 +108,50 @@ def test_other_plugins_and_marks_see_one_test(project):
 
     @pytest.fixture
     def counted(ddp):
-        with open(f"{__file__}.log", "a") as log:
+        with open(os.path.expandvars("$XDG_CACHE_HOME/log"), "a") as log:
             log.write("(" * (ddp.rank == 0))
             log.flush()
             yield
             log.write(")" * (ddp.rank == 0))
     """,
     )
-    (log := project.path / "test_it.py.log").touch()
-    run = project.run("--ddp-explore", "--junitxml=out.xml")
+    log = project.write("cache/log", "")  # Only in a cache does a repeat leave a trace.
+    run = project.run(
+        "--ddp-explore", "--junitxml=out.xml", env={"XDG_CACHE_HOME": str(log.parent)}
+    )
     run.expect("test_race", "xfailed")
     run.expect("test_each_run_has_its_fixtures", "passed")
     assert re.fullmatch(r"(\(\)){2,}", log.read_text())
     assert (project.path / "out.xml").read_text().count("<testcase") == 2
 
 
-def test_a_test_that_cannot_be_repeated_is_no_race(project):
+def test_a_test_that_cannot_be_repeated_is_no_race_and_fails_if_it_asked(project):
     project.write(
         "test_it.py",
         """
-        import pathlib
+        import pytest
 
-        def test_once(ddp):
-            if ddp.rank == 0:
-                with pathlib.Path("runs").open("a") as runs:
-                    assert not runs.tell()
-                    runs.write("one")
+        @pytest.fixture(scope="module")
+        def tickets():
+            return {"option": [1], "marker": [1]}
+
+        def test_option(ddp_group, tickets):
+            ddp_group.run(print, tickets["option"].pop())
+
+        @pytest.mark.ddp(explore=True)
+        def test_marker(ddp_group, tickets):
+            ddp_group.run(print, tickets["marker"].pop())
+
+        @pytest.mark.ddp(explore=True)
+        def test_no_call(ddp_group):
+            pass
         """,
     )
-    project.write("runs", "")
     run = project.run("--ddp-explore")
-    run.expect_all_passed()
-    assert "explore gave up" in run.output
+    run.expect("test_option", "passed")
+    assert "UncheckedWarning: explore gave up" in run.output
+    assert "race" not in run.expect("test_marker", "failed", "explore gave up").text
+    run.expect("test_no_call", "failed", "explore tried no order")
 
 
 @pytest.mark.parametrize(

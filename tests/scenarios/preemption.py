@@ -239,8 +239,8 @@ def test_a_save_after_sigterm_that_is_never_read(ddp_group):
         else:
             save_atomically(state, folder)
 
-    with pytest.warns(UncheckedWarning, match="interrupted0.pt after SIGTERM, but never read"):
-        assert_survives_preemption(ddp_group, partial(job, save=save, on_sigterm="agree"))
+    broken = partial(job, save=save, on_sigterm="agree")
+    fails(ddp_group, broken, "it saves interrupted0.pt, and started again it never reads that")
 
 
 def test_sorting_checkpoints_as_text(ddp_group):

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import site
-import socket
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,7 +12,8 @@ from pathlib import Path
 
 from pytest_ddp._cases.releases import startup, supervisor
 from pytest_ddp._cases.releases.process import CommandResult, run
-from pytest_ddp._common.environment import without_launcher
+from pytest_ddp._common import socket_guard
+from pytest_ddp._common.environment import NOWHERE, proxy_variables, without_launcher
 
 #: These variables lead to the user's own files and services, or describe the outer test run.
 _DROPPED_PREFIXES = (
@@ -45,18 +45,16 @@ def open_sandbox(folders: Sequence[Path], shims: Mapping[str, object]) -> Iterat
     """Yield a sandbox whose Python processes import from `folders` first, and apply `shims`."""
     # This is not under pytest's basetemp, because Unix sockets in it must have short paths.
     scratch = tempfile.TemporaryDirectory(prefix="ddp-", ignore_cleanup_errors=True)
-    with scratch as name, socket.socket() as refusing_socket:
-        # It is bound but never listens, so its port stays taken and refuses every connection.
-        refusing_socket.bind(("127.0.0.1", 0))
+    with scratch as name:
         root = Path(name)
         for part in ("startup", "home", "tmp"):
             (root / part).mkdir()
         shutil.copy(startup.__file__, root / "startup" / "sitecustomize.py")
+        shutil.copy(socket_guard.__file__, root / "startup" / f"{startup.GUARD_MODULE}.py")
         plan = {"folders": list(map(str, folders)), "shims": shims}
         (root / "startup" / startup.PLAN_FILE).write_text(json.dumps(plan))
-        yield Sandbox(
-            root, _environ(root, folders) | _proxy_variables(refusing_socket.getsockname()[1])
-        )
+        # The user's own proxy may be on loopback, where it would be a way out.
+        yield Sandbox(root, _environ(root, folders) | proxy_variables(NOWHERE))
 
 
 def _environ(root: Path, folders: Sequence[Path]) -> dict[str, str]:
@@ -74,13 +72,3 @@ def _environ(root: Path, folders: Sequence[Path]) -> dict[str, str]:
         "TMPDIR": str(root / "tmp"),
         "WANDB_ERROR_REPORTING": "false",
     }
-
-
-def _proxy_variables(port: int) -> dict[str, str]:
-    """Point the proxy variables at a port that refuses connections.
-
-    The user's own proxy may be on loopback, where it would be a way out of the sandbox.
-    """
-    proxies = dict.fromkeys(("http_proxy", "https_proxy", "all_proxy"), f"http://127.0.0.1:{port}")
-    proxies["no_proxy"] = "localhost,127.0.0.1,::1"
-    return proxies | {name.upper(): value for name, value in proxies.items()}

@@ -6,15 +6,13 @@ A copy of this file is the sandbox's `sitecustomize`, so it must import the stan
 import __future__
 
 import contextlib
-import errno
-import ipaddress
 import json
 import os
 import site
-import socket
 import sys
 import traceback
 from collections.abc import Callable
+from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, module_from_spec
 from types import ModuleType
@@ -24,60 +22,19 @@ from typing import Any
 PLAN_FILE = "plan.json"
 #: The guard appends each host that it refuses to this file, also beside the copy.
 REFUSED_FILE = "refused.txt"
-
-_SENDING_EVENTS = ("socket.connect", "socket.sendto", "socket.sendmsg")
-_RESOLVING_EVENTS = ("socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr")
-
-
-def is_loopback(host: object) -> bool:
-    """Return whether `host` is a loopback address or "localhost", without looking it up."""
-    text = host.decode(errors="replace") if isinstance(host, bytes | bytearray) else str(host)
-    try:
-        address = ipaddress.ip_address(text)
-    except ValueError:
-        return text.lower() == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
-
-
-def outside_host(event: str, arguments: tuple[Any, ...]) -> object:
-    """Return the host beyond loopback that an audited call would contact or look up, or None."""
-    if event in _SENDING_EVENTS:
-        local = arguments[0].family == socket.AF_UNIX or not isinstance(arguments[1], tuple)
-        host = None if local else arguments[1][0]
-    elif event in _RESOLVING_EVENTS:
-        # Servers pass the wildcard address through here, and it needs no name server.
-        wildcard = event != "socket.gethostbyaddr" and arguments[0] in ("", "0.0.0.0", "::")
-        host = None if wildcard else arguments[0]
-    else:
-        host = arguments[0][0] if event == "socket.getnameinfo" else None
-    return None if host is None or is_loopback(host) else host
+#: The name of the copy of `socket_guard` that is beside it too.
+GUARD_MODULE = "pytest_ddp_socket_guard"
 
 
 def guard_sockets(log: str) -> None:
     """Make Python's sockets refuse every host but loopback, and list those hosts in `log`."""
 
-    def check(event: str, arguments: tuple[Any, ...]) -> None:
-        if not event.startswith("socket.") or (host := outside_host(event, arguments)) is None:
-            return
+    def objection(host: str, is_look_up: bool) -> str:
         with contextlib.suppress(OSError), open(log, "a") as file:
             file.write(f"{host!r}\n")
-        text = f"pytest-ddp lets an old release reach loopback only, not {host!r}"
-        if event in _SENDING_EVENTS:
-            raise ConnectionRefusedError(errno.ECONNREFUSED, text)
-        raise socket.gaierror(socket.EAI_NONAME, text)
+        return f"pytest-ddp lets an old release reach loopback only, not {host!r}"
 
-    def guarded_method(name: str) -> Callable[..., Any]:
-        # `connect`, `connect_ex` and `sendto` resolve a host name before they raise their audit
-        # event, so the hook alone would let that look-up out.
-        def method(self: socket.socket, *arguments: Any) -> Any:
-            check("socket.connect", (self, arguments[-1] if arguments else None))
-            return getattr(super(socket.socket, self), name)(*arguments)
-
-        return method
-
-    sys.addaudithook(check)
-    for name in ("connect", "connect_ex", "sendto"):
-        setattr(socket.socket, name, guarded_method(name))
+    import_module(GUARD_MODULE).guard_sockets(objection)
 
 
 class _ShimFinder:

@@ -91,9 +91,10 @@ class _Trial:
         self, group: GroupHandle, job: Job, scratch: Path, resume_size: int, rtol: float
     ) -> None:
         __tracebackhide__ = True
-        self._scratch, self._folder = scratch, scratch / "job"
+        self._scratch, self._home = scratch, scratch / "run"
         self._size, self._resume_size = group.world_size, resume_size
-        self._runner = JobRunner(CHECK, group, job, self._folder)
+        self._runner = JobRunner(CHECK, group, job, self._home)
+        self._folder = self._runner.folder
         item = driver_and_settings(group)[0].item
         self._root, self._progress = item.config.rootpath, Progress(item)
         self._watch = Watch(folder=str(self._folder), counts_steps=True)
@@ -108,7 +109,7 @@ class _Trial:
         __tracebackhide__ = True
         whole = self._reference.ending.run
         self._require_something_to_compare(whole)
-        self._folder.rename(finished := self._scratch / "finished")
+        self._home.rename(finished := self._scratch / "finished")
         moments = distinct_moments(whole.steering.accesses())
         plans = list(interruptions.sigterm_plans(whole, self._size))
         total, missed = len(moments) + len(plans) + 1, 0
@@ -120,7 +121,7 @@ class _Trial:
         self._try_signals(plans, first_number=len(moments) + 2)
         self._require_resuming(whole)
         if missed:
-            cautions.issue(
+            (cautions.issue if missed < len(moments) else cautions.nothing_compared)(
                 f"{CHECK} could not kill the job at {missed} of {len(moments)} moments, which did "
                 "not come up again; save by steps, and not by the clock"
             )
@@ -152,7 +153,7 @@ class _Trial:
     def _run_whole(self, size: int) -> Ending:
         """Run the job from its start. A folder that is in use is put back afterwards."""
         __tracebackhide__ = True
-        in_use = self._folder.exists() and self._folder.rename(self._scratch / "in-use")
+        in_use = self._home.exists() and self._home.rename(self._scratch / "in-use")
         self._new_folder()
         run, ending = self._run_to_the_end(size)
         if ending is None:
@@ -214,10 +215,12 @@ class _Trial:
             and saved.isdisjoint(saves.files_read(resumed))
             and self._survived[-1].kept < cut.steps
         ):
-            cautions.issue(
-                f"{CHECK} saw the job save {Path(min(saved)).name} after SIGTERM, but never read "
-                "it: started again, the job went on from an earlier step"
+            problem = Problem(
+                f"it saves {Path(min(saved)).name}, and started again it never reads that, but "
+                "goes on from an earlier step",
+                "let the handler save the checkpoint that the job loads when it starts",
             )
+            raise verdicts.failure(cut, self._survived[-1].held, problem)
         return run
 
     def _disagreement(self, run: JobRun) -> Problem | None:
@@ -265,10 +268,12 @@ class _Trial:
         self._survived.append(new)
 
     def _new_folder(self, source: Path | None = None) -> None:
-        """Give the job an empty folder, or else `source`, in place of the one that it has."""
-        if self._folder.exists():
-            shutil.rmtree(self._folder)
-        source.rename(self._folder) if source else self._folder.mkdir()
+        """Drop all that the job has written, and give it what it wrote in `source`, if any."""
+        __tracebackhide__ = True
+        self._runner.clear()
+        if source is not None:
+            shutil.rmtree(self._home)
+            source.rename(self._home)
 
     def _require_something_to_compare(self, whole: JobRun) -> None:
         __tracebackhide__ = True

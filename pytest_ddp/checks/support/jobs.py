@@ -1,7 +1,6 @@
 """Running a user's whole training job on new processes, and observing it."""
 
 import io
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
@@ -11,14 +10,15 @@ from typing import Any
 
 from pytest_ddp._analyze.explanation import OPT_OUT
 from pytest_ddp._common.errors import is_peer_loss
-from pytest_ddp._compat import pytest as compat
 from pytest_ddp._compat.torch import unpickling
-from pytest_ddp._controller import reports
+from pytest_ddp._config.settings import Settings
+from pytest_ddp._controller import reports, sandboxes
 from pytest_ddp._controller.driver import FunctionCall
 from pytest_ddp._controller.group import StepResult
 from pytest_ddp._controller.handle import GroupHandle, driver_and_settings, named_script
 from pytest_ddp._controller.steering import Steering
 from pytest_ddp._observe.events import OptimizerStepped
+from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._protocol.watch import Watch
 from pytest_ddp.checks.support import shards
 
@@ -69,18 +69,30 @@ class _Stopped:
 
 
 class JobRunner:
-    """Runs one job for a check, with the settings of a `ddp_group`."""
+    """Runs one job for a check, with the settings of a `ddp_group`.
 
-    def __init__(self, check: str, group: GroupHandle, job: Job, folder: Path) -> None:
+    All that the runs write is below `home`: the job's folder, and their view of all other files.
+    So a run finds what the one before has left, until `clear` is called.
+    """
+
+    def __init__(self, check: str, group: GroupHandle, job: Job, home: Path) -> None:
         __tracebackhide__ = True
         self._driver, settings = driver_and_settings(group)
         if settings.inject:
             raise ValueError(f"{check} takes no faults, got inject=; leave that out")
-        self._settings = replace(settings, new_ranks=True, explore=False)
-        self._function, self._folder = job if callable(job) else None, folder
+        self._settings = replace(settings, explore=False)
+        self._function, self._home, self.folder = job if callable(job) else None, home, home / "job"
+        self._refused: set[str] = set()
         if not callable(job):
-            path, *arguments = _script_arguments(check, job, folder)
+            path, *arguments = _script_arguments(check, job, self.folder)
             self._script = named_script(path, arguments, {}, None)
+
+    def clear(self) -> None:
+        """Let the next run be the job's first, with an empty folder."""
+        __tracebackhide__ = True
+        sandboxes.remove_folder(self._home)
+        with sandboxes.naming_full_disk(self._home):
+            self.folder.mkdir(parents=True)
 
     def run(
         self,
@@ -93,20 +105,19 @@ class JobRunner:
     ) -> JobRun:
         """Run the job. With `may_stop`, a function may raise, and the other ranks go on."""
         __tracebackhide__ = True
-        settings = replace(
-            self._settings,
-            world_size=world_size,
-            extra_seconds=extra_seconds,
-            training_plan=training_plan,
-        )
-        returned: list[Any] = []
-        with redirect_stdout(output := io.StringIO()), redirect_stderr(output):
-            if self._function is None:
-                _, result = self._driver.launch_script(settings, self._script, steering)
-            else:
-                call: FunctionCall = _call_job, (self._function, self._folder, may_stop), {}
-                result = self._driver.call_function(settings, call, steering)
-                self._driver.discard_ranks(settings)
+        config, returned = self._driver.item.config, list[Any]()
+        view, scratch = self._home / "sandbox", self._home.parent
+        with sandboxes.open_sandbox(config, self._settings, view, shared=[scratch]) as sandbox:
+            settings = replace(
+                self._settings,
+                world_size=world_size,
+                extra_seconds=extra_seconds,
+                training_plan=training_plan,
+                sandbox=sandbox,
+            )
+            with redirect_stdout(output := io.StringIO()), redirect_stderr(output):
+                result = self._launch(settings, steering, may_stop)
+            self._explain_sandbox(sandbox, result, output.getvalue())
         if result.verdict.status in ("skipped", "xfailed"):
             reports.raise_for(result.verdict)
         if self._function is not None and result.verdict.status == "passed":
@@ -119,6 +130,29 @@ class JobRunner:
         ]
         return JobRun(result, steering or Steering(Watch()), returned, cut_off, output.getvalue())
 
+    def _launch(self, settings: Settings, steering: Steering | None, may_stop: bool) -> StepResult:
+        __tracebackhide__ = True
+        if self._function is None:
+            return self._driver.launch_script(settings, self._script, steering)[1]
+        call: FunctionCall = _call_job, (self._function, self.folder, may_stop), {}
+        try:
+            return self._driver.call_function(settings, call, steering)
+        finally:
+            self._driver.discard_ranks(settings)
+
+    def _explain_sandbox(self, sandbox: Sandbox, result: StepResult, output: str) -> None:
+        """Add what the sandbox has refused to a failed run's report, and else remark on it once."""
+        __tracebackhide__ = True
+        causes = [cause.outcome for cause in result.verdict.causes]
+        failure = "\n".join(f"{one.summary}\n{one.details}\n{output}" for one in causes)
+        sandboxes.require_room(sandbox, failure)
+        refused = sandboxes.refusals(sandbox)
+        if not causes:
+            sandboxes.remark_on([one for one in refused if one not in self._refused])
+            self._refused.update(refused)
+        elif text := sandboxes.explain_refusals(refused, failure):
+            result.verdict.notes.append(f"\n{text}")
+
 
 def require_group(check: str, ddp_group: object) -> None:
     __tracebackhide__ = True
@@ -129,9 +163,14 @@ def require_group(check: str, ddp_group: object) -> None:
 @contextmanager
 def scratch_folder(group: GroupHandle) -> Iterator[Path]:
     """Give a check a folder below pytest's temporary one, and remove it afterwards."""
-    parent = compat.basetemp(driver_and_settings(group)[0].item.config)
-    with tempfile.TemporaryDirectory(prefix="ddp-job-", dir=parent) as name:
-        yield Path(name).resolve()
+    __tracebackhide__ = True
+    folder = sandboxes.new_folder_name(driver_and_settings(group)[0].item.config, "job")
+    try:
+        with sandboxes.naming_full_disk(folder):
+            folder.mkdir(0o700)
+            yield folder
+    finally:
+        sandboxes.remove_folder(folder)
 
 
 def _call_job(function: Callable[[Path], object], folder: Path, may_stop: bool) -> object:

@@ -1,6 +1,5 @@
 """Running a job once, and collecting all that was observed of it."""
 
-import shutil
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -64,7 +63,7 @@ class Runs:
 
     def runner_for(self, job: Job) -> JobRunner:
         __tracebackhide__ = True
-        return JobRunner(CHECK, self._group, job, self._scratch / "job")
+        return JobRunner(CHECK, self._group, job, self._scratch / "run")
 
     def run(
         self, runner: JobRunner, size: int, label: str, first: ObservedRun | None
@@ -72,8 +71,7 @@ class Runs:
         """Run a job, which follows the `first` run unless it is that itself."""
         __tracebackhide__ = True
         self._count += 1
-        shutil.rmtree(self._scratch / "job", ignore_errors=True)
-        (self._scratch / "job").mkdir()
+        runner.clear()
         (folder := self._scratch / f"run-{self._count}").mkdir()
         baseline = None if first is None else first.parameters()
         messages.write(folder / "plan", replace(self._plan, folder=str(folder), baseline=baseline))

@@ -1,0 +1,158 @@
+"""Making the sandbox of a run that a check repeats or kills, and reporting on what it has met."""
+
+import itertools
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from pytest_ddp._common import cautions, disks
+from pytest_ddp._common.text import abbreviate_list
+from pytest_ddp._common.unpatched import os
+from pytest_ddp._compat import coverage
+from pytest_ddp._compat import pytest as compat
+from pytest_ddp._config.keys import NODES
+from pytest_ddp._config.settings import Settings
+from pytest_ddp._protocol.sandbox import Sandbox
+from pytest_ddp._sandbox import caches, children
+from pytest_ddp._sandbox.view import View
+
+_ALLOW_NETWORK = "To let it use the network, pass allow_network=True to the ddp marker."
+_WRITE_INSIDE = (
+    "It works on a private view of the files, in which native code and other programs can write "
+    "only below the run's own folders, or by a relative path."
+)
+#: How native code words the errors that a sandbox gives it, of which the plugin is not told.
+_DENIED = re.compile("Permission denied|readonly database|unable to open", re.IGNORECASE)
+_UNREACHED = re.compile(r"HF_HUB_OFFLINE|offline mode|huggingface\.co|127\.0\.0\.1(:| port )0\b")
+_numbers = itertools.count()
+
+
+def new_folder_name(config: pytest.Config, kind: str) -> Path:
+    """Name a folder of the plugin's own, below pytest's temporary one, which is not made yet."""
+    parent = compat.basetemp(config) or Path(tempfile.gettempdir()).resolve()
+    return parent / f"ddp-{kind}-{next(_numbers)}-{os.urandom(4).hex()}"
+
+
+def remove_folder(folder: Path) -> None:
+    """Remove a folder of the plugin's own, in which a run may have made others read-only."""
+    shutil.rmtree(folder, ignore_errors=True)
+    for parent, names, _ in os.walk(folder):
+        for inner in (Path(parent, name) for name in names):
+            if not inner.is_symlink():
+                with suppress(OSError):
+                    inner.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def copy_view(source: str | Path | None, folder: Path) -> View:
+    """Make a view in `folder` that starts as the one in `source`, or else as the real files."""
+    view = View(str(folder))
+    folder.mkdir(0o700)
+    if source is not None and os.path.isdir(tree := View(str(source)).tree):
+        shutil.copytree(tree, view.tree, symlinks=True)
+    view.create()
+    return view
+
+
+@contextmanager
+def open_sandbox(
+    config: pytest.Config,
+    settings: Settings,
+    folder: Path,
+    *,
+    start: str | Path | None = None,
+    shared: Sequence[Path] = (),
+) -> Iterator[Sandbox]:
+    """Give one run a sandbox. The caller owns `folder`, and may give it to a run that follows.
+
+    A new folder's view is a copy of the one in `start`; within a repeat, of that repeat's own. The
+    run may really change the `shared` folders.
+    """
+    __tracebackhide__ = True
+    temporary = Path(tempfile.gettempdir(), f"ddp-{os.urandom(4).hex()}").resolve()
+    hosts = None if settings.allow_network else config.stash.get(NODES, ())
+    folders = [*map(str, shared), *caches.cache_folders(str(config.rootpath))]
+    sandbox = Sandbox(str(folder), str(temporary), tuple(folders), hosts)
+    with naming_full_disk(folder):
+        temporary.mkdir(0o700)
+    try:
+        with naming_full_disk(folder):
+            if not folder.exists():
+                copy_view(settings.sandbox.folder if settings.sandbox else start, folder)
+            Path(sandbox.basetemp).mkdir(exist_ok=True)
+            children.write_startup_file(sandbox)
+        yield sandbox
+        with naming_full_disk(folder):
+            _hand_over_coverage(config, sandbox)
+    finally:
+        remove_folder(temporary)
+
+
+def refusals(sandbox: Sandbox) -> list[str]:
+    """List what the sandbox has refused so far, such as "a connection to example.org"."""
+    with suppress(FileNotFoundError):
+        text = Path(sandbox.refusals_file).read_text(errors="replace")
+        return list(dict.fromkeys(text.splitlines()))
+    return []
+
+
+def explain_refusals(refused: Sequence[str], failure: str = "") -> str:
+    """Say what part the sandbox may have had in how a run has gone. Empty if there is no sign."""
+    kinds = {one.split()[1] for one in refused}
+    parts = [f"The run was refused {abbreviate_list(refused)}."] if refused else []
+    if "connection" in kinds or _UNREACHED.search(failure):
+        parts.append(_ALLOW_NETWORK)
+    if "change" in kinds or _DENIED.search(failure):
+        parts.append(_WRITE_INSIDE)
+    return " ".join(["A run that a check repeats or kills has a sandbox.", *parts]) if parts else ""
+
+
+def remark_on(refused: Sequence[str]) -> None:
+    """Show what was refused in runs that have passed all the same."""
+    if refused:
+        cautions.remark(explain_refusals(list(dict.fromkeys(refused))))
+
+
+def require_room(sandbox: Sandbox, failure: str) -> None:
+    """Fail the test if a disk is full, whatever the run has made of that."""
+    __tracebackhide__ = True
+    full = [one for one in (sandbox.folder, sandbox.temporary) if disks.is_full(one)]
+    if full or disks.tells_of_full_disk(failure):
+        _fail_for_room(full[0] if full else sandbox.folder, failure)
+
+
+@contextmanager
+def naming_full_disk(folder: Path) -> Iterator[None]:
+    """Fail the test in plain words if the block runs out of room."""
+    __tracebackhide__ = True
+    try:
+        yield
+    except OSError as error:
+        if not disks.tells_of_full_disk(str(error)):
+            raise
+        _fail_for_room(str(folder), str(error))
+
+
+def _fail_for_room(folder: str, failure: str) -> None:
+    __tracebackhide__ = True
+    evidence = next(filter(disks.tells_of_full_disk, failure.splitlines()), disks.NO_SPACE)
+    pytest.fail(
+        f"the disk is full, so the check has no verdict: {evidence.strip()}\nIts runs write below "
+        f"{os.path.dirname(folder)}.\nRemedy: make room, or put --basetemp and TMPDIR elsewhere.",
+        pytrace=False,
+    )
+
+
+def _hand_over_coverage(config: pytest.Config, sandbox: Sandbox) -> None:
+    """Move the data files of the run's ranks out of the view, to where they will be combined."""
+    if description := coverage.describe(config):
+        wanted = Path(description["arguments"]["data_file"]).resolve()
+        in_view = Path(View(sandbox.folder).tree + str(wanted.parent))
+        for file in in_view.glob(f"{wanted.name}.*"):
+            if not (file.is_symlink() or (wanted.parent / file.name).exists()):
+                shutil.move(file, wanted.parent / file.name)

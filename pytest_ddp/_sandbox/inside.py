@@ -1,0 +1,238 @@
+"""Putting this process into a sandbox: a rank or a script for good, and pytest for one phase."""
+
+import atexit
+import fcntl
+import shutil
+import socket
+import stat
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import cache
+from typing import cast
+from unittest.mock import patch
+
+from pytest_ddp._common import linux, socket_guard
+from pytest_ddp._common.environment import (
+    NOWHERE,
+    WANDB_FOLDERS,
+    WANDB_ROOT,
+    changes_since,
+    proxy_variables,
+    update_environ,
+)
+from pytest_ddp._common.unpatched import TERMINAL_FILES, os
+from pytest_ddp._protocol.encoding import decode
+from pytest_ddp._protocol.sandbox import Sandbox
+from pytest_ddp._sandbox import caches, children
+from pytest_ddp._sandbox.redirects import Redirects
+from pytest_ddp._sandbox.view import View, is_below
+
+#: These modules read HF_HUB_OFFLINE as they are imported, which may have been before the sandbox.
+_HUB_SETTINGS = ("huggingface_hub.constants", "datasets.config")
+_current: list["_Stay"] = []
+#: Never closed: a rank stays in its sandbox through its exit handlers.
+_for_good = ExitStack()
+
+
+def enter_for_good(sandbox: Sandbox, store: str) -> None:
+    """Enter it in a new process, before that starts a thread or runs any of the user's code.
+
+    `store` is the file through which the ranks meet, if they do so.
+    """
+    for folder in (sandbox.temporary, sandbox.basetemp):
+        with suppress(FileExistsError):  # Another node has none, and nobody else to empty it.
+            os.makedirs(folder, 0o700)
+            atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    if store:
+        sandbox = replace(
+            sandbox, shared=(*sandbox.shared, os.path.dirname(os.path.realpath(store)))
+        )
+    linux.write_only_below(children.kernel_writable(sandbox))
+    _for_good.enter_context(entered(sandbox, is_confined=True))
+
+
+def enter_as_child(encoded: bytes) -> None:
+    """Enter it in a Python that one of its processes has started, and so is confined already."""
+    stay = _Stay(cast(Sandbox, decode(encoded)), is_confined=True)
+    _current.append(stay)
+    stay.begin()
+
+
+@contextmanager
+def entered(sandbox: Sandbox, *, is_confined: bool = False) -> Iterator[None]:
+    """Be in the sandbox during the block."""
+    stay = _Stay(sandbox, is_confined=is_confined)
+    _current.append(stay)
+    try:
+        stay.begin()
+        with stay.open_files_redirected():
+            yield
+    finally:
+        _current.remove(stay)
+        stay.end()
+
+
+@contextmanager
+def left() -> Iterator[None]:
+    """Be outside during the block, for the plugin's own work, whose servers outlive a sandbox."""
+    if not _current:
+        yield
+        return
+    stay = _current.pop()
+    stay.end()
+    try:
+        yield
+    finally:
+        _current.append(stay)
+        stay.begin()
+
+
+def adapt_environ(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return these variables as they must be in this process's sandbox, if it is in one."""
+    return _environ_in(_current[-1].sandbox, environ) if _current else dict(environ)
+
+
+def folder_on_disk(path: str, *, make: bool = False) -> str:
+    """Return the path by which another program finds a folder as this process sees it.
+
+    With `make`, a folder that the sandbox lacks is made there.
+    """
+    if not _current:
+        return path
+    if make:
+        os.makedirs(path, exist_ok=True)
+    return _current[-1].redirects.folder_on_disk(path)
+
+
+class _Stay:
+    """All that a sandbox changes in one process."""
+
+    def __init__(self, sandbox: Sandbox, *, is_confined: bool) -> None:
+        self.sandbox, self._is_confined = sandbox, is_confined
+        self._view = View(sandbox.folder, sandbox.writable)
+        self.redirects = Redirects(self._view, self.note_refusal)
+        self._undo = ExitStack()
+
+    def begin(self) -> None:
+        sandbox, undo = self.sandbox, self._undo
+        self._view.create()
+        undo.enter_context(_variables_set(_environ_in(sandbox, os.environ)))
+        undo.enter_context(patch.object(tempfile, "tempdir", os.environ["TMPDIR"]))
+        proxies = {}
+        if sandbox.hosts is not None:
+            _guard_sockets()
+            for module in filter(None, map(sys.modules.get, _HUB_SETTINGS)):
+                undo.enter_context(patch.object(module, "HF_HUB_OFFLINE", True, create=True))
+            if WANDB_ROOT not in os.environ:  # Otherwise the mock server is the proxy.
+                proxies = proxy_variables(NOWHERE, *sandbox.hosts)
+        undo.callback(self._leave_working_folder)
+        undo.enter_context(self.redirects.installed())
+        starter = children.Children(sandbox, self.redirects, proxies, is_confined=self._is_confined)
+        undo.enter_context(starter.installed())
+        os.chdir(self.redirects.folder_on_disk(os.getcwd()))
+
+    def end(self) -> None:
+        self._undo.close()
+
+    def note_refusal(self, what: str) -> None:
+        with suppress(OSError):
+            log = os.open(self.sandbox.refusals_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+            os.write(log, os.fsencode(f"{what}\n"))
+            os.close(log)
+
+    @contextmanager
+    def open_files_redirected(self) -> Iterator[None]:
+        """Let files that are open for writing, such as logs, go to their copies in the view."""
+        with ExitStack() as stack:
+            for fd, path in _files_open_for_writing():
+                if not self._view.is_shared(path):
+                    with self.redirects.at("append", path) as on_disk:
+                        copy = os.open(on_disk, os.O_WRONLY | os.O_APPEND)
+                    real, is_inheritable = os.dup(fd), os.get_inheritable(fd)
+                    stack.callback(_put_back, real, fd, os.fstat(copy), is_inheritable)
+                    os.dup2(copy, fd, is_inheritable)
+                    os.close(copy)
+            yield
+
+    def _leave_working_folder(self) -> None:
+        with suppress(FileNotFoundError):  # The run has made it, so it is in the view alone.
+            os.chdir(self._view.path_of(os.getcwd()))
+
+
+def _environ_in(sandbox: Sandbox, environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables with the run's own folders, and without the ways to the network."""
+    own = dict(environ)
+    if not is_below(own.get("TMPDIR", "."), sandbox.writable):
+        own["TMPDIR"] = sandbox.temporary
+    for folder in (one for one in sandbox.shared if "/torchinductor_" in one):
+        own.setdefault(caches.COMPILER_VARIABLE, folder)
+    for name in WANDB_FOLDERS:  # wandb's service is native code.
+        if not is_below(own.get(name, "."), sandbox.writable):
+            own[name] = sandbox.folder
+    if sandbox.hosts is None:
+        return own
+    # Without this, a cached model loads only after many tries to reach the hub.
+    own["HF_HUB_OFFLINE"] = "1"
+    # With no proxy, Python connects to each host itself, and the refusal can name the host.
+    proxies = proxy_variables("") if WANDB_ROOT not in own else {}
+    return {name: value for name, value in own.items() if name not in proxies}
+
+
+@contextmanager
+def _variables_set(environ: Mapping[str, str]) -> Iterator[None]:
+    """Have these variables during the block. Those that the block itself sets stay."""
+    before = dict(os.environ)
+    update_environ(changes := changes_since(before, to=environ))
+    try:
+        yield
+    finally:
+        untouched = (name for name, value in changes.items() if os.environ.get(name) == value)
+        update_environ({name: before.get(name) for name in untouched})
+
+
+@cache
+def _guard_sockets() -> None:
+    def objection(host: str, is_look_up: bool) -> str:
+        hosts = _current[-1].sandbox.hosts if _current else None
+        if hosts is None or host in hosts or (is_look_up and _is_this_machine(host)):
+            return ""
+        if any(host in _addresses_of(node) for node in hosts):
+            return ""
+        _current[-1].note_refusal(f"a connection to {host}")
+        return f"pytest-ddp has refused a connection to {host}; allow it with allow_network=True"
+
+    socket_guard.guard_sockets(objection)
+
+
+@cache
+def _addresses_of(node: str) -> set[str]:
+    with suppress(OSError):
+        return {str(found[4][0]) for found in socket.getaddrinfo(node, None)}
+    return set()
+
+
+def _is_this_machine(host: str) -> bool:
+    return host.partition(".")[0] == socket.gethostname().partition(".")[0]
+
+
+def _files_open_for_writing() -> Iterator[tuple[int, str]]:
+    """Yield the descriptor and the path of each, but for pytest's own output. It needs /proc."""
+    with suppress(FileNotFoundError):
+        for fd in map(int, os.listdir("/proc/self/fd")):
+            with suppress(OSError):
+                status, flags = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL)
+                is_named = stat.S_ISREG(status.st_mode) and status.st_nlink
+                is_output = fd <= 2 or (status.st_dev, status.st_ino) in TERMINAL_FILES
+                if is_named and flags & os.O_WRONLY and not is_output:
+                    yield fd, os.readlink(f"/proc/self/fd/{fd}")
+
+
+def _put_back(real: int, fd: int, copy: "os.stat_result", is_inheritable: bool) -> None:
+    """Point a descriptor at its real file again, unless it has been closed meanwhile."""
+    with suppress(OSError):
+        if os.path.samestat(os.fstat(fd), copy):
+            os.dup2(real, fd, is_inheritable)
+    os.close(real)
