@@ -8,7 +8,7 @@ import os as _os
 import socket as _socket
 import time as _time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
@@ -24,7 +24,9 @@ else:
     time = SimpleNamespace(**_ORIGINALS[_time])
 
 #: The device and the inode of stdout and stderr, from before pytest captures them.
-TERMINAL_FILES = {(one.st_dev, one.st_ino) for one in map(_os.fstat, (1, 2))}
+TERMINAL_FILES: set[tuple[int, int]] = set()
+with suppress(OSError):
+    TERMINAL_FILES.update((one.st_dev, one.st_ino) for one in map(_os.fstat, (1, 2)))
 
 
 @contextmanager

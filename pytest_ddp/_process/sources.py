@@ -66,6 +66,7 @@ class Sources:
         #: The tests whose files a rank's template collects; if empty, all that use ranks.
         self._tests: list[pytest.Item] = []
         self._by_seed: dict[str, Sources] = {}
+        self._is_for_repeats = False
         #: A clean template that has been started, and not yet waited for.
         self._starting: ForkServerClient | None = None
         self._spawn_command = python_command(clean_template.RANK_MODULE)
@@ -129,7 +130,7 @@ class Sources:
         variable = hash_seed(seeds, rank)
         if (key := str(variable)) not in self._by_seed:
             own = self._by_seed[key] = Sources(self._session, self._environ | variable)
-            own._cwd = self._cwd
+            own._cwd, own._is_for_repeats = self._cwd, True
             own.rank_templates = None if self._method == "spawn" else RankTemplates()
             own._starting = own._start_clean()
         self._by_seed[key]._cover(self._config.stash[CURRENT_ITEM])
@@ -151,7 +152,9 @@ class Sources:
             return server.is_ready or not server.alive
         tests = self._tests or [item for item in self._session.items if SETTINGS in item.stash]
         request = BeTemplate(
-            recollect(self._config, rank_arguments(self._config), tests), bool(self.inventory.gpus)
+            recollect(self._config, rank_arguments(self._config), tests),
+            bool(self.inventory.gpus),
+            tempfile.mkdtemp(dir=clean.server.scratch) if self._is_for_repeats else "",
         )
         environ = rank_environ(clean.environ or {}, variables, rank)
         templates.start(variables, clean.server, environ, clean.cwd, request)

@@ -37,6 +37,8 @@ class BeTemplate(Message):
     recollect: Recollect
     #: Whether its forks must be able to use CUDA.
     cuda: bool
+    #: If only repeats will use it, a new folder for the sandbox in which it must collect.
+    sandbox_folder: str = ""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import atexit
 import importlib
 import threading
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import TYPE_CHECKING, NoReturn
 
 import pytest
@@ -22,6 +22,7 @@ from pytest_ddp._rank import takeover
 from pytest_ddp._rank.collected import CollectedTests
 from pytest_ddp._rank.recollection import collect_again
 from pytest_ddp._sandbox import inside, wandb_account
+from pytest_ddp._sandbox.originals import trying_out
 
 if TYPE_CHECKING:
     from pytest_ddp._rank.worker import Worker
@@ -118,6 +119,8 @@ class _RankTemplate:
         self._channel, self._request = channel, request
         self._environ, self._threads = dict(os.environ), threading.enumerate()
         self._is_collecting = True
+        self._sandbox = ExitStack()
+        self._changed_files: list[str] = []
 
     def run(self) -> NoReturn:
         from pytest_ddp._compat.torch import groups
@@ -126,6 +129,8 @@ class _RankTemplate:
         with notices.best_effort("the guard against connecting in a template"):
             groups.around_group_creation(lambda new: self._refuse_to_connect())
             groups.serve_rendezvous(int(os.environ["MASTER_PORT"]), self._refuse_to_connect)  # type: ignore[arg-type]
+        if folder := self._request.sandbox_folder:
+            self._changed_files = self._sandbox.enter_context(trying_out(folder))
         self._give_up(collect_again(self._request.recollect, self._serve))
 
     def _refuse_to_connect(self) -> AbstractContextManager[None]:
@@ -140,6 +145,9 @@ class _RankTemplate:
 
     def _serve(self, session: pytest.Session, tests: CollectedTests) -> NoReturn:
         self._is_collecting = False
+        self._sandbox.close()
+        if self._changed_files:  # Each repeat must then make those changes in its own view.
+            self._give_up(f"collection changes {self._changed_files[0]}")
         set_by_collection = changes_since(self._environ, to=os.environ)
         # The objects are listed now, because the template is about to hide them from `gc`.
         atexit.register(exiting.finalize, exiting.objects_with_finalizers())

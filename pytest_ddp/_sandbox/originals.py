@@ -10,7 +10,8 @@ from contextlib import contextmanager, suppress
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import file_operations
 from pytest_ddp._compat.file_operations import Operation, without_folder_links
-from pytest_ddp._sandbox import caches
+from pytest_ddp._protocol.sandbox import Sandbox
+from pytest_ddp._sandbox import caches, children, inside
 from pytest_ddp._sandbox.view import View, is_below
 
 _FOLLOWING = ("create", "append", "write")
@@ -23,27 +24,47 @@ def keeping_originals(
     folders: Sequence[str], is_wanted: Callable[[str], bool] = lambda path: True
 ) -> Iterator[None]:
     """Keep what this process changes during the block, in the view in each of these folders."""
-    views, seen = [View(folder) for folder in folders], set[str]()
-    left_alone = [*_DEVICES, *caches.cache_folders(os.getcwd()), *folders]
 
-    def keep(operation: Operation) -> None:
+    def keep(path: str) -> None:
+        for view in map(View, folders) if is_wanted(path) else ():
+            with suppress(OSError):  # The repeats then find it as this run leaves it.
+                view.create()
+                view.keep(path)
+
+    with _before_each_change(keep, left_alone=folders):
+        yield
+
+
+@contextmanager
+def trying_out(folder: str) -> Iterator[list[str]]:
+    """Run the block in a sandbox in an empty folder. Yield a list of the paths that it changes."""
+    folder, changed = os.path.realpath(folder), list[str]()
+    sandbox = Sandbox(folder, folder, tuple(caches.cache_folders(os.getcwd())), None)
+    children.write_startup_file(sandbox)
+    with inside.entered(sandbox), _before_each_change(changed.append, left_alone=[folder]):
+        yield changed
+
+
+@contextmanager
+def _before_each_change(act: Callable[[str], None], left_alone: Sequence[str]) -> Iterator[None]:
+    """Call `act` with each path that this process is about to change, caches and devices aside."""
+    folders = [*_DEVICES, *caches.cache_folders(os.getcwd()), *left_alone]
+    written: set[str] = set()
+
+    def listen(operation: Operation) -> None:
+        if operation.kind == "write":  # Once is enough for the many writes to one open file.
+            if operation.path in written:
+                return
+            written.add(operation.path)
         for path in _changed_by(operation):
-            if path in seen or is_below(path, left_alone) or not is_wanted(path):
-                continue
-            if set(path.split("/")).isdisjoint(caches.NAMES):
-                for view in views:
-                    with suppress(OSError):  # The repeats then find it as this run leaves it.
-                        view.create()
-                        view.keep(path)
-            # Below a folder that is missing, the operation fails and nothing was kept.
-            if os.path.isdir(os.path.dirname(path)):
-                seen.add(path)
+            if not is_below(path, folders) and set(path.split("/")).isdisjoint(caches.NAMES):
+                act(path)
 
-    file_operations.listen(keep)
+    file_operations.listen(listen)
     try:
         yield
     finally:
-        file_operations.listeners.remove(keep)
+        file_operations.listeners.remove(listen)
 
 
 def _changed_by(operation: Operation) -> list[str]:

@@ -48,6 +48,7 @@ def test_the_project_is_as_one_plain_run_leaves_it(project_and_run):
         "driver.csv": "head\nrow\nrow\n",
         "call.csv": "head\nrow\n",
         "train.log": "row\n",
+        "imports.csv": "row\n",
         "evaluated.pt": "head\n",
         "config": "new",
     }

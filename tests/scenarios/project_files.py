@@ -27,6 +27,9 @@ def add_row(path):
         file.write("row\n")
 
 
+add_row(PROJECT / "imports.csv")
+
+
 def on_rank_0(function, *args):
     if dist.get_rank() == 0:
         function(*args)
