@@ -27,6 +27,7 @@ from pytest_ddp._common.unpatched import TERMINAL_FILES, os
 from pytest_ddp._protocol.encoding import decode
 from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._sandbox import caches, children
+from pytest_ddp._sandbox.imports import importing_from
 from pytest_ddp._sandbox.redirects import Redirects
 from pytest_ddp._sandbox.view import View, is_below
 
@@ -130,6 +131,7 @@ class _Stay:
                 proxies = proxy_variables(NOWHERE, *sandbox.hosts)
         undo.callback(self._leave_working_folder)
         undo.enter_context(self.redirects.installed())
+        undo.enter_context(importing_from(self._view))
         starter = children.Children(sandbox, self.redirects, proxies, is_confined=self._is_confined)
         undo.enter_context(starter.installed())
         os.chdir(self.redirects.folder_on_disk(os.getcwd()))

@@ -2,6 +2,7 @@
 
 import errno
 import glob
+import importlib
 import io
 import os
 import shutil
@@ -12,6 +13,7 @@ import tarfile
 import tempfile
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy
 import pytest
@@ -181,6 +183,20 @@ def test_a_call_that_cannot_be_redirected_is_refused_by_name(sandbox):
             io.FileIO(os.path.abspath("f"), "w")
     assert (caught.value.errno, caught.value.filename) == (errno.EACCES, os.path.abspath("f"))
     assert refusals(sandbox) == [f"a change to {os.path.abspath('f')}"]
+
+
+def test_imports_go_by_the_view(tmp_path, monkeypatch):
+    (folder := tmp_path / "project").mkdir()
+    for name in ("changed", "deleted"):
+        (folder / f"view_{name}.py").write_text("VALUE = 'real'")
+    monkeypatch.syspath_prepend(folder)
+    with patch.dict(sys.modules), inside.entered(make_sandbox(tmp_path / "sandbox")):
+        for name in ("changed", "new"):
+            (folder / f"view_{name}.py").write_text("VALUE = 'in the view'")
+            assert importlib.import_module(f"view_{name}").VALUE == "in the view"
+        (folder / "view_deleted.py").unlink()
+        with pytest.raises(ModuleNotFoundError):
+            importlib.import_module("view_deleted")
 
 
 def test_a_file_that_is_open_already_gets_no_more_rows(sandbox, tmp_path):
