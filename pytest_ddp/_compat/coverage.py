@@ -31,6 +31,13 @@ def describe(config: Any) -> dict[str, Any] | None:
     return {"arguments": arguments, "contexts": config.getoption("cov_context", "") == "test"}
 
 
+def writing_to(folder: str, description: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings with the data file in another folder."""
+    arguments = description["arguments"]
+    data_file = os.path.join(folder, os.path.basename(arguments["data_file"]))
+    return description | {"arguments": arguments | {"data_file": data_file}}
+
+
 def stop_inherited() -> None:
     """Stop, without saving, every measurement that this process has inherited."""
     while (running := _running_coverage()) is not None:

@@ -9,6 +9,7 @@ In a run with a private view of the files, the same wrappers give native code th
 
 import functools
 import importlib
+import operator
 import sys
 import tempfile
 import threading
@@ -58,6 +59,17 @@ _EVENTS: dict[str, tuple[Kind, int, int | None]] = {
     "shutil.rmtree": ("delete", 0, 1),
 }
 
+#: Further native functions that open a file, for a view alone: each one's module and name, what it
+#: does, and the position and the keyword of its path.
+_NATIVE_OPENERS: tuple[tuple[str, str, Kind, int, str], ...] = (
+    ("torch", "_C.import_ir_module", "read", 1, "filename"),
+    ("torch", "_C.PyTorchFileReader.__init__", "read", 1, "file_name"),
+    ("torch", "_C.PyTorchFileWriter.__init__", "create", 1, "file_name"),
+    ("torch", "_C._autograd._ProfilerResult.save", "create", 1, "path"),
+    ("torch", "distributed.FileStore.__init__", "append", 1, "file_name"),
+    ("tokenizers", "Tokenizer.from_file", "read", 0, "path"),
+    ("tokenizers", "Tokenizer.save", "create", 1, "path"),
+)
 _CREATING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 
 listeners: list[Listener] = []
@@ -147,11 +159,22 @@ def _install_hooks() -> None:
     wrappers = {"torch": _wrap_torch, "safetensors": _wrap_safetensors, "sqlite3": _wrap_sqlite}
     for name, wrap in wrappers.items():
         after_import(name, functools.partial(_try, wrap))
+    for module, *opener in _NATIVE_OPENERS:
+        after_import(module, functools.partial(_try, _wrap_opener, module, *opener))
 
 
-def _try(wrap: Callable[[], None]) -> None:
-    with suppress(AttributeError):
-        wrap()
+def _try(wrap: Callable[..., None], *arguments: Any) -> None:
+    """Leave out what this release of a library does not have, or does not let be replaced."""
+    with suppress(AttributeError, TypeError):
+        wrap(*arguments)
+
+
+def _wrap_opener(module: str, name: str, kind: Kind, position: int, keyword: str) -> None:
+    path, _, attribute = name.rpartition(".")
+    owner = operator.attrgetter(path)(sys.modules[module])
+    wrapper = _locating(getattr(owner, attribute), kind, position, keyword)
+    is_static = isinstance(vars(owner).get(attribute), staticmethod)
+    setattr(owner, attribute, staticmethod(wrapper) if is_static else wrapper)
 
 
 def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
@@ -188,7 +211,7 @@ def _wrap_torch() -> None:
         __tracebackhide__ = True
         self._ddp_path = name
         tell("create", name, do_half=functools.partial(_make_empty, name))
-        with _located("create", name) as on_disk:
+        with _located("create", name) as on_disk:  # For a name beyond ASCII, it uses `io.FileIO`.
             begin(self, on_disk)
 
     @functools.wraps(end)
@@ -201,7 +224,6 @@ def _wrap_torch() -> None:
 
     writer.__init__, writer.__exit__ = begin_archive, end_archive
     torch._C.ScriptModule.save = _in_place_writer(torch._C.ScriptModule.save)
-    torch._C.import_ir_module = _locating(torch._C.import_ir_module, "read", 1)
     map_file = torch.UntypedStorage.from_file
 
     def map_in_view(filename: Any, shared: bool = False, *args: Any, **kwargs: Any) -> Any:
@@ -209,8 +231,6 @@ def _wrap_torch() -> None:
             return map_file(on_disk, shared, *args, **kwargs)
 
     torch.UntypedStorage.from_file = staticmethod(map_in_view)
-    store = torch.distributed.FileStore
-    store.__init__ = _locating(store.__init__, "append", 1, "file_name")
 
 
 def _wrap_sqlite() -> None:
@@ -219,7 +239,7 @@ def _wrap_sqlite() -> None:
 
     @functools.wraps(connect)
     def connect_in_view(database: Any, *args: Any, **kwargs: Any) -> Any:
-        is_file = database != ":memory:" and not kwargs.get("uri")
+        is_file = not str(database).startswith((":memory:", "file:"))
         return (connect_to_file if is_file else connect)(database, *args, **kwargs)
 
     library.connect = library.dbapi2.connect = connect_in_view

@@ -2,9 +2,14 @@
 
 import selectors
 import sys
+import tempfile
 import threading
+from collections.abc import Iterator
 from concurrent.futures import thread as thread_pool
+from contextlib import contextmanager
 from types import FrameType
+from typing import Any
+from unittest.mock import patch
 
 #: Modules whose threads do no work for a test: pytest's plugins, debuggers, progress bars and
 #: the compiler's pool.
@@ -68,3 +73,16 @@ def _is_harmless(thread: threading.Thread) -> bool:
     if getattr(target, "__qualname__", "") == "MultiProcessTestCase._event_listener":
         return True  # It only waits for torch's parent process to ask for a stack.
     return module.startswith(_HARMLESS_MODULES) and not module.startswith("pytest_ddp.regressions")
+
+
+@contextmanager
+def temporary_files_in(folder: str) -> Iterator[None]:
+    """Make the files and folders with random names there. `gettempdir` stays as it is."""
+    sanitize = vars(tempfile)["_sanitize_params"]
+
+    def in_folder(prefix: Any, suffix: Any, parent: Any) -> tuple[Any, ...]:
+        prefix, suffix, parent, kind = sanitize(prefix, suffix, parent)
+        return prefix, suffix, folder if parent == tempfile.gettempdir() else parent, kind
+
+    with patch.object(tempfile, "_sanitize_params", in_folder):
+        yield

@@ -41,6 +41,12 @@ def after_each_settings_update(adapt: Callable[[Any], None]) -> None:
             setattr(settings, name, followed(getattr(settings, name)))
 
 
+def has_open_run() -> bool:
+    """Say whether this process has started a run that logs somewhere, and not finished it."""
+    runs = getattr(_own_singleton(), "_active_runs", ())
+    return any(run.settings.mode != "disabled" for run in runs)
+
+
 def kill_service() -> bool:
     """Kill this process's wandb service, and wait for it. Return False if none was running."""
     if manager := _own_legacy_manager():

@@ -26,6 +26,7 @@ from pytest_ddp._controller.output import Output
 from pytest_ddp._controller.pool import Pool, StartFailed
 from pytest_ddp._controller.prompts import QUITTING, debugger_options
 from pytest_ddp._controller.rank_errors import raise_rank_error
+from pytest_ddp._controller.sandboxes import coverage_in
 from pytest_ddp._controller.scripts import OnFailure, Script, ScriptJob, ScriptResult, run_script
 from pytest_ddp._controller.state import GroupState
 from pytest_ddp._controller.steering import Steering
@@ -107,7 +108,7 @@ class Driver:
         with inside.left(), mocks_lifted():
             request = RunFunction(
                 self.item.nodeid,
-                self._hosts.sources.environ_of_test(with_wandb=settings.reaches_wandb),
+                self.environ_for(settings),
                 cwd,
                 list(sys.path),
                 settings.checks,
@@ -171,7 +172,7 @@ class Driver:
             settings.check_collectives,
             settings.checks,
             settings.faults_to_send,
-            self._coverage,
+            coverage_in(settings.sandbox, self._coverage),
             debugger_options(self._config),
             settings.sandbox,
         )
@@ -184,7 +185,7 @@ class Driver:
             job = ScriptJob(
                 request,
                 assignments,
-                self._hosts.sources.environ_of_test(with_wandb=settings.reaches_wandb),
+                self.environ_for(settings),
                 script.environ,
                 script.cwd,
                 seconds,
@@ -196,6 +197,10 @@ class Driver:
             )
             results, step = run_script(self._hosts.sources.scripts, job)
         return results, self._noted(settings, step)
+
+    def environ_for(self, settings: Settings) -> dict[str, str]:
+        """Return the running test's variables, as a run with these settings gets them."""
+        return self._hosts.sources.environ_of_test(with_wandb=settings.reaches_wandb)
 
     def follow_environment(self) -> None:
         """Pass changed variables on to the ranks now, and not with the next call."""

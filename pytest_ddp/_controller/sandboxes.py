@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -23,11 +24,13 @@ from pytest_ddp._sandbox.view import View
 
 _ALLOW_NETWORK = "To let it use the network, pass allow_network=True to the ddp marker."
 _WRITE_INSIDE = (
-    "It works on a private view of the files, in which native code and other programs can write "
-    "only below the run's own folders, or by a relative path."
+    "It has a private view of the files, which native code and other programs find only by a "
+    "relative path; give those the job's folder or tmp_path."
 )
 #: How native code words the errors that a sandbox gives it, of which the plugin is not told.
-_DENIED = re.compile("Permission denied|readonly database|unable to open", re.IGNORECASE)
+_DENIED = re.compile(
+    r"Permission denied|(?<!Errno 2\] )No such file|readonly database|unable to open", re.IGNORECASE
+)
 _UNREACHED = re.compile(r"HF_HUB_OFFLINE|offline mode|huggingface\.co|127\.0\.0\.1(:| port )0\b")
 _numbers = itertools.count()
 
@@ -148,11 +151,15 @@ def _fail_for_room(folder: str, failure: str) -> None:
     )
 
 
+def coverage_in(sandbox: Sandbox | None, usual: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Return the settings with which the ranks of a run measure coverage, if they do."""
+    return coverage.writing_to(sandbox.coverage_folder, usual) if sandbox and usual else usual
+
+
 def _hand_over_coverage(config: pytest.Config, sandbox: Sandbox) -> None:
-    """Move the data files of the run's ranks out of the view, to where they will be combined."""
+    """Move the data files of the run's ranks to where they will be combined."""
     if description := coverage.describe(config):
-        wanted = Path(description["arguments"]["data_file"]).resolve()
-        in_view = Path(View(sandbox.folder).tree + str(wanted.parent))
-        for file in in_view.glob(f"{wanted.name}.*"):
-            if not (file.is_symlink() or (wanted.parent / file.name).exists()):
-                shutil.move(file, wanted.parent / file.name)
+        target = Path(description["arguments"]["data_file"]).parent
+        for file in Path(sandbox.coverage_folder).glob("*"):
+            if not (file.name.endswith("-journal") or (target / file.name).exists()):
+                shutil.move(file, target / file.name)

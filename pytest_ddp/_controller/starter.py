@@ -14,6 +14,7 @@ from pytest_ddp._config.keys import CURRENT_ITEM, SETTINGS
 from pytest_ddp._controller.group import RankGroup
 from pytest_ddp._controller.hosts import Hosts
 from pytest_ddp._controller.prompts import debugger_options
+from pytest_ddp._controller.sandboxes import coverage_in
 from pytest_ddp._process.assignments import RankAssignment, local_assignments
 from pytest_ddp._process.recollection import recollect
 from pytest_ddp._process.rendezvous import reserve_port
@@ -74,7 +75,7 @@ class Starter:
                     store=plan.stores[rank],
                     relay_port=source.relay_port,
                     basetemp=str(base / f"ddp-{number}-rank{rank}") if base else None,
-                    coverage=self._coverage,
+                    coverage=coverage_in(kind.sandbox, self._coverage),
                     recollect=self._recollect(source, group.single_use),
                     debugger=debugger_options(self._session.config),
                     sandbox=kind.sandbox,

@@ -3,11 +3,12 @@
 A rank that reads a file too early finds it all the same, if the last session has left it there.
 """
 
-import filecmp
 import hashlib
+import subprocess
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -16,8 +17,13 @@ from pytest_ddp._analyze.races import changes_files
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._controller.steering import Steering
+from pytest_ddp._observe.calls import TEST_SCOPE
 from pytest_ddp._observe.events import FileAccessed
 from pytest_ddp._sandbox.view import View, is_below
+
+_REPLACING = ("create", "replace", "rename")
+#: On a module or the like, the paths that its fixtures have made in the ranks.
+_MADE_BY_FIXTURES = pytest.StashKey[set[str]]()
 
 
 def made_by(run: Steering) -> list[str]:
@@ -32,44 +38,60 @@ def changed_by(run: Steering) -> list[str]:
     return _outermost({path for one in changes for path in (one.path, one.source) if path})
 
 
+def hide_what_wide_fixtures_made(
+    item: pytest.Item, runs: Sequence[Steering], originals: Path
+) -> None:
+    """Hide what the ranks' wider fixtures made for an earlier test: repeats set them up too."""
+    chain = item.listchain()
+    for path, event in _first_changes(runs).items():
+        if event.scope != TEST_SCOPE and not event.existed:
+            chain[event.scope - 1].stash.setdefault(_MADE_BY_FIXTURES, set()).add(path)
+    view = View(str(originals))
+    for path in _outermost(
+        {one for node in chain for one in node.stash.get(_MADE_BY_FIXTURES, ())}
+    ):
+        with suppress(OSError):  # The repeats then find it.
+            view.create()
+            view.hide(path)
+
+
 def remember(item: pytest.Item, runs: Sequence[Steering]) -> None:
-    """Note in pytest's cache what the test has made in the project, for later sessions."""
-    made = {path for run in runs for path in made_by(run) if _is_in_project(item, path)}
-    if made and (cache := getattr(item.config, "cache", None)):
-        known = sorted(path for path in made | _remembered(item) if os.path.lexists(path))
-        cache.set(_cache_key(item), known)
+    """Note in pytest's cache what the test has made, for later sessions."""
+    made = {path for run in runs for path in made_by(run) if _may_be_left(item, path)}
+    known = sorted(path for path in made | _remembered(item) if os.path.lexists(path))
+    if known and (store := getattr(item.config, "cache", None)):
+        store.set(_cache_key(item), known)
 
 
 def candidates(item: pytest.Item, runs: Sequence[Steering], originals: Path) -> list[list[str]]:
     """Return sets of paths without which to explore the test too, the widest first.
 
-    They were there before the runs. The test has made them in an earlier session, or has now
-    written the same bytes over them, or has asked whether they exist, as it would to make them.
+    They were there before the runs, and git does not track them. The test has made them in an
+    earlier session, or has now replaced them, or has asked whether they exist, as if to make one.
     """
     users: defaultdict[str, set[int]] = defaultdict(set)
     looked_for, before = set(), View(str(originals))
+    project = [os.path.realpath(one) for one in (item.config.rootpath, os.getcwd())]
     for rank, event in (pair for run in runs for pair in run.accesses()):
         for path in (event.path, *map(str, Path(event.path).parents)):
             users[path].add(rank)
-        if event.kind == "look" and not event.path.endswith(".py"):
+        is_data = not event.path.endswith(".py") and is_below(event.alias or event.path, project)
+        if event.kind == "look" and is_data:
             looked_for.add(event.path)
 
-    def as_it_was(path: str) -> str:
-        return before.find(path, follow=False).on_disk if os.path.isdir(before.tree) else path
+    @cache
+    def is_candidate(path: str) -> bool:
+        if len(users[path]) < 2 or not _may_be_left(item, path):
+            return False
+        was = before.find(path, follow=False).on_disk if os.path.isdir(before.tree) else path
+        return os.path.lexists(was) and not _is_tracked(path)
 
-    def usable(paths: set[str]) -> list[str]:
-        shared = (path for path in paths if len(users[path]) > 1 and _is_in_project(item, path))
-        return _outermost({path for path in shared if os.path.lexists(as_it_was(path))})
-
-    rewritten = {
-        path
-        for path, event in _first_changes(runs).items()
-        if event.kind in ("create", "replace", "rename") and _are_equal(as_it_was(path), path)
-    }
-    own = _remembered(item) | rewritten
+    changes = _first_changes(runs).items()
+    own = _remembered(item) | {path for path, event in changes if event.kind in _REPLACING}
     files = {path for path in looked_for if not os.path.isdir(path)}
-    sets = (tuple(usable(paths)) for paths in (own | looked_for, own | files, own))
-    return [list(paths) for paths in dict.fromkeys(sets) if paths]
+    sets = (own | looked_for, own | files, own)
+    outermost = (tuple(_outermost(set(filter(is_candidate, paths)))) for paths in sets)
+    return [list(paths) for paths in dict.fromkeys(outermost) if paths]
 
 
 def _first_changes(runs: Sequence[Steering]) -> dict[str, FileAccessed]:
@@ -84,24 +106,26 @@ def _outermost(paths: set[str]) -> list[str]:
     return sorted(path for path in paths if paths.isdisjoint(map(str, Path(path).parents)))
 
 
-def _is_in_project(item: pytest.Item, path: str) -> bool:
-    """Say whether it is in the project or the working folder, and holds neither, nor the test."""
-    roots = [os.path.realpath(one) for one in (item.config.rootpath, os.getcwd())]
-    if any(is_below(one, [path]) for one in (*roots, os.path.realpath(item.path))):
-        return False
+def _may_be_left(item: pytest.Item, path: str) -> bool:
+    """Say whether it outlasts a session, and holds neither the working folder nor the test."""
+    needed = (os.path.realpath(one) for one in (item.config.rootpath, os.getcwd(), item.path))
     basetemp = compat.basetemp(item.config)
-    return is_below(path, roots) and not (basetemp and is_below(path, [str(basetemp)]))
+    is_temporary = basetemp is not None and is_below(path, [str(basetemp)])
+    return not is_temporary and not any(is_below(one, [path]) for one in needed)
 
 
-def _are_equal(one: str, other: str) -> bool:
-    with suppress(OSError):
-        return one != other and filecmp.cmp(one, other, shallow=False)
+def _is_tracked(path: str) -> bool:
+    """Say whether a new checkout would have it."""
+    command = ["git", "--literal-pathspecs", "ls-files", "--", os.path.basename(path)]
+    with suppress(OSError, subprocess.TimeoutExpired):
+        folder = os.path.dirname(path)
+        return bool(subprocess.run(command, cwd=folder, capture_output=True, timeout=30).stdout)
     return False
 
 
 def _remembered(item: pytest.Item) -> set[str]:
-    cache = getattr(item.config, "cache", None)
-    return set(cache.get(_cache_key(item), [])) if cache else set()
+    store = getattr(item.config, "cache", None)
+    return set(store.get(_cache_key(item), [])) if store else set()
 
 
 def _cache_key(item: pytest.Item) -> str:

@@ -6,17 +6,14 @@ one test, whose call fails if a repeat does.
 
 import copy
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import pytest
 
 from pytest_ddp._common import cautions
-from pytest_ddp._common.environment import replace_environ
 from pytest_ddp._common.text import abbreviate_list
-from pytest_ddp._common.unpatched import os, time
+from pytest_ddp._common.unpatched import time
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import (
     IS_PLACEHOLDER,
@@ -35,15 +32,15 @@ from pytest_ddp._controller.steering import Steering
 from pytest_ddp._explore import tally, wording
 from pytest_ddp._explore.calls import DEFERRED, Deferred, drop_originals, originals_of
 from pytest_ddp._explore.forcing import ForcedRun
-from pytest_ddp._explore.leftovers import made_by
+from pytest_ddp._explore.leftovers import hide_what_wide_fixtures_made, made_by
+from pytest_ddp._explore.own_process import OwnProcess, repeating
 from pytest_ddp._explore.planning import pairs_in, plan_orders
 from pytest_ddp._explore.repeats import Repeats
 from pytest_ddp._explore.search import Finding
 from pytest_ddp._protocol.orders import Order, SeparateInterpreters
 from pytest_ddp._protocol.replies import NOT_COLLECTED, Phase
 from pytest_ddp._protocol.watch import Watch
-from pytest_ddp._sandbox import caches, inside
-from pytest_ddp._sandbox.originals import keeping_originals
+from pytest_ddp._sandbox import caches
 from pytest_ddp._sandbox.view import is_below
 
 #: The report of a teardown that has failed ahead of its turn.
@@ -59,8 +56,7 @@ class Explorer:
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        #: How many fixtures that outlast the test are being set up. A repeat keeps their files.
-        self._wide_fixtures = 0
+        self._own_process = OwnProcess()
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
@@ -68,13 +64,13 @@ class Explorer:
         settings, order = item.stash.get(SETTINGS, None), item.config.stash[OPTIONS].replay_order
         if settings and IS_REPEAT not in item.stash and (settings.explore or order is not None):
             item.stash[STEERING] = Steering(Watch(originals=[str(originals_of(item))]))
-        with self._following_files(item):
+        with self._own_process.following(item):
             return (yield)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
-        with self._following_files(item):
+        with self._own_process.following(item), self._own_process.watching_databases(item):
             return (yield)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -82,17 +78,14 @@ class Explorer:
         __tracebackhide__ = True
         if IS_REPEAT not in item.stash:  # No repeat follows pytest's own teardown.
             return (yield)
-        with self._following_files(item):
+        with self._own_process.following(item):
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, request: pytest.FixtureRequest) -> Generator[None, Any, Any]:
         __tracebackhide__ = True
-        self._wide_fixtures += (is_wide := request.scope != "function")
-        try:
+        with self._own_process.setting_up(request.scope):
             return (yield)
-        finally:
-            self._wide_fixtures -= is_wide
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -110,40 +103,20 @@ class Explorer:
             if report.failed and run and (suspects := wording.describe_suspects(run)):
                 compat.add_to_failure(report, "pytest-ddp", suspects)
         elif call.when == "call" and ((run and run.steps) or item.stash.get(DEFERRED, None)):
-            report = _TestRepeats(item, self._driver).explore(report)
+            report = _TestRepeats(item, self._driver, self._own_process).explore(report)
         elif call.when == "call" and run and _has_marker(item):
             with _failing(report):
                 cautions.nothing_compared(_NO_CALL)
         tally.move_to_report(item, report)
         return report
 
-    @contextmanager
-    def _following_files(self, item: pytest.Item) -> Iterator[None]:
-        """Treat this process as the ranks are, if the test's own code runs in it.
-
-        In the first run it keeps the originals of what it changes. In a repeat it is sandboxed.
-        """
-        if STEERING not in item.stash or item.stash[ON_RANKS] or IS_PLACEHOLDER in item.stash:
-            yield
-        elif (sandbox := item.stash[SETTINGS].sandbox) is not None:
-            with compat.basetemp_at(item.config, Path(sandbox.basetemp)), inside.entered(sandbox):
-                yield
-        else:
-            # Elsewhere, a library of this process may have made a folder that it will use again.
-            roots = item.config.rootpath, os.getcwd(), compat.basetemp(item.config)
-            is_wanted = partial(self._is_the_tests, [os.path.realpath(r) for r in roots if r])
-            with keeping_originals([str(originals_of(item))], is_wanted):
-                yield
-
-    def _is_the_tests(self, roots: list[str], path: str) -> bool:
-        return not self._wide_fixtures and is_below(path, roots)
-
 
 class _TestRepeats:
     """The runs of one test after its first, which has come to the end of its call."""
 
-    def __init__(self, item: pytest.Item, driver: Driver) -> None:
+    def __init__(self, item: pytest.Item, driver: Driver, own_process: OwnProcess) -> None:
         self._item, self._driver, self._settings = item, driver, item.stash[SETTINGS]
+        self._own_process = own_process
         self._replayed = item.config.stash[OPTIONS].replay_order
         #: The ways in which less was tried than was asked for, and the reasons for trying nothing.
         self._shortfalls: list[str] = []
@@ -171,31 +144,42 @@ class _TestRepeats:
         """Return the report of a repeat that shows a race, or else the first one."""
         item = self._item
         deferred = item.stash.get(DEFERRED, None) or Deferred(self._settings.explore_limit)
-        is_asked_by_name = DEFERRED in item.stash or _has_marker(item) or self._replayed
         orders, runs = deferred.orders, deferred.runs
         if run := item.stash.get(STEERING, None):
             orders, runs = [self._replayed] if self._replayed else self._plan(run), [run]
-        repeats = Repeats(
-            self._driver, self._settings, runs, originals_of(item), self._attempt, _whole_text
-        )
-        outcome = repeats.try_orders(orders, deferred.limit, only=bool(self._replayed))
-        if not self._replayed:
-            tally.count(item, tried=outcome.tried, left=outcome.left, missed=outcome.missed)
-        if outcome.finding is not None:
-            return _explained(item, outcome.finding)
-        if (failure := outcome.unrepeatable) is not None:
-            gist, text = compat.gist(failure), _whole_text(failure)
-            self._obstacles.append(wording.describe_unrepeatable(gist, text, repeats.refused))
-        else:
-            self._shortfalls.append(repeats.shortfall)
-            sandboxes.remark_on(repeats.refused)
-        if self._replayed and outcome.missed == outcome.tried:
-            self._shortfalls.append("the order to replay never came up; the code may have changed")
+        if not item.stash[ON_RANKS] and (obstacle := self._own_process.obstacle()):
+            self._obstacles.append(obstacle)
+        elif finding := self._try_orders(orders, runs, deferred.limit):
+            return _explained(item, finding)
+        if self._obstacles:
+            tally.count(item, unexplored=1)
+        is_asked_by_name = DEFERRED in item.stash or _has_marker(item) or self._replayed
         for text in self._obstacles:
             (cautions.nothing_compared if is_asked_by_name else cautions.issue)(text)
         for text in filter(None, dict.fromkeys(self._shortfalls)):
             cautions.issue(text)
         return first
+
+    def _try_orders(
+        self, orders: list[Order], runs: list[Steering], limit: int
+    ) -> Finding[pytest.TestReport] | None:
+        item, originals = self._item, originals_of(self._item)
+        if item.stash[ON_RANKS]:
+            hide_what_wide_fixtures_made(item, runs, originals)
+        repeats = Repeats(self._driver, self._settings, runs, originals, self._attempt, _whole_text)
+        outcome = repeats.try_orders(orders, limit, only=bool(self._replayed))
+        if (failure := outcome.unrepeatable) is not None:
+            gist, text = compat.gist(failure), _whole_text(failure)
+            self._obstacles.append(wording.describe_unrepeatable(gist, text, repeats.refused))
+            return None
+        if not self._replayed:
+            tally.count(item, tried=outcome.tried, left=outcome.left, missed=outcome.missed)
+        elif outcome.missed == outcome.tried:
+            self._shortfalls.append("the order to replay never came up; the code may have changed")
+        if outcome.finding is None:
+            self._shortfalls.append(repeats.shortfall)
+            sandboxes.remark_on(repeats.refused)
+        return outcome.finding
 
     def _plan(self, run: Steering) -> list[Order]:
         orders, size = plan_orders(run), max(len(step.journals) for step in run.steps)
@@ -225,14 +209,13 @@ class _TestRepeats:
         item = self._item
         item.stash[SETTINGS], item.stash[STEERING] = settings, run
         compat.renew_item(item)
-        environ = dict(os.environ)
         try:
-            setup = self._phase("setup")
-            failure = setup or self._phase("call")
-            teardown = self._phase("teardown")
+            with nullcontext() if item.stash[ON_RANKS] else repeating(self._driver, settings):
+                setup = self._phase("setup")
+                failure = setup or self._phase("call")
+                teardown = self._phase("teardown")
         finally:
             item.stash[SETTINGS] = self._settings
-            replace_environ(environ)  # A fixture may have "restored" the sandbox's variables.
         if setup and NOT_COLLECTED in setup.longreprtext:
             self._shortfalls.append(
                 f"explore could not use separate interpreters: one {NOT_COLLECTED}"

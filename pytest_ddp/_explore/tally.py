@@ -4,15 +4,17 @@ from collections.abc import Iterable, Iterator
 
 import pytest
 
-#: The attribute of a test's report, which xdist passes on, that holds the three numbers.
+#: The attribute of a test's report, which xdist passes on, that holds the numbers.
 _ATTRIBUTE = "ddp_orders"
 _NUMBERS = pytest.StashKey[list[int]]()
 
 
-def count(item: pytest.Item, *, tried: int, left: int, missed: int) -> None:
-    """Add to the numbers of the test that is running."""
-    before = item.stash.get(_NUMBERS, [0, 0, 0])
-    item.stash[_NUMBERS] = [a + b for a, b in zip(before, (tried, left, missed), strict=True)]
+def count(
+    item: pytest.Item, *, tried: int = 0, left: int = 0, missed: int = 0, unexplored: int = 0
+) -> None:
+    """Add to the numbers of the test that is running. `unexplored` is 1 if it was given up on."""
+    before, more = item.stash.get(_NUMBERS, [0] * 4), (tried, left, missed, unexplored)
+    item.stash[_NUMBERS] = [a + b for a, b in zip(before, more, strict=True)]
 
 
 def move_to_report(item: pytest.Item, report: pytest.TestReport) -> None:
@@ -27,12 +29,14 @@ def summary_lines(reports: Iterable[object]) -> Iterator[str]:
     if not explored:
         return
     numbers = (getattr(report, _ATTRIBUTE) for report in explored)
-    tried, left, missed = map(sum, zip(*numbers, strict=True))
-    tests = f"{len(explored)} {'test' if len(explored) == 1 else 'tests'}"
+    tried, left, missed, unexplored = map(sum, zip(*numbers, strict=True))
+    total = len(explored)
+    tests = f"{total} {'test' if total == 1 else 'tests'}"
+    tests = f"{total - unexplored} of {tests}" if unexplored else tests
     in_vain = f" ({missed} did not come up again)" if missed else ""
     yield f"ddp: explored {tests}; orders tried: {tried}{in_vain}, left: {left}"
     for report in explored:
-        tried, left, _ = getattr(report, _ATTRIBUTE)
+        tried, left, *_ = getattr(report, _ATTRIBUTE)
         if left and report.passed:
             yield (
                 f"ddp: {report.nodeid} passed with {left} of its {tried + left} orders left; "

@@ -84,8 +84,8 @@ def describe_suspects(run: Steering) -> str:
 def describe_unrepeatable(gist: str, failure: str, refused: Sequence[str]) -> str:
     text = (
         "explore gave up, since the test fails when it is run again on new ranks, in whatever "
-        f"order ({first_line(gist)}); keep its state in function-scoped fixtures, or pass "
-        "explore=False"
+        f"order ({first_line(gist)}); it must pass twice in a row, with its fixtures set up anew, "
+        "or have explore=False"
     )
     return f"{text}\n{explain_refusals(refused, failure)}".rstrip()
 

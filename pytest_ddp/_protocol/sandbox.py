@@ -28,6 +28,10 @@ class Sandbox(Message):
         return f"{self.folder}/refused"
 
     @property
+    def coverage_folder(self) -> str:
+        return f"{self.folder}/coverage"
+
+    @property
     def basetemp(self) -> str:
         """It takes the place of pytest's base temporary folder."""
         return f"{self.folder}/pytest"

@@ -14,6 +14,7 @@ from pytest_ddp._compat import file_calls
 from pytest_ddp._protocol.encoding import encode
 from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._sandbox.redirects import Redirects
+from pytest_ddp._sandbox.view import is_below
 
 _PACKAGE_FOLDER = str(Path(__file__).parents[2])
 #: The same Python, started as a child, enters the sandbox. It then runs what this file hides.
@@ -82,20 +83,28 @@ class Children:
             for name in names:
                 os.putenv(name, os.environ[name]) if name in os.environ else os.unsetenv(name)
 
-    def adapt(self, arguments: dict[str, Any]) -> None:
-        """Change the keyword arguments of a `Popen`."""
+    def adapt(self, command: Any, arguments: dict[str, Any]) -> Any:
+        """Change the keyword arguments of a `Popen`, and return its command."""
         cwd = arguments.get("cwd") or os.curdir
         arguments["cwd"] = self._redirects.folder_on_disk(cwd, for_child=True)
+        if isinstance(command, list | tuple):
+            command = [*command[:1], *map(self._redirects.argument_on_disk, command[1:])]
         if (environ := arguments.get("env")) is None:
             self._export()
         else:
             arguments["env"] = {**environ, **self._variables(environ)}
         if not self._is_confined:
             arguments["preexec_fn"] = functools.partial(self._confine, arguments.get("preexec_fn"))
+        return command
 
     def _variables(self, environ: Mapping[str, str]) -> dict[str, str]:
         path = [startup_folder(self._sandbox), *environ.get("PYTHONPATH", "").split(os.pathsep)]
-        return {**self._proxies, "PYTHONPATH": os.pathsep.join(filter(None, dict.fromkeys(path)))}
+        has_own = is_below(environ.get("TMPDIR", "."), self._sandbox.writable)
+        return {
+            **self._proxies,
+            "PYTHONPATH": os.pathsep.join(filter(None, dict.fromkeys(path))),
+            "TMPDIR": environ["TMPDIR"] if has_own else self._sandbox.temporary,
+        }
 
     def _export(self) -> list[str]:
         """Set the variables where native code and children see them, and `os.environ` does not."""
@@ -116,11 +125,9 @@ def _wrap_popen() -> None:
     start = Popen.__init__
 
     @functools.wraps(start)
-    def start_inside(self: Any, *args: Any, **kwargs: Any) -> None:
+    def start_inside(self: Any, args: Any, *others: Any, **kwargs: Any) -> None:
         __tracebackhide__ = True
-        if _active:
-            _active[-1].adapt(kwargs)
-        start(self, *args, **kwargs)
+        start(self, _active[-1].adapt(args, kwargs) if _active else args, *others, **kwargs)
 
     Popen.__init__ = start_inside  # type: ignore[method-assign]
 

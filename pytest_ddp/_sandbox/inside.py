@@ -1,12 +1,9 @@
 """Putting this process into a sandbox: a rank or a script for good, and pytest for one phase."""
 
 import atexit
-import fcntl
 import shutil
 import socket
-import stat
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -23,10 +20,11 @@ from pytest_ddp._common.environment import (
     proxy_variables,
     update_environ,
 )
-from pytest_ddp._common.unpatched import TERMINAL_FILES, os
+from pytest_ddp._common.unpatched import os
+from pytest_ddp._compat import stdlib
 from pytest_ddp._protocol.encoding import decode
 from pytest_ddp._protocol.sandbox import Sandbox
-from pytest_ddp._sandbox import caches, children
+from pytest_ddp._sandbox import children, open_files
 from pytest_ddp._sandbox.imports import importing_from
 from pytest_ddp._sandbox.redirects import Redirects
 from pytest_ddp._sandbox.view import View, is_below
@@ -69,7 +67,7 @@ def entered(sandbox: Sandbox, *, is_confined: bool = False) -> Iterator[None]:
     _current.append(stay)
     try:
         stay.begin()
-        with stay.open_files_redirected():
+        with open_files.redirected(stay.view, stay.redirects):
             yield
     finally:
         _current.remove(stay)
@@ -113,15 +111,15 @@ class _Stay:
 
     def __init__(self, sandbox: Sandbox, *, is_confined: bool) -> None:
         self.sandbox, self._is_confined = sandbox, is_confined
-        self._view = View(sandbox.folder, sandbox.writable)
-        self.redirects = Redirects(self._view, self.note_refusal)
+        self.view = View(sandbox.folder, sandbox.writable)
+        self.redirects = Redirects(self.view, self.note_refusal)
         self._undo = ExitStack()
 
     def begin(self) -> None:
         sandbox, undo = self.sandbox, self._undo
-        self._view.create()
+        self.view.create()
         undo.enter_context(_variables_set(_environ_in(sandbox, os.environ)))
-        undo.enter_context(patch.object(tempfile, "tempdir", os.environ["TMPDIR"]))
+        undo.enter_context(stdlib.temporary_files_in(sandbox.temporary))
         proxies = {}
         if sandbox.hosts is not None:
             _guard_sockets()
@@ -131,7 +129,7 @@ class _Stay:
                 proxies = proxy_variables(NOWHERE, *sandbox.hosts)
         undo.callback(self._leave_working_folder)
         undo.enter_context(self.redirects.installed())
-        undo.enter_context(importing_from(self._view))
+        undo.enter_context(importing_from(self.view))
         starter = children.Children(sandbox, self.redirects, proxies, is_confined=self._is_confined)
         undo.enter_context(starter.installed())
         os.chdir(self.redirects.folder_on_disk(os.getcwd()))
@@ -145,32 +143,14 @@ class _Stay:
             os.write(log, os.fsencode(f"{what}\n"))
             os.close(log)
 
-    @contextmanager
-    def open_files_redirected(self) -> Iterator[None]:
-        """Let files that are open for writing, such as logs, go to their copies in the view."""
-        with ExitStack() as stack:
-            for fd, path in _files_open_for_writing():
-                if not self._view.is_shared(path):
-                    with self.redirects.at("append", path) as on_disk:
-                        copy = os.open(on_disk, os.O_WRONLY | os.O_APPEND)
-                    real, is_inheritable = os.dup(fd), os.get_inheritable(fd)
-                    stack.callback(_put_back, real, fd, os.fstat(copy), is_inheritable)
-                    os.dup2(copy, fd, is_inheritable)
-                    os.close(copy)
-            yield
-
     def _leave_working_folder(self) -> None:
         with suppress(FileNotFoundError):  # The run has made it, so it is in the view alone.
-            os.chdir(self._view.path_of(os.getcwd()))
+            os.chdir(self.view.path_of(os.getcwd()))
 
 
 def _environ_in(sandbox: Sandbox, environ: Mapping[str, str]) -> dict[str, str]:
     """Return the variables with the run's own folders, and without the ways to the network."""
     own = dict(environ)
-    if not is_below(own.get("TMPDIR", "."), sandbox.writable):
-        own["TMPDIR"] = sandbox.temporary
-    for folder in (one for one in sandbox.shared if "/torchinductor_" in one):
-        own.setdefault(caches.COMPILER_VARIABLE, folder)
     for name in WANDB_FOLDERS:  # wandb's service is native code.
         if not is_below(own.get(name, "."), sandbox.writable):
             own[name] = sandbox.folder
@@ -218,23 +198,3 @@ def _addresses_of(node: str) -> set[str]:
 
 def _is_this_machine(host: str) -> bool:
     return host.partition(".")[0] == socket.gethostname().partition(".")[0]
-
-
-def _files_open_for_writing() -> Iterator[tuple[int, str]]:
-    """Yield the descriptor and the path of each, but for pytest's own output. It needs /proc."""
-    with suppress(FileNotFoundError):
-        for fd in map(int, os.listdir("/proc/self/fd")):
-            with suppress(OSError):
-                status, flags = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL)
-                is_named = stat.S_ISREG(status.st_mode) and status.st_nlink
-                is_output = fd <= 2 or (status.st_dev, status.st_ino) in TERMINAL_FILES
-                if is_named and flags & os.O_WRONLY and not is_output:
-                    yield fd, os.readlink(f"/proc/self/fd/{fd}")
-
-
-def _put_back(real: int, fd: int, copy: "os.stat_result", is_inheritable: bool) -> None:
-    """Point a descriptor at its real file again, unless it has been closed meanwhile."""
-    with suppress(OSError):
-        if os.path.samestat(os.fstat(fd), copy):
-            os.dup2(real, fd, is_inheritable)
-    os.close(real)

@@ -93,6 +93,11 @@ class Redirects:
                 self._view.copy_small_files(on_disk)
             return on_disk
 
+    def argument_on_disk(self, argument: Any) -> Any:
+        """Lead a child's argument into the view, if it is an absolute path in a working folder."""
+        is_path = isinstance(argument, str | os.PathLike) and os.path.isabs(argument)
+        return self._view.by_way_of_tree(os.fsdecode(argument)) if is_path else argument
+
     @contextmanager
     def direct(self, *named: Any) -> Iterator[None]:
         """Neither redirect nor observe this thread's calls. An error names the caller's paths."""
@@ -121,7 +126,8 @@ class Redirects:
                     with self._view.changing(whole, "contents"):
                         pass
                 real = os.path.realpath(path)
-            if not self._view.is_shared(real):
+                is_in_vain = event in ("os.remove", "os.rmdir") and not os.path.lexists(path)
+            if not (self._view.is_shared(real) or is_in_vain):
                 self._refuse(f"a change to {real}")
                 raise PermissionError(errno.EACCES, "pytest-ddp keeps this run from changing", real)
 

@@ -150,6 +150,11 @@ class View:
                 self._fill(folder)
             return node
 
+    def by_way_of_tree(self, path: str) -> str:
+        """Return the tree's path for one below a working folder, and any other as it is."""
+        is_near = is_below(path, self._working_folders - {"/"}) and not self.is_shared(path)
+        return self.tree + path if is_near else path
+
     def copy_small_files(self, path: str) -> None:
         """Copy the top of a folder into the tree, so that another program can change it there."""
         with self._locked():

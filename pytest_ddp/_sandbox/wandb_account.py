@@ -5,6 +5,7 @@ The variables alone are enough for that, also in child processes. But code that 
 """
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -45,6 +46,7 @@ def offline_unless_set(
     return offline(environ, folder) | own
 
 
+@cache
 def follow_client() -> None:
     """Adapt the settings of each run that this process's wandb client starts from now on."""
 

@@ -60,7 +60,7 @@ def test_scenario(seen, name):
 
 @pytest.mark.slow
 def test_the_account_has_only_the_runs_that_were_allowed(seen):
-    assert seen.runs == ["allowed once", "allowed call"]
+    assert seen.runs == ["allowed once", "allowed call", "by the test"]
     assert not list(seen.project.path.glob("wandb/offline-*"))
     assert not (seen.project.path / "home" / ".netrc").exists()
 

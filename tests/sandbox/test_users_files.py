@@ -1,5 +1,6 @@
 """Checks that repeat or kill a run leave the project as one plain run would."""
 
+import re
 import shutil
 import signal
 import subprocess
@@ -16,6 +17,19 @@ CASES = described_tests("project_files")
 UNCHANGED = dict.fromkeys(("best.pt", "job.csv", "checkpoints/b.pt"), "head\n")
 LEFT = dict.fromkeys(("left.pt", "renamed.pt", "tokens.bin"), "weights")
 CHANGED = ("ranks.csv", "driver.csv", "call.csv", "config", "checkpoints/a.pt")
+WRITES_ON_IMPORT = """
+    import logging
+
+    logging.getLogger("train").addHandler(logging.FileHandler("train.log"))
+    with open("imports.csv", "a") as file:
+        file.write("row\\n")
+
+    def log():
+        logging.getLogger("train").warning("row")
+
+    def test_logging(ddp_group):
+        ddp_group.using(explore=True).run(log)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +37,10 @@ def project_and_run(new_project):
     project = new_project().add("project_files")
     for name, text in (UNCHANGED | LEFT | dict.fromkeys(CHANGED, "head\n")).items():
         project.write(name, text)
+    project.write("test_then_imports.py", WRITES_ON_IMPORT)
+    project.write("renamed.pt", "other weights")
+    for command in (["init"], ["add", "config"]):
+        assert project.command("git", *command).returncode == 0
     has_landlock = linux.landlock_version() >= 2
     return project, project.run("--ddp-strict", env={"LANDLOCK": "1"} if has_landlock else {})
 
@@ -30,13 +48,14 @@ def project_and_run(new_project):
 @pytest.mark.parametrize("name", CASES)
 def test_scenario(project_and_run, name):
     run = project_and_run[1]
-    if "needs Landlock" in run[name].text.splitlines()[-1:]:
+    if "another_program" in name and linux.landlock_version() < 2:
         pytest.skip("needs Landlock")
     expect_as_described(run, name, CASES[name])
 
 
 def test_the_project_is_as_one_plain_run_leaves_it(project_and_run):
     folder = project_and_run[0].path
+    project_and_run[1].expect("test_logging", "passed")
     harness = ("tmp/", ".", "__pycache__", "test_", "pytest.ini", "output.log", "reports.jsonl")
     names = (str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
     assert {
@@ -47,8 +66,10 @@ def test_the_project_is_as_one_plain_run_leaves_it(project_and_run):
         "ranks.csv": "head\nrow\nrow\nrow\n",
         "driver.csv": "head\nrow\nrow\n",
         "call.csv": "head\nrow\n",
-        "train.log": "row\n",
+        "train.log": "row\nrow\n",
         "imports.csv": "row\n",
+        "buffered.csv": "plain\nexplored\n",
+        "replaced.log": "later\n",
         "evaluated.pt": "head\n",
         "config": "new",
     }
@@ -59,22 +80,25 @@ def test_nothing_of_the_repeats_is_left(project_and_run):
     assert not [one for kind in kinds for one in project_and_run[0].path.glob(f"tmp/ddp-{kind}-*")]
 
 
-def test_a_file_that_an_earlier_session_made_does_not_hide_a_race(project):
+def test_the_ranks_of_repeats_count_for_coverage(project):
+    project.write("library.py", "def only_in_a_job():\n    raise SystemError('ran')\n")
     project.write(
         "test_it.py",
         """
-        import os, pathlib, time
+        import pytest, library
+        from pytest_ddp.checks import assert_survives_preemption
 
-        def test_race(ddp):
-            if ddp.rank == 0:
-                pathlib.Path("part").write_text(str(time.time()))
-                os.replace("part", "best")
-            time.sleep(0.25 * ddp.rank)
-            pathlib.Path("best").read_text()
+        def test_job(ddp_group):
+            with pytest.raises(AssertionError, match="SystemError: ran"):
+                assert_survives_preemption(ddp_group, lambda folder: library.only_in_a_job())
+
+        def test_explored(ddp_group):
+            ddp_group.run(print)
         """,
     )
-    for _ in range(2):
-        project.run("--ddp-explore").expect("test_race", "failed", "FileNotFoundError", "race")
+    run = project.run("--ddp-explore", "--ddp-strict", "--cov=library", "--cov-context=test")
+    run.expect_all_passed()
+    assert re.search(r"library.py +2 +0 +100%", run.output), run.output
 
 
 HELD_IN_A_REPEAT = """
@@ -126,7 +150,7 @@ FILLING = """
     from pytest_ddp.checks import assert_survives_preemption
 
     def fill(path):
-        if "ddp-" in os.environ.get("TMPDIR", ""):
+        if "HF_HUB_OFFLINE" in os.environ:  # This run is in a sandbox.
             torch.save(torch.ones(1 << 22), path)
 
     def test_job(ddp_group):
@@ -161,8 +185,9 @@ def test_a_full_disk_is_named_and_never_passes(project, tmp_path):
     if not shutil.which("unshare") or project.command(*mount, "true").returncode:
         pytest.skip("needs a mount namespace")
     project.write("test_it.py", FILLING)
+    project.write("conftest.py", "import os\nos.environ.pop('HF_HUB_OFFLINE', None)")
     pytest_command = [sys.executable, "-m", "pytest", "-rf", f"--basetemp={disk}/base"]
-    output = project.command(*mount, *pytest_command, env={"TMPDIR": "/tmp"}).stdout
+    output = project.command(*mount, *pytest_command).stdout
     failures = [line for line in output.splitlines() if line.startswith("FAILED")]
     assert len(failures) == 3, output
     assert output.count("\nthe disk is full") == 3, output

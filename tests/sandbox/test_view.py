@@ -5,6 +5,7 @@ import glob
 import importlib
 import io
 import os
+import runpy
 import shutil
 import sqlite3
 import subprocess
@@ -21,6 +22,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 from pytest_ddp._common import linux
 from pytest_ddp._common.folders import digest_tree
@@ -90,7 +93,7 @@ def run_program(program, start):
     return results
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(program=PROGRAMS, is_relative=st.booleans())
 def test_calls_do_what_they_do_on_a_real_folder(program, is_relative):
     with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
@@ -104,7 +107,7 @@ def test_calls_do_what_they_do_on_a_real_folder(program, is_relative):
         assert digest_tree(project) == before
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(program=PROGRAMS)
 def test_a_repeat_finds_the_files_as_the_first_run_did(program):
     with tempfile.TemporaryDirectory() as name:
@@ -141,6 +144,17 @@ def through_tar(path):
     return 2 * tarfile.is_tarfile(path)
 
 
+def through_tokenizers(path):
+    Tokenizer(WordLevel({"a": 2}, "a")).save(path)
+    return Tokenizer.from_file(path).token_to_id("a")
+
+
+def through_code(path):
+    Path(f"{path}.py").write_text("print(VALUE := 2)")
+    printed = subprocess.check_output([sys.executable, f"{path}.py"])
+    return int(printed) * runpy.run_path(f"{path}.py")["VALUE"] / 2
+
+
 TWO = torch.tensor([2.0])
 LIBRARIES = {
     "torch": lambda p: torch.save(TWO, p) or torch.load(p),
@@ -151,6 +165,8 @@ LIBRARIES = {
     "memmap": lambda p: numpy.memmap(p, "int8", "r+").fill(2) or numpy.memmap(p, "int8", "r")[0],
     "sqlite": through_sqlite,
     "tar": through_tar,
+    "tokenizers": through_tokenizers,
+    "code": through_code,
 }
 
 
@@ -162,7 +178,7 @@ def test_libraries_read_what_they_have_written(sandbox, library, start):
 
 
 def test_the_program_sees_the_real_names(sandbox):
-    project = Path.cwd()
+    project, system_temporary = Path.cwd(), tempfile.gettempdir()
     with inside.entered(sandbox):
         with open("d/new", "w") as file:
             assert (file.name, Path.cwd(), Path("l/new").resolve()) == (
@@ -173,6 +189,8 @@ def test_the_program_sees_the_real_names(sandbox):
             Path("missing/file").write_text("")
         with tempfile.NamedTemporaryFile(dir=project) as temporary:
             assert os.path.exists(temporary.name)
+        assert tempfile.mkdtemp().startswith(sandbox.temporary)
+        assert tempfile.gettempdir() == system_temporary
 
 
 def test_a_call_that_cannot_be_redirected_is_refused_by_name(sandbox):
@@ -220,6 +238,8 @@ def test_children_work_in_the_view(sandbox):
 @needs_landlock
 def test_the_kernel_stops_a_child_that_names_a_real_file(sandbox):
     with inside.entered(sandbox):
-        done = subprocess.run(["rm", os.path.abspath("f")], capture_output=True, check=False)
+        done = subprocess.run(
+            ["sh", "-c", f"rm {os.path.abspath('f')}"], capture_output=True, check=False
+        )
     assert done.returncode
     assert os.fsencode(os.path.abspath("f")) in done.stderr

@@ -60,6 +60,12 @@ def test_sound_allowed_in_one_call(ddp_group):
     ddp_group.using(allow_wandb=True).run(log_online, "allowed call")
 
 
+@pytest.mark.ddp(explore=True)
+def test_sound_the_test_itself_logs(ddp_group):
+    with wandb.init(name="by the test") as run:
+        run.log({"loss": ddp_group.run(int)[0]})
+
+
 def test_broken_a_job_needs_another_host(ddp_group):
     """refused a connection to 0.0.0.0; allow_network=True"""
     assert_survives_preemption(ddp_group, lambda folder: fetch("job"))

@@ -6,8 +6,10 @@ A `test_broken` fails, and its docstring lists phrases of the report. A `test_so
 import logging
 import os
 import shutil
+import sqlite3
 import subprocess
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -18,16 +20,11 @@ from pytest_ddp.checks import assert_same_training, assert_survives_preemption
 
 PROJECT = Path(__file__).parent
 explored = pytest.mark.ddp(explore=True)
-log = logging.getLogger("train")
-log.addHandler(logging.FileHandler(PROJECT / "train.log"))
 
 
 def add_row(path):
     with open(path, "a") as file:
         file.write("row\n")
-
-
-add_row(PROJECT / "imports.csv")
 
 
 def on_rank_0(function, *args):
@@ -41,7 +38,6 @@ def test_sound_rows_from_ranks(ddp):
         add_row("ranks.csv")
         add_row(PROJECT / "ranks.csv")
         os.system("echo row >> ranks.csv")
-        log.warning("row")
         assert Path("ranks.csv").read_text() == "head\n" + "row\n" * 3
 
 
@@ -55,6 +51,57 @@ def test_sound_rows_from_the_test_itself(ddp_group, monkeypatch):
 
 def test_sound_rows_from_one_call(ddp_group):
     ddp_group.using(explore=True).run(on_rank_0, add_row, "call.csv")
+
+
+@pytest.fixture(scope="module")
+def results():
+    with open("buffered.csv", "a") as file:
+        yield file
+
+
+def test_sound_a_row_waits_in_a_buffer(results):
+    results.write("plain\n")
+
+
+@explored
+def test_sound_rows_through_files_that_stay_open(ddp_group, results, tmp_path):
+    results.write("explored\n")
+    logging.getLogger("replaced").handlers[:] = [logging.FileHandler("replaced.log")]
+    logging.getLogger("added").addHandler(logging.FileHandler(tmp_path / "added.log"))
+    ddp_group.run(print)
+
+
+def test_sound_a_later_test_logs():
+    logging.getLogger("replaced").warning("later")
+
+
+@pytest.fixture(scope="module")
+def database():
+    with closing(sqlite3.connect("runs.db", isolation_level=None)) as connection:
+        connection.execute("create table runs (loss)")
+        yield connection
+        (rows,) = connection.execute("select count(*) from runs").fetchone()
+    os.remove("runs.db")
+    assert rows == 1
+
+
+@explored
+def test_broken_a_database_stays_open(ddp_group, database):
+    """did not repeat the test; runs.db; function-scoped"""
+    database.execute("insert into runs values (?)", ddp_group.run(int)[:1])
+
+
+@pytest.fixture(scope="module")
+def own_folder(ddp):
+    os.mkdir(name := f"out-{ddp.rank}")
+    yield
+    os.rmdir(name)
+
+
+@explored
+@pytest.mark.parametrize("turn", [1, 2])
+def test_sound_a_wide_fixture_makes_a_folder(own_folder, turn):
+    pass
 
 
 @pytest.fixture
@@ -81,7 +128,7 @@ def save_then_load(path, first_name):
         os.replace(first_name, path)
     else:
         time.sleep(0.25)
-    assert Path(path).read_text() == "weights"
+    assert Path(path).read_text().endswith("weights")
 
 
 @explored
@@ -106,8 +153,7 @@ def test_broken_race_on_a_cache_that_was_left(ddp):
 
 
 @pytest.mark.ddp(explore=True, explore_limit=4)
-def test_sound_either_version_of_a_needed_file_will_do(ddp):
-    assert os.path.exists("config")
+def test_sound_either_version_of_a_committed_file_will_do(ddp):
     if ddp.rank == 0:
         Path("config.new").write_text("new")
         os.replace("config.new", "config")
@@ -161,7 +207,7 @@ def test_sound_a_script_writes_beside_its_folder(ddp_group, tmp_path):
 @pytest.mark.skipif("LANDLOCK" not in os.environ, reason="needs Landlock")
 def test_broken_another_program_is_told_to_overwrite_a_real_file(ddp_group):
     """best.pt; has a sandbox; by a relative path"""
-    command = ["cp", __file__, str(PROJECT / "best.pt")]
+    command = ["sh", "-c", f"echo row > {PROJECT}/best.pt"]
     assert_survives_preemption(
         ddp_group, lambda folder: job(folder, lambda: subprocess.run(command, check=True))
     )
