@@ -4,8 +4,11 @@ The first run works on the real files. Just before it changes one, the file is c
 or noted there as absent. Each repeat then gets a copy of that view.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache, partial
+from typing import Any
 
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import file_operations
@@ -17,6 +20,7 @@ from pytest_ddp._sandbox.view import View, is_below
 _FOLLOWING = ("create", "append", "write")
 _ON_THE_NAME = ("replace", "mkdir", "rmdir", "rename", "link", "delete")
 _DEVICES = ("/dev", "/proc", "/sys")
+_before_children: list[Callable[[str], None]] = []
 
 
 @contextmanager
@@ -25,14 +29,32 @@ def keeping_originals(
 ) -> Iterator[None]:
     """Keep what this process changes during the block, in the view in each of these folders."""
 
-    def keep(path: str) -> None:
+    def keep(how: Callable[[View, str], None], path: str) -> None:
         for view in map(View, folders) if is_wanted(path) else ():
-            with suppress(OSError):  # The repeats then find it as this run leaves it.
+            with suppress(OSError), file_operations.untold():  # Or else repeats find it changed.
                 view.create()
-                view.keep(path)
+                how(view, path)
 
-    with _before_each_change(keep, left_alone=folders):
-        yield
+    _audit_children()
+    _before_children.append(keep_folder := partial(keep, View.keep_for_child))
+    try:
+        with _before_each_change(partial(keep, View.keep), left_alone=folders):
+            yield
+    finally:
+        _before_children.remove(keep_folder)
+
+
+@cache
+def _audit_children() -> None:
+    """Tell of the working folder of each child, whose own changes nobody observes."""
+
+    def tell(event: str, arguments: tuple[Any, ...]) -> None:
+        if _before_children and event in ("subprocess.Popen", "os.system"):
+            folder = arguments[2] if event == "subprocess.Popen" else None
+            for keep in _before_children:
+                keep(os.path.realpath(os.fsdecode(folder or os.curdir)))
+
+    sys.addaudithook(tell)
 
 
 @contextmanager

@@ -59,6 +59,7 @@ class View:
         self._folder, self.tree = folder, f"{folder}/files"
         self._shared = tuple(f"{one}/" for one in shared)
         self._working_folders: set[str] = set()
+        self._fills_above = True
         self._thread = threading.local()
 
     def create(self) -> None:
@@ -186,6 +187,11 @@ class View:
                 folder = self._make_folders(os.path.dirname(path))
                 os.symlink(_TOMBSTONE, f"{folder}/{os.path.basename(path)}")
 
+    def keep_for_child(self, path: str) -> None:
+        """Hold the names and the small files at the top of a folder, which a child may change."""
+        self._working_folders, self._fills_above = {path}, False
+        self.copy_small_files(path)
+
     def hide(self, path: str) -> None:
         """Take a file, or a folder with all that it holds, out of the view."""
         with self._locked():
@@ -279,8 +285,8 @@ class View:
     def _fill(self, node: str) -> None:
         """Replace the fallback by stand-ins, in a folder above or below a working folder."""
         path, working = self.path_of(node), self._working_folders
-        is_near = is_below(path, working) or any(is_below(one, [path]) for one in working)
-        if is_near and (fallback := _fallback_of(node)):
+        is_above = self._fills_above and any(is_below(one, [path]) for one in working)
+        if (is_above or is_below(path, working)) and (fallback := _fallback_of(node)):
             with suppress(PermissionError, FileNotFoundError):
                 if len(names := os.listdir(fallback)) <= MOST_STAND_INS:
                     for name in set(names).difference(os.listdir(node)):

@@ -37,7 +37,7 @@ def test_sound_rows_from_ranks(ddp):
     if ddp.rank == 0:
         add_row("ranks.csv")
         add_row(PROJECT / "ranks.csv")
-        os.system("echo row >> ranks.csv")
+        assert not os.system("echo row >> ranks.csv && mkdir made-by-a-shell")
         assert Path("ranks.csv").read_text() == "head\n" + "row\n" * 3
 
 
