@@ -22,6 +22,8 @@ MARKER = "ddp_case"
 _REQUIRED = ("report", "package", "affected")
 _ARGUMENTS = (*_REQUIRED, "fixed", "name", "releases")
 _EXAMPLE = 'ddp_case(report="https://...", package="torch", affected="2.13")'
+#: A commit in the local part of a version, as in 0.2.0.post3+g1a2b3c4 or 2.13.0a0+git1a2b3c4.
+_COMMIT = re.compile(r"\bg(it)?[0-9a-f]{3,}\b")
 
 #: What a declaration says of a release. Of "older" and "newer" ones it claims nothing.
 Status = Literal["affected", "fixed", "older", "newer"]
@@ -71,7 +73,8 @@ class Declaration:
         """Classify a version.
 
         One that leads up to `fixed`, such as 0.3.0.dev0 or 0.3rc1 for 0.3, has the fix unless
-        `affected` includes it. A range that ends with "<0.3" does not.
+        `affected` includes it. A range that ends with "<0.3" does not. The same goes for any build
+        from a branch that is past `affected`, since tools number those from the last tag.
         """
         fixed = self.fixed and Version(self.fixed.public)
         if fixed and version >= fixed:
@@ -80,7 +83,10 @@ class Declaration:
             return "affected"
         if fixed in _next_releases(version):
             return "fixed"
-        return "older" if self.affected.starts_after(version) else "newer"
+        if self.affected.starts_after(version):
+            return "older"
+        is_from_branch = version.is_devrelease or _COMMIT.search(version.local or "")
+        return "fixed" if fixed and is_from_branch else "newer"
 
 
 def _next_releases(version: Version) -> list[Version]:

@@ -50,14 +50,17 @@ def folder(config: pytest.Config, name: str) -> str:
     path = "\n".join(items)
     if path.lower() in _NO:
         return ""
-    if path.lower() in _YES or "\n" in path:
+    if path.lower() in _YES or "\n" in path or path.startswith("{"):
         raise SettingError(
             f"{source} must be the path of one folder, got {', '.join(path.splitlines())!r}; "
             f"write a path such as build/{name}, or false for none"
         )
     start = config.invocation_params.dir if source.startswith("--") else config.rootpath
     # No shell has expanded `~` and variables in an ini file, or after `=`.
-    return os.path.abspath(start / os.path.expanduser(os.path.expandvars(path)))
+    expanded = os.path.expanduser(os.path.expandvars(path))
+    if unset := re.search(r"\$\{?([A-Za-z_]\w*)", expanded):
+        raise SettingError(f"{source} is {path!r}, but {unset[1]} is not set; set it, or drop it")
+    return os.path.abspath(start / expanded)
 
 
 def _items(config: pytest.Config, name: str) -> tuple[str, list[str]]:

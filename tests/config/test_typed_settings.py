@@ -103,6 +103,8 @@ def test_folders(read, tmp_path, monkeypatch):
         ("ddp_release_cache = [a, b]", "ddp_release_cache must be the path of one folder"),
         ("ddp_releases = maybe", "ddp_releases must be true or false, got 'maybe'"),
         ("ddp_world_size = []", "ddp_world_size must be a whole number"),
+        ("ddp_timeline = '$DDP_NOT_SET/pages'", "DDP_NOT_SET is not set"),
+        ("ddp_timeline = {path = 'x'}", "must be the path of one folder"),
         ("ddp_timeout = [1, 2]", "ddp_timeout must be a number of seconds"),
     ],
 )
