@@ -6,6 +6,7 @@ the listeners of `file_operations`, and stay in place for good.
 
 import builtins
 import functools
+import glob
 import io
 import os as real_os
 import pathlib
@@ -124,7 +125,11 @@ def _modules_with_aliases() -> list[Any]:
 
 
 def _replace_hidden_references() -> None:
-    """Replace, for good, the functions that NumPy has in a table and tempfile as default values."""
+    """Replace, for good, the functions that are kept in a table, a class or a default value."""
+    for globber in (one for name, one in vars(glob).items() if name.endswith("Globber")):
+        for name in {"scandir", "lstat"}.intersection(vars(globber)):  # pathlib's, from 3.13 on.
+            if getattr(globber, name) is getattr(os, name):
+                setattr(globber, name, _replacement_of(getattr(os, name)))
     if openers := getattr(sys.modules.get("numpy.lib._datasource"), "_file_openers", None):
         openers._file_openers[None] = _replacement_of(OPEN)
     for method in vars(vars(tempfile)["_TemporaryFileCloser"]).values():

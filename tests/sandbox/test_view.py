@@ -185,6 +185,7 @@ def test_the_program_sees_the_real_names(sandbox):
                 "d/new", project, project / "d" / "new"
             )  # fmt: skip
         assert sorted(glob.glob("d/**/[fn]*", recursive=True)) == ["d/d/f", "d/f", "d/new"]
+        assert list((project / "d").rglob("n*")) == [project / "d" / "new"]
         with pytest.raises(FileNotFoundError, match="'missing/file'"):
             Path("missing/file").write_text("")
         with tempfile.NamedTemporaryFile(dir=project) as temporary:
