@@ -128,7 +128,8 @@ class _RankTemplate:
         # A connection cannot be shared by forks, and torch's own would listen on every interface.
         with notices.best_effort("the guard against connecting in a template"):
             groups.around_group_creation(lambda new: self._refuse_to_connect())
-            groups.serve_rendezvous(int(os.environ["MASTER_PORT"]), self._refuse_to_connect)  # type: ignore[arg-type]
+            port = int(os.environ["MASTER_PORT"])
+            groups.serve_rendezvous(port, lambda seat: self._refuse_to_connect())  # type: ignore[arg-type, return-value]
         if folder := self._request.sandbox_folder:
             self._changed_files = self._sandbox.enter_context(trying_out(folder))
         self._give_up(collect_again(self._request.recollect, self._serve))

@@ -165,8 +165,10 @@ class Membership:
         with self.sockets.connecting(), recording:
             yield
 
-    def _next_store(self) -> dist.Store:
-        # A group made after `destroy_process_group` reuses the keys of the first.
+    def _next_store(self, seat: compat.Seat | None = None) -> dist.Store:
+        """Return a part of the store that holds no keys of an earlier group or test."""
+        if seat is not None:
+            return compat.unused_keys(self._store, seat)
         self._rendezvous_count += 1
         return dist.PrefixStore(f"init{self._rendezvous_count}", self._store)
 

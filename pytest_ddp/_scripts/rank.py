@@ -15,6 +15,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
+from inspect import currentframe
 from typing import TYPE_CHECKING, NoReturn
 
 from pytest_ddp._analyze.hints import hint_for
@@ -36,6 +37,7 @@ from pytest_ddp._protocol.watch import GoOn
 from pytest_ddp._sandbox import inside, wandb_account
 from pytest_ddp._scripts import as_main
 from pytest_ddp._scripts.gloo_workers import await_gloo_workers
+from pytest_ddp._scripts.masked_errors import is_clean_exit, masked_error
 from pytest_ddp.checks.watching import watching
 
 if TYPE_CHECKING:
@@ -111,7 +113,9 @@ class _ScriptRank:
 
     def _ended_by(self, error: BaseException, where: str = "") -> None:
         """Keep the script's first failure, which no later exit with 0 takes back."""
-        if self._outcome.status == "passed":
+        if is_clean_exit(error):
+            error = masked_error(error) or error
+        if self._outcome.status == "passed" and not is_clean_exit(error):
             self._outcome = _outcome(self._request.rank, error, where)
 
     def _notice_ignored_errors(self) -> None:
@@ -120,6 +124,8 @@ class _ScriptRank:
 
         def in_thread(args: threading.ExceptHookArgs) -> None:
             error, thread = args.exc_value, args.thread
+            if error is not None and is_clean_exit(error):
+                error = masked_error(error)
             is_awaited = thread is not None and not thread.daemon
             if is_awaited and isinstance(error, Exception) and users_line(error):
                 self._ended_by(error, " (in a thread)")
@@ -155,8 +161,12 @@ class _ScriptRank:
 
         from pytest_ddp._compat.torch import groups
 
-        make_store = partial(dist.FileStore, self._request.store, -1)
-        launch_store.assign(make_store(), self._request.world_size)
+        open_store = partial(dist.FileStore, self._request.store, -1)
+
+        def make_store(seat: groups.Seat | None) -> dist.Store:
+            return open_store() if seat is None else groups.unused_keys(open_store(), seat)
+
+        launch_store.assign(open_store(), self._request.world_size)
         if self._port.isdecimal():
             with notices.optional("the rendezvous through a private file"):
                 groups.serve_rendezvous(int(self._port), make_store)
@@ -208,7 +218,9 @@ class _ScriptRank:
     def _exit_at_once(self, status: int) -> NoReturn:
         """Take the place of `os._exit`, with which many scripts avoid a slow or failing exit."""
         try:
-            self._ended_by(SystemExit(status))
+            stack = traceback.walk_stack(currentframe())
+            masked = None if status else masked_error(sys.exc_info()[1], stack)
+            self._ended_by(masked or SystemExit(status))
             self._finish()
         finally:
             os._exit(status)
@@ -266,8 +278,6 @@ def _describe_status(status: object) -> str:
 def _outcome(rank: int, error: BaseException, where: str) -> RankOutcome:
     at = time.time()
     if isinstance(error, SystemExit):
-        if error.code is None or (isinstance(error.code, int) and error.code == 0):
-            return RankOutcome(rank, "passed")
         summary = _describe_status(error.code) + where
         return RankOutcome(rank, "failed", summary, at=at, peer_lost=is_peer_loss(error))
     path, line = users_line(error) or ("", 0)

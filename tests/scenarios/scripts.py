@@ -98,12 +98,28 @@ def test_an_exit_code_raises_unless_check_is_off(ddp_group, script, body, code, 
         ("threading.Thread(target=lambda: 1 / 0).start()", "ZeroDivisionError.*in a thread"),
         ("atexit.register(lambda: 1 / 0)", "ZeroDivisionError.*in an exit handler"),
         ("atexit.register(os.abort)", "died of SIGABRT"),
+        ("try: 1 / 0\nfinally: sys.exit(0)", r"ZeroDivisionError.*train\.py.*line 2"),
+        ("try: 1 / 0\nfinally: os._exit(0)", r"ZeroDivisionError.*train\.py.*line 2"),
     ],
 )
 def test_no_way_to_crash_passes(ddp_group, script, body, message):
     with pytest.raises(RankError) as caught:
         ddp_group.run_script(script(body, "import atexit, os, sys, threading, torch\n"))
     assert re.search(f"(?s)^ranks? 0.*{message}", f"{caught.value}\n{caught.value.__context__}")
+
+
+def test_a_script_makes_one_group_after_another(ddp_group, script):
+    body = """
+        for number in range(3):
+            dist.group.WORLD.get_group_store().set(f"left by {number}", "")
+            dist.barrier(); dist.destroy_process_group()
+            if rank == 0:
+                next(dist.rendezvous("env://"))
+                dist.init_process_group("gloo", rank=0, world_size=1); dist.destroy_process_group()
+            dist.init_process_group("gloo")
+            assert not dist.group.WORLD.get_group_store().check([f"left by {number}"])
+    """
+    ddp_group.run_script(script(textwrap.dedent(body) + END))
 
 
 def test_a_failure_after_the_other_ranks_have_ended(ddp_group, script):

@@ -3,12 +3,13 @@
 import functools
 import importlib
 import inspect
+import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -182,17 +183,40 @@ def before_each_destruction(wait: Callable[[], None]) -> None:
         vars(c10d)["_shutdown_backend"] = shut_down
 
 
-def serve_rendezvous(port: int, make_store: Callable[[], dist.Store]) -> None:
+class Seat(NamedTuple):
+    """The place that a process asks `init_process_group` for."""
+
+    rank: int
+    world_size: int
+
+
+def unused_keys(store: dist.Store, seat: Seat) -> dist.Store:
+    """Return a part of the store for a new default group, which would reuse the last one's keys.
+
+    Each seat is counted apart, so a group that only some ranks make leaves the others in step.
+    """
+    number = store.add(f"pytest-ddp/seat{seat.rank}of{seat.world_size}", 1)
+    return dist.PrefixStore(f"world{number}of{seat.world_size}", store)
+
+
+def serve_rendezvous(port: int, make_store: Callable[[Seat | None], dist.Store]) -> None:
     """Answer `env://` and `tcp://` rendezvous at `port` with a store of ours.
 
-    torch's own would listen on every interface.
+    torch's own would listen on every interface. `make_store` gets None for a rendezvous that is
+    not `init_process_group`'s, such as RPC's.
     """
     module: Any = importlib.import_module("torch.distributed.rendezvous")
     original = module._create_c10d_store
 
-    def create_store(hostname: str, asked_port: int, *args: Any, **kwargs: Any) -> Any:
-        if asked_port == port:
-            return make_store()
-        return original(hostname, asked_port, *args, **kwargs)
+    def create_store(
+        hostname: str, asked_port: int, rank: int, world_size: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        if asked_port != port:
+            return original(hostname, asked_port, rank, world_size, *args, **kwargs)
+        makes_group = any(
+            frame.f_globals is vars(c10d) and frame.f_code.co_name == "init_process_group"
+            for frame, _ in traceback.walk_stack(inspect.currentframe())
+        )
+        return make_store(Seat(rank, world_size) if makes_group else None)
 
     module._create_c10d_store = create_store
