@@ -5,7 +5,7 @@ import shutil
 import socket
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cache
 from typing import cast
@@ -76,17 +76,12 @@ def entered(sandbox: Sandbox, *, is_confined: bool = False) -> Iterator[None]:
 
 @contextmanager
 def left() -> Iterator[None]:
-    """Be outside during the block, for the plugin's own work, whose servers outlive a sandbox."""
-    if not _current:
+    """Let this thread do the plugin's own work, whose servers outlive a sandbox, outside it.
+
+    The threads that a test has started stay inside.
+    """
+    with _current[-1].stepped_out() if _current else nullcontext():
         yield
-        return
-    stay = _current.pop()
-    stay.end()
-    try:
-        yield
-    finally:
-        _current.append(stay)
-        stay.begin()
 
 
 def adapt_environ(environ: Mapping[str, str]) -> dict[str, str]:
@@ -113,29 +108,50 @@ class _Stay:
         self.sandbox, self._is_confined = sandbox, is_confined
         self.view = View(sandbox.folder, sandbox.writable)
         self.redirects = Redirects(self.view, self.note_refusal)
-        self._undo = ExitStack()
+        #: What undoes the redirects, and what undoes the state that a new process would inherit.
+        self._redirecting, self._inherited = ExitStack(), ExitStack()
+        self._is_out = False
 
     def begin(self) -> None:
-        sandbox, undo = self.sandbox, self._undo
         self.view.create()
+        if self.sandbox.hosts is not None:
+            _guard_sockets()
+        self._redirecting.enter_context(self.redirects.installed())
+        self._redirecting.enter_context(importing_from(self.view))
+        self._adapt_process()
+
+    def end(self) -> None:
+        with self._redirecting:
+            self._inherited.close()
+
+    @contextmanager
+    def stepped_out(self) -> Iterator[None]:
+        if self._is_out:
+            yield
+            return
+        self._inherited.close()
+        self._is_out = True
+        try:
+            with self.redirects.direct():
+                yield
+        finally:
+            self._is_out = False
+            self._adapt_process()
+
+    def _adapt_process(self) -> None:
+        """Give the process the run's variables and folders, and its way of starting children."""
+        sandbox, undo, proxies = self.sandbox, self._inherited, {}
         undo.enter_context(_variables_set(_environ_in(sandbox, os.environ)))
         undo.enter_context(stdlib.temporary_files_in(sandbox.temporary))
-        proxies = {}
         if sandbox.hosts is not None:
-            _guard_sockets()
             for module in filter(None, map(sys.modules.get, _HUB_SETTINGS)):
                 undo.enter_context(patch.object(module, "HF_HUB_OFFLINE", True, create=True))
             if WANDB_ROOT not in os.environ:  # Otherwise the mock server is the proxy.
                 proxies = proxy_variables(NOWHERE, *sandbox.hosts)
-        undo.callback(self._leave_working_folder)
-        undo.enter_context(self.redirects.installed())
-        undo.enter_context(importing_from(self.view))
         starter = children.Children(sandbox, self.redirects, proxies, is_confined=self._is_confined)
         undo.enter_context(starter.installed())
+        undo.callback(self._leave_working_folder)
         os.chdir(self.redirects.folder_on_disk(os.getcwd()))
-
-    def end(self) -> None:
-        self._undo.close()
 
     def note_refusal(self, what: str) -> None:
         with suppress(OSError):

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from unittest.mock import patch
@@ -225,6 +226,15 @@ def test_a_file_that_is_open_already_gets_no_more_rows(sandbox, tmp_path):
             assert (tmp_path / "log").read_text() == "repeat\n"
         log.write("later\n")
     assert (tmp_path / "log").read_text() == "later\n"
+
+
+def test_other_threads_stay_inside_while_the_plugin_does_its_own_work(sandbox, tmp_path):
+    with inside.entered(sandbox):
+        with inside.left(), ThreadPoolExecutor() as pool:
+            (tmp_path / "the plugin's").touch()
+            pool.submit(append, "f").result()
+        assert Path("f").read_text() == "f+"
+    assert (tmp_path / "the plugin's").exists()
 
 
 def test_children_work_in_the_view(sandbox):
