@@ -62,6 +62,9 @@ class Observer:
         self.watchers = Watchers(self._journal, self._threads, rank)
         self._serials = itertools.count(1)
         self._recording = True
+        #: The latest default group is of this rank alone. Its calls are not recorded: they need no
+        #: other rank, and torch takes this one for rank 0 in them.
+        self._is_alone = False
         #: By serial, the frames of the latest calls. None unless a post-mortem may need them.
         self._frames: dict[int, list[tuple[FrameType, int, int]]] | None = None
 
@@ -100,6 +103,8 @@ class Observer:
         self.watchers.end_step()
         self._waits.end_step()
         self._sampler.end_step()
+        if self._is_alone:
+            notices.note("off", _OTHER_WORLD, setting="check_collectives")
         if not self._recording:  # Again, since the reader may have started afresh.
             self._journal.add(events.RecordingStopped(now()))
         self._journal.write(events.StepEnded(now()))
@@ -117,11 +122,14 @@ class Observer:
     def creating(self, new: NewGroup) -> AbstractContextManager[None]:
         """Record the making of a group as its first collective: it waits for every member."""
         own_world = (new.rank, len(new.members)) == (self._rank, self._world_size)
-        if new.backend == "fake" or (new.is_default and not own_world):
-            notices.note("off", _OTHER_WORLD, setting="check_collectives")
-            self._journal.write(events.RecordingStopped(now()))
-        group = self._groups.add(new)
         self._sites.plain.clear()  # They know a group by its name, which may be an old one's.
+        if new.is_default:
+            self._is_alone = not own_world and len(new.members) == 1
+        if self._is_alone and len(new.members) == 1:
+            return nullcontext()
+        if self._is_alone or new.backend == "fake" or (new.is_default and not own_world):
+            self._lose_track()
+        group = self._groups.add(new)
         if self._rank not in new.members:
             return nullcontext()
         kind = "init_process_group" if new.is_default else "new_group"
@@ -146,6 +154,12 @@ class Observer:
     def forget_groups(self) -> None:
         """Prepare for connecting anew, after every group was destroyed."""
         self._groups.clear()
+
+    def _lose_track(self) -> None:
+        """Say that this rank's calls can no longer be paired with those of the others."""
+        self._is_alone = False
+        notices.note("off", _OTHER_WORLD, setting="check_collectives")
+        self._journal.write(events.RecordingStopped(now()))
 
     def _leave_to_parent(self) -> None:
         """A fork of the process, such as a loader's worker, is no rank."""
@@ -201,6 +215,10 @@ class Observer:
         self, operator: Operator, keyset: Any, args: tuple[Any, ...], caller: FrameType | None
     ) -> MadeCall | None:
         """Write that a call begins. Return None for one that cannot be paired with any other."""
+        if self._is_alone:
+            if operator.group(args).size() > 1:  # The rank has kept a group of an earlier world.
+                self._lose_track()
+            return None
         thread = self._threads.current()
         key = operator.signature(keyset, args), thread, thread.scope, callers.fingerprint(caller)
         site = self._sites.plain.get(key)

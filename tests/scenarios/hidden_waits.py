@@ -380,6 +380,18 @@ def test_a_skipped_call_with_torchs_detailed_debugging(ddp):
         reduce(1)
 
 
+@pytest.mark.ddp(init=False)
+def test_a_mismatch_after_one_rank_had_a_world_of_its_own(ddp):
+    """Says: reduce op"""
+    if ddp.rank == 1:
+        dist.init_process_group("gloo", rank=0, world_size=1)
+        dist.all_reduce(torch.ones(2), group=dist.new_group([0]))
+        dist.destroy_process_group()
+    dist.init_process_group("gloo")
+    dist.barrier(dist.new_group())
+    dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX if ddp.rank else dist.ReduceOp.SUM)
+
+
 def test_the_work_of_a_recv_is_not_kept(ddp):
     """Says: rank 1 did not keep the Work of its recv (test_hidden_waits.py:; call wait() on it"""
     if ddp.rank == 1:
