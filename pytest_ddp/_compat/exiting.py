@@ -12,9 +12,10 @@ import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pytest_ddp._common.unpatched import time
+if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
 
 
 def forget_inherited() -> None:
@@ -32,26 +33,43 @@ def forget_inherited_finalizers() -> None:
         process._children.clear()
 
 
-def await_leftovers(seconds: float) -> None:
-    """Wait, for at most this long, for the threads and processes that are not daemons."""
-    deadline = time.monotonic() + seconds
-    threads = [one for one in threading.enumerate() if not one.daemon]
-    if seconds and len(threads) > 1:
-        # These handlers send the idle threads of executors home, and wait for the busy ones.
-        for handler in threading._threading_atexits:  # type: ignore[attr-defined]
-            threading.Thread(target=handler, daemon=True).start()
+def running_threads() -> list[threading.Thread]:
+    """Return the other threads that an interpreter would wait for."""
+    ours = threading.current_thread()
+    return [one for one in threading.enumerate() if not one.daemon and one is not ours]
+
+
+def running_children() -> list["BaseProcess"]:
+    """Return the child processes that an interpreter would wait for."""
     process = sys.modules.get("multiprocessing.process")
-    children = [one for one in (process.active_children() if process else []) if not one.daemon]
-    for one in [*threads, *children]:
-        if one is not threading.current_thread():
-            one.join(max(0.0, deadline - time.monotonic()))
+    return [one for one in (process.active_children() if process else []) if not one.daemon]
+
+
+def release_threads() -> None:
+    """End the threads that only wait for the exit: idle pools, and any that watch the main one."""
+    # These handlers send the idle threads of executors home, and wait for the busy ones.
+    for handler in threading._threading_atexits:  # type: ignore[attr-defined]
+        threading.Thread(target=handler, daemon=True).start()
+    main: Any = threading.main_thread()
+    with suppress(AttributeError, RuntimeError):
+        if sys.version_info >= (3, 13):
+            (getattr(main, "_os_thread_handle", None) or main._handle)._set_done()
+        else:
+            main._tstate_lock.release()
+
+
+def release_children() -> None:
+    """Run what an interpreter does before it waits for children, which stops a `Manager`'s."""
+    if util := sys.modules.get("multiprocessing.util"):
+        util._exiting = True  # type: ignore[attr-defined]  # Its handler would join without a limit.
+    atexit._run_exitfuncs()
+    if util := sys.modules.get("multiprocessing.util"):
+        util._run_finalizers(0)
 
 
 def clean_up() -> None:
     """Run the exit handlers and the finalizers, which remove temporary files and shared memory."""
-    if util := sys.modules.get("multiprocessing.util"):
-        util._exiting = True  # type: ignore[attr-defined]  # Its handler would join without a limit.
-    atexit._run_exitfuncs()
+    release_children()
     if util := sys.modules.get("multiprocessing.util"):
         util._run_finalizers()
     finalize(objects_with_finalizers())

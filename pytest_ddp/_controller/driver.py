@@ -229,6 +229,7 @@ class Driver:
         """Let the test's ranks with these settings exit, and take no note of how they do."""
         if group := self._groups.pop(settings.for_processes, None):
             group.dismiss(judged=True)
+            group.hurry()
             group.await_exit()
             self._pool.give_back(group)
         self._pool.await_exits()

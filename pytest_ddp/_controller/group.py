@@ -37,6 +37,9 @@ from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._protocol.verdict import Verdict, mark_of_all_ranks, merge
 from pytest_ddp.strategies.launchers.environment import RankEnvironment
 
+#: For the threads and child processes that sound tests have left running.
+LEFTOVERS_TIMEOUT = 60.0
+#: For the rest of an exit.
 _EXIT_TIMEOUT = 10.0
 #: For a step in a broken group, where a fixture may wait for a peer that is gone.
 _SALVAGE_TIMEOUT = 10.0
@@ -221,28 +224,43 @@ class RankGroup:
         return self._conclude(self._waiter.wait(Deadline.after(0)))
 
     def dismiss(self, timeout: float = _EXIT_TIMEOUT, *, judged: bool = False) -> None:
-        """Tell the ranks to exit, and have them killed if they are still there after `timeout`."""
+        """Tell the ranks to exit, and have them killed if they are still there after `timeout`.
+
+        Sound ranks that are `judged` first get time for what their tests have left running.
+        """
         if self.state is GroupState.CLOSED:
             return
         is_judged = judged and self.state in (GroupState.READY, GroupState.RETIRED)
-        self._judged_until = time.monotonic() + timeout if is_judged else None
-        request = Exit(is_judged, id=next(self._request_ids))
+        patience = LEFTOVERS_TIMEOUT if is_judged else 0.0
+        self._judged_until = time.monotonic() + patience + timeout if is_judged else None
+        request = Exit(is_judged, patience, id=next(self._request_ids))
         for process in self.ranks:
             process.requests.send(request)
-            process.signal(signal.SIGKILL, 0 if self.state is GroupState.INTERRUPTED else timeout)
+        self._kill_after(0 if self.state is GroupState.INTERRUPTED else patience + timeout)
         self._change(Change.DISMISSED)
+
+    def hurry(self) -> None:
+        """Let ranks that were dismissed with `judged` wait only briefly for what still runs."""
+        if self._judged_until is not None:
+            for process in self.ranks:
+                process.requests.send(Exit(id=next(self._request_ids)))
+            self._kill_after(_EXIT_TIMEOUT)
 
     def await_exit(self) -> StepResult | None:
         """Wait for ranks that were dismissed with `judged`, and say how they ended."""
-        deadline, self._judged_until = self._judged_until, None
-        if deadline is None:
+        if self._judged_until is None:
             return None
+        for process in self.ranks:
+            post_mortem.await_last_answer(process, self._judged_until)
+        self._kill_after(_EXIT_TIMEOUT)  # Only exit handlers and finalizers are left.
+        deadline, self._judged_until = self._judged_until, None
         outcomes = [post_mortem.exit_outcome(process, deadline) for process in self.ranks]
         return StepResult(merge(outcomes), outcomes, [], False, {})
 
     def close(self, timeout: float = _EXIT_TIMEOUT) -> None:
         """End the ranks, and wait until they and whatever they started are gone."""
         self.dismiss(timeout)
+        self.hurry()
         deadline = time.monotonic() + timeout + 1
         for process in self.ranks:
             process.server.wait_for_exit([process.child], deadline - time.monotonic())
@@ -250,6 +268,13 @@ class RankGroup:
         self.resources.close()
         if self.lease is not None:
             self.lease.close()
+
+    def _kill_after(self, seconds: float) -> None:
+        """Have the ranks killed then, unless that is due sooner."""
+        if self._judged_until is not None:
+            self._judged_until = min(self._judged_until, time.monotonic() + seconds)
+        for process in self.ranks:
+            process.signal(signal.SIGKILL, seconds)
 
     def _send(self, requests: Sequence[Request], duties: WhileWaiting) -> None:
         """Begin a step."""

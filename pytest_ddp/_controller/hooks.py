@@ -177,6 +177,9 @@ class Controller:
     def pytest_runtestloop(self) -> Generator[None, object, object]:
         try:
             return (yield)
+        except (KeyboardInterrupt, pytest.exit.Exception):
+            self._pool.hurry()
+            raise
         finally:
             # Ranks write their coverage as they exit, and pytest-cov reads it right after this.
             self._pool.close()

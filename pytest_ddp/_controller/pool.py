@@ -53,6 +53,7 @@ class Pool:
         self._spare: RankGroup | None = None
         #: Ranks take as long to exit as to start, so the next group starts meanwhile.
         self._exiting: list[RankGroup] = []
+        self._is_hurried = False
 
     def acquire(self, item: pytest.Item, settings: Settings, *, driven: bool) -> RankGroup:
         """Return a sound group for a test, which must `give_back` it."""
@@ -130,6 +131,12 @@ class Pool:
                 self._shut_down(group)
         return due
 
+    def hurry(self) -> None:
+        """After Ctrl-C, wait only briefly for the threads and processes that tests have left."""
+        self._is_hurried = True
+        for group in self._exiting:
+            group.hurry()
+
     def close(self) -> None:
         """End every group. After an interrupt or an early stop, some still run or hold fixtures."""
         hurried = any(group.state is GroupState.INTERRUPTED for group in self._lent)
@@ -181,6 +188,8 @@ class Pool:
     def _bury(self, group: RankGroup) -> None:
         """Wait for dismissed ranks to end, and take note if they do not end well."""
         try:
+            if self._is_hurried:
+                group.hurry()
             if result := group.await_exit():
                 self.late_failures.add(group, result)
         finally:

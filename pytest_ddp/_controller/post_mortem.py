@@ -28,13 +28,20 @@ def crash_outcome(process: RankProcess, summary: str) -> RankOutcome:
     return _outcome(process, summary, "crash", stacks.parse_dump(process.stacks.text()))
 
 
-def exit_outcome(process: RankProcess, deadline: float) -> RankOutcome:
-    """Wait for a rank that was told to exit, and is killed at `deadline`. Say how it ended."""
-    channel, said = process.requests, None
+def await_last_answer(process: RankProcess, deadline: float) -> None:
+    """Wait until a rank that was told to exit has answered, or is gone."""
+    channel = process.requests
     while not channel.at_eof and process.child.code is None and time.monotonic() < deadline:
+        if any(isinstance(message, RankOutcome) for message in channel.inbox):
+            return
         if channel.is_readable(_EXIT_TICK):  # An answer may be longer than the socket holds.
             channel.pump()
         process.server.check()
+
+
+def exit_outcome(process: RankProcess, deadline: float) -> RankOutcome:
+    """After `await_last_answer`, wait for a rank that is killed at `deadline`. Say how it ended."""
+    channel, said = process.requests, None
     in_time = process.server.wait_for_exit(
         [process.child], deadline - time.monotonic() - _EXIT_TICK
     )

@@ -165,6 +165,8 @@ class Exit(Request):
 
     #: The rank's tests were sound, so it looks for errors that they left behind, and answers.
     is_judged: bool = False
+    #: The seconds that it then waits for threads and processes. A second `Exit` hurries it.
+    patience: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -91,9 +91,9 @@ class Runner(compat.HooksOnly):
         outcome = self._phase(item, "teardown", lambda: compat.tear_down_to(item.session, kept))
         self._finish(replace(outcome, health=self._membership.health(scope_ended=True)))
 
-    def report_late_errors(self, config: pytest.Config) -> None:
-        """Answer an `Exit` with what pytest reports as it ends: errors in garbage and threads."""
-        outcome = RankOutcome(self._link.rank, "passed")
+    def report_late_errors(self, config: pytest.Config, cut_off: RankOutcome | None) -> None:
+        """Answer an `Exit` with pytest's errors in garbage and threads, or else with `cut_off`."""
+        outcome = cut_off or RankOutcome(self._link.rank, "passed")
         try:
             compat.raise_late_errors(config)
         except Exception as error:

@@ -25,14 +25,12 @@ from pytest_ddp._protocol.streams import RankFds
 from pytest_ddp._rank.collected import CollectedTests
 from pytest_ddp._rank.executor import Executor
 from pytest_ddp._rank.interrupts import InterruptListener
+from pytest_ddp._rank.leftovers import Leftovers
 from pytest_ddp._rank.link import Link
 from pytest_ddp._rank.membership import Membership
 from pytest_ddp._rank.runner import Runner
 from pytest_ddp._sandbox import inside
 from pytest_ddp.checks import single_rank_world
-
-#: How long an exit waits for the threads and processes that sound tests have left running.
-_LEFTOVERS_TIMEOUT = 2.0
 
 
 def run_and_exit(work: Callable[[], None], rank: int, channel: Channel) -> NoReturn:
@@ -79,11 +77,11 @@ class Worker:
         executor = Executor(link, membership, join.variables, coverage)
         config.pluginmanager.register(runner, "ddp-runner")
         config.pluginmanager.register(runner.isolation, "ddp-isolation")
+        leftovers = Leftovers(join.rank, self._channel)
         link.answer(RankOutcome(join.rank, "passed"))
         request = _answer_requests(link, runner, executor)
-        exiting.await_leftovers(_LEFTOVERS_TIMEOUT if request.is_judged else 0.0)
         if request.is_judged:
-            runner.report_late_errors(config)
+            runner.report_late_errors(config, leftovers.finish(request.patience))
         if coverage is not None:
             coverage.save()
         exiting.clean_up()

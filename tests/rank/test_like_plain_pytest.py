@@ -202,6 +202,63 @@ def test_what_goes_wrong_after_a_test_fails_the_run(project, workers):
         assert message in (run.output if workers else run[f"test_{number}"].text)
 
 
+LEFT_RUNNING = """
+    import concurrent.futures, multiprocessing, pathlib, threading, time
+    import pytest
+    from pytest_ddp._controller import group
+
+    alone = pytest.mark.ddp(world_size=1, fresh=True)
+    forks, kept = multiprocessing.get_context("fork"), []
+
+    def save(name, seconds):
+        time.sleep(seconds)
+        pathlib.Path(name).touch()
+
+    @alone
+    def test_savers(ddp):
+        threading.Thread(target=save, args=("by thread", 2.5)).start()
+        forks.Process(target=save, args=("by child", 3)).start()
+
+    @alone
+    def test_idle(ddp):
+        kept.append(forks.Manager())
+        kept.append(concurrent.futures.ProcessPoolExecutor(1, forks))
+        kept.append(concurrent.futures.ThreadPoolExecutor())
+        assert [pool.submit(int).result() for pool in kept[1:]] == [0, 0]
+        threading.Thread(target=threading.main_thread().join).start()
+
+    def test_less_patience():
+        group.LEFTOVERS_TIMEOUT = 0.1
+
+    @alone
+    def test_endless(ddp):
+        forks.Process(target=save, args=("never", 999), name="uploader").start()
+        threading.Thread(target=save, args=("never", 999), name="saver").start()
+
+    def test_more_patience():
+        group.LEFTOVERS_TIMEOUT = 999
+
+    @pytest.mark.ddp(world_size=1)
+    def test_before_ctrl_c(ddp):
+        threading.Thread(target=save, args=("never", 999)).start()
+
+    def test_ctrl_c():
+        raise KeyboardInterrupt
+"""
+
+
+def test_what_a_test_leaves_running_finishes_or_is_named(project):
+    project.write("test_it.py", LEFT_RUNNING)
+    run = project.run()
+    run.expect("test_savers", "passed")
+    assert {path.name for path in project.path.glob("by *")} == {"by thread", "by child"}
+    run.expect("test_idle", "passed")
+    run.expect(
+        "test_endless", "teardown error", "thread 'saver', child process 'uploader'", "in save"
+    )
+    run.expect("test_before_ctrl_c", "teardown error", "cut off thread")
+
+
 def test_a_teardown_fails_when_idle_ranks_are_dropped(project):
     project.write(
         "test_it.py",
