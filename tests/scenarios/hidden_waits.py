@@ -382,7 +382,7 @@ def test_a_skipped_call_with_torchs_detailed_debugging(ddp):
 
 @pytest.mark.ddp(init=False)
 def test_a_mismatch_after_one_rank_had_a_world_of_its_own(ddp):
-    """Says: reduce op"""
+    """Says: ranks disagree on the reduce op in all_reduce"""
     if ddp.rank == 1:
         dist.init_process_group("gloo", rank=0, world_size=1)
         dist.all_reduce(torch.ones(2), group=dist.new_group([0]))
