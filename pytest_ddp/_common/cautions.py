@@ -1,13 +1,14 @@
 """What a check says when a pass would prove less than it seems to.
 
 `nothing_compared` fails the test. `issue` warns, and fails under `--ddp-strict`. A warning filter
-that names `UncheckedWarning` accepts both.
+that names `UncheckedWarning` accepts both. `cannot_compare` always fails.
 """
 
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 from pytest_ddp._common.stacks import is_harness, is_rank_loop, is_standard_library
 from pytest_ddp._common.unpatched import os
@@ -37,11 +38,7 @@ class Remark(UserWarning):
 
 def remark(text: str) -> None:
     """Show a remark among the warnings."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        warnings.warn(text, Remark, stacklevel=_callers_level())
-    # Whoever records warnings, as pytest does, is reached without any filter this way.
-    warnings.showwarning(caught[0].message, Remark, caught[0].filename, caught[0].lineno)
+    _show(text, Remark)
 
 
 @contextmanager
@@ -89,6 +86,16 @@ def nothing_compared(text: str) -> None:
         pytest.fail(f"{text}\n{_HOW_TO_ACCEPT}", pytrace=_callers_level() > 2)
 
 
+def cannot_compare(text: str) -> NoReturn:
+    """Fail as `nothing_compared` does, for a check that has too little even to go on."""
+    __tracebackhide__ = True
+    import pytest  # Not at the top, since checks also run without it.
+
+    if forward := _forwarders.get(os.getpid()):
+        forward(text)
+    pytest.fail(text)
+
+
 def issue(text: str) -> None:
     """Warn that a check compared less than it was asked to. If strict, fail unless accepted."""
     __tracebackhide__ = True
@@ -97,6 +104,26 @@ def issue(text: str) -> None:
 
         pytest.fail(f"--ddp-strict: {text}", pytrace=_callers_level() > 2)
     warnings.warn(text, UncheckedWarning, stacklevel=_callers_level())
+
+
+def issue_at_size_one(text: str) -> None:
+    """Like `issue`, but a blanket `-W error` only shows it: the suite runs so on purpose."""
+    __tracebackhide__ = True
+    try:
+        issue(text)
+    except UncheckedWarning:
+        if (action := _named_action(text)) == "error":
+            raise
+        if action != "ignore":
+            _show(text, UncheckedWarning)
+
+
+def _show(text: str, category: type[Warning]) -> None:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        warnings.warn(text, category, stacklevel=_callers_level())
+    # Whoever records warnings, as pytest does, is reached without any filter this way.
+    warnings.showwarning(caught[0].message, category, caught[0].filename, caught[0].lineno)
 
 
 def _callers_level() -> int:
@@ -111,10 +138,15 @@ def _callers_level() -> int:
 
 def _is_accepted(text: str) -> bool:
     """Say whether the user has dealt with this very warning, and not just with all warnings."""
+    return _named_action(text) not in (None, "error")
+
+
+def _named_action(text: str) -> str | None:
+    """Return the action of the first filter that names `UncheckedWarning` and matches `text`."""
     for action, pattern, category, *_ in warnings.filters:
         if category is UncheckedWarning and (pattern is None or pattern.match(text)):
-            return action != "error"
-    return False
+            return action
+    return None
 
 
 def _is_ours_or_pythons(path: str) -> bool:

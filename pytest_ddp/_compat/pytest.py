@@ -163,7 +163,11 @@ def pending_xfail_mark(item: pytest.Item) -> XfailMark | None:
 
 
 def _as_mark(found: Xfail | None) -> XfailMark | None:
-    return XfailMark(found.reason, found.strict, found.raises is not None) if found else None
+    if found is None:
+        return None
+    raises = found.raises or BaseException
+    covers = isinstance(raises, type | tuple) and issubclass(pytest.fail.Exception, raises)
+    return XfailMark(found.reason, found.strict, found.raises is not None, covers)
 
 
 def set_xfail_mark(item: pytest.Item, mark: XfailMark | None) -> None:

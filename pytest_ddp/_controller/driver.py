@@ -62,6 +62,7 @@ class Driver:
         __tracebackhide__ = True
         options = self._config.stash[OPTIONS]
         own = self.item.stash.get(SETTINGS, None) or variants(options, {}, driven=True)[0]
+        own = CheckLog.of(self.item).settings_for_calls(own)
         try:
             return override(own, arguments, options.max_world_size)
         except SettingError as error:
@@ -75,7 +76,7 @@ class Driver:
         result = self.call_function(settings, call, steering, may_debug=steering is None)
         for warning in reports.distinct_warnings(result.outcomes):
             if warning.category is cautions.UncheckedWarning:
-                cautions.issue(str(warning.message))
+                _issue(settings, str(warning.message))
             elif warning.category is cautions.Remark:
                 cautions.remark(str(warning.message))
             else:
@@ -83,7 +84,7 @@ class Driver:
                 warnings.warn_explicit(str(warning.message), warning.category, *place)
         if result.verdict.status in ("skipped", "xfailed"):
             reports.raise_for(result.verdict)
-        self._judge_call(settings, result)
+        self._judge_call(settings, result, is_raised=True)
         if result.verdict.status != "passed":
             raise_rank_error(result)
         # One at a time, so that a large result is never held twice over for all ranks.
@@ -136,12 +137,12 @@ class Driver:
                 self._debug(ranks, verdict)
 
         results, step = self.launch_script(settings, script, steering, debug)
-        self._judge_call(settings, step)
+        self._judge_call(settings, step, is_raised=raises(step.verdict))
         if raises(step.verdict):
             raise_rank_error(step)
         if step.verdict.status == "passed":
             for warning in reports.distinct_warnings(step.outcomes):
-                cautions.issue(str(warning.message))
+                _issue(settings, str(warning.message))
         return results
 
     def launch_script(
@@ -243,14 +244,20 @@ class Driver:
         if self._config.getoption("usepdb", False) and inspection.error_would_escape():
             inspection.open_post_mortem(self._pool.onlookers.prompts, self.item, ranks, verdict)
 
-    def _judge_call(self, settings: Settings, result: StepResult) -> None:
-        """Fail the test, and not by a `RankError`, if the call did less than it was asked to."""
+    def _judge_call(self, settings: Settings, result: StepResult, *, is_raised: bool) -> None:
+        """Fail the test, and not by a `RankError`, if the call did less than it was asked to.
+
+        `is_raised` says that a failure of the call will be raised to the test. That error comes
+        first, so any notices then wait for the end of the test.
+        """
         __tracebackhide__ = True
         log = CheckLog.of(self.item)
         if result.verdict.status == "passed":
             log.raise_for_notices()
-        else:  # The call's own error comes first. Any notices wait for the end of the test.
+        elif is_raised or result.fired_faults:
             log.excuse(settings)
+        else:
+            log.note_failed_script(settings, result.verdict.causes[0].headline)
         _require_faults_fired(settings, result)
 
     def _noted(self, settings: Settings, result: StepResult) -> StepResult:
@@ -322,6 +329,12 @@ class Driver:
         else:
             self._pool.give_back(group)
             self._pool.await_exits()
+
+
+def _issue(settings: Settings, text: str) -> None:
+    """Issue a check's warning from the ranks again, under the test's own filters."""
+    __tracebackhide__ = True
+    (cautions.issue_at_size_one if settings.world_size == 1 else cautions.issue)(text)
 
 
 def _require_faults_fired(settings: Settings, result: StepResult) -> None:

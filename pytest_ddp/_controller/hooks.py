@@ -1,6 +1,7 @@
 """The controller's hooks. Pytest's own protocol runs every test, so other plugins see no change."""
 
 from collections.abc import Generator
+from typing import Any
 
 import pytest
 
@@ -110,11 +111,29 @@ class Controller:
             self._pool.await_exits()
 
     @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, fixturedef: "pytest.FixtureDef[Any]", request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        """Keep what a wider fixture's calls have checked for all the tests that take it."""
+        __tracebackhide__ = True
+        item = request.config.stash.get(CURRENT_ITEM, None)
+        # One that `getfixturevalue` asks for has no known tests but this one.
+        is_declared = fixturedef.argname in getattr(item, "fixturenames", ())
+        if item is None or request.scope == "function" or not is_declared:
+            return (yield)
+        with CheckLog.of_fixture(item, fixturedef, request):
+            return (yield)
+
+    def pytest_fixture_post_finalizer(self, fixturedef: "pytest.FixtureDef[Any]") -> None:
+        CheckLog.forget_fixture(self._session.config, fixturedef)
+
+    @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         """Fail a test that has passed without a check or a feature that it asked for."""
         __tracebackhide__ = True
-        yield
         log = CheckLog.of(item)
+        log.absorb_fixtures()
+        yield
         log.judge()
         log.has_passed = True
 
@@ -159,7 +178,10 @@ class Controller:
             return None
         del item.stash[VERDICT]
         if verdict.status == "passed" and call.excinfo is not None:
-            return None  # Another plugin failed the phase.
+            # The phase failed here and not on the ranks, which alone know the marker's `raises=`.
+            if verdict.xfail and not verdict.xfail.covers_pytest_fail:
+                compat.set_xfail_mark(item, None)
+            return None
         return reports.make_report(item, call, verdict)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_makereport")

@@ -152,9 +152,8 @@ class RemoteTest:
             self.deadline = Deadline.after(seconds)
         if self._setup is None:
             folder = self._hosts.new_shared_folder(item, self._group.kind)
-            self._setup = Setup(
-                item_key(item), folder, self._host_wandb_server(), item.stash[SETTINGS].seed
-            )
+            settings, url = item.stash[SETTINGS], self._host_wandb_server()
+            self._setup = Setup(item_key(item), folder, url, settings.seed, settings.checks)
         result = self._step("setup", self._setup)
         self._xfail = mark_of_all_ranks(result.outcomes)
         if text := reports.differing_parameters(result.outcomes):

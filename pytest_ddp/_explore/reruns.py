@@ -184,7 +184,9 @@ class _TestRepeats:
     def _plan(self, run: Steering) -> list[Order]:
         orders, size = plan_orders(run), max(len(step.journals) for step in run.steps)
         if size == 1 and not self._item.config.stash[OPTIONS].explore:
-            self._shortfalls.append("explore could find no race between ranks, since there is one")
+            cautions.issue_at_size_one(
+                "explore could find no race between ranks, since there is one"
+            )
         if not self._settings.check_collectives:
             self._obstacles.append(
                 "explore saw no file and no async call, with check_collectives=False; turn that "

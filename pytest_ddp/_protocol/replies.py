@@ -38,6 +38,8 @@ class XfailMark(Message):
     strict: bool
     #: Whether it expects certain exceptions only.
     selective: bool = False
+    #: Whether it expects what `pytest.fail` raises.
+    covers_pytest_fail: bool = True
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,8 @@ class Setup(Request):
     wandb_url: str = ""
     #: As `Settings.seed` gives it.
     seed: str = "rank"
+    #: As `Settings.checks` gives them.
+    checks: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

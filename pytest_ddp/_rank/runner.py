@@ -21,7 +21,7 @@ from pytest_ddp._observe.observer import Observer
 from pytest_ddp._protocol.replies import Phase, RankOutcome, RankWarning, Subtest
 from pytest_ddp._protocol.requests import Resume, RunBody, Setup, Teardown
 from pytest_ddp._rank import outcomes
-from pytest_ddp._rank.body import following_fixtures, injecting_faults, run_body
+from pytest_ddp._rank.body import FixtureWatch, following_fixtures, injecting_faults, run_body
 from pytest_ddp._rank.collected import CollectedTests
 from pytest_ddp._rank.isolation import Isolation
 from pytest_ddp._rank.link import Link
@@ -52,6 +52,7 @@ class Runner(compat.HooksOnly):
         self._relay_port = relay_port
         self.isolation = Isolation(membership, observer)
         self._item: pytest.Item | None = None
+        self._watch = FixtureWatch({})
         self._last_outcome = RankOutcome(link.rank, "passed")
         self._last_error: BaseException | None = None
         self._failed_subtests: list[RankOutcome] = []
@@ -72,6 +73,7 @@ class Runner(compat.HooksOnly):
         item.stash[SHARED_TMP] = Path(request.shared_tmp) if request.shared_tmp else None
         item.stash[WANDB_URL] = with_port(request.wandb_url, self._relay_port)
         self._failed_subtests, self._properties_sent = [], 0
+        self._watch = FixtureWatch(request.checks)
         compat.prepare_item(item)
         self.isolation.generators.seed(item.nodeid, request.seed)
         with following_fixtures(item.stash.get(SETTINGS, None)):
@@ -111,6 +113,7 @@ class Runner(compat.HooksOnly):
             self.isolation.enter_function_scope(item)
             self._link.answer(self._with_subtests(self._call(item, request)))
             request = self._link.next_request()
+        self._watch.abandon()
         if isinstance(request, Resume):  # Other ranks had reached a property.
             self._link.answer(RankOutcome(self._link.rank, "passed"))
             request = self._link.next_request()
@@ -130,6 +133,12 @@ class Runner(compat.HooksOnly):
             outcome, health=self._membership.health(scope_ended=scope_ended)
         )
         return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(self, request: pytest.FixtureRequest) -> None:
+        """Watch from here on. A wider fixture would count only for the test that sets it up."""
+        if request.scope == "function":
+            self._watch.start()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
@@ -162,12 +171,13 @@ class Runner(compat.HooksOnly):
         device = self._membership.context.device
 
         def run_as_call(action: Callable[[], object]) -> RankOutcome:
-            body = partial(run_body, action, device, checks=request.checks)
+            checks = self._watch.left_to_body(request.checks) if action is call else request.checks
+            body = partial(run_body, action, device, checks=checks)
             return self._phase(item, "call", body, is_example=action is not call)
 
         def call() -> None:
             __tracebackhide__ = True
-            with self._pausing_at_properties(item, run_as_call):
+            with self._watch.running, self._pausing_at_properties(item, run_as_call):
                 item.ihook.pytest_runtest_call(item=item)
 
         with injecting_faults(request.faults, self._link):

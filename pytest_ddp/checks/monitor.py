@@ -156,7 +156,7 @@ class _ReplicaMonitor:
         if _monitors:
             return
         if self._has_stepped and world_size.is_one():
-            cautions.issue(_ONE_RANK)
+            cautions.issue_at_size_one(_ONE_RANK)
         last = self._world_exchange and results[self._world_exchange]
         if last and last.has_compared and last.unpaired and not has_compared:
             cautions.remark(_LEFT_OUT.format(last.unpaired, len(stepped)))

@@ -113,7 +113,7 @@ def test_shards_are_compared_with_their_replicas(ddp):
 
 
 def test_bad_input():
-    with pytest.raises(ValueError, match="found nothing to compare in this ReLU"):
+    with pytest.raises(pytest.fail.Exception, match="found nothing to compare in this ReLU"):
         assert_in_sync(nn.ReLU())
     with pytest.raises(ValueError, match="rtol must be a number, 0 or more, got -1"):
         assert_in_sync(1, rtol=-1)

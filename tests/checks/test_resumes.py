@@ -125,7 +125,7 @@ def test_sharded_bf16():
 
 
 def test_bad_input():
-    with pytest.raises(ValueError, match="2 steps changed nothing in this Trainer"):
+    with pytest.raises(pytest.fail.Exception, match="2 steps changed nothing in this Trainer"):
         check(step=lambda trainer, number: None)
     with pytest.raises(ValueError, match="after must be a whole number of at least 1, got 0"):
         check(after=0)

@@ -291,7 +291,8 @@ def test_another_world_size(ddp_group):
 
 
 def test_bad_input(ddp_group):
-    fails(ddp_group, lambda folder: None, "nothing to compare")
+    with pytest.raises(pytest.fail.Exception, match="nothing to compare"):
+        assert_survives_preemption(ddp_group, lambda folder: None)
     fails(ddp_group, lambda folder: 1 / 0, "without being interrupted", "ZeroDivisionError")
     with pytest.raises(TypeError, match="a list with a script"):
         assert_survives_preemption(ddp_group, "train.py")

@@ -392,8 +392,10 @@ def test_a_script(ddp_group, tmp_path):
 
 
 def test_bad_input(ddp_group):
-    fails(ddp_group, "nothing to compare", "no optimizer step", steps=lambda: 0)
-    fails(ddp_group, "no optimizer step changed a parameter", backward=lambda *_: None)
+    with pytest.raises(pytest.fail.Exception, match="nothing to compare: the job took no"):
+        passes(ddp_group, steps=lambda: 0)
+    with pytest.raises(pytest.fail.Exception, match="no optimizer step changed a parameter"):
+        passes(ddp_group, backward=lambda *_: None)
     fails(
         ddp_group,
         "fails at world size 2",

@@ -3,7 +3,9 @@
 import os
 import socket
 import time
+import warnings
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -26,6 +28,8 @@ from pytest_ddp.checks.replicas.recorder import StepRecorder
 pytestmark = pytest.mark.ddp(backend="gloo", check_sync=True)
 unmarked = pytest.mark.ddp(check_sync=False)
 accepted = pytest.mark.filterwarnings("ignore::pytest_ddp.checks.UncheckedWarning")
+errors = pytest.mark.filterwarnings("error")
+alone = pytest.mark.ddp(world_size=1, check_rng=True)
 
 SCRIPT = """\
 import os, posix, torch, torch.distributed as dist
@@ -40,6 +44,12 @@ def train():
 def train(group=None):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), process_group=group)
     model(torch.rand(1)).backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+
+
+def diverge():
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    model.module(torch.rand(1)).backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
 
 
@@ -95,10 +105,127 @@ def test_group_of_one(ddp):
     train(own_group())
 
 
-@pytest.mark.ddp(world_size=1, check_rng=True)
+@errors
+@pytest.mark.ddp(world_size=1, check_rng=True, explore=True)
 def test_world_of_one(ddp):
     train()
     compare_alone()
+
+
+@errors
+@alone
+def test_world_of_one_in_calls(ddp_group, run_script):
+    with warnings.catch_warnings(record=True) as shown:
+        ddp_group.using(check_sync=True).run(lambda: (train(), compare_alone()))
+        assert len(shown) == 3
+        run_script("dist.init_process_group('gloo'); train()")
+    assert [warning.category for warning in shown] == [UncheckedWarning] * 5
+
+
+@alone
+@pytest.mark.filterwarnings("error::pytest_ddp.checks.UncheckedWarning")
+def test_world_of_one_with_a_filter_that_names_it(ddp):
+    """UncheckedWarning: assert_in_sync compared nothing"""
+    compare_alone()
+
+
+@pytest.mark.xfail(raises=AssertionError)
+def test_xfail_for_another_error(ddp):
+    """check_sync compared nothing"""
+
+
+@unmarked
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: None,
+        lambda: [parameter.grad for parameter in torch.nn.Linear(1, 1).parameters()],
+        lambda: SimpleNamespace(grad=None),
+        lambda: torch.nn.Linear(1, 1, device="meta"),
+        lambda: torch.nn.LazyLinear(1),
+    ],
+)
+def test_no_values(ddp, make):
+    """assert_in_sync compared nothing, since every value is None or a tensor without data"""
+    assert_in_sync(make())
+
+
+@unmarked
+def test_none_beside_values(ddp):
+    assert_in_sync([None, torch.ones(1)])
+    with pytest.raises(AssertionError, match="is None on rank 0"):
+        assert_in_sync(torch.ones(1) if ddp.rank else None)
+
+
+@unmarked
+@pytest.mark.parametrize(
+    "check",
+    [
+        lambda: assert_in_sync(torch.nn.ReLU()),
+        lambda: assert_matches_single_process(
+            lambda: torch.nn.Linear(1, 1), lambda m, b: m(b).mean(), torch.ones(2, 1), ignore="*"
+        ),
+    ],
+)
+def test_nothing_to_compare_is_not_swallowed(ddp_group, check):
+    """to compare"""
+    with pytest.raises(RankError):
+        ddp_group.run(check)
+
+
+@pytest.fixture
+def trained(ddp):
+    train()
+
+
+@pytest.fixture
+def diverged(ddp):
+    diverge()
+
+
+def test_fixture_trains(trained):
+    pass
+
+
+def test_fixture_diverges(diverged):
+    """replicas differ"""
+    train()
+
+
+@pytest.mark.ddp(check_data=True)
+def test_fixture_trains_unseen(trained):
+    """check_data compared nothing; and no fixture"""
+
+
+@pytest.fixture(scope="module")
+def trained_once():
+    train()
+
+
+@pytest.mark.parametrize("turn", [1, 2])
+def test_wide_fixture_on_ranks(ddp, trained_once, turn):
+    """check_sync compared nothing; no fixture of wider scope"""
+
+
+@pytest.fixture(scope="module")
+def called_once(ddp_group):
+    ddp_group.run(train)
+
+
+@pytest.mark.parametrize("turn", [pytest.param(0, marks=unmarked), 1, 2])
+def test_wide_fixture_calls(called_once, turn):
+    pass
+
+
+@pytest.fixture(scope="module")
+def idle_once(ddp_group):
+    ddp_group.using(check_sync=True).run(dist.barrier)
+
+
+@unmarked
+@pytest.mark.parametrize("turn", [1, 2])
+def test_wide_fixture_calls_idly(idle_once, turn):
+    """check_sync compared nothing; no optimizer stepped"""
 
 
 @unmarked
@@ -130,6 +257,29 @@ def test_trains_and_evaluates(ddp_group):
 def test_expected_failure(ddp_group):
     with pytest.raises(RankError):
         ddp_group.run(lambda: 1 / 0)
+
+
+def test_expected_failure_excuses_no_other_call(ddp_group):
+    """check_sync compared nothing; no optimizer stepped"""
+    with pytest.raises(RankError):
+        ddp_group.run(lambda: 1 / 0)
+    ddp_group.run(dist.barrier)
+
+
+def test_expected_finding_is_a_comparison(ddp_group):
+    with pytest.raises(RankError, match="replicas differ"):
+        ddp_group.run(diverge)
+    ddp_group.run(dist.barrier)
+
+
+def test_unread_crash(run_script):
+    """check_sync compared nothing; check=False; ZeroDivisionError"""
+    run_script("1 / 0", head="", check=False)
+
+
+@pytest.mark.ddp(inject=Fault("SIGKILL", step=1, rank=1))
+def test_injected_crash(run_script):
+    run_script("dist.init_process_group('gloo'); train()", check=False)
 
 
 def test_no_call(ddp_group):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from pytest_ddp._common import cautions
 from pytest_ddp._common.random_state import RandomState
 from pytest_ddp.checks.checkpoints.snapshots import SnapshotComparer, StateSnapshot, take_snapshot
 from pytest_ddp.checks.support.peers import Peers
@@ -94,7 +95,7 @@ class TrainingRuns:
         )
         has_trained = any(change.kind != "attribute" for change in changes)
         if not any(self.peers.gather(has_trained).values()):
-            raise ValueError(
+            cautions.cannot_compare(
                 f"assert_resumes: {self.before} steps changed nothing in this "
                 f"{type(state).__name__}, so any load would pass; let `make` return the model and "
                 "optimizer that `step` trains"

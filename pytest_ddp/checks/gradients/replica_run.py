@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from pytest_ddp._common import cautions
 from pytest_ddp._common.random_state import RandomState
 from pytest_ddp._common.text import name_ranks
 from pytest_ddp._compat.torch.precision import PrecisionTrace
@@ -128,7 +129,7 @@ def trace_precision(inputs: TrialInputs) -> Precision:
 def _require_comparable(inputs: TrialInputs, model: ModelUnderTest) -> None:
     __tracebackhide__ = True
     if model.parameters and all(matches_any(name, inputs.ignore) for name in model.parameters):
-        raise ValueError(f"{CHECK}: ignore={inputs.ignore!r} leaves no parameter to compare")
+        cautions.cannot_compare(f"{CHECK}: ignore={inputs.ignore!r} leaves no parameter to compare")
 
 
 def _take_step(

@@ -111,4 +111,5 @@ class _LoopMonitor:
             else:
                 notices.note("idle", _NO_PAIRS if has_trained else _NO_TRAINING, setting=check)
             if has_trained and world_size.is_one() and not self._is_inner:
-                cautions.issue(f"{check} compared no two ranks, since there is only one")
+                text = f"{check} compared no two ranks, since there is only one"
+                cautions.issue_at_size_one(text)

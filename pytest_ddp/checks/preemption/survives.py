@@ -278,7 +278,7 @@ class _Trial:
     def _require_something_to_compare(self, whole: JobRun) -> None:
         __tracebackhide__ = True
         if not whole.steps and all(value is None for value in whole.returned):
-            raise AssertionError(
+            cautions.cannot_compare(
                 f"{CHECK} has nothing to compare: the job took no optimizer step, and returned "
                 "nothing.\nRemedy: train with a torch.optim.Optimizer, or return the weights."
             )

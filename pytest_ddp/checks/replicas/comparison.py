@@ -20,7 +20,7 @@ from pytest_ddp.checks.support.failures import LikelyCause
 from pytest_ddp.checks.support.gaps import Gap, distance, to_double
 from pytest_ddp.checks.support.parallelism import Parallelism
 from pytest_ddp.checks.support.peers import Peers
-from pytest_ddp.checks.support.state_entries import EntryKind, StateEntry, comparable
+from pytest_ddp.checks.support.state_entries import NO_DATA, EntryKind, StateEntry, comparable
 
 #: The outlines of an entry that a rank does not have, and of one whose value is None.
 _ABSENT, _NONE = "absent", "None"
@@ -38,6 +38,11 @@ class _EntrySummary(NamedTuple):
     shard: tuple[int, ...] | None = ()
     #: The shape of this rank's shard. None for what is not a tensor or a number.
     shape: Sequence[int] | None = None
+
+    @property
+    def has_value(self) -> bool:
+        """Whether it is more than None, a tensor without data or the name of an object's class."""
+        return self.outline not in (_NONE, NO_DATA) and not self.name.endswith("__class__")
 
 
 @dataclass(frozen=True)
@@ -91,12 +96,15 @@ class RankComparison:
         return not self._summaries
 
     @property
+    def has_values(self) -> bool:
+        """Whether any rank had an entry with a value."""
+        return any(one.has_value for own in self._summaries.values() for one in own.values())
+
+    @property
     def has_replicas(self) -> bool:
         """Whether two ranks hold the same part of any entry, so that something is compared."""
         for by_rank in self._summaries.values():
-            present = (
-                one for one in by_rank.values() if (one.kind, one.outline) != ("gradient", _NONE)
-            )
+            present = (one for one in by_rank.values() if one.has_value)
             shards = [one.shard for one in present if one.shard is not None]
             if len(set(shards)) < len(shards):
                 return True

@@ -16,8 +16,8 @@ from pytest_ddp.checks.support.state_entries import state_entries
 _wrappers: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
 #: Who is told of a new model. Only the last one is.
 _listeners: list[Callable[["DdpModel"], None]] = []
-#: The models that the current test's fixtures have wrapped.
-_from_fixtures: list["DdpModel"] = []
+#: While a test is followed, one list: the models that it has wrapped outside Hypothesis examples.
+_followed: list[list["DdpModel"]] = []
 
 
 class DdpModel:
@@ -46,7 +46,7 @@ class DdpModel:
 def existing() -> list[DdpModel]:
     """Return the models that have a wrapper, and those that the test's fixtures have wrapped."""
     _follow_construction()
-    dropped = [model for model in _from_fixtures if model.wrapper() is None]
+    dropped = [model for models in _followed for model in models if model.wrapper() is None]
     return [*map(DdpModel, _wrappers), *dropped]
 
 
@@ -54,11 +54,11 @@ def existing() -> list[DdpModel]:
 def following_fixtures() -> Iterator[None]:
     """Remember the models that are wrapped during a test, from before its fixtures are set up."""
     _follow_construction()
+    _followed.append([])
     try:
-        with on_construction(_from_fixtures.append):
-            yield
+        yield
     finally:
-        _from_fixtures.clear()
+        _followed.pop()
 
 
 @contextmanager
@@ -77,6 +77,8 @@ def _follow_construction() -> None:
 
     def add(wrapper: DistributedDataParallel) -> None:
         _wrappers.add(wrapper)
+        if _followed and len(_listeners) <= 1:  # An example's listener comes after its test's.
+            _followed[-1].append(DdpModel(wrapper))
         if _listeners:
             _listeners[-1](DdpModel(wrapper))
 

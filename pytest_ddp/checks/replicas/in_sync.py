@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import torch.distributed as dist
 
+from pytest_ddp._common import cautions
 from pytest_ddp._common.arguments import require_tolerance
 from pytest_ddp._common.text import name_ranks
 from pytest_ddp.checks.replicas.comparison import RankComparison, RankDifference
@@ -78,7 +79,7 @@ def assert_in_sync(
         entries = []
     comparison = RankComparison(peers, entries, rtol or 0.0, atol or 0.0)
     if comparison.is_empty:
-        raise ValueError(
+        cautions.cannot_compare(
             f"{_CHECK} found nothing to compare in this {type(obj).__name__}; pass a module "
             "with parameters (or buffers=True), an optimizer or tensors, and check `ignore`"
         )
@@ -89,7 +90,13 @@ def assert_in_sync(
             _describe_all_ranks(difference),
             comparison.describe_extent(difference.kind),
         )
-    if not comparison.has_replicas:
+    if not comparison.has_values:
+        world_size.nothing_compared(
+            f"{_CHECK} compared nothing, since every value is None or a tensor without data",
+            "compare gradients after backward and before zero_grad, a lazy module after its first "
+            "forward pass, and a module on the meta device once it has weights",
+        )
+    elif not comparison.has_replicas:
         reason = "there is only one rank" if peers.size == 1 else "each rank holds another shard"
         world_size.nothing_compared(
             f"{_CHECK} compared nothing, since {reason}",

@@ -38,6 +38,8 @@ EntryKind = Literal[
     "attribute",
     "position",
 ]
+#: What stands for a lazy tensor, or one on the meta device.
+NO_DATA = "a tensor without data"
 #: float64 holds every integer below this exactly.
 _EXACT_INTEGER_LIMIT = 2**53
 
@@ -70,7 +72,7 @@ def comparable(value: Any) -> Tensor | str:
     """Return an entry's value as a dense tensor, which may be a view of it, or as a text."""
     if isinstance(value, Tensor):
         if nn.parameter.is_lazy(value) or value.is_meta:
-            return "a tensor without data"
+            return NO_DATA
         return tensors.dense_view(value)
     if isinstance(value, float) or (type(value) is int and abs(value) < _EXACT_INTEGER_LIMIT):
         return torch.tensor(value, dtype=torch.float64, device="cpu")

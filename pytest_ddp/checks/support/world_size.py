@@ -16,6 +16,6 @@ def nothing_compared(text: str, remedy: str) -> None:
     """Warn at world size 1, and fail at any other."""
     __tracebackhide__ = True
     if is_one():
-        cautions.issue(text)
+        cautions.issue_at_size_one(text)
     else:
         cautions.nothing_compared(f"{text}; {remedy}")

@@ -86,12 +86,12 @@ class _Baseline:
                 "its model smaller, or pass a --basetemp with more room."
             )
         if not self.first.steps:
-            raise AssertionError(
+            cautions.cannot_compare(
                 f"{CHECK} has nothing to compare: the job took no optimizer step {label}.\n"
                 "Remedy: train with a torch.optim.Optimizer, in the job's own process."
             )
         if not any(rank.has_learned for rank in self.first.ranks):
-            raise failure(
+            error = failure(
                 f"{CHECK} has nothing to compare: no optimizer step changed a parameter {label}",
                 LikelyCause(
                     "the optimizer holds other parameters than the model now has, as when it is "
@@ -99,6 +99,7 @@ class _Baseline:
                     "make the optimizer last, and call zero_grad before the backward pass",
                 ),
             )
+            cautions.cannot_compare(str(error))
         if all(matches_any(one[0].name, plan.ignore) for one in self.first.parameters()):
             cautions.nothing_compared(
                 f"{CHECK} compared no parameter, since ignore= matches them all; narrow it"
