@@ -19,7 +19,7 @@ def pytest_runtest_logfinish():
 NO_SEPARATE_RUN = """
 from pytest_ddp._explore import reruns
 
-reruns._Repeats._plan = lambda self, run: reruns.plan_orders(run)
+reruns._TestRepeats._plan = lambda self, run: reruns.plan_orders(run)
 """
 SIX_STEPS = """
 import os, sys
