@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pytest_ddp._controller.handle import GroupHandle as GroupHandle
     from pytest_ddp._controller.scripts import ScriptResult as ScriptResult
     from pytest_ddp._rank.context import RankContext as RankContext
-    from pytest_ddp._virtual_devices.devices import virtual_devices as virtual_devices
+    from pytest_ddp._virtual.devices import virtual_devices as virtual_devices
     from pytest_ddp._wandb.handle import WandbServer as WandbServer
     from pytest_ddp._wandb.records import WandbArtifact as WandbArtifact
     from pytest_ddp._wandb.records import WandbRun as WandbRun
@@ -35,7 +35,7 @@ _HOMES = {
     "WandbRun": "_wandb.records",
     "WandbServer": "_wandb.handle",
     "spawn": "_adoption.spawn",
-    "virtual_devices": "_virtual_devices.devices",
+    "virtual_devices": "_virtual.devices",
 }
 __all__ = list(_HOMES)
 __getattr__ = lazily(__name__, _HOMES)

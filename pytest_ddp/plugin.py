@@ -182,7 +182,7 @@ def pytest_runtest_makereport(
     report = yield
     libraries = "torch" in sys.modules or "wandb" in sys.modules or SETTINGS in item.stash
     if report.failed and call.excinfo and libraries and CONTEXT not in item.config.stash:
-        from pytest_ddp._analyze.hints import hint_for
+        from pytest_ddp._rules.hints import hint_for
 
         if hint := hint_for(call.excinfo.value):
             compat.add_to_failure(report, "pytest-ddp", hint)

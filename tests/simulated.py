@@ -2,9 +2,9 @@
 
 import itertools
 
-from pytest_ddp._analyze.ledger import Ledger
-from pytest_ddp._observe import events
-from pytest_ddp._observe.calls import GroupId
+from pytest_ddp._rules.ledger import Ledger
+from pytest_ddp.trace import events
+from pytest_ddp.trace.calls import GroupId
 
 WORLD = GroupId("default", 1, (0, 1, 2))
 
@@ -57,8 +57,8 @@ class Ranks:
         main = [events.ThreadSample(events.MAIN_THREAD, "", activity, **fields)] if activity else []
         self.write(rank, events.ThreadsSampled, (*main, *others), True)
 
-    def end_step(self, rank, others=()):
+    def end_request(self, rank, others=()):
         self.write(rank, events.WaitEnded, events.MAIN_THREAD)
         if others:
             self.sample(rank, None, others)
-        self.write(rank, events.StepEnded)
+        self.write(rank, events.RequestEnded)

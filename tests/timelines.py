@@ -3,12 +3,12 @@
 import shutil
 from contextlib import contextmanager
 
-from pytest_ddp._analyze.recording import Ending, EventLog, Recording
 from pytest_ddp._common.stacks import Frame
-from pytest_ddp._observe.calls import DEFAULT_GROUP, Call, GroupId
-from pytest_ddp._observe.events import CallBegan
+from pytest_ddp._rules.recording import Ending, EventLog, Recording
 from pytest_ddp._timeline.lanes import lanes_of
 from pytest_ddp._timeline.rows import rows_of
+from pytest_ddp.trace.calls import DEFAULT_GROUP, Call, GroupId
+from pytest_ddp.trace.events import CallBegan
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 _QUIET = ("background-networking", "component-update", "quic", "sync")

@@ -15,7 +15,7 @@ def of_world(size: int) -> Any:
     return _stores.get(size)
 
 
-def begin_step(number: int) -> None:
+def begin_request(number: int) -> None:
     """Note the number by which all ranks know their current piece of work."""
     _step[0] = number
 

@@ -19,7 +19,7 @@ from pytest_ddp._config.keys import CURRENT_ITEM, OPTIONS, READS, SETTINGS, STEE
 from pytest_ddp._config.settings import DEFAULT_TIMEOUT, SettingError, Settings, override, variants
 from pytest_ddp._controller import inspection, reports
 from pytest_ddp._controller.check_log import CheckLog
-from pytest_ddp._controller.group import RankGroup, StepResult
+from pytest_ddp._controller.group import RankGroup, RequestResult
 from pytest_ddp._controller.hosts import Hosts
 from pytest_ddp._controller.limits import Deadline, time_limit
 from pytest_ddp._controller.output import Output
@@ -99,7 +99,7 @@ class Driver:
         steering: Steering | None,
         *,
         may_debug: bool = False,
-    ) -> StepResult:
+    ) -> RequestResult:
         """Make the call on every rank, and return what came of it, whatever that is.
 
         `may_debug` says that a failure will be raised, so that `--pdb` is to enter its rank.
@@ -151,7 +151,7 @@ class Driver:
         script: Script,
         steering: Steering | None,
         on_failure: OnFailure = lambda ranks, verdict: None,
-    ) -> tuple[list[ScriptResult], StepResult]:
+    ) -> tuple[list[ScriptResult], RequestResult]:
         """Run a script in a new process for each rank, and return what came of it."""
         __tracebackhide__ = True
         script = replace(script, cwd=inside.folder_on_disk(script.cwd))
@@ -160,7 +160,7 @@ class Driver:
 
     def _launch_script(
         self, settings: Settings, script: Script, steering: Steering | None, on_failure: OnFailure
-    ) -> tuple[list[ScriptResult], StepResult]:
+    ) -> tuple[list[ScriptResult], RequestResult]:
         __tracebackhide__ = True
         steering = steering or self._steering_of_test(settings)
         # While exploring, only the one run that is meant to has different hash seeds.
@@ -244,7 +244,7 @@ class Driver:
         if self._config.getoption("usepdb", False) and inspection.error_would_escape():
             inspection.open_post_mortem(self._pool.onlookers.prompts, self.item, ranks, verdict)
 
-    def _judge_call(self, settings: Settings, result: StepResult, *, is_raised: bool) -> None:
+    def _judge_call(self, settings: Settings, result: RequestResult, *, is_raised: bool) -> None:
         """Fail the test, and not by a `RankError`, if the call did less than it was asked to.
 
         `is_raised` says that a failure of the call will be raised to the test. That error comes
@@ -260,7 +260,7 @@ class Driver:
             log.note_failed_script(settings, result.verdict.causes[0].headline)
         _require_faults_fired(settings, result)
 
-    def _noted(self, settings: Settings, result: StepResult) -> StepResult:
+    def _noted(self, settings: Settings, result: RequestResult) -> RequestResult:
         """Keep a call's events for the report, and end the session if the user has quit in it."""
         __tracebackhide__ = True
         inspection.keep_recording(self.item, result)
@@ -290,7 +290,7 @@ class Driver:
 
     def _step(
         self, settings: Settings, request: RunFunction, steering: Steering | None, may_debug: bool
-    ) -> StepResult:
+    ) -> RequestResult:
         __tracebackhide__ = True
         key = settings.for_processes
         seconds = time_limit(self.item, settings).seconds
@@ -337,7 +337,7 @@ def _issue(settings: Settings, text: str) -> None:
     (cautions.issue_at_size_one if settings.world_size == 1 else cautions.issue)(text)
 
 
-def _require_faults_fired(settings: Settings, result: StepResult) -> None:
+def _require_faults_fired(settings: Settings, result: RequestResult) -> None:
     """Fail the test, and not by a `RankError`, which it may be expecting from the fault."""
     __tracebackhide__ = True
     causes, fired = result.verdict.causes, result.fired_faults

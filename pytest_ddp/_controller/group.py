@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from pytest_ddp._analyze.recording import Recording
 from pytest_ddp._common.unpatched import time
 from pytest_ddp._controller import post_mortem
 from pytest_ddp._controller.history import GroupHistory
@@ -17,7 +16,7 @@ from pytest_ddp._controller.monitor import CollectiveMonitor
 from pytest_ddp._controller.onlookers import Onlookers, record
 from pytest_ddp._controller.state import Change, GroupState
 from pytest_ddp._controller.steering import Steering
-from pytest_ddp._controller.waiter import Answers, StepWaiter, WhileWaiting
+from pytest_ddp._controller.waiter import Answers, RequestWaiter, WhileWaiting
 from pytest_ddp._gpu.leases import Lease
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol.encoding import Message
@@ -35,6 +34,7 @@ from pytest_ddp._protocol.requests import (
 )
 from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._protocol.verdict import Verdict, mark_of_all_ranks, merge
+from pytest_ddp._rules.recording import Recording
 from pytest_ddp.strategies.launchers.environment import RankEnvironment
 
 #: For the threads and child processes that sound tests have left running.
@@ -70,7 +70,7 @@ class GroupKind:
 
 
 @dataclass(frozen=True)
-class StepResult:
+class RequestResult:
     """The verdict on one step, with all that it was made from."""
 
     verdict: Verdict
@@ -133,7 +133,7 @@ class RankGroup:
         )
         self._request_ids = itertools.count()
         self._monitor: CollectiveMonitor | None = None
-        self._waiter: StepWaiter | None = None
+        self._waiter: RequestWaiter | None = None
 
     @property
     def is_reusable(self) -> bool:
@@ -154,13 +154,13 @@ class RankGroup:
             self._monitor = self._onlookers.monitor_for(self.ranks)
         self._send(requests, WhileWaiting())
 
-    def await_joins(self, deadline: Deadline) -> StepResult:
+    def await_joins(self, deadline: Deadline) -> RequestResult:
         """Wait until the ranks are connected."""
         result = self._await_answers(deadline)
         self._begin_test()
         return result
 
-    def step(self, request: Request, deadline: Deadline) -> StepResult:
+    def step(self, request: Request, deadline: Deadline) -> RequestResult:
         """Send all ranks a request, and merge their answers."""
         if isinstance(request, Resume):
             self._change(Change.RESUMED)
@@ -174,13 +174,13 @@ class RankGroup:
         answer_draw: Callable[[Draw], Choices],
         *,
         hurried: bool,
-    ) -> StepResult:
+    ) -> RequestResult:
         """Like `step`, for paused ranks that will ask for the choices of an example."""
         duties = replace(self._duties, answer_draw=answer_draw, hurried=hurried)
         self._send([request] * len(self.ranks), duties)
         return self._await_answers(deadline)
 
-    def tear_down(self, request: Teardown, seconds: float) -> StepResult:
+    def tear_down(self, request: Teardown, seconds: float) -> RequestResult:
         """End a test, and find out whether the ranks can take another."""
         if self.state is GroupState.INTERRUPTED:
             self.cut_short()
@@ -195,12 +195,12 @@ class RankGroup:
         self._begin_test()
         return result
 
-    def abandon(self) -> StepResult:
+    def abandon(self) -> RequestResult:
         """Unwind a paused test."""
-        self._change(Change.STEP_BROKE)
+        self._change(Change.REQUEST_BROKE)
         return self.step(Resume(abandon=True), Deadline.after(_SALVAGE_TIMEOUT))
 
-    def mend(self, last: StepResult) -> bool:
+    def mend(self, last: RequestResult) -> bool:
         """Make a paused group fit for another example after the `last`, if that can be done."""
         if self.state is GroupState.PAUSED_BROKEN:
             settled = self._monitor is not None and self._monitor.is_settled
@@ -215,7 +215,7 @@ class RankGroup:
         """Let the ranks run no further test."""
         self._change(Change.FOUND_UNFIT)
 
-    def cut_short(self, seconds: float | None = None) -> StepResult:
+    def cut_short(self, seconds: float | None = None) -> RequestResult:
         """End an interrupted step; as a timeout of `seconds`, with stacks, if they are given."""
         assert self._waiter is not None
         if seconds is not None:
@@ -246,7 +246,7 @@ class RankGroup:
                 process.requests.send(Exit(id=next(self._request_ids)))
             self._kill_after(_EXIT_TIMEOUT)
 
-    def await_exit(self) -> StepResult | None:
+    def await_exit(self) -> RequestResult | None:
         """Wait for ranks that were dismissed with `judged`, and say how they ended."""
         if self._judged_until is None:
             return None
@@ -255,7 +255,7 @@ class RankGroup:
         self._kill_after(_EXIT_TIMEOUT)  # Only exit handlers and finalizers are left.
         deadline, self._judged_until = self._judged_until, None
         outcomes = [post_mortem.exit_outcome(process, deadline) for process in self.ranks]
-        return StepResult(merge(outcomes), outcomes, [], False, {})
+        return RequestResult(merge(outcomes), outcomes, [], False, {})
 
     def close(self, timeout: float = _EXIT_TIMEOUT) -> None:
         """End the ranks, and wait until they and whatever they started are gone."""
@@ -284,11 +284,11 @@ class RankGroup:
         monitor = self._monitor if connected else None
         watch = self._onlookers.watch_for(self.steering) if connected else None
         if self.steering and watch:
-            self.steering.begin_step(request_id, len(ranks))
+            self.steering.begin_request(request_id, len(ranks))
             duties = replace(duties, has_stops=bool(watch.stops))
         if monitor is not None:
-            monitor.begin_step(requests[0], self.steering)
-        self._waiter = StepWaiter(
+            monitor.begin_request(requests[0], self.steering)
+        self._waiter = RequestWaiter(
             ranks,
             request_id,
             monitor,
@@ -300,7 +300,7 @@ class RankGroup:
             for process in ranks:
                 process.requests.send(replace(requests[process.rank], id=request_id, watch=watch))
 
-    def _await_answers(self, deadline: Deadline) -> StepResult:
+    def _await_answers(self, deadline: Deadline) -> RequestResult:
         assert self._waiter is not None
         with self._noting_interruption():
             return self._conclude(self._waiter.wait(deadline))
@@ -313,20 +313,20 @@ class RankGroup:
             self._change(Change.WAIT_INTERRUPTED)
             raise
 
-    def _conclude(self, answers: Answers) -> StepResult:
+    def _conclude(self, answers: Answers) -> RequestResult:
         outcomes = [answers.outcomes[rank] for rank in sorted(answers.outcomes)]
         verdict = merge(outcomes, disconnected=answers.disconnected, diagnosis=answers.diagnosis)
         self._all_may_fail = mark_of_all_ranks(outcomes) is not None
         if answers.activity:
             verdict.notes.append(f"\n{answers.activity}")
         recording = record(self._monitor, verdict, outcomes)
-        result = StepResult(
+        result = RequestResult(
             verdict, outcomes, answers.subtests, answers.disconnected, answers.messages, recording
         )
         if result.said(PropertyReached) and self.state is GroupState.READY:
             self._change(Change.PROPERTY_REACHED)
         if self._has_broken(answers):
-            self._change(Change.STEP_BROKE)
+            self._change(Change.REQUEST_BROKE)
         self._waiter = None
         return result
 

@@ -9,7 +9,7 @@ from pytest_ddp._common.stacks import is_pytests, is_users
 from pytest_ddp._compat import bytecode
 from pytest_ddp._config.keys import IS_REPEAT, RECORDING
 from pytest_ddp._controller import reports
-from pytest_ddp._controller.group import StepResult
+from pytest_ddp._controller.group import RequestResult
 from pytest_ddp._controller.prompts import Prompts
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol.verdict import Verdict
@@ -18,7 +18,7 @@ from pytest_ddp._protocol.verdict import Verdict
 HAD_POST_MORTEM = pytest.StashKey[bool]()
 
 
-def keep_recording(item: pytest.Item, result: StepResult) -> None:
+def keep_recording(item: pytest.Item, result: RequestResult) -> None:
     """Keep the events of the test's latest failed step, or else of its latest step."""
     kept, new = item.stash.get(RECORDING, None), result.recording
     if new is not None and (kept is None or new.has_failed or not kept.has_failed):

@@ -10,7 +10,7 @@ import pytest
 
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._controller import reports
-from pytest_ddp._controller.group import RankGroup, StepResult
+from pytest_ddp._controller.group import RankGroup, RequestResult
 from pytest_ddp._controller.output import Output
 
 _NOTE = "This happened after the test had ended. It was the last one to run on these ranks."
@@ -23,7 +23,7 @@ class LateFailures:
         self._output = output
         self._reports: list[tuple[pytest.Item, pytest.TestReport]] = []
 
-    def add(self, group: RankGroup, result: StepResult) -> None:
+    def add(self, group: RankGroup, result: RequestResult) -> None:
         """Take note of a step that belongs to no test's phase."""
         item = group.history.latest
         if item is None:

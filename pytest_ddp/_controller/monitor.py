@@ -3,17 +3,8 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from pytest_ddp._analyze import deadlocks, misuse, tables
-from pytest_ddp._analyze.deadlocks import Abandoned, Cycle, Due, Fault
-from pytest_ddp._analyze.entries import Entry, Mismatch, OpenCall
-from pytest_ddp._analyze.explanation import describe_misuse, explain
-from pytest_ddp._analyze.ledger import Ledger
-from pytest_ddp._analyze.misuse import MisusedWork
-from pytest_ddp._analyze.recording import EventLog, RankLog
 from pytest_ddp._common.clock import seconds as limit_clock
 from pytest_ddp._controller.steering import Steering
-from pytest_ddp._observe.calls import TEST_SCOPE
-from pytest_ddp._observe.events import Event
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import (
@@ -25,6 +16,15 @@ from pytest_ddp._protocol.requests import (
     RunScript,
     Teardown,
 )
+from pytest_ddp._rules import deadlocks, misuse, tables
+from pytest_ddp._rules.deadlocks import Abandoned, Cycle, Due, Fault
+from pytest_ddp._rules.entries import Entry, Mismatch, OpenCall
+from pytest_ddp._rules.explanation import describe_misuse, explain
+from pytest_ddp._rules.ledger import Ledger
+from pytest_ddp._rules.misuse import MisusedWork
+from pytest_ddp._rules.recording import EventLog, RankLog
+from pytest_ddp.trace.calls import TEST_SCOPE
+from pytest_ddp.trace.events import Event
 
 #: The seconds for which a fault with doubts must stand, as when another thread could end it.
 PATIENCE = 10.0
@@ -105,7 +105,7 @@ class CollectiveMonitor:
         self.catch_up({})
         self._ledger = Ledger(len(self._journals))
 
-    def begin_step(self, request: Request, steering: Steering | None = None) -> None:
+    def begin_request(self, request: Request, steering: Steering | None = None) -> None:
         """Begin a step, whose events also go to `steering`."""
         self._suspicion, self._steering = None, steering
         if isinstance(request, Teardown):

@@ -4,17 +4,17 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from pytest_ddp._analyze.recording import Ending, EventLog, Recording
 from pytest_ddp._common.stacks import Frame
 from pytest_ddp._controller.monitor import CollectiveMonitor, ReadEvents
 from pytest_ddp._controller.prompts import Prompts
 from pytest_ddp._controller.steering import Steering
-from pytest_ddp._observe.journal import JournalReader
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.streams import Stream
 from pytest_ddp._protocol.verdict import Verdict
 from pytest_ddp._protocol.watch import Watch
+from pytest_ddp._rules.recording import Ending, EventLog, Recording
+from pytest_ddp.trace.journal import JournalReader
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class Evidence(Protocol):
     def may_need_answered(self) -> bool: ...
 
 
-class StepPolicy:
+class WaitPolicy:
     """The clock of one step. If it is `hurried`, nobody will read its report."""
 
     def __init__(self, *, hurried: bool, clock: Callable[[], float] = limit_clock) -> None:

@@ -7,7 +7,7 @@ import pytest
 
 from pytest_ddp._config.keys import OPTIONS, SETTINGS
 from pytest_ddp._config.settings import DEFAULT_TIMEOUT, Settings
-from pytest_ddp._controller.group import GroupKind, RankGroup, StepResult
+from pytest_ddp._controller.group import GroupKind, RankGroup, RequestResult
 from pytest_ddp._controller.hosts import Hosts
 from pytest_ddp._controller.late_failures import LateFailures
 from pytest_ddp._controller.limits import Deadline, time_limit
@@ -28,7 +28,7 @@ _HURRIED_TIMEOUT = 0.5
 class StartFailed(Exception):
     """New ranks could not connect. The group must still be given back."""
 
-    def __init__(self, group: RankGroup, result: StepResult) -> None:
+    def __init__(self, group: RankGroup, result: RequestResult) -> None:
         self.group = group
         self.result = result
 

@@ -12,7 +12,7 @@ from hypothesis.errors import HypothesisException
 from pytest_ddp._common import clock
 from pytest_ddp._compat.hypothesis import Chooser, is_final_example
 from pytest_ddp._config.keys import SETTINGS
-from pytest_ddp._controller.group import StepResult
+from pytest_ddp._controller.group import RequestResult
 from pytest_ddp._controller.limits import Deadline
 from pytest_ddp._hypothesis import engine
 from pytest_ddp._hypothesis.choices import ChoiceMaker
@@ -52,7 +52,7 @@ class PausedRanks(Protocol):
         answer_draw: Callable[[Draw], Choices],
         *,
         hurried: bool,
-    ) -> StepResult:
+    ) -> RequestResult:
         """Run one example on all ranks."""
 
 
@@ -161,7 +161,7 @@ class PropertyRun:
 
     def _run_example(
         self, example: RunExample, maker: ChoiceMaker | None, *, hurried: bool
-    ) -> StepResult:
+    ) -> RequestResult:
         """Mend the ranks and run an example on them, unless the time is up."""
         paused = self._paused
         if self._smallest and clock.seconds() > min(self._shrink_until, paused.deadline.at):
@@ -203,7 +203,7 @@ class PropertyRun:
         return replace(verdict, example="\n".join([verdict.example, *lines]))
 
 
-def _drew_unevenly(result: StepResult) -> bool:
+def _drew_unevenly(result: RequestResult) -> bool:
     """Say whether ranks that ended at one place had made different numbers of choices."""
     places = {(outcome.status, outcome.path, outcome.line) for outcome in result.outcomes}
     return len(places) == 1 and len({drawn.position for drawn in result.said(ExampleEnded)}) > 1
@@ -220,14 +220,14 @@ def _own_failure(paused: PausedRanks, summary: str) -> Verdict:
     return Verdict("failed", [Cause(ranks, RankOutcome(0, "failed", summary))])
 
 
-def _with_example(verdict: Verdict, result: StepResult, heading: str) -> Verdict:
+def _with_example(verdict: Verdict, result: RequestResult, heading: str) -> Verdict:
     """Add the example's description to a verdict that has a cause."""
     if not verdict.causes:
         return verdict
     return replace(verdict, example=_description(result, verdict.causes[0].outcome.rank, heading))
 
 
-def _description(result: StepResult, rank: int, heading: str) -> str:
+def _description(result: RequestResult, rank: int, heading: str) -> str:
     """Describe the example as that rank saw it; if it died first, as any other did."""
     for said in (result.messages.get(rank, []), *result.messages.values()):
         if lines := [message.text for message in said if isinstance(message, ExampleLine)]:

@@ -6,12 +6,12 @@ from typing import NoReturn
 from pytest_ddp._common.errors import RankError, RankFailure, RankTraceback
 from pytest_ddp._common.text import name_ranks
 from pytest_ddp._compat.torch import unpickling
-from pytest_ddp._controller.group import StepResult
+from pytest_ddp._controller.group import RequestResult
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.verdict import Verdict
 
 
-def raise_rank_error(result: StepResult) -> NoReturn:
+def raise_rank_error(result: RequestResult) -> NoReturn:
     """Raise for a failed step, from the first rank's own exception where that can be unpickled."""
     __tracebackhide__ = True
     verdict = result.verdict

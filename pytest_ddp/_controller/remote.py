@@ -15,7 +15,7 @@ from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import FIXTURES_MODULE, IS_REPEAT, SETTINGS, STEERING, item_key
 from pytest_ddp._controller import reports
 from pytest_ddp._controller.check_log import CheckLog
-from pytest_ddp._controller.group import RankGroup, StepResult
+from pytest_ddp._controller.group import RankGroup, RequestResult
 from pytest_ddp._controller.hosts import Hosts
 from pytest_ddp._controller.inspection import keep_recording, open_post_mortem
 from pytest_ddp._controller.limits import Deadline, time_limit
@@ -57,7 +57,7 @@ class RemoteTest:
         #: The requests that took the ranks from their setup to the property that they are at.
         self._path: list[Request] = []
         self._fired_faults: set[tuple[int, int]] = set()
-        self._last_example: StepResult | None = None
+        self._last_example: RequestResult | None = None
 
     def setup(self) -> None:
         """Take the place of pytest's setup phase."""
@@ -92,7 +92,7 @@ class RemoteTest:
         answer_draw: Callable[[Draw], Choices],
         *,
         hurried: bool,
-    ) -> StepResult:
+    ) -> RequestResult:
         """Run one example of the property that the ranks are at."""
         assert self._group is not None
         result = self._group.run_example(example, deadline, answer_draw, hurried=hurried)
@@ -161,7 +161,7 @@ class RemoteTest:
             compat.record_warning(item, WarningMessage(text, pytest.PytestWarning, *place))
         return result.verdict
 
-    def _run_property(self, result: StepResult) -> Verdict | None:
+    def _run_property(self, result: RequestResult) -> Verdict | None:
         """Run the examples of the property that the ranks have reached. None if it holds."""
         __tracebackhide__ = True
         from pytest_ddp._controller.properties import PropertyRun
@@ -185,14 +185,14 @@ class RemoteTest:
             self._resources.callback(cluster.relay_to, 0)  # Any program may get the port next.
         return url
 
-    def _step(self, when: Phase, request: Request) -> StepResult:
+    def _step(self, when: Phase, request: Request) -> RequestResult:
         assert self._group is not None
         result = self._group.step(request, self.deadline)
         self._note(result)
         add_to_report(self.item, when, self._group, result, self._output)
         return result
 
-    def _note(self, result: StepResult) -> None:
+    def _note(self, result: RequestResult) -> None:
         """Keep what is judged only once the test has passed."""
         self._fired_faults |= result.fired_faults
         CheckLog.of(self.item).add(self.item.stash[SETTINGS], result.outcomes)
@@ -243,7 +243,7 @@ def conclude(item: pytest.Item, verdict: Verdict) -> None:
 
 
 def add_to_report(
-    item: pytest.Item, when: Phase, group: RankGroup, result: StepResult, output: Output
+    item: pytest.Item, when: Phase, group: RankGroup, result: RequestResult, output: Output
 ) -> None:
     """Make the ranks' output, logs, properties and warnings the test's own."""
     out, err = output.collect(group.ranks)
@@ -254,14 +254,14 @@ def add_to_report(
     _log_subtests(item, result)
 
 
-def _log_subtests(item: pytest.Item, result: StepResult) -> None:
+def _log_subtests(item: pytest.Item, result: RequestResult) -> None:
     """Log them, unless this is a repeat of the test. One that fails there fails the repeat."""
     for report in () if IS_REPEAT in item.stash else reports.subtest_reports(item, result):
         with plugins.uncaptured(item.config):
             item.ihook.pytest_runtest_logreport(report=report)
 
 
-def _add_records(item: pytest.Item, result: StepResult) -> None:
+def _add_records(item: pytest.Item, result: RequestResult) -> None:
     keep_recording(item, result)
     for outcome in result.outcomes:
         if IS_REPEAT not in item.stash:
@@ -273,7 +273,7 @@ def _add_records(item: pytest.Item, result: StepResult) -> None:
         compat.record_warning(item, warning)
 
 
-def _unless_all_paused(result: StepResult) -> Verdict | None:
+def _unless_all_paused(result: RequestResult) -> Verdict | None:
     """Return the verdict on a step after which the ranks cannot run a property together."""
     verdict, names = result.verdict, [reached.name for reached in result.said(PropertyReached)]
     if len(names) == len(result.outcomes) and len(set(names)) == 1:

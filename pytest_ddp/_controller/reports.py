@@ -17,7 +17,7 @@ from pytest_ddp._common.text import (
 )
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import pytest as compat
-from pytest_ddp._controller.group import StepResult
+from pytest_ddp._controller.group import RequestResult
 from pytest_ddp._protocol.replies import Phase, RankOutcome, Subtest
 from pytest_ddp._protocol.verdict import Cause, Verdict, merge
 
@@ -98,7 +98,7 @@ def _fill(report: pytest.TestReport, item: pytest.Item, verdict: Verdict) -> Non
         report.longrepr = compat.join_longreprs(parts, path, line, verdict.causes[0].headline)
 
 
-def subtest_reports(item: pytest.Item, result: StepResult) -> Iterator[pytest.TestReport]:
+def subtest_reports(item: pytest.Item, result: RequestResult) -> Iterator[pytest.TestReport]:
     """Yield one report for each subtest, merged over the ranks that reached it."""
     for same in _pair_subtests(result.subtests):
         outcomes = sorted((subtest.outcome for subtest in same), key=lambda o: o.rank)

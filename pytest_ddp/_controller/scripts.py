@@ -16,7 +16,7 @@ from pytest_ddp._common.environment import hash_seed, loopback_variables, rank_e
 from pytest_ddp._common.text import describe_exit, label_lines
 from pytest_ddp._common.unpatched import os, time
 from pytest_ddp._controller import post_mortem
-from pytest_ddp._controller.group import StepResult
+from pytest_ddp._controller.group import RequestResult
 from pytest_ddp._controller.limits import Deadline
 from pytest_ddp._controller.onlookers import Onlookers, record
 from pytest_ddp._controller.steering import Steering
@@ -85,7 +85,7 @@ class ScriptJob:
     on_failure: OnFailure
 
 
-def run_script(sources: ScriptSources, job: ScriptJob) -> tuple[list[ScriptResult], StepResult]:
+def run_script(sources: ScriptSources, job: ScriptJob) -> tuple[list[ScriptResult], RequestResult]:
     """Run the script once for each rank, and echo its output. Return results and verdict."""
     __tracebackhide__ = True
     with ExitStack() as stack:
@@ -135,9 +135,9 @@ class _Supervisor:
         self._on_failure = job.on_failure if request.debugger.post_mortem else None
         self._notes: list[str] = []
         self._monitor = job.onlookers.monitor_for(processes)
-        self._monitor.begin_step(request, steering)
+        self._monitor.begin_request(request, steering)
         if steering is not None:
-            steering.begin_step(request.id, len(processes))
+            steering.begin_request(request.id, len(processes))
         self._is_diagnosing = request.check_collectives
         self._outcomes: dict[int, RankOutcome] = {}
         self._messages: dict[int, list[Message]] = {process.rank: [] for process in processes}
@@ -170,7 +170,7 @@ class _Supervisor:
         _kill(self._processes)
         self._take_news()
 
-    def conclude(self) -> tuple[list[ScriptResult], StepResult]:
+    def conclude(self) -> tuple[list[ScriptResult], RequestResult]:
         """Return how each process ended, and the verdict on them all."""
         results = [
             ScriptResult(one.rank, _code(one), one.stdout.text(), one.stderr.text())
@@ -182,7 +182,7 @@ class _Supervisor:
             verdict.notes.append(f"\n{self._activity}")
         verdict.notes.extend(self._notes)
         recording = record(self._monitor, verdict, outcomes)
-        return results, StepResult(verdict, outcomes, [], False, self._messages, recording)
+        return results, RequestResult(verdict, outcomes, [], False, self._messages, recording)
 
     def _serve_prompts(self) -> None:
         had_quit = self._prompts.quit is not None

@@ -17,7 +17,7 @@ class Change(Enum):
     """Something that has happened to a group."""
 
     #: A rank failed, died or was cut off, or the ranks skipped and left calls open.
-    STEP_BROKE = auto()
+    REQUEST_BROKE = auto()
     #: Ctrl-C or pytest-timeout ended the controller's wait for a step.
     WAIT_INTERRUPTED = auto()
     PROPERTY_REACHED = auto()
@@ -62,27 +62,27 @@ class GroupState(Enum):
 
 _TRANSITIONS = {
     GroupState.READY: {
-        Change.STEP_BROKE: GroupState.BROKEN,
+        Change.REQUEST_BROKE: GroupState.BROKEN,
         Change.PROPERTY_REACHED: GroupState.PAUSED,
         Change.FOUND_UNFIT: GroupState.RETIRED,
     },
     GroupState.PAUSED: {
-        Change.STEP_BROKE: GroupState.PAUSED_BROKEN,
+        Change.REQUEST_BROKE: GroupState.PAUSED_BROKEN,
         Change.RESUMED: GroupState.READY,
     },
     GroupState.PAUSED_BROKEN: {
-        Change.STEP_BROKE: GroupState.PAUSED_BROKEN,
+        Change.REQUEST_BROKE: GroupState.PAUSED_BROKEN,
         Change.MENDED: GroupState.PAUSED,
         Change.RESUMED: GroupState.BROKEN,
     },
     GroupState.RETIRED: {
-        Change.STEP_BROKE: GroupState.BROKEN,
+        Change.REQUEST_BROKE: GroupState.BROKEN,
         Change.FOUND_UNFIT: GroupState.RETIRED,
     },
     GroupState.BROKEN: {
-        Change.STEP_BROKE: GroupState.BROKEN,
+        Change.REQUEST_BROKE: GroupState.BROKEN,
         Change.FOUND_UNFIT: GroupState.BROKEN,
     },
-    GroupState.INTERRUPTED: {Change.STEP_BROKE: GroupState.BROKEN},
+    GroupState.INTERRUPTED: {Change.REQUEST_BROKE: GroupState.BROKEN},
     GroupState.CLOSED: {},
 }

@@ -3,9 +3,11 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from pytest_ddp._analyze.ledger import Ledger
 from pytest_ddp._common import clock
-from pytest_ddp._observe.events import (
+from pytest_ddp._process.rank_process import RankProcess
+from pytest_ddp._protocol.watch import Watch
+from pytest_ddp._rules.ledger import Ledger
+from pytest_ddp.trace.events import (
     CallBegan,
     Event,
     FileAccessed,
@@ -13,8 +15,6 @@ from pytest_ddp._observe.events import (
     ResultHeld,
     SignalHandled,
 )
-from pytest_ddp._process.rank_process import RankProcess
-from pytest_ddp._protocol.watch import Watch
 
 _KEPT = (
     CallBegan,
@@ -44,7 +44,7 @@ class Steering:
         self.steps: list[RecordedStep] = []
 
     @property
-    def longest_step(self) -> float:
+    def longest_request(self) -> float:
         """The seconds that its longest step took."""
         return max((step.seconds for step in self.steps), default=0.0)
 
@@ -57,7 +57,7 @@ class Steering:
     def accesses(self) -> Iterator[tuple[int, FileAccessed]]:
         return ((r, one) for r, one in self.events() if isinstance(one, FileAccessed))
 
-    def begin_step(self, request_id: int, world_size: int) -> None:
+    def begin_request(self, request_id: int, world_size: int) -> None:
         self.steps.append(RecordedStep(request_id, [[] for _ in range(world_size)]))
 
     def tap(self, rank: int, news: Iterable[Event]) -> Iterator[Event]:

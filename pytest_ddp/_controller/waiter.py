@@ -11,7 +11,7 @@ from pytest_ddp._common.text import describe_exit
 from pytest_ddp._controller import post_mortem
 from pytest_ddp._controller.limits import Deadline
 from pytest_ddp._controller.monitor import CollectiveMonitor
-from pytest_ddp._controller.policy import Action, StepPolicy
+from pytest_ddp._controller.policy import Action, WaitPolicy
 from pytest_ddp._controller.prompts import Prompts
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol.encoding import Message
@@ -51,8 +51,8 @@ class WhileWaiting:
     prompts: Prompts | None = None
 
 
-class StepWaiter:
-    """Gathers the answers to one request, and does to the ranks what the `StepPolicy` says."""
+class RequestWaiter:
+    """Gathers the answers to one request, and does to the ranks what the `WaitPolicy` says."""
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class StepWaiter:
         self._request_id = request_id
         self._monitor = monitor
         self._duties = duties
-        self._policy = StepPolicy(hurried=duties.hurried)
+        self._policy = WaitPolicy(hurried=duties.hurried)
         self._answers = Answers(disconnected)
         self._pending = {process.rank: process for process in ranks}
         self._reporting: set[int] = set()

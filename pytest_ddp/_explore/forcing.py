@@ -3,15 +3,15 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from pytest_ddp._analyze.ledger import Ledger
-from pytest_ddp._analyze.standstill import Standstill, longest_stop
 from pytest_ddp._config.settings import Settings
 from pytest_ddp._controller.steering import Steering
-from pytest_ddp._observe.events import Event, FileAccessed, ResultHeld
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol.orders import FileOrder, LateResult, Order, SeparateInterpreters
 from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._protocol.watch import GoOn, Watch
+from pytest_ddp._rules.ledger import Ledger
+from pytest_ddp._rules.standstill import Standstill, longest_stop
+from pytest_ddp.trace.events import Event, FileAccessed, ResultHeld
 
 
 class ForcedRun(Steering):
@@ -53,8 +53,8 @@ class ForcedRun(Steering):
             settings, sandbox=sandbox, hash_seeds=seeds, extra_seconds=self.extra_seconds
         )
 
-    def begin_step(self, request_id: int, world_size: int) -> None:
-        super().begin_step(request_id, world_size)
+    def begin_request(self, request_id: int, world_size: int) -> None:
+        super().begin_request(request_id, world_size)
         self._standstill, self._gone_on = Standstill(self._usual_seconds), set()
 
     def see(self, rank: int, event: Event) -> None:

@@ -2,12 +2,12 @@
 
 import itertools
 
-from pytest_ddp._analyze.ordering import Access, order_accesses
-from pytest_ddp._analyze.races import Pair, changes_files, unordered_pairs
 from pytest_ddp._controller.steering import Steering
-from pytest_ddp._observe.events import CallBegan, Event, FileAccessed
 from pytest_ddp._protocol.orders import FileOrder, LateResult, Order
 from pytest_ddp._protocol.watch import Stop
+from pytest_ddp._rules.ordering import Access, order_accesses
+from pytest_ddp._rules.races import Pair, changes_files, unordered_pairs
+from pytest_ddp.trace.events import CallBegan, Event, FileAccessed
 
 
 def pairs_in(run: Steering) -> list[Pair]:

@@ -39,7 +39,7 @@ class Repeats(Generic[F]):
         self._driver, self._item, self._settings = driver, driver.item, settings
         self._first, self._originals = first, originals
         self._attempt, self._describe = attempt, describe
-        self._usual_seconds = max(run.longest_step for run in first)
+        self._usual_seconds = max(run.longest_request for run in first)
         self._progress = Progress(self._item)
         #: What the sandboxes have refused, and how that has kept the repeats from trying all.
         self.refused: list[str] = []

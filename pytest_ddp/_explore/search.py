@@ -86,7 +86,7 @@ class Search(Generic[F]):
         return None
 
     def _confirm(self, run: ForcedRun, failure: F) -> Finding[F]:
-        if run.longest_step > _SECONDS_TO_CONFIRM:
+        if run.longest_request > _SECONDS_TO_CONFIRM:
             return Finding(run, failure, None)
         return Finding(run, failure, self._run(run.order)[1] is not None)
 

@@ -9,7 +9,7 @@ import torch
 from pytest_ddp._common.faults import Fault
 from pytest_ddp._compat import notices
 from pytest_ddp._config.settings import Settings
-from pytest_ddp._observe.injection import injecting
+from pytest_ddp._probe.injection import injecting
 from pytest_ddp._rank import gpu
 from pytest_ddp._rank.link import Link
 from pytest_ddp.checks.watching import watching

@@ -11,7 +11,6 @@ from functools import partial
 import pytest
 import torch
 
-from pytest_ddp._analyze.hints import hint_for
 from pytest_ddp._common import cautions
 from pytest_ddp._common.environment import WANDB_ROOT, rank_environ, replace_environ
 from pytest_ddp._common.errors import is_peer_loss, summarize, users_line
@@ -28,6 +27,7 @@ from pytest_ddp._rank.body import injecting_faults, run_body
 from pytest_ddp._rank.link import Link
 from pytest_ddp._rank.membership import Membership
 from pytest_ddp._rank.state import Generators, Snapshot
+from pytest_ddp._rules.hints import hint_for
 from pytest_ddp._sandbox import inside
 from pytest_ddp._wandb import client
 

@@ -10,7 +10,7 @@ from typing import NoReturn, TypeVar
 from pytest_ddp._common.stacks import short_place
 from pytest_ddp._common.unpatched import os, time
 from pytest_ddp._compat.stdlib import thread_frames
-from pytest_ddp._observe.callers import site_of
+from pytest_ddp._probe.callers import site_of
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.requests import AbortQueues, Interrupt
@@ -53,7 +53,7 @@ class InterruptListener:
         signal.signal(_INTERRUPT_SIGNAL, self._on_signal)
         threading.Thread(target=self._listen, name="pytest-ddp interrupts", daemon=True).start()
 
-    def begin_step(self, request_id: int) -> None:
+    def begin_request(self, request_id: int) -> None:
         with self._lock:
             self._request_id, self.interrupted_at = request_id, None
 

@@ -8,7 +8,7 @@ import pytest
 
 from pytest_ddp._common.random_state import RandomState
 from pytest_ddp._compat.pytest import HooksOnly
-from pytest_ddp._observe.observer import Observer
+from pytest_ddp._probe.observer import Observer
 from pytest_ddp._rank.membership import Membership
 from pytest_ddp._rank.state import Generators, Snapshot
 

@@ -10,7 +10,7 @@ from pytest_ddp._common import cautions, launch_store
 from pytest_ddp._common.unpatched import time
 from pytest_ddp._compat import notices
 from pytest_ddp._debug.debugger import RankDebugger
-from pytest_ddp._observe.observer import Observer
+from pytest_ddp._probe.observer import Observer
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.replies import Draw, Failing, FaultFired, RankOutcome
@@ -51,10 +51,10 @@ class Link:
             message = self._channel.receive()
             self._request = message if isinstance(message, Request) else Exit()
         self._put_back = False
-        self.interrupts.begin_step(self._request.id)
-        launch_store.begin_step(self._request.id)
+        self.interrupts.begin_request(self._request.id)
+        launch_store.begin_request(self._request.id)
         if self._observer is not None:
-            self._observer.begin_step(self._request.id, self._request.watch)
+            self._observer.begin_request(self._request.id, self._request.watch)
         return self._request
 
     def put_back(self) -> None:
@@ -93,7 +93,7 @@ class Link:
         if self._put_back:
             return
         if self._observer is not None:
-            self._observer.end_step()
+            self._observer.end_request()
         warnings = outcome.warnings
         if not isinstance(self._request, Join):  # No test would show the warnings of a `Join`.
             texts = notices.take_warnings()

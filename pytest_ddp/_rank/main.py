@@ -32,7 +32,7 @@ _TESTS = pytest.StashKey[CollectedTests]()
 
 def prepare_template(session: pytest.Session, tests: CollectedTests | None = None) -> None:
     """Do once, in a template, what each forked rank would otherwise repeat."""
-    from pytest_ddp._observe.observer import prepare_for_forks
+    from pytest_ddp._probe.observer import prepare_for_forks
 
     importlib.import_module("pytest_ddp._rank.worker")
     prepare_for_forks()

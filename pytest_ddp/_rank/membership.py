@@ -15,7 +15,7 @@ from pytest_ddp._common import launch_store, own_device
 from pytest_ddp._compat import notices
 from pytest_ddp._compat.torch import communicators, signed_objects, unpickling
 from pytest_ddp._compat.torch import groups as compat
-from pytest_ddp._observe.observer import Observer
+from pytest_ddp._probe.observer import Observer
 from pytest_ddp._protocol import pickling
 from pytest_ddp._protocol.requests import Join
 from pytest_ddp._rank import gpu

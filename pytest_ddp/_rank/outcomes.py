@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_ddp._analyze.hints import hint_for
 from pytest_ddp._common.errors import CheckFailed, is_peer_loss, summarize, text_of, users_line
 from pytest_ddp._common.unpatched import time
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._protocol.replies import RankOutcome, RankWarning, XfailMark
+from pytest_ddp._rules.hints import hint_for
 
 _UNITTEST_MARK = XfailMark("unittest.expectedFailure", strict=True)
 

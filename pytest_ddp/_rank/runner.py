@@ -17,7 +17,7 @@ from pytest_ddp._compat import notices, plugins
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._compat.coverage import RankCoverage
 from pytest_ddp._config.keys import CURRENT_ITEM, SETTINGS, SHARED_TMP, WANDB_URL
-from pytest_ddp._observe.observer import Observer
+from pytest_ddp._probe.observer import Observer
 from pytest_ddp._protocol.replies import Phase, RankOutcome, RankWarning, Subtest
 from pytest_ddp._protocol.requests import Resume, RunBody, Setup, Teardown
 from pytest_ddp._rank import outcomes

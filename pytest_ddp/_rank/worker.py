@@ -16,8 +16,8 @@ from pytest_ddp._compat import pytest as compat
 from pytest_ddp._compat.coverage import RankCoverage
 from pytest_ddp._config.keys import CONTEXT
 from pytest_ddp._debug.debugger import RankDebugger
-from pytest_ddp._observe.group_lifetimes import guard_groups
-from pytest_ddp._observe.observer import Observer, stay_unobserved
+from pytest_ddp._probe.group_lifetimes import guard_groups
+from pytest_ddp._probe.observer import Observer, stay_unobserved
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import Exit, Join, RunFunction, Setup, Teardown

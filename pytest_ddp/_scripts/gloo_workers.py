@@ -22,7 +22,7 @@ def await_gloo_workers() -> None:
     if "torch.distributed" not in sys.modules:
         return
     from pytest_ddp._compat.torch.groups import may_be_gloo_worker
-    from pytest_ddp._observe import scheduler
+    from pytest_ddp._probe import scheduler
 
     workers = [one for one, name in scheduler.native_threads().items() if may_be_gloo_worker(name)]
     deadline = time.monotonic() + _TIMEOUT
@@ -32,7 +32,7 @@ def await_gloo_workers() -> None:
 
 def _runs_a_callback() -> bool:
     """Say whether a native thread is in the Python code of the script, or of a library."""
-    from pytest_ddp._observe.callers import frames_from
+    from pytest_ddp._probe.callers import frames_from
 
     paths = (
         frame.f_code.co_filename

@@ -18,7 +18,6 @@ from functools import partial
 from inspect import currentframe
 from typing import TYPE_CHECKING, NoReturn
 
-from pytest_ddp._analyze.hints import hint_for
 from pytest_ddp._common import cautions, launch_store
 from pytest_ddp._common.errors import CheckFailed, is_peer_loss, summarize, users_line
 from pytest_ddp._common.faults import Fault
@@ -34,6 +33,7 @@ from pytest_ddp._protocol.replies import FaultFired, RankOutcome, RankWarning
 from pytest_ddp._protocol.requests import RunScript
 from pytest_ddp._protocol.streams import FDS_VARIABLE, STACK_SIGNAL, RankFds
 from pytest_ddp._protocol.watch import GoOn
+from pytest_ddp._rules.hints import hint_for
 from pytest_ddp._sandbox import inside, wandb_account
 from pytest_ddp._scripts import as_main
 from pytest_ddp._scripts.gloo_workers import await_gloo_workers
@@ -41,7 +41,7 @@ from pytest_ddp._scripts.masked_errors import is_clean_exit, masked_error
 from pytest_ddp.checks.watching import watching
 
 if TYPE_CHECKING:
-    from pytest_ddp._observe.observer import Observer
+    from pytest_ddp._probe.observer import Observer
 
 _NO_TORCH = (
     "the script never imported torch, and so never made a process group; see in its output why "
@@ -141,8 +141,8 @@ class _ScriptRank:
 
     def _attach(self) -> None:
         """Start whatever needs torch."""
-        from pytest_ddp._observe.group_lifetimes import guard_groups
-        from pytest_ddp._observe.injection import injecting
+        from pytest_ddp._probe.group_lifetimes import guard_groups
+        from pytest_ddp._probe.injection import injecting
 
         guard_groups(self._request.world_size)
         request = self._request
@@ -173,7 +173,7 @@ class _ScriptRank:
 
     def _start_observer(self) -> None:
         from pytest_ddp._compat.torch import groups
-        from pytest_ddp._observe.observer import Observer
+        from pytest_ddp._probe.observer import Observer
 
         observer = Observer(self._fds.journal, self._request.rank, self._request.world_size)
         self._observer = observer
@@ -183,7 +183,7 @@ class _ScriptRank:
         except notices.MOVED as error:
             observer.stop(error)
         watch = self._request.watch
-        observer.begin_step(self._request.id, watch)
+        observer.begin_request(self._request.id, watch)
         if watch is not None and watch.stops:
             self._listen()
         if self._request.debugger.post_mortem:
@@ -241,7 +241,7 @@ class _ScriptRank:
                     outcome.rank, "failed", summary, details=details, origin="diagnosis", fatal=True
                 )
         if self._observer is not None:
-            self._observer.end_step()
+            self._observer.end_request()
         if self._coverage is not None:
             self._coverage.save()
         texts = [str(one.message) for one in caught if one.category is cautions.UncheckedWarning]

@@ -20,8 +20,8 @@ from pytest_ddp._scripts import rank
 
 #: What each fork would otherwise import for itself.
 _OWN_MODULES = (
-    "pytest_ddp._observe.injection",
-    "pytest_ddp._observe.observer",
+    "pytest_ddp._probe.injection",
+    "pytest_ddp._probe.observer",
     "pytest_ddp.checks.monitor",
 )
 

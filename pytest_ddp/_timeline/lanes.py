@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Literal, NamedTuple
 
-from pytest_ddp._analyze import tables
-from pytest_ddp._analyze.entries import Entry
-from pytest_ddp._analyze.races import VERBS
-from pytest_ddp._analyze.recording import Ending, RankLog, Recording, sequence_of
 from pytest_ddp._common.errors import is_peer_loss
 from pytest_ddp._common.stacks import Frame, short_place
 from pytest_ddp._common.text import first_line
-from pytest_ddp._observe import events
-from pytest_ddp._observe.calls import Call, Model
+from pytest_ddp._rules import tables
+from pytest_ddp._rules.entries import Entry
+from pytest_ddp._rules.races import VERBS
+from pytest_ddp._rules.recording import Ending, RankLog, Recording, sequence_of
+from pytest_ddp.trace import events
+from pytest_ddp.trace.calls import Call, Model
 
 Kind = Literal[
     "collective", "send", "recv", "wait", "step", "file", "fault", "finished", "failed", "stopped"
@@ -126,10 +126,10 @@ class _Lane:
             self._add(event, Description("fault", f"injected {event.kind}"))
         elif isinstance(event, events.FileAccessed):
             self._add_access(event)
-        elif isinstance(event, events.WentOn) and self._held is not None:
+        elif isinstance(event, events.AccessResumed) and self._held is not None:
             held, self._held = self._held, None
             held.waited, held.time, held.note = event.time - held.time, event.time, _HELD
-        elif isinstance(event, events.StepEnded):
+        elif isinstance(event, events.RequestEnded):
             self._ended_at = event.time
 
     def _add(self, event: events.Event, description: Description) -> Item:

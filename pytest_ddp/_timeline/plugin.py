@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from pytest_ddp._analyze.recording import Recording
 from pytest_ddp._common.text import first_line
 from pytest_ddp._common.unpatched import mocks_lifted
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import IS_REPEAT, OPTIONS, RECORDING
+from pytest_ddp._rules.recording import Recording
 from pytest_ddp._timeline import page, text
 from pytest_ddp._timeline.lanes import lanes_of
 from pytest_ddp._timeline.rows import rows_of

@@ -27,14 +27,15 @@ from pytest_ddp._common.errors import CheckFailed
 from pytest_ddp._common.stacks import users_place
 from pytest_ddp._compat import notices
 from pytest_ddp._compat.torch.groups import live_groups
+from pytest_ddp._probe.parallelism import Parallelism
+from pytest_ddp._state import tensors
 from pytest_ddp.checks.replicas import ddp_models
 from pytest_ddp.checks.replicas.ddp_models import DdpModel
 from pytest_ddp.checks.replicas.history_exchange import HistoryExchange
 from pytest_ddp.checks.replicas.recorder import StepRecorder, optimizer_parameters
 from pytest_ddp.checks.replicas.replica_finder import name_parameters, replicas_on_meshes
-from pytest_ddp.checks.support import tensors, world_size
+from pytest_ddp.checks.support import world_size
 from pytest_ddp.checks.support.last_rank import RunKeys
-from pytest_ddp.checks.support.parallelism import Parallelism
 
 _NOTHING_COMPARED = (
     "no optimizer stepped a parameter that has a replica on another rank, or that began equal "

@@ -4,9 +4,9 @@ import pytest
 import torch
 from harness import described_tests, expect_as_described
 
-from pytest_ddp._analyze import strides
-from pytest_ddp._observe.calls import Call, GroupId
-from pytest_ddp._observe.views import views_of
+from pytest_ddp._probe.views import views_of
+from pytest_ddp._rules import strides
+from pytest_ddp.trace.calls import Call, GroupId
 
 DESCRIBED = described_tests("views")
 PLAIN = torch.empty(4, 4, 2, 2)

@@ -13,10 +13,11 @@ import pytest
 from harness import wait_for
 
 from pytest_ddp._common.stacks import Frame
-from pytest_ddp._observe import callers, events, handling, scheduler
-from pytest_ddp._observe.calls import BuildOrder, Call, GroupId, Model, TensorSpec
-from pytest_ddp._observe.journal import JournalReader, JournalWriter
+from pytest_ddp._probe import callers, handling, scheduler
 from pytest_ddp._protocol.streams import Stream
+from pytest_ddp.trace import events
+from pytest_ddp.trace.calls import BuildOrder, Call, GroupId, Model, TensorSpec
+from pytest_ddp.trace.journal import JournalReader, JournalWriter
 
 SITE = Frame('a "path"\n\udc80.py', 3, "f")
 SIDE = ((TensorSpec("float32", (2, 3)),),)
@@ -191,7 +192,7 @@ def test_a_script_can_carry_the_observer_without_pytest(project):
         """
         import os, sys, threading
         import torch, torch.distributed as dist
-        from pytest_ddp._observe.observer import Observer
+        from pytest_ddp._probe.observer import Observer
 
         observer = Observer(os.open("journal", os.O_WRONLY | os.O_CREAT), 0, 1)
         observer.start()
@@ -199,7 +200,7 @@ def test_a_script_can_carry_the_observer_without_pytest(project):
         work = dist.all_reduce(torch.ones(2), async_op=True)
         (thread := threading.Thread(target=work.wait)).start()
         thread.join()
-        observer.end_step()
+        observer.end_request()
         assert not {"pytest", "_pytest", "pluggy"} & sys.modules.keys()
         """,
     )

@@ -8,7 +8,7 @@ from simulated import FakeClock
 
 from pytest_ddp._controller import state
 from pytest_ddp._controller.limits import Deadline
-from pytest_ddp._controller.policy import Action, StepPolicy
+from pytest_ddp._controller.policy import Action, WaitPolicy
 from pytest_ddp._controller.state import Change, GroupState
 
 
@@ -36,13 +36,13 @@ def allowed_in(current):
 @pytest.mark.parametrize(
     ("changes", "end"),
     [
-        ("STEP_BROKE", "BROKEN"),
+        ("REQUEST_BROKE", "BROKEN"),
         ("FOUND_UNFIT", "RETIRED"),
-        ("FOUND_UNFIT STEP_BROKE FOUND_UNFIT", "BROKEN"),
+        ("FOUND_UNFIT REQUEST_BROKE FOUND_UNFIT", "BROKEN"),
         ("PROPERTY_REACHED RESUMED", "READY"),
-        ("PROPERTY_REACHED STEP_BROKE RESUMED", "BROKEN"),
-        ("PROPERTY_REACHED STEP_BROKE MENDED RESUMED", "READY"),
-        ("PROPERTY_REACHED WAIT_INTERRUPTED STEP_BROKE", "BROKEN"),
+        ("PROPERTY_REACHED REQUEST_BROKE RESUMED", "BROKEN"),
+        ("PROPERTY_REACHED REQUEST_BROKE MENDED RESUMED", "READY"),
+        ("PROPERTY_REACHED WAIT_INTERRUPTED REQUEST_BROKE", "BROKEN"),
         ("WAIT_INTERRUPTED DISMISSED", "CLOSED"),
     ],
 )
@@ -68,7 +68,7 @@ def test_a_change_that_cannot_happen_is_refused():
 class Step:
     def __init__(self, hurried=False):
         self.clock = FakeClock()
-        self.policy = StepPolicy(hurried=hurried, clock=self.clock)
+        self.policy = WaitPolicy(hurried=hurried, clock=self.clock)
 
     def at(self, now, diagnosed=False, stuck=False, needed=False):
         self.clock.now = now

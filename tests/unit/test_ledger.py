@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulated import WORLD, Ranks
 
-from pytest_ddp._analyze.deadlocks import Abandoned, Cycle, Due, diagnose
-from pytest_ddp._analyze.entries import Mismatch
-from pytest_ddp._analyze.explanation import explain
-from pytest_ddp._analyze.ledger import Ledger
-from pytest_ddp._observe import events
-from pytest_ddp._observe.calls import BuildOrder, Call, GroupId, Model, TensorSpec
+from pytest_ddp._rules.deadlocks import Abandoned, Cycle, Due, diagnose
+from pytest_ddp._rules.entries import Mismatch
+from pytest_ddp._rules.explanation import explain
+from pytest_ddp._rules.ledger import Ledger
+from pytest_ddp.trace import events
+from pytest_ddp.trace.calls import BuildOrder, Call, GroupId, Model, TensorSpec
 
 SPECS = st.builds(
     TensorSpec, st.sampled_from(["float32", "int64"]), st.sampled_from([(2,), (3, 4)])
@@ -78,7 +78,7 @@ def simulate(program, random):
             ledger.apply(rank, [journals.unread[rank].pop(0)])
         elif len(issued[rank]) == len(program[rank]):
             finished.add(rank)
-            journals.end_step(rank)
+            journals.end_request(rank)
             ledger.apply(rank, journals.read(rank))
         else:
             call = program[rank][len(issued[rank])]

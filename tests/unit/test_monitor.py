@@ -6,10 +6,10 @@ import pytest
 from simulated import FakeClock, Ranks
 
 from pytest_ddp._controller.monitor import CollectiveMonitor
-from pytest_ddp._observe import events
-from pytest_ddp._observe.calls import Call, GroupId
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import RunBody, Teardown
+from pytest_ddp.trace import events
+from pytest_ddp.trace.calls import Call, GroupId
 
 A, B = (GroupId(label, 1, (0, 1)) for label in "ab")
 LOGGER = events.ThreadSample(7, "logger", "asleep")
@@ -22,14 +22,14 @@ class Step:
         self.ranks, self.clock, self.outcomes = Ranks(2), FakeClock(), {}
         journals = [partial(self.ranks.read, rank) for rank in (0, 1)]
         self.monitor = CollectiveMonitor(journals, self.clock)
-        self.monitor.begin_step(request or RunBody())
+        self.monitor.begin_request(request or RunBody())
 
     def deadlock(self, **sample):
         for rank, group in enumerate([A, B]):
             self.ranks.block_in(rank, Call("barrier", group), **sample)
 
     def finish(self, rank, others=()):
-        self.ranks.end_step(rank, others)
+        self.ranks.end_request(rank, others)
         self.outcomes[rank] = RankOutcome(rank, "passed")
 
     def examine(self, at=0.0, time_left=300.0):
@@ -105,7 +105,7 @@ def test_an_open_call_outlives_the_body_but_not_the_teardown_if_a_thread_may_mat
     step.finish(0)
     step.finish(1, others=[LOGGER])
     assert (step.examine(), step.monitor.is_undecided) == (None, False)
-    step.monitor.begin_step(Teardown(0))
+    step.monitor.begin_request(Teardown(0))
     assert (step.examine(at=1), step.monitor.is_undecided) == (None, True)
     assert step.examine(at=11).summary.startswith("rank 0 left an async barrier")
 
@@ -122,7 +122,7 @@ def test_a_wider_fixtures_call_is_due_when_its_scope_ends(keep, is_due):
 def test_a_failure_is_not_blamed_on_the_ranks_that_wait_for_it():
     step = Step()
     step.ranks.block_in(0, Call("barrier", A))
-    step.ranks.end_step(1)
+    step.ranks.end_request(1)
     step.outcomes[1] = RankOutcome(1, "failed", "assert False")
     assert [step.look_again(at) for at in (0, 100)] == [None] * 2
     assert step.monitor.all_are_stuck([0], [1])

@@ -6,14 +6,14 @@ from collections import Counter
 import pytest
 from simulated import WORLD, FakeClock, Ranks
 
-from pytest_ddp._analyze.moments import distinct_moments
-from pytest_ddp._analyze.ordering import order_accesses
-from pytest_ddp._analyze.races import unordered_pairs
-from pytest_ddp._analyze.standstill import Standstill, longest_stop
-from pytest_ddp._observe.calls import Call, GroupId
-from pytest_ddp._observe.events import MAIN_THREAD, FileAccessed
 from pytest_ddp._protocol import orders
 from pytest_ddp._protocol.watch import Stop
+from pytest_ddp._rules.moments import distinct_moments
+from pytest_ddp._rules.ordering import order_accesses
+from pytest_ddp._rules.races import unordered_pairs
+from pytest_ddp._rules.standstill import Standstill, longest_stop
+from pytest_ddp.trace.calls import Call, GroupId
+from pytest_ddp.trace.events import MAIN_THREAD, FileAccessed
 
 BARRIER = Call("barrier", WORLD)
 

@@ -3,7 +3,7 @@
 import pytest
 from timelines import rows_for
 
-from pytest_ddp._analyze.recording import Recording
+from pytest_ddp._rules.recording import Recording
 from pytest_ddp._timeline import plugin
 from pytest_ddp._timeline.folding import Fold, folds_in
 from pytest_ddp._timeline.text import last_events

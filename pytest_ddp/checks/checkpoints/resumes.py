@@ -17,6 +17,9 @@ from pytest_ddp._common.random_state import RandomState
 from pytest_ddp._common.text import abbreviate_list, name_ranks
 from pytest_ddp._compat import notices
 from pytest_ddp._compat.torch import replicas
+from pytest_ddp._state.name_patterns import as_patterns
+from pytest_ddp._state.state_entries import EntryKind
+from pytest_ddp._state.stored import TensorStore
 from pytest_ddp.checks.checkpoints.runs import TrainingRuns
 from pytest_ddp.checks.checkpoints.snapshots import (
     SnapshotComparer,
@@ -25,10 +28,7 @@ from pytest_ddp.checks.checkpoints.snapshots import (
     digest_of,
 )
 from pytest_ddp.checks.support.failures import LikelyCause, failure
-from pytest_ddp.checks.support.name_patterns import as_patterns
 from pytest_ddp.checks.support.peers import Peers
-from pytest_ddp.checks.support.state_entries import EntryKind
-from pytest_ddp.checks.support.stored import TensorStore
 
 _CHECK = "assert_resumes"
 #: How a warning names this feature if it has to be turned off.

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from pytest_ddp._common.text import first_line
-from pytest_ddp.checks.support.digests import digest_tensor, digest_texts
-from pytest_ddp.checks.support.gaps import Gap, rms
-from pytest_ddp.checks.support.name_patterns import without_ignored
-from pytest_ddp.checks.support.state_entries import EntryKind, comparable, state_entries
-from pytest_ddp.checks.support.stored import StoredTensor, TensorStore
-from pytest_ddp.checks.support.tensors import dtype_name
+from pytest_ddp._state.digests import digest_tensor, digest_texts
+from pytest_ddp._state.gaps import Gap, rms
+from pytest_ddp._state.name_patterns import without_ignored
+from pytest_ddp._state.state_entries import EntryKind, comparable, state_entries
+from pytest_ddp._state.stored import StoredTensor, TensorStore
+from pytest_ddp._state.tensors import dtype_name
 
 #: Everything except gradients.
 _KINDS: tuple[EntryKind, ...] = (

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from pytest_ddp._compat.torch import loaders as compat
-from pytest_ddp.checks.support import batches
-from pytest_ddp.checks.support.loader_state import components, preserved
+from pytest_ddp._state import batches
+from pytest_ddp._state.loader_state import components, preserved
 
 #: The attributes in which torch's samplers keep their data set.
 _DATASET_ATTRIBUTES = ("dataset", "data_source")

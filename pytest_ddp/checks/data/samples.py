@@ -16,13 +16,13 @@ from torch.utils.data import Subset
 
 from pytest_ddp._common import cautions
 from pytest_ddp._common.text import first_line
+from pytest_ddp._state.digests import digest_tensor, digest_texts
+from pytest_ddp._state.loader_state import preserved
+from pytest_ddp._state.state_entries import comparable, state_entries
 from pytest_ddp.checks.data.loaders import iterate_with_limit, read_indices, read_keys, whole_stream
 from pytest_ddp.checks.single_rank_world import single_rank_world
-from pytest_ddp.checks.support.digests import digest_tensor, digest_texts
 from pytest_ddp.checks.support.failures import LikelyCause, failure
-from pytest_ddp.checks.support.loader_state import preserved
 from pytest_ddp.checks.support.peers import Peers
-from pytest_ddp.checks.support.state_entries import comparable, state_entries
 
 #: How many samples are loaded to compare the data set's order between the ranks.
 _MAX_COMPARED = 2000

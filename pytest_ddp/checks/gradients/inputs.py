@@ -7,9 +7,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from pytest_ddp._probe.parallelism import Parallelism
+from pytest_ddp._state import batches
 from pytest_ddp.checks.gradients.model_under_test import Loss
-from pytest_ddp.checks.support import batches
-from pytest_ddp.checks.support.parallelism import Parallelism
 from pytest_ddp.checks.support.peers import Peers
 
 CHECK = "assert_matches_single_process"

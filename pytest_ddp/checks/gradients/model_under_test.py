@@ -12,14 +12,14 @@ from torch import Tensor, nn
 
 from pytest_ddp._common import linux
 from pytest_ddp._common.own_device import own_device
-from pytest_ddp.checks.support import batches, tensors
-from pytest_ddp.checks.support.gaps import Gap, rms
-from pytest_ddp.checks.support.state_entries import (
+from pytest_ddp._state import batches, tensors
+from pytest_ddp._state.gaps import Gap, rms
+from pytest_ddp._state.state_entries import (
     StateEntry,
     named_modules,
     state_entries,
 )
-from pytest_ddp.checks.support.stored import StoredTensor
+from pytest_ddp._state.stored import StoredTensor
 
 #: A model with more elements than this is worth the time that it takes to free memory.
 LARGE_MODEL = 1 << 18

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 
 from pytest_ddp._common.random_state import RandomState
 from pytest_ddp._common.text import first_line
+from pytest_ddp._state import tensors
+from pytest_ddp._state.gaps import Gap
 from pytest_ddp.checks.gradients.inputs import TrialInputs
 from pytest_ddp.checks.gradients.mismatches import GradientPair
 from pytest_ddp.checks.gradients.model_under_test import ModelUnderTest
 from pytest_ddp.checks.gradients.replica_run import ReplicaRun, ReplicaStep
 from pytest_ddp.checks.single_rank_world import single_rank_world
-from pytest_ddp.checks.support import tensors
-from pytest_ddp.checks.support.gaps import Gap
 
 
 @dataclass

@@ -13,16 +13,16 @@ from pytest_ddp._common import cautions
 from pytest_ddp._common.random_state import RandomState
 from pytest_ddp._common.text import name_ranks
 from pytest_ddp._compat.torch.precision import PrecisionTrace
+from pytest_ddp._probe.parallelism import Parallelism
+from pytest_ddp._state import gaps, tensors
+from pytest_ddp._state.name_patterns import matches_any, without_ignored
+from pytest_ddp._state.state_entries import state_entries
+from pytest_ddp._state.stored import StoredTensor, TensorStore
+from pytest_ddp._state.tolerance import least_precise
 from pytest_ddp.checks.gradients.inputs import CHECK, BatchSplit, TrialInputs
 from pytest_ddp.checks.gradients.model_under_test import ModelUnderTest
-from pytest_ddp.checks.gradients.tolerance import least_precise
 from pytest_ddp.checks.replicas.comparison import RankComparison, RankDifference
-from pytest_ddp.checks.support import gaps, tensors
 from pytest_ddp.checks.support.failures import LikelyCause
-from pytest_ddp.checks.support.name_patterns import matches_any, without_ignored
-from pytest_ddp.checks.support.parallelism import Parallelism
-from pytest_ddp.checks.support.state_entries import state_entries
-from pytest_ddp.checks.support.stored import StoredTensor, TensorStore
 
 #: The most that a step moves any weight.
 _MAX_UPDATE = 0.01

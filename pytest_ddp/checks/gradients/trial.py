@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 
 from pytest_ddp._common import linux
 from pytest_ddp._common.text import abbreviate_list, name_ranks
+from pytest_ddp._state import tensors
+from pytest_ddp._state.stored import TensorStore
+from pytest_ddp._state.tolerance import Tolerance
 from pytest_ddp.checks.gradients import causes
 from pytest_ddp.checks.gradients.inputs import CHECK, TrialInputs
 from pytest_ddp.checks.gradients.mismatches import GradientMismatch, find_mismatches
 from pytest_ddp.checks.gradients.model_under_test import LARGE_MODEL
 from pytest_ddp.checks.gradients.reference_run import ReferenceRun, run_reference
 from pytest_ddp.checks.gradients.replica_run import Precision, ReplicaStep, run_replica
-from pytest_ddp.checks.gradients.tolerance import Tolerance
-from pytest_ddp.checks.support import tensors
 from pytest_ddp.checks.support.failures import LikelyCause, failure
-from pytest_ddp.checks.support.stored import TensorStore
 
 #: By parameter name, the largest absolute element of the reference's gradient.
 _Peaks = dict[str, float]

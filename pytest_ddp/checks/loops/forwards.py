@@ -23,11 +23,11 @@ from pytest_ddp._common.stacks import users_place
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import notices
 from pytest_ddp._compat.torch import draws, passes
+from pytest_ddp._probe.parallelism import Parallelism
+from pytest_ddp._state import tensors
 from pytest_ddp.checks.loops import keys
 from pytest_ddp.checks.loops.numpy_draws import after_each_numpy_draw
 from pytest_ddp.checks.loops.record import RandomDraw, Samples, TrainedBatch, TrainedModel
-from pytest_ddp.checks.support import tensors
-from pytest_ddp.checks.support.parallelism import Parallelism
 
 #: The most draws that are kept of one forward pass, and from between two.
 _MOST_DRAWS = 64

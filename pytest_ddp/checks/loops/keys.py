@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from pytest_ddp._compat.torch.passes import has_values
+from pytest_ddp._state import batches, tensors
 from pytest_ddp.checks.loops.record import Samples
-from pytest_ddp.checks.support import batches, tensors
 
 #: How many of a batch's numbers are looked at, to see how varied they are.
 _LOOKED_AT = 256

@@ -18,10 +18,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat.torch import loaders
-from pytest_ddp._observe.journal import now
 from pytest_ddp.checks.loops import datasets, keys
 from pytest_ddp.checks.loops.forwards import ForwardWatcher
 from pytest_ddp.checks.loops.record import Augmentation, Epoch, Samples
+from pytest_ddp.trace.journal import now
 
 #: The most samples that are followed in one epoch.
 MOST_SAMPLES = 20_000

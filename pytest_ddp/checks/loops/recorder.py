@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pytest_ddp._compat.torch import loaders, passes
-from pytest_ddp._observe.optimizer_steps import around_each_step
+from pytest_ddp._probe.optimizer_steps import around_each_step
+from pytest_ddp._probe.parallelism import mesh_groups
+from pytest_ddp._state import tensors
 from pytest_ddp.checks.loops import keys
 from pytest_ddp.checks.loops.forwards import Forward, ForwardWatcher
 from pytest_ddp.checks.loops.loading import LoadedBatch, LoaderWatcher
 from pytest_ddp.checks.loops.record import LoopRecord, SharedInput, TrainedBatch, TrainedModel
-from pytest_ddp.checks.support import tensors
-from pytest_ddp.checks.support.parallelism import mesh_groups
 
 #: Recording ends once this many samples were trained on.
 _MOST_SAMPLES = 100_000

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_ddp._observe.training import weights_file
-from pytest_ddp.checks.support.gaps import Gap, rms
-from pytest_ddp.checks.support.shards import put_together
-from pytest_ddp.checks.support.state_entries import comparable_values
-from pytest_ddp.checks.support.tensors import dtype_and_shape
+from pytest_ddp._probe.training import weights_file
+from pytest_ddp._state.gaps import Gap, rms
+from pytest_ddp._state.shards import put_together
+from pytest_ddp._state.state_entries import comparable_values
+from pytest_ddp._state.tensors import dtype_and_shape
 
 #: A parameter's whole shape, and each of a rank's pieces of it after its offsets.
 _Stored = tuple[list[int], list[tuple[list[int], Tensor]]]

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pytest_ddp._analyze.moments import Moment
-from pytest_ddp._analyze.races import changes_files, describe_access
 from pytest_ddp._common.text import group_ranks, name_ranks
-from pytest_ddp._observe.events import FileAccessed, OptimizerStepped
+from pytest_ddp._rules.moments import Moment
+from pytest_ddp._rules.races import changes_files, describe_access
 from pytest_ddp.checks.support.jobs import JobRun
+from pytest_ddp.trace.events import FileAccessed, OptimizerStepped
 
 
 @dataclass(frozen=True)

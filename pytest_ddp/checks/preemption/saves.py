@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from pytest_ddp._analyze.races import changes_files
-from pytest_ddp._observe.events import FileAccessed, OptimizerStepped
+from pytest_ddp._rules.races import changes_files
 from pytest_ddp.checks.support.jobs import JobRun
+from pytest_ddp.trace.events import FileAccessed, OptimizerStepped
 
 #: Parts of the names of logs that are not text.
 _BINARY_LOGS = ("tfevents", ".wandb")

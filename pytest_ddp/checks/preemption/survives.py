@@ -7,17 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pytest_ddp._analyze.moments import Moment, distinct_moments
-from pytest_ddp._analyze.races import changes_files
-from pytest_ddp._analyze.standstill import longest_stop
 from pytest_ddp._common import cautions, folders
 from pytest_ddp._common.arguments import require_count
 from pytest_ddp._common.text import abbreviate_list, name_ranks
 from pytest_ddp._controller.handle import GroupHandle, driver_and_settings
 from pytest_ddp._controller.progress import Progress
 from pytest_ddp._controller.steering import Steering
-from pytest_ddp._observe.events import CallBegan, FileAccessed, OptimizerStepped, SignalHandled
 from pytest_ddp._protocol.watch import Watch
+from pytest_ddp._rules.moments import Moment, distinct_moments
+from pytest_ddp._rules.races import changes_files
+from pytest_ddp._rules.standstill import longest_stop
 from pytest_ddp.checks.preemption import interruptions, saves, verdicts
 from pytest_ddp.checks.preemption.endings import Weights
 from pytest_ddp.checks.preemption.interruptions import Interruption
@@ -31,6 +30,7 @@ from pytest_ddp.checks.support.jobs import (
     require_group,
     scratch_folder,
 )
+from pytest_ddp.trace.events import CallBegan, FileAccessed, OptimizerStepped, SignalHandled
 
 #: The default tolerances. On another number of ranks, sums are rounded in another order.
 _RTOL, _RESIZED_RTOL = 1e-5, 1e-3
@@ -182,7 +182,7 @@ class _Trial:
     def _kill_at(self, moment: Moment, sigterm_steps: Sequence[int] = ()) -> bool:
         """Kill a new run at this moment, and resume it. Return False if the moment never came."""
         __tracebackhide__ = True
-        usual = self._reference.ending.run.steering.longest_step
+        usual = self._reference.ending.run.steering.longest_request
         killer = Killer(replace(self._watch, sigterm_steps=list(sigterm_steps)), moment, usual)
         self._new_folder()
         self._progress.begin_run(self._stage, longest_stop(usual))

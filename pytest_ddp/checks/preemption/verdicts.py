@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from pytest_ddp._analyze.races import changes_files
 from pytest_ddp._common import cautions
 from pytest_ddp._common.text import abbreviate_list
+from pytest_ddp._rules.races import changes_files
 from pytest_ddp.checks.preemption import saves
 from pytest_ddp.checks.preemption.endings import Weights, result_differences, weight_difference
 from pytest_ddp.checks.preemption.interruptions import Interruption

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from pytest_ddp._compat.torch import replicas
-from pytest_ddp.checks.support.parallelism import Parallelism
-from pytest_ddp.checks.support.state_entries import state_entries
+from pytest_ddp._probe.parallelism import Parallelism
+from pytest_ddp._state.state_entries import state_entries
 
 _wrappers: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
 #: Who is told of a new model. Only the last one is.

@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 
 from pytest_ddp._common.text import abbreviate_list, name_ranks
+from pytest_ddp._probe.parallelism import Parallelism
 from pytest_ddp.checks.replicas.compare_histories import Divergence
 from pytest_ddp.checks.replicas.step_history import ParameterSummary
 from pytest_ddp.checks.replicas.unreduced import explain_unreduced
 from pytest_ddp.checks.support.failures import LikelyCause, failure
-from pytest_ddp.checks.support.parallelism import Parallelism
 
 #: The parameters of a replica in one state, by name.
 _Summaries = Mapping[str, ParameterSummary]

@@ -7,13 +7,13 @@ import torch.distributed as dist
 from pytest_ddp._common import cautions
 from pytest_ddp._common.arguments import require_tolerance
 from pytest_ddp._common.text import name_ranks
+from pytest_ddp._state.name_patterns import without_ignored
+from pytest_ddp._state.state_entries import EntryKind, state_entries
+from pytest_ddp._state.values import Unreadable
 from pytest_ddp.checks.replicas.comparison import RankComparison, RankDifference
 from pytest_ddp.checks.support import world_size
 from pytest_ddp.checks.support.failures import LikelyCause, failure
-from pytest_ddp.checks.support.name_patterns import without_ignored
 from pytest_ddp.checks.support.peers import Peers
-from pytest_ddp.checks.support.state_entries import EntryKind, state_entries
-from pytest_ddp.checks.support.values import Unreadable
 
 _CHECK = "assert_in_sync"
 _BUFFERS_DIFFER = LikelyCause(

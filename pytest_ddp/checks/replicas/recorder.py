@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pytest_ddp._probe.parallelism import Parallelism
+from pytest_ddp._state import tensors
+from pytest_ddp._state.digests import digest_tensor, digest_texts
+from pytest_ddp._state.state_entries import comparable
 from pytest_ddp.checks.replicas.step_history import ParameterSummary, StepHistory, StepRecord
-from pytest_ddp.checks.support import tensors
-from pytest_ddp.checks.support.digests import digest_tensor, digest_texts
-from pytest_ddp.checks.support.parallelism import Parallelism
-from pytest_ddp.checks.support.state_entries import comparable
 
 _EXCERPT_LENGTH = 32
 #: About how many parameter summaries a history keeps. Later states have only their digest.

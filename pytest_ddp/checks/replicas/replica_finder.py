@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pytest_ddp.checks.support.parallelism import Parallelism, mesh_groups, owners_of
-from pytest_ddp.checks.support.state_entries import state_entries
+from pytest_ddp._probe.parallelism import Parallelism, mesh_groups, owners_of
+from pytest_ddp._state.state_entries import state_entries
 
 
 def name_parameters(parameters: Sequence[Tensor], fallback: str) -> dict[str, Tensor]:

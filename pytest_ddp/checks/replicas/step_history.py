@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pytest_ddp.checks.support.parallelism import Parallelism
+from pytest_ddp._probe.parallelism import Parallelism
 
 
 class ParameterSummary(NamedTuple):

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from pytest_ddp._common.text import abbreviate_list
+from pytest_ddp._probe.parallelism import Parallelism
 from pytest_ddp.checks.support.failures import LikelyCause
-from pytest_ddp.checks.support.parallelism import Parallelism
 
 _NEVER_REDUCED = "the gradient was never reduced, so each rank has its own"
 

@@ -8,19 +8,19 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from pytest_ddp._analyze.explanation import OPT_OUT
 from pytest_ddp._common.errors import is_peer_loss
 from pytest_ddp._compat.torch import unpickling
 from pytest_ddp._config.settings import Settings
 from pytest_ddp._controller import reports, sandboxes
 from pytest_ddp._controller.driver import FunctionCall
-from pytest_ddp._controller.group import StepResult
+from pytest_ddp._controller.group import RequestResult
 from pytest_ddp._controller.handle import GroupHandle, driver_and_settings, named_script
 from pytest_ddp._controller.steering import Steering
-from pytest_ddp._observe.events import OptimizerStepped
 from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._protocol.watch import Watch
-from pytest_ddp.checks.support import shards
+from pytest_ddp._rules.explanation import OPT_OUT
+from pytest_ddp._state import shards
+from pytest_ddp.trace.events import OptimizerStepped
 
 #: A function that each rank calls with the folder, or a script and its arguments.
 Job = Callable[[Path], object] | Sequence[object]
@@ -32,7 +32,7 @@ FOLDER = "{folder}"
 class JobRun:
     """One run of a job, however it has ended."""
 
-    result: StepResult
+    result: RequestResult
     steering: Steering
     #: What each rank's function has returned; empty for a script, and for a run that has failed.
     returned: list[Any]
@@ -130,7 +130,7 @@ class JobRunner:
         ]
         return JobRun(result, steering or Steering(Watch()), returned, cut_off, output.getvalue())
 
-    def _launch(self, settings: Settings, steering: Steering | None, may_stop: bool) -> StepResult:
+    def _launch(self, settings: Settings, steering: Steering | None, may_stop: bool) -> RequestResult:
         __tracebackhide__ = True
         if self._function is None:
             return self._driver.launch_script(settings, self._script, steering)[1]
@@ -140,7 +140,7 @@ class JobRunner:
         finally:
             self._driver.discard_ranks(settings)
 
-    def _explain_sandbox(self, sandbox: Sandbox, result: StepResult, output: str) -> None:
+    def _explain_sandbox(self, sandbox: Sandbox, result: RequestResult, output: str) -> None:
         """Add what the sandbox has refused to a failed run's report, and else remark on it once."""
         __tracebackhide__ = True
         causes = [cause.outcome for cause in result.verdict.causes]

@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 
 from pytest_ddp._common import cautions
 from pytest_ddp._common.text import abbreviate_list
+from pytest_ddp._probe.parallelism import Parallelism
+from pytest_ddp._state.name_patterns import matches_any
 from pytest_ddp.checks.gradients.causes import explain_common_factor
 from pytest_ddp.checks.support.failures import LikelyCause, failure
-from pytest_ddp.checks.support.name_patterns import matches_any
-from pytest_ddp.checks.support.parallelism import Parallelism
 from pytest_ddp.checks.training.messages import Difference
 from pytest_ddp.checks.training.runs import CHECK, ObservedRun
 from pytest_ddp.checks.training.samples import RunSamples

@@ -14,12 +14,12 @@ from torch.optim import Optimizer
 
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat.torch import passes
-from pytest_ddp._observe.optimizer_steps import around_each_step
-from pytest_ddp.checks.gradients.tolerance import least_precise
+from pytest_ddp._probe.optimizer_steps import around_each_step
+from pytest_ddp._probe.parallelism import Parallelism
+from pytest_ddp._state import tensors
+from pytest_ddp._state.tolerance import least_precise
 from pytest_ddp.checks.loops.forwards import Forward, ForwardWatcher
 from pytest_ddp.checks.replicas.replica_finder import name_parameters
-from pytest_ddp.checks.support import tensors
-from pytest_ddp.checks.support.parallelism import Parallelism
 from pytest_ddp.checks.training import messages
 from pytest_ddp.checks.training.follower import Follower
 from pytest_ddp.checks.training.leader import Leader

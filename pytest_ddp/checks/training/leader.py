@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from pytest_ddp._common.unpatched import os
-from pytest_ddp.checks.support import tensors
-from pytest_ddp.checks.support.digests import digest_tensor
-from pytest_ddp.checks.support.gaps import rms
+from pytest_ddp._state import tensors
+from pytest_ddp._state.digests import digest_tensor
+from pytest_ddp._state.gaps import rms
 from pytest_ddp.checks.training import storage
 from pytest_ddp.checks.training.messages import RankTraining, StoredPiece
 from pytest_ddp.checks.training.storage import StoredParameter, Summary

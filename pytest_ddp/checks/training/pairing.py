@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from pytest_ddp.checks.support import tensors
+from pytest_ddp._state import tensors
 from pytest_ddp.checks.training.storage import StoredParameter
 from pytest_ddp.checks.training.updates import Tracked
 

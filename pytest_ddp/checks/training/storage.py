@@ -14,8 +14,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from pytest_ddp.checks.support import shards, tensors
-from pytest_ddp.checks.support.gaps import Gap
+from pytest_ddp._state import shards, tensors
+from pytest_ddp._state.gaps import Gap
 from pytest_ddp.checks.training.messages import StoredPiece
 
 #: "values" of update 0 are the first ones, and "end" takes no number.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pytest_ddp._compat.torch import replicas
-from pytest_ddp.checks.support import tensors
+from pytest_ddp._state import tensors
 from pytest_ddp.checks.training.messages import RankTraining
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from pytest_ddp._common.arguments import require_count
-from pytest_ddp._virtual_devices.devices import virtual_devices
+from pytest_ddp._virtual.devices import virtual_devices
 from pytest_ddp.strategies.outcome import Outcome
 from pytest_ddp.strategies.outputs import templates
 from pytest_ddp.strategies.outputs.gather_rules import find_faults, overall_outcome

@@ -1,0 +1,98 @@
+"""Injecting faults into a rank's training, by hooks on every optimizer and on the backward pass."""
+
+import functools
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from pytest_ddp._common.faults import BAD_NUMBERS, Fault
+from pytest_ddp._common.unpatched import os
+from pytest_ddp._compat.torch import replicas
+from pytest_ddp._probe.optimizer_steps import around_each_step
+
+
+@contextmanager
+def injecting(
+    faults: Sequence[Fault], rank: int, tell: Callable[[int, str], None]
+) -> Iterator[None]:
+    """Fire this rank's faults within the block. `tell` gets each one's position and kind first."""
+    pending = {n: fault for n, fault in enumerate(faults) if fault.rank in (None, rank)}
+    injector = _Injector(pending, tell)
+    with ExitStack() as stack:
+        if pending:
+            stack.enter_context(around_each_step(injector.after_step))
+        if any(fault.kind in BAD_NUMBERS for fault in pending.values()):
+            backward = injector.around_backward(torch.autograd.backward)
+            stack.enter_context(mock.patch.object(torch.autograd, "backward", backward))
+        yield
+
+
+class _Injector:
+    """Fires each fault once, at its step."""
+
+    def __init__(self, pending: dict[int, Fault], tell: Callable[[int, str], None]) -> None:
+        self._pending, self._tell = pending, tell
+        self._pid = os.getpid()
+        self._steps_ended = 0
+        self._open_passes = 0
+
+    def after_step(self, number: int) -> None:
+        self._steps_ended = number
+        for fault in self._take_due(number, bad_numbers=False):
+            signal.raise_signal(signal.Signals[str(fault.kind)])
+
+    def around_backward(self, backward: Callable[..., None]) -> Callable[..., None]:
+        """Wrap the function, which a reentrant checkpoint also calls inside a backward pass."""
+
+        @functools.wraps(backward)
+        def wrapper(*args: Any, **kwargs: Any) -> None:
+            __tracebackhide__ = True
+            self._open_passes += 1
+            try:
+                backward(*args, **kwargs)
+            finally:
+                self._open_passes -= 1
+            if self._open_passes == 0:
+                self._spoil_gradient()
+
+        return wrapper
+
+    def _spoil_gradient(self) -> None:
+        step = self._steps_ended + 1
+        if not any(one.step == step and one.kind in BAD_NUMBERS for one in self._pending.values()):
+            return
+        if gradients := _finished_gradients():
+            for fault in self._take_due(step, bad_numbers=True):
+                for gradient in gradients:
+                    gradient[(0,) * gradient.ndim] = float(str(fault.kind))
+
+    def _take_due(self, step: int, *, bad_numbers: bool) -> Iterator[Fault]:
+        for position, fault in list(self._pending.items()):
+            is_due = fault.step == step and (fault.kind in BAD_NUMBERS) == bad_numbers
+            if is_due and os.getpid() == self._pid:
+                del self._pending[position]
+                self._tell(position, str(fault.kind))
+                yield fault
+
+
+def _finished_gradients() -> list[torch.Tensor]:
+    """Return one gradient of each optimizer, or none while DDP has yet to reduce them.
+
+    A bad number from before the reduction would reach every rank.
+    """
+    found = replicas.live(Optimizer, DistributedDataParallel)
+    if not all(getattr(one, "require_backward_grad_sync", True) for one in found):
+        return []
+    gradients = []
+    for optimizer in found:
+        groups = vars(optimizer).get("param_groups", ())
+        own = (one.grad for group in groups for one in group["params"] if one.grad is not None)
+        shards = (one.to_local() if hasattr(one, "to_local") else one for one in own)
+        gradients += [one.detach() for one in shards if one.numel() and not one.is_sparse][:1]
+    return gradients

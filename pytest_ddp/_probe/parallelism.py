@@ -1,0 +1,82 @@
+"""Finding out how some parameters are distributed, so that a check names only what is in use."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from pytest_ddp._compat.torch import replicas
+from pytest_ddp._state import tensors
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    """What keeps a model's parameters in step between the ranks."""
+
+    #: "DDP", "FSDP", or empty.
+    wrapper: str = ""
+    #: The name of DDP's communication hook, if it has one.
+    hook: str = ""
+    tensor_parallel: bool = False
+    #: The ranks over which the wrapper averages gradients, this one among them.
+    data_ranks: tuple[int, ...] = ()
+    #: The ranks that compute one batch together with this one, and this one.
+    model_ranks: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, parameters: Iterable[Tensor]) -> "Parallelism":
+        """Describe the model that has these parameters. It scans the heap, so it is slow."""
+        parameters = list(parameters)
+        return cls._under(owners_of(parameters, *replicas.wrapper_classes()), parameters)
+
+    @classmethod
+    def of_module(cls, module: nn.Module) -> "Parallelism":
+        """Describe a model that is a wrapper itself, or has its wrappers inside it."""
+        kinds = tuple(replicas.wrapper_classes())
+        owners = [one for one in module.modules() if isinstance(one, kinds)]
+        return cls._under(owners, list(module.parameters()))
+
+    @classmethod
+    def _under(cls, owners: list[nn.Module], parameters: list[Tensor]) -> "Parallelism":
+        ddp = [one for one in owners if isinstance(one, DistributedDataParallel)]
+        data_ranks = max(map(replicas.averaged_ranks, owners), key=len, default=[])
+        sharing = {rank for one in parameters for rank in _model_ranks(one, data_ranks)}
+        return cls(
+            wrapper="DDP" if ddp else "FSDP" if owners else "",
+            hook=next(filter(None, map(replicas.communication_hook, ddp)), ""),
+            tensor_parallel=len(sharing) > 1,
+            data_ranks=tuple(data_ranks),
+            model_ranks=tuple(sorted(sharing | {dist.get_rank()})),
+        )
+
+    def along(self, ranks: Iterable[int]) -> "Parallelism":
+        """Keep only what is at work between these ranks."""
+        if self.tensor_parallel and set(ranks) <= set(self.model_ranks):
+            return Parallelism(tensor_parallel=True)
+        return Parallelism(self.wrapper, self.hook, self.tensor_parallel and not self.wrapper)
+
+
+def owners_of(parameters: Iterable[Tensor], *classes: type) -> list[nn.Module]:
+    """Return the modules of these classes that hold any of the parameters."""
+    ids = set(map(id, parameters))
+    # One whose constructor has failed, or has not yet run, lacks these.
+    modules = [one for one in replicas.live(*classes) if "_modules" in vars(one)]
+    return [one for one in modules if not ids.isdisjoint(map(id, one.parameters()))]
+
+
+def mesh_groups(tensor: Any) -> list[tuple[dist.ProcessGroup, bool]]:
+    """Return the group of each mesh dimension of a DTensor, and whether it is replicated there."""
+    if not tensors.is_sharded(tensor) or tensor.device_mesh.get_coordinate() is None:
+        return []
+    mesh, placements = tensor.device_mesh, tensor.placements
+    dimensions = (number for number in range(mesh.ndim) if mesh.size(number) > 1)
+    return [(mesh.get_group(number), placements[number].is_replicate()) for number in dimensions]
+
+
+def _model_ranks(parameter: Tensor, data_ranks: list[int]) -> set[int]:
+    """Return the ranks along the parameter's mesh dimensions that no wrapper averages over."""
+    members = (set(dist.get_process_group_ranks(group)) for group, _ in mesh_groups(parameter))
+    return set().union(*(ranks for ranks in members if not ranks <= set(data_ranks)))

@@ -1,0 +1,285 @@
+"""Putting a fault into words: a headline, a table of the ranks, and what to do."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import zip_longest
+from textwrap import shorten
+from typing import NamedTuple
+
+from pytest_ddp._common.stacks import Frame, short_place
+from pytest_ddp._common.text import group_ranks, name_ranks
+from pytest_ddp._rules import strides, tables
+from pytest_ddp._rules.agreement import first_misfit
+from pytest_ddp._rules.deadlocks import Abandoned, Cycle, Doubt, Fault
+from pytest_ddp._rules.entries import Entry, Mismatch
+from pytest_ddp._rules.ledger import Ledger
+from pytest_ddp._rules.misuse import MisusedWork
+from pytest_ddp._rules.remedies import ESCAPING_ERROR, Advice, advise
+from pytest_ddp.trace.events import WorkMisused
+
+_MOST_LISTED = 3
+OPT_OUT = (
+    "If the test does this on purpose, mark it with @pytest.mark.ddp(check_collectives=False)."
+)
+_DOUBTS = {
+    "busy": "a native thread of {ranks} was still running",
+    "unseen": "{ranks} stood still with calls open, but was not seen to wait for them",
+    "running": "the main thread of {ranks} was not waiting for the call",
+}
+_MISUSES = {
+    "dropped": "dropped the Work of its {call} without waiting for it",
+    "never kept": "did not keep the Work of its {call}, so the message is lost",
+    "waited twice": "waited a second time for its {call}",
+}
+
+
+class Explanation(NamedTuple):
+    """The report on a fault."""
+
+    #: The rank that is most likely to blame.
+    rank: int
+    headline: str
+    body: str
+    #: The rank and the serial of each call at fault.
+    calls: list[list[int]]
+
+
+class _Account(NamedTuple):
+    """The parts of a report that depend on the kind of fault."""
+
+    rank: int
+    headline: str
+    rows: dict[int, tables.Row]
+    #: A sentence that says where in the test the ranks first disagree.
+    point: str
+    #: The calls at fault.
+    entries: dict[int, Entry]
+
+
+def explain(
+    fault: Fault, ledger: Ledger, finished: Collection[int], phase: str, waited: float = 0.0
+) -> Explanation:
+    """Word the report.
+
+    `phase` is what a finished rank has left, such as "the test". A fault with doubts has stood for
+    `waited` seconds.
+    """
+    if isinstance(fault, MisusedWork):
+        return _misused_work(fault, ledger, waited)
+    if isinstance(fault, Mismatch):
+        account = _bad_strides(fault) if fault.aspect in strides.ASPECTS else _mismatch(fault)
+    elif isinstance(fault, Abandoned):
+        account = _abandoned(fault, ledger, finished, phase)
+    else:
+        account = _cycle(fault, ledger, finished)
+    escaping = _escaping_errors(account.entries)
+    lines = [
+        f"\n{tables.format_rows(account.rows)}\n",
+        account.point,
+        *_differing_frames({rank: entry for rank, (_, entry) in account.rows.items() if entry}),
+        *_handled_errors(account.entries, escaping),
+        *_doubts(() if isinstance(fault, Mismatch) else fault.doubts, waited),
+        *_advice([ESCAPING_ERROR] if escaping else advise(fault, ledger)),
+        OPT_OUT,
+    ]
+    body = "\n".join(lines)
+    calls = [[rank, entry.serial] for rank, entry in account.entries.items()]
+    for error, ranks in group_ranks(dict(sorted(escaping.items()))).items():
+        body = f"While that was on its way out, {account.headline}\n{body}"
+        return Explanation(ranks[0], f"{name_ranks(ranks)}: {error}", body, calls)
+    return Explanation(account.rank, account.headline, body, calls)
+
+
+def describe_misuse(rank: int, misuse: WorkMisused) -> str:
+    return f"rank {rank} {_MISUSES[misuse.how].format(call=misuse.label)}"
+
+
+def _misused_work(fault: MisusedWork, ledger: Ledger, waited: float) -> Explanation:
+    lines = [*_advice(advise(fault, ledger)), OPT_OUT]
+    if fault.stalled:
+        stalled = (
+            f"Rank {fault.stalled[0]} has waited {waited:.0f} s for a call that has its match."
+        )
+        lines.insert(0, stalled)
+    return Explanation(
+        fault.rank,
+        describe_misuse(fault.rank, fault.misuse),
+        "\n".join(lines),
+        [[fault.rank, fault.misuse.serial]],
+    )
+
+
+def _escaping_errors(entries: Mapping[int, Entry]) -> dict[int, str]:
+    """Return the errors that took ranks to a `finally` block, and that they never get to report.
+
+    An error that every rank has does not explain why their calls differ.
+    """
+    if len(entries) > 1 and len({entry.call.handling for entry in entries.values()}) == 1:
+        return {}
+    return {rank: one.call.handling for rank, one in entries.items() if one.call.exception_escapes}
+
+
+def _mismatch(fault: Mismatch) -> _Account:
+    entries = dict(sorted(fault.entries.items()))
+    sides = group_ranks({rank: _side(entry, fault) for rank, entry in entries.items()})
+    listed = _first_few((f"{side} on {name_ranks(ranks)}" for side, ranks in sides.items()), ", ")
+    calls = {rank: entry.call for rank, entry in entries.items()}
+    misfit = first_misfit(calls) if fault.aspect in ("dtype", "shape") else None
+    if misfit and any(call.gives != call.takes or len(call.gives) > 1 for call in calls.values()):
+        given, taken = (tables.describe_payloads((one,)) for one in (misfit.given, misfit.taken))
+        listed = f"rank {misfit.giver} gives {given} where rank {misfit.taker} expects {taken}"
+    places = _first_few(dict.fromkeys(call.place for call in calls.values() if call.place), ", ")
+    first = next(iter(entries.values()))
+    return _Account(
+        min(reversed(sides.values()), key=len)[0],  # The odd one out.
+        f"{_problem(list(entries.values()), fault.aspect)}: {listed} ({places})",
+        {rank: ("called", entry) for rank, entry in entries.items()},
+        _point(first, fault.position),
+        entries,
+    )
+
+
+def _bad_strides(fault: Mismatch) -> _Account:
+    entries = dict(sorted(fault.entries.items()))
+    calls = {rank: entry.call for rank, entry in entries.items()}
+    culprits = strides.ranks_at_fault(calls)
+    first = entries[culprits[0]]
+    places = _first_few(dict.fromkeys(filter(None, (calls[rank].place for rank in culprits))), ", ")
+    return _Account(
+        first.rank,
+        f"{strides.describe(calls, tables.call_name(first))} ({places})",
+        {rank: ("called", entry) for rank, entry in entries.items()},
+        _point(first, fault.position, "The call"),
+        entries,
+    )
+
+
+def _problem(entries: list[Entry], aspect: str) -> str:
+    entry = entries[0]
+    if aspect == "collective":
+        return "ranks call different collectives"
+    if aspect == "gradients" and entry.model is not None:
+        return (
+            f"ranks reduce the gradients of different parameters of {tables.unit_name(entry.model)}"
+        )
+    if aspect == "model":
+        is_fsdp = entry.model is not None and entry.model.kind == "FSDP"
+        kinds = " and ".join(dict.fromkeys(one.call.kind for one in entries))
+        return f"ranks call {kinds} for different {'FSDP units' if is_fsdp else 'models'}"
+    subject = "send and recv" if entry.call.is_point_to_point else entry.call.kind
+    return f"ranks disagree on the {aspect} in {subject}"
+
+
+def _side(entry: Entry, fault: Mismatch) -> str:
+    """Describe a call by the one aspect in which the calls differ."""
+    call, model = entry.call, entry.model
+    if fault.aspect == "model" and model is not None:
+        names = {other.model.name for other in fault.entries.values() if other.model}
+        name = tables.readable(model.name)
+        return name if len(names) > 1 else f"{name} of {model.root_name}"
+    if fault.aspect == "gradients" and model is not None:
+        return f"[{shorten(model.gradients, 100)}]" if model.gradients else "all"
+    if fault.aspect in ("dtype", "shape"):
+        return tables.tensors_of(call)
+    by_aspect = {"reduce op": call.reduce_op, "root": str(call.peer)}
+    return by_aspect.get(fault.aspect, tables.call_name(entry))
+
+
+def _abandoned(fault: Abandoned, ledger: Ledger, finished: Collection[int], phase: str) -> _Account:
+    entry, position = fault.call.entry, fault.call.position
+    partners = {
+        other.entry.rank: other
+        for other in ledger.open_calls()
+        if position and (other.position, other.entry.call.group) == (position, entry.call.group)
+    } or {entry.rank: fault.call}
+    callers, absent = name_ranks(partners), name_ranks(fault.absent)
+    call, culprit = tables.call_with_place(entry), min(fault.absent)
+    if fault.awaited:
+        headline = f"{absent} left {phase} while {callers} waited in {call}"
+    elif entry.rank not in finished:
+        headline = f"{absent} left {phase} without matching the {call} of {callers}"
+    else:
+        kind = "a" if entry.call.thread_name else "an async"
+        headline, culprit = f"{callers} left {kind} {call} that {absent} never matched", entry.rank
+    rows = tables.current_rows(ledger, finished, partners)
+    return _Account(culprit, headline, rows, _point(entry, position), {entry.rank: entry})
+
+
+def _cycle(fault: Cycle, ledger: Ledger, finished: Collection[int]) -> _Account:
+    waits = dict(sorted(fault.waits.items()))
+    links = {
+        rank: f"in {tables.call_with_place(call.entry)} for "
+        f"{'' if call.needs_all or len(call.missing) == 1 else 'one of '}{name_ranks(call.missing)}"
+        for rank, call in waits.items()
+    }
+    listed = (f"{name_ranks(ranks)} {link}" for link, ranks in group_ranks(links).items())
+    return _Account(
+        min(waits),
+        f"deadlock, ranks wait for each other: {_first_few(listed, '; ')}",
+        tables.current_rows(ledger, finished, waits),
+        "Each of these calls needs a rank that is waiting in another one.",
+        {rank: call.entry for rank, call in waits.items()},
+    )
+
+
+def _point(entry: Entry, position: int, lead: str = "First disagreement") -> str:
+    group = tables.group_name(entry.call.group)
+    if entry.call.is_point_to_point:
+        return f"{lead}: a message with tag {entry.tag} (group: {group})."
+    return f"{lead}: this test's collective number {position} (group: {group})."
+
+
+def _differing_frames(entries: Mapping[int, Entry]) -> Iterator[str]:
+    """Where the table shows one line for all ranks, show the first frame that tells them apart."""
+    if len({entry.call.place for entry in entries.values()}) != 1:
+        return
+    for frames in zip_longest(*(entry.call.stack for entry in entries.values())):
+        sides = group_ranks(dict(zip(entries, map(_describe_frame, frames), strict=True)))
+        if len(sides) > 1:
+            yield "The calls come from one line of yours. Their stacks first differ here:"
+            yield from (f"  {name_ranks(ranks)}: {frame}" for frame, ranks in sides.items())
+            return
+
+
+def _describe_frame(frame: Frame | None) -> str:
+    if frame is None:
+        return "the call itself"
+    return f"{short_place(frame)} in {frame.function}"
+
+
+def _handled_errors(entries: Mapping[int, Entry], escaping: Collection[int]) -> Iterator[str]:
+    handled = {
+        rank: entry.call.handling
+        for rank, entry in entries.items()
+        if entry.call.handling and rank not in escaping
+    }
+    for error, ranks in group_ranks(handled).items():
+        yield f"On {name_ranks(ranks)} the call was made while handling {error}."
+
+
+def _doubts(doubts: Collection[Doubt], waited: float) -> Iterator[str]:
+    reasons = []
+    for kind in dict.fromkeys(doubt.kind for doubt in doubts):
+        alike = [doubt for doubt in doubts if doubt.kind == kind]
+        ranks = name_ranks({doubt.rank for doubt in alike})
+        if kind == "thread":
+            names = _first_few(dict.fromkeys(doubt.name or "native" for doubt in alike), ", ")
+            reasons.append(f"another thread of {ranks} could still have made the call ({names})")
+        else:
+            reasons.append(_DOUBTS[kind].format(ranks=ranks))
+    if reasons:
+        yield f"This was reported after waiting {waited:.0f} s, since {'; and '.join(reasons)}."
+
+
+def _advice(options: list[Advice]) -> Iterator[str]:
+    if len(options) > 1:
+        yield "The records do not show why. These causes fit them:"
+        for cause, remedy, _ in options:
+            yield f"- {cause[0].upper()}{cause[1:]}.\n  Remedy: {remedy}."
+        return
+    if options[0].shows_cause:
+        yield f"Cause: {options[0].cause}."
+    yield f"Remedy: {options[0].remedy}."
+
+
+def _first_few(texts: Iterable[str], separator: str) -> str:
+    return separator.join(list(texts)[:_MOST_LISTED])

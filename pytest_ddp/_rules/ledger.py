@@ -1,0 +1,258 @@
+"""The ledger: the state of all ranks' communication, kept up from their events.
+
+Calls are forgotten as soon as they are paired, so its size does not grow with a run's length.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+from pytest_ddp._rules.agreement import compare
+from pytest_ddp._rules.entries import Entry, Mismatch, OpenCall, RankRecord
+from pytest_ddp._rules.mailbox import Mailbox
+from pytest_ddp._rules.queues import GroupQueue
+from pytest_ddp._rules.streams import HeldRecvs, Streams
+from pytest_ddp.trace import events
+from pytest_ddp.trace.calls import GroupId
+
+#: A group, a receiver and a tag.
+_Address = tuple[GroupId, int | None, int]
+
+
+class Ledger:
+    """Pairs each call with those of the other ranks, and notes what every thread waits for."""
+
+    def __init__(self, world_size: int) -> None:
+        self.ranks = [RankRecord() for _ in range(world_size)]
+        #: False once the calls cannot be trusted to pair up.
+        self.usable = True
+        #: Whether a call has raised, after which Gloo's connections may be closed.
+        self.saw_failure = False
+        self._queues: dict[GroupId, GroupQueue] = {}
+        self._mailboxes: dict[_Address, Mailbox] = {}
+        self._held_recvs = HeldRecvs()
+        #: The first of each group. Whatever follows it on that group is out of step.
+        self._mismatches: dict[GroupId, Mismatch] = {}
+        self._handlers: dict[type, Callable[[int, RankRecord, Any], None]] = {
+            events.RequestBegan: self._step_began,
+            events.RequestEnded: self._step_ended,
+            events.CallBegan: self._call_began,
+            events.CallReturned: self._call_returned,
+            events.CallRefused: self._call_refused,
+            events.CallFailed: self._call_failed,
+            events.CallExpired: self._call_expired,
+            events.MessagePassed: self._message_passed,
+            events.WorkMisused: self._work_misused,
+            events.WaitBegan: self._wait_began,
+            events.WaitEnded: self._wait_ended,
+            events.StreamWaits: self._stream_waits,
+            events.ReductionPrepared: self._reduction_prepared,
+            events.ThreadsSampled: self._threads_sampled,
+            events.RecordingStopped: self._recording_stopped,
+        }
+
+    def apply(self, rank: int, news: Iterable[events.Event]) -> None:
+        """Take in the next events of one rank. Those that a `Watch` adds are passed over."""
+        record, handlers = self.ranks[rank], self._handlers
+        for event in news:
+            if handler := handlers.get(type(event)):
+                handler(rank, record, event)
+
+    def note_death(self, rank: int) -> None:
+        """Count the calls that a dead rank was in: Gloo can abort it inside the operator."""
+        record = self.ranks[rank]
+        for serial in list(record.begun):
+            self._make(record, serial)
+
+    def begin_test(self) -> None:
+        """Count calls from here. Those that are open, as a wider fixture's may be, stay so."""
+        self._queues = {group: queue for group, queue in self._queues.items() if queue.heads}
+        for queue in self._queues.values():
+            queue.paired_count = 0
+        for record in self.ranks:
+            record.last, record.reductions_prepared = None, 0
+            record.users.clear()
+
+    def mismatch(self) -> Mismatch | None:
+        """Return the first calls that differ, also if some members have yet to arrive."""
+        early = (q.mismatch() for group, q in self._queues.items() if group not in self._mismatches)
+        found = (*self._mismatches.values(), *filter(None, early))
+        return next((one for one in found if not _follows_a_failure(one)), None)
+
+    def doubtful_mismatch(self, aborted: Collection[int]) -> Mismatch | None:
+        """Return a recv from any source that fits no message, for when no more will be sent."""
+        boxes = self._mailboxes.items()
+        found = (box.misfit(aborted=receiver in aborted) for (_, receiver, _), box in boxes)
+        return next((one for one in found if one and not _follows_a_failure(one)), None)
+
+    def open_calls(self) -> list[OpenCall]:
+        """Return the calls that have no match, oldest first."""
+        messages = (call for mailbox in self._mailboxes.values() for call in mailbox.open_calls())
+        found = [*Streams(self._queues, self._held_recvs).open_calls(), *messages]
+        return sorted(found, key=lambda call: call.entry.time)
+
+    def misuses(self) -> list[tuple[int, events.WorkMisused]]:
+        """Return the misuses of the `Work`s of sends and recvs, each with its rank."""
+        records = enumerate(self.ranks)
+        return [(rank, misuse) for rank, record in records for misuse in record.misuses.values()]
+
+    def may_need(self, ranks: Collection[int]) -> bool:
+        """Say whether a call needs one of these ranks, also one that has only just begun."""
+        calls = self.open_calls()
+        offered = {call.entry.call.group for call in calls if call.entry.rank in ranks}
+        begun = {entry.call.group for record in self.ranks for entry in record.begun.values()}
+        needed = [*(call.missing for call in calls), *(g.members for g in begun - offered)]
+        return any(rank in ranks for members in needed for rank in members)
+
+    def stream_cycle(self) -> dict[int, OpenCall]:
+        """Return the calls that ranks have queued in orders which can never run."""
+        return Streams(self._queues, self._held_recvs).cycle()
+
+    def _step_began(self, rank: int, record: RankRecord, event: events.RequestBegan) -> None:
+        record.step, record.sample = event.step, None
+
+    def _step_ended(self, rank: int, record: RankRecord, event: events.RequestEnded) -> None:
+        record.ended_at = event.time
+        # The sample that comes with a step's end leaves the main thread out. Any other is stale.
+        if record.sample and any(t.thread == events.MAIN_THREAD for t in record.sample.threads):
+            record.sample = None
+
+    def _call_began(self, rank: int, record: RankRecord, event: events.CallBegan) -> None:
+        record.begun[event.serial] = Entry(*event, rank, record.step)
+
+    def _call_returned(self, rank: int, record: RankRecord, event: events.CallReturned) -> None:
+        self._make(record, event.serial)
+
+    def _call_refused(self, rank: int, record: RankRecord, event: events.CallRefused) -> None:
+        if record.begun.pop(event.serial, None) is None:  # It had been seen to block.
+            self._call_failed(rank, record, events.CallFailed(event.time, event.serial, ""))
+
+    def _call_failed(self, rank: int, record: RankRecord, event: events.CallFailed) -> None:
+        self.saw_failure |= event.final
+        if entry := record.unpaired.get(event.serial) or self._mismatched(rank, event.serial):
+            entry.closed, entry.error = True, event.error
+            if event.final and entry.failed_at is None:
+                entry.failed_at = event.time
+            # Gloo closes the group's connections, which ends the rank's other calls on it too.
+            for other in record.unpaired.values() if event.final else ():
+                other.closed |= other.call.group == entry.call.group
+
+    def _call_expired(self, rank: int, record: RankRecord, event: events.CallExpired) -> None:
+        if entry := record.unpaired.get(event.serial):
+            entry.closed, entry.failed_at = True, entry.failed_at or event.time
+
+    def _message_passed(self, rank: int, record: RankRecord, event: events.MessagePassed) -> None:
+        if (entry := record.unpaired.get(event.serial)) and not entry.has_send:
+            address = _address(entry)
+            self._close_messages(address, self._mailboxes[address].complete(entry, event))
+
+    def _work_misused(self, rank: int, record: RankRecord, event: events.WorkMisused) -> None:
+        record.misuses.setdefault((event.how, event.label), event)
+
+    def _wait_began(self, rank: int, record: RankRecord, event: events.WaitBegan) -> None:
+        record.waits.setdefault(event.thread, []).append(event)
+        if event.inside_call:
+            self._make(record, event.serials[0])
+
+    def _wait_ended(self, rank: int, record: RankRecord, event: events.WaitEnded) -> None:
+        if waits := record.waits.pop(event.thread, [])[:-1]:
+            record.waits[event.thread] = waits
+
+    def _stream_waits(self, rank: int, record: RankRecord, event: events.StreamWaits) -> None:
+        entry = record.unpaired.get(event.serial)
+        if entry is not None and entry.call.kind != "send":  # NCCL may buffer a send.
+            entry.holds_stream = True
+            earlier = record.streams.get(event.stream, ())
+            kept = [one for one in earlier if not one.paired and one not in entry.after]
+            record.streams[event.stream] = [*kept, entry]
+
+    def _reduction_prepared(self, rank: int, record: RankRecord, event: events.Event) -> None:
+        record.reductions_prepared += 1
+
+    def _threads_sampled(self, rank: int, record: RankRecord, event: events.ThreadsSampled) -> None:
+        record.sample = event
+        record.sample_count += 1
+        for thread in event.threads:
+            if thread.inside_call:
+                self._make(record, thread.native_waits[0])
+
+    def _recording_stopped(self, rank: int, record: RankRecord, event: events.Event) -> None:
+        self.usable = False
+
+    def _make(self, record: RankRecord, serial: int) -> None:
+        """Take a call that has begun as made, and pair it if its partners are there."""
+        entry = record.begun.pop(serial, None)
+        if entry is None or not self.usable:
+            return
+        call, last = entry.call, record.last
+        if last is None or last.call is not call or last.thread != entry.thread:
+            record.users.setdefault(call.group, {})[entry.thread] = call.thread_name
+        record.last = record.unpaired[serial] = entry
+        if call.stream is not None:
+            entry.after = tuple(e for e in record.streams.get(call.stream, ()) if not e.paired)
+        if call.is_point_to_point:
+            address = _address(entry)
+            self._close_messages(address, self._mailboxes.setdefault(address, Mailbox()).add(entry))
+        else:
+            self._add_collective(entry)
+
+    def _add_collective(self, entry: Entry) -> None:
+        call = entry.call
+        queue = self._queues.get(call.group)
+        if queue is None:
+            queue = self._queues[call.group] = GroupQueue(call.group)
+        queue.by_rank[entry.rank].append(entry)
+        if self._close_collectives(queue) and call.stream is not None:
+            self._close_those_behind()
+
+    def _close_those_behind(self) -> None:
+        """Pair the collectives that stood on a stream behind a call which has just completed."""
+        while any([self._close_collectives(queue) for queue in self._queues.values()]):  # noqa: C419
+            pass
+
+    def _close_collectives(self, queue: GroupQueue) -> bool:
+        """Pair what can be paired, and say whether there was any."""
+        count = queue.paired_count
+        while entries := queue.take_pairing():
+            self._compare(entries, queue.paired_count)
+            self._close(entries)
+        return queue.paired_count > count
+
+    def _close_messages(self, address: _Address, pairs: list[tuple[Entry, Entry]]) -> None:
+        for send, recv in pairs:
+            self._compare((send, recv), 0)
+            recv.has_send, recv.after = True, recv.after + send.after
+            self._close([send] if self._held_recvs.hold(recv) else [send, recv])
+            if recv.paired and recv.holds_stream:
+                self._close_those_behind()
+        if self._mailboxes[address].is_empty:
+            del self._mailboxes[address]
+
+    def _compare(self, entries: Sequence[Entry], position: int) -> None:
+        if found := compare(entries, position):
+            self._mismatches.setdefault(entries[0].call.group, found)
+
+    def _close(self, entries: list[Entry]) -> None:
+        """Forget these calls, and the recvs that stood behind them alone."""
+        pending = entries.copy()
+        while pending:
+            entry = pending.pop()
+            entry.paired, entry.after = True, ()
+            del self.ranks[entry.rank].unpaired[entry.serial]
+            if entry.holds_stream:
+                pending += self._held_recvs.release(entry)
+
+    def _mismatched(self, rank: int, serial: int) -> Entry | None:
+        entries = (found.entries.get(rank) for found in self._mismatches.values())
+        return next((entry for entry in entries if entry and entry.serial == serial), None)
+
+
+def _address(entry: Entry) -> _Address:
+    call = entry.call
+    return call.group, call.peer if call.kind == "send" else entry.rank, entry.tag
+
+
+def _follows_a_failure(mismatch: Mismatch) -> bool:
+    """Say whether one of the calls had failed for good before another was made: they never met."""
+    entries = mismatch.entries.values()
+    latest = max(entry.time for entry in entries)
+    return any(entry.failed_at is not None and entry.failed_at < latest for entry in entries)

@@ -1,0 +1,1 @@
+"""Naming, storing and comparing tensors."""

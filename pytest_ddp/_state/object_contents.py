@@ -1,0 +1,216 @@
+"""Finding the modules, optimizers, tensors and plain values inside any object.
+
+Users keep training state in dicts, lists, dataclasses and trainer objects of their own. Containers
+are searched in full. An object with a `state_dict()` is usually read through that. Of any other
+object, only the attributes that look like training state are taken, and not its paths or handles;
+or else, `by_value`, all of it.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, ValuesView
+from dataclasses import dataclass, is_dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from pytest_ddp._common.containers import Children, KeyPath, children_of, walk_leaves
+from pytest_ddp._common.errors import summarize
+from pytest_ddp._common.text import without_addresses
+from pytest_ddp._compat.torch import loaders
+from pytest_ddp._state import tensors
+from pytest_ddp._state.loader_state import preserved
+from pytest_ddp._state.values import Unreadable, is_plain, parts_of
+
+
+@dataclass(frozen=True)
+class PossibleState:
+    """Marks an attribute that may be training state, such as a step count, or may be a timer."""
+
+    #: A number, or a dict of the tensors that a helper object holds.
+    value: object
+
+
+@dataclass(frozen=True)
+class LoaderPosition:
+    """Stands for a stateful loader, whose `state_dict()` would change it."""
+
+    batches: int
+
+
+def contents_of(
+    obj: object, name: str = "", *, by_value: bool = False
+) -> Iterator[tuple[str, Any]]:
+    """Yield each module, optimizer, tensor, plain value and `PossibleState` in `obj`, by name.
+
+    A name is the path from `obj`, as in `losses[0].total`, appended to `name`.
+    """
+    for path, value in walk_leaves(
+        _normalize(obj, by_value), partial(_normalized_children, by_value=by_value)
+    ):
+        yield _append_path(name, path), value
+
+
+def join_names(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def _append_path(name: str, path: KeyPath) -> str:
+    for key in path:
+        if key != "":
+            name = join_names(name, key) if isinstance(key, str) else f"{name}[{key!r}]"
+    return name
+
+
+def _normalize(obj: object, by_value: bool) -> object:
+    """Convert `obj` to a form that can be compared between processes, if it needs one."""
+    if isinstance(obj, numpy.ndarray) and hasattr(obj, "mask"):
+        return {"data": obj.filled(0), "mask": numpy.ma.getmaskarray(obj)}  # type: ignore[attr-defined]
+    if isinstance(obj, numpy.ndarray) and obj.dtype.kind in "biufc":  # Booleans and numbers.
+        return torch.from_numpy(obj.copy())
+    if isinstance(obj, numpy.ndarray | numpy.generic):
+        return obj.tolist()
+    if isinstance(obj, torch.Generator):
+        return obj.get_state()
+    if isinstance(obj, Set):
+        return sorted(obj, key=lambda one: without_addresses(repr(one)))
+    if isinstance(obj, torch.device):
+        return obj.type  # The index differs from rank to rank.
+    if not by_value and loaders.is_loaders_iterator(obj):
+        return None
+    if not by_value and loaders.is_loader(obj):
+        position = loaders.position(obj)
+        return "a loader" if position is None else LoaderPosition(position)
+    return obj
+
+
+def _normalize_child(obj: object, by_value: bool) -> object:
+    """Like `_normalize`, but an empty container, which has no leaves, becomes one."""
+    is_empty = by_value and type(obj) in (dict, list, tuple) and not obj
+    return f"an empty {type(obj).__name__}" if is_empty else _normalize(obj, by_value)
+
+
+def _normalized_children(obj: Any, by_value: bool) -> Children:
+    children = _children(obj, by_value)
+    return (
+        None
+        if children is None
+        else ((k, _normalize_child(child, by_value)) for k, child in children)
+    )
+
+
+def _children(obj: Any, by_value: bool) -> Children:
+    if isinstance(obj, nn.Module | Optimizer | Tensor | str | bytes | type | range):
+        return None
+    if type(obj) in (PossibleState, LoaderPosition, Unreadable) or (by_value and is_plain(obj)):
+        return None
+    if isinstance(obj, Iterator) and not hasattr(obj, "state_dict"):
+        return None
+    if by_value and (hasattr(obj, "state_dict") or is_dataclass(obj)):
+        return _value_of_object(obj).items()  # A dataclass may have more than its fields.
+    if isinstance(obj, Sequence | ValuesView):
+        return enumerate(obj)
+    if (children := children_of(obj)) is not None:
+        return children
+    state = _value_of_object(obj) if by_value else _state_of_object(obj)
+    return None if state is None else state.items()
+
+
+def _state_of_object(obj: Any) -> Mapping[Any, Any] | None:
+    """Return the state of an object that is not a container, or None if it shows none."""
+    attributes: dict[str, Any] = getattr(obj, "__dict__", {})
+    if isinstance(obj, SimpleNamespace) or type(obj).__name__ == "Namespace":
+        return attributes
+    # A trainer's own `state_dict` is not trusted, since it may be the code that forgets something.
+    # A scheduler holds its optimizer too, but it is not a trainer.
+    holds_trained = any(isinstance(value, nn.Module | Optimizer) for value in attributes.values())
+    if hasattr(obj, "state_dict") and (isinstance(obj, LRScheduler) or not holds_trained):
+        return _state_dict_of(obj)
+    return _state_in_attributes(attributes)
+
+
+def _value_of_object(obj: Any) -> Mapping[Any, Any]:
+    """Return all that makes up an object: its `state_dict()`, or else all of its attributes."""
+    if not hasattr(obj, "state_dict"):
+        return parts_of(obj)
+    try:
+        state = _state_dict_of(obj)
+    except Exception as error:
+        reason = f"a {type(obj).__name__} whose state_dict() raised {summarize(error)}"
+        state = {"state_dict": Unreadable(reason)}
+    attributes: dict[str, Any] = (
+        {} if isinstance(obj, LRScheduler) else getattr(obj, "__dict__", {})
+    )
+    if not any(isinstance(value, nn.Module | Optimizer) for value in attributes.values()):
+        return state
+    # A trainer's models are read directly, for their gradients and under the rule for buffers.
+    held = {name: value for name, value in attributes.items() if _is_state(value)}
+    memory = {_memory_of(one) for _, part in contents_of(held) for one in _tensors_of(part)}
+    rest = {
+        name: value
+        for name, value in contents_of(state, by_value=True)
+        if not (isinstance(value, Tensor) and _memory_of(value) in memory)
+    }
+    return {**held, "": rest} if rest else held
+
+
+def _tensors_of(part: object) -> list[Tensor]:
+    if isinstance(part, nn.Module):
+        return [*part.parameters(), *part.buffers()]
+    return []
+
+
+def _memory_of(tensor: Tensor) -> int:
+    return tensors.dense_view(tensor).data_ptr()
+
+
+def _state_dict_of(obj: Any) -> Mapping[Any, Any]:
+    """Call `state_dict()`, and undo what that does to a loader or to the random generators."""
+    with preserved(obj if isinstance(obj, Iterable) else None):
+        state = obj.state_dict()
+    return state if isinstance(state, Mapping) else {"state": state}
+
+
+def _state_in_attributes(attributes: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Pick the attributes that are training state and, if there are any, those that may be."""
+    state = {name: value for name, value in attributes.items() if _is_state(value)}
+    if not state:
+        return None
+    for name, value in attributes.items():
+        if name not in state and (possible := _as_possible_state(value)):
+            state[name] = possible
+    return state
+
+
+def _is_state(value: object) -> bool:
+    """Tell whether an attribute is certainly training state, unlike a path, timer or handle."""
+    if loaders.is_loaders_iterator(value):  # Its loader tells its position.
+        return False
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return bool(value) and all(
+            isinstance(item, Tensor) or hasattr(item, "state_dict") for item in items
+        )
+    return isinstance(value, Tensor | torch.Generator) or hasattr(value, "state_dict")
+
+
+def _as_possible_state(value: object) -> PossibleState | None:
+    """Mark a number, or the tensors of a helper such as a moving average. Return None otherwise."""
+    if isinstance(value, int | float):
+        return PossibleState(value)
+    attributes = getattr(value, "__dict__", {})
+    held = {name: one for name, one in attributes.items() if _holds_only_tensors(one)}
+    return PossibleState(held) if held else None
+
+
+def _holds_only_tensors(value: object) -> bool:
+    """Tell whether `value` is a tensor, or non-empty dicts and lists with nothing else in them."""
+
+    def children(node: object) -> Children:
+        return children_of(node) if isinstance(node, dict | list) and node else None
+
+    return all(isinstance(leaf, Tensor) for _, leaf in walk_leaves(value, children))

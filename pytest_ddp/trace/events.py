@@ -1,0 +1,262 @@
+"""The events that an observer writes about its process.
+
+Each has a `time`, in nanoseconds since the epoch. A `serial` counts the calls of one process, from
+1. A `thread` is `MAIN_THREAD`, or the kernel's id of another thread.
+
+A blocking all_reduce on Gloo gives `CallBegan`, `CallReturned`, `WaitBegan` and `WaitEnded`. On
+NCCL it only joins a stream, and gives `CallBegan`, `CallReturned` and `StreamWaits`.
+"""
+
+from typing import Literal, NamedTuple
+
+from pytest_ddp._compat.file_operations import Kind
+from pytest_ddp.trace.calls import TEST_SCOPE, Call, Model
+
+MAIN_THREAD = 0
+
+#: What a thread has done since the sample before:
+#:   running    it has run, or is ready to, and has got on in its Python code
+#:   spinning   it has run, or is ready to, but is still inside the same native function
+#:   asleep     it has not run at all
+#:   locked     it has not run at all, and sleeps on a lock that only its own process can free
+Activity = Literal["running", "spinning", "asleep", "locked"]
+
+#: What was done to the `Work` of a send or a recv:
+#:   dropped       it was freed, and nobody had waited for it
+#:   never kept    the same, for a recv, on the very line that posted it
+#:   waited twice  a wait for it began after another had returned
+Misuse = Literal["dropped", "never kept", "waited twice"]
+
+
+class RequestBegan(NamedTuple):
+    """The process has begun a piece of work that all ranks know by the number `step`."""
+
+    time: int
+    step: int
+
+
+class RequestEnded(NamedTuple):
+    """The main thread will make no further call in this step. Other threads may."""
+
+    time: int
+
+
+class CallBegan(NamedTuple):
+    """A thread is about to make a call, which torch may yet refuse."""
+
+    time: int
+    thread: int
+    serial: int
+    call: Call
+    tag: int = 0
+    model: Model | None = None
+
+
+class CallReturned(NamedTuple):
+    """The backend has accepted the call. As a rule it has not completed it yet."""
+
+    time: int
+    serial: int
+
+
+class CallRefused(NamedTuple):
+    """The call raised before it reached another rank, and so was never made."""
+
+    time: int
+    serial: int
+
+
+class CallFailed(NamedTuple):
+    """A call that was made has raised, or a wait for it has."""
+
+    time: int
+    serial: int
+    error: str
+    #: False if only the wait gave up, and the call can still complete.
+    final: bool = True
+
+
+class CallExpired(NamedTuple):
+    """The timeout has passed of a call whose errors go unseen, to native code or a future."""
+
+    time: int
+    serial: int
+
+
+class MessagePassed(NamedTuple):
+    """A send or a recv has completed."""
+
+    time: int
+    serial: int
+    #: For a recv from any source, the global rank that the message came from.
+    source: int | None = None
+
+
+class WorkMisused(NamedTuple):
+    """The `Work` of a send or a recv was used in a way that can keep Gloo from completing it."""
+
+    time: int
+    serial: int
+    how: Misuse
+    #: The call and its line, as a report names them.
+    label: str
+
+
+class WaitBegan(NamedTuple):
+    """A thread begins to wait until all of these calls have completed."""
+
+    time: int
+    thread: int
+    serials: tuple[int, ...]
+    #: The wait is inside the call itself, where the thread may poll and never sleep.
+    inside_call: bool = False
+
+
+class WaitEnded(NamedTuple):
+    """The thread's innermost wait has returned or raised."""
+
+    time: int
+    thread: int
+
+
+class StreamWaits(NamedTuple):
+    """What is queued on this stream from now on starts only once that call has completed."""
+
+    time: int
+    stream: int
+    serial: int
+
+
+class ReductionPrepared(NamedTuple):
+    """A DDP model has run its forward pass, and expects the backward pass to reduce gradients."""
+
+    time: int
+
+
+class ThreadSample(NamedTuple):
+    """What one thread that may run the user's code was doing."""
+
+    thread: int
+    name: str
+    activity: Activity
+    #: Calls that it waits for in native code, where no `WaitBegan` can be written.
+    native_waits: tuple[int, ...] = ()
+    #: Those are one call, which has not returned yet.
+    inside_call: bool = False
+    #: The seconds after which its wait gives up by itself; None if it never does.
+    gives_up_in: float | None = None
+    #: The step in which it was started.
+    started_in: int = 0
+    #: It is the worker of a thread pool, and is running a job that was submitted to that.
+    runs_a_job: bool = False
+    #: At this very moment it has a core, or waits for one.
+    is_runnable: bool = False
+
+
+class ThreadsSampled(NamedTuple):
+    """A look at the process's threads. Once a step has ended, the main thread is left out."""
+
+    time: int
+    threads: tuple[ThreadSample, ...]
+    #: No thread of the process has run since the last look, native threads included.
+    quiet: bool = False
+
+
+class FileAccessed(NamedTuple):
+    """A thread is about to act on a file or a folder. Only a step with a `Watch` has these."""
+
+    time: int
+    thread: int
+    kind: Kind
+    #: With links resolved. For a rename, the new name.
+    path: str
+    #: Names the stack and the kind. With `occurrence`, which counts the accesses from that site in
+    #: this step from 0, it names the same access in another run, whatever its path is there.
+    site: str
+    occurrence: int
+    #: The user's line, as a report shows it.
+    place: str
+    #: For a rename, the old name.
+    source: str = ""
+    #: The path as the program named it, if a link leads from there to `path`.
+    alias: str = ""
+    existed: bool = False
+    #: A kill can come in the middle of it.
+    has_middle: bool = False
+    #: The thread stops here, as the `Watch` has asked.
+    stops: bool = False
+    #: As in `Call`.
+    scope: int = TEST_SCOPE
+    #: The nanoseconds since the thread was started; None if that is not known.
+    thread_age: int | None = None
+    #: The fields of the `Frame` that `place` begins with.
+    users_line: tuple[str, int, str] | None = None
+
+
+class AccessResumed(NamedTuple):
+    """The thread that has stopped at an access makes it now."""
+
+    time: int
+
+
+class ResultHeld(NamedTuple):
+    """The result of an async call is kept back until it is waited for."""
+
+    time: int
+    #: The call and its line, as a report names them.
+    label: str
+
+
+class OptimizerStepped(NamedTuple):
+    """An optimizer step has ended. Steps count from 1, over all optimizers together."""
+
+    time: int
+    number: int
+    #: The program has a handler for SIGTERM.
+    handles_sigterm: bool
+    #: The user's line, as a report shows it.
+    place: str = ""
+
+
+class FaultInjected(NamedTuple):
+    """A `Fault` of this kind is about to fire."""
+
+    time: int
+    kind: str
+
+
+class SignalHandled(NamedTuple):
+    """The program's handler of the SIGTERM that it was sent has returned, and not raised."""
+
+    time: int
+
+
+class RecordingStopped(NamedTuple):
+    """The calls of this process can no longer be paired with those of the others."""
+
+    time: int
+
+
+Event = (
+    RequestBegan
+    | RequestEnded
+    | CallBegan
+    | CallReturned
+    | CallRefused
+    | CallFailed
+    | CallExpired
+    | MessagePassed
+    | WorkMisused
+    | WaitBegan
+    | WaitEnded
+    | StreamWaits
+    | ReductionPrepared
+    | ThreadsSampled
+    | FileAccessed
+    | AccessResumed
+    | FaultInjected
+    | ResultHeld
+    | OptimizerStepped
+    | SignalHandled
+    | RecordingStopped
+)
