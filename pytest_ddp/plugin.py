@@ -113,7 +113,7 @@ def pytest_collection_modifyitems(
     config.stash[OWN_LABEL] = own_label.is_projects_own(config, list(config.stash[COLLECTED]))
     items[:] = markers.expand(items)
     config.stash[COLLECTED].update(dict.fromkeys(items))
-    problems = "\n".join(markers.settle(items))
+    problems = "\n".join(markers.settle(config, items))
     if any(SETTINGS in item.stash for item in items):
         problems = _launch_problem(config) or problems
     if "hypothesis" in sys.modules:
@@ -157,9 +157,11 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         _roles.start_controller(session)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_protocol(item: pytest.Item) -> None:
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
     item.config.stash[CURRENT_ITEM] = item
+    with cautions.accepting(item.stash.get(SETTINGS, item.config.stash[OPTIONS]).accept):
+        return (yield)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -7,7 +7,8 @@ import pytest
 from harness import REPOSITORY, needs_gloo_average
 
 import pytest_ddp
-from pytest_ddp import checks, strategies
+from pytest_ddp import checks, strategies, trace
+from pytest_ddp.trace import codes
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 #: A Python block of the manual. After `<!-- fails -->`, the report that it must give follows.
@@ -16,8 +17,13 @@ MANUAL = "\n".join(page.read_text() for page in PAGES)
 EXAMPLES = {
     f"{page.stem.replace('-', '_')}_{number}": (found[2], found[3])
     for page in PAGES
+    if page.name != "codes.md"
     for number, found in enumerate(EXAMPLE.finditer(page.read_text()))
 }
+#: The page of codes has a first block that all its examples share, and then a block for each code.
+_CODES_PAGE = (REPOSITORY / "docs" / "codes.md").read_text()
+CODES_PRELUDE = EXAMPLE.search(_CODES_PAGE)[2]
+CODE_EXAMPLES = dict(re.findall(r"(?s)\n### ([a-z-]+)\n.*?```python\n(.*?)```", _CODES_PAGE))
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +41,8 @@ def run(new_project):
     for name, (code, _) in EXAMPLES.items():
         project.write(f"{name}/__init__.py", "")
         project.write(f"{name}/test_train.py", code)
+    for code, example in CODE_EXAMPLES.items():
+        project.write(f"codes/test_{code.replace('-', '_')}.py", CODES_PRELUDE + example)
     return project.run("--ddp-backend=gloo", "--ddp-strict")
 
 
@@ -55,6 +63,23 @@ def test_example(run, name):
         text = result.text.replace(f"{name}/", "")
         for line in (report or "").splitlines():
             assert re.search(".*".join(map(re.escape, line.split("..."))), text), text
+
+
+def test_each_code_has_an_example():
+    assert sorted(CODE_EXAMPLES) == sorted([*codes.ACCEPTABLE, *codes.FATAL])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("code", CODE_EXAMPLES)
+def test_example_of_a_code(run, code):
+    """Its test is parametrized by `fixed`. Unfixed it gives this finding, and no other."""
+    prefix = f"codes/test_{code.replace('-', '_')}.py::"
+    results = {key: run[key] for key in run.results if key.startswith(prefix)}
+    assert {"False" in key for key in results} == {False, True}, run.output
+    for key, result in results.items():
+        assert result.outcome == ("failed" if "False" in key else "passed"), result.text
+        shown = {known for known in CODE_EXAMPLES if f" [{known}]" in result.text}
+        assert shown == ({code} if "False" in key else set()), result.text
 
 
 KILLED_TRANSFORMER = "examples/transformer/test_transformer.py::test_it_survives_a_kill"
@@ -93,7 +118,7 @@ def test_links(page):
 def test_everything_public_is_documented(project):
     options = set(re.findall(r"--ddp-[a-z-]+", project.run("--help").output))
     cases = (REPOSITORY / "pytest_ddp" / "regressions").glob("test_*.py")
-    names = [*pytest_ddp.__all__, *checks.__all__, *strategies.__all__, *options]
+    names = [*pytest_ddp.__all__, *checks.__all__, *strategies.__all__, *trace.__all__, *options]
     names += [path.stem.removeprefix("test_") for path in cases]
     assert len(options) > 10
     assert [name for name in names if name not in MANUAL] == []

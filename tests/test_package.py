@@ -14,19 +14,23 @@ import pytest_ddp
 
 #: What each package may import, besides itself. The top-level modules tie them together.
 BASE = {"_common", "_compat"}
-SHARED = BASE | {"_config", "_protocol"}
-SIDES = SHARED | {"_process", "_hypothesis", "_wandb", "_analyze", "_observe", "_sandbox"}
+TRACE = BASE | {"_protocol", "trace"}
+SHARED = TRACE | {"_config"}
+SIDES = SHARED | {"_process", "_hypothesis", "_wandb", "_rules", "_sandbox"}
+IN_RANK = {"_probe", "_state", "_debug"}
 ALLOWED = {
     "_common": set(),
     "_protocol": {"_common"},
     "_compat": {"_common", "_protocol"},
+    "trace": TRACE,
     "_sandbox": BASE | {"_protocol"},
-    "_observe": BASE | {"_protocol", "_sandbox"},
-    "_analyze": BASE | {"_observe"},
-    "_virtual_devices": BASE,
-    "strategies": BASE | {"_virtual_devices"},
-    "checks": SIDES | {"_controller", "strategies", "_virtual_devices"},
-    "_config": BASE | {"_protocol", "strategies"},
+    "_state": BASE | {"trace"},
+    "_probe": TRACE | {"_sandbox", "_state", "checks"},
+    "_rules": BASE | {"trace"},
+    "_virtual": BASE,
+    "strategies": BASE | {"_virtual"},
+    "checks": SIDES | IN_RANK | {"_controller", "strategies", "_virtual"},
+    "_config": TRACE | {"strategies"},
     "_gpu": SHARED,
     "_process": SHARED | {"_gpu", "_sandbox", "strategies"},
     "_multinode": SHARED | {"_gpu", "_process", ""},
@@ -34,12 +38,11 @@ ALLOWED = {
     "_hypothesis": SHARED,
     "_cases": SHARED,
     "_controller": SIDES | {"_explore", "_gpu", "_multinode", "strategies"},
-    "_explore": SIDES | {"_controller", "checks"},
+    "_explore": SIDES | {"_controller", "checks", "_state"},
     "_debug": BASE | {"_protocol"},
     "_timeline": SIDES,
-    "_rank": SIDES | {"_debug", "checks"},
-    "_scripts": BASE
-    | {"_analyze", "_debug", "_observe", "_process", "_protocol", "_sandbox", "checks"},
+    "_rank": SIDES | IN_RANK | {"checks"},
+    "_scripts": TRACE | IN_RANK | {"_rules", "_process", "_sandbox"},
     "_adoption": SHARED | {"_controller", ""},
     "regressions": {"", "checks", "strategies"},
 }
@@ -79,10 +82,10 @@ def test_imports_point_one_way():
     assert {part for part, path in modules() if path.parent.name != "pytest_ddp"} <= ALLOWED.keys()
 
 
-def test_the_analysis_imports_no_library_and_private_modules_stay_in_compat():
+def test_the_rules_import_no_library_and_private_modules_stay_in_compat():
     for part, path in modules():
         for name in imports_of(path):
-            if part == "_analyze" and path.name != "hints.py":
+            if part == "_rules" and path.name != "hints.py":
                 assert name.partition(".")[0] in {*sys.stdlib_module_names, "pytest_ddp"}, path
             private = re.search(r"(^|\.)(_[^_]|internal\b)", name)
             assert part == "_compat" or name.startswith("pytest_ddp") or not private, (

@@ -1,12 +1,13 @@
 """What a check says when a pass would prove less than it seems to.
 
 `nothing_compared` fails the test. `issue` warns, and fails under `--ddp-strict`. A warning filter
-that names `UncheckedWarning` accepts both. `cannot_compare` always fails.
+that names `UncheckedWarning` accepts both, as does `accept=["unchecked"]`.
+`cannot_compare` always fails.
 """
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
@@ -15,14 +16,13 @@ from pytest_ddp._common.unpatched import os
 
 #: Whether `--ddp-strict` is on, for each pytest run in this process. The innermost is last.
 _strictness = [False]
+#: The codes that the running tests accept. The innermost test is last.
+_accepted: list[Collection[str]] = [()]
 #: By process id, what takes the texts of `nothing_compared` to a test in another process.
 _forwarders: dict[int, Callable[[str], None]] = {}
 #: The functions of pytest's that run a phase and a test.
 _PYTESTS_LOOP = ("from_call", "runtestprotocol")
-_HOW_TO_ACCEPT = (
-    "To accept that in this test, add "
-    '@pytest.mark.filterwarnings("ignore::pytest_ddp.checks.UncheckedWarning").'
-)
+_HOW_TO_ACCEPT = 'To accept that in this test, give its ddp marker accept=["unchecked"].'
 
 
 class UncheckedWarning(UserWarning):
@@ -51,6 +51,20 @@ def strictness(on: bool) -> Iterator[None]:
         _strictness.pop()
 
 
+@contextmanager
+def accepting(codes: Collection[str]) -> Iterator[None]:
+    """Within the block, let findings with these codes, and no others, fail nothing."""
+    _accepted.append(codes)
+    try:
+        yield
+    finally:
+        _accepted.pop()
+
+
+def accepts(code: str) -> bool:
+    return code in _accepted[-1]
+
+
 def is_strict() -> bool:
     return _strictness[-1]
 
@@ -76,6 +90,8 @@ def nothing_compared(text: str) -> None:
     If a filter names `UncheckedWarning`, this only warns, and returns.
     """
     __tracebackhide__ = True
+    if accepts("unchecked"):
+        return
     if _is_accepted(text):
         warnings.warn(text, UncheckedWarning, stacklevel=_callers_level())
     elif forward := _forwarders.get(os.getpid()):
@@ -83,7 +99,7 @@ def nothing_compared(text: str) -> None:
     else:
         import pytest  # Not at the top, since checks also run without it.
 
-        pytest.fail(f"{text}\n{_HOW_TO_ACCEPT}", pytrace=_callers_level() > 2)
+        pytest.fail(f"{_with_code(text)}\n{_HOW_TO_ACCEPT}", pytrace=_callers_level() > 2)
 
 
 def cannot_compare(text: str) -> NoReturn:
@@ -99,10 +115,12 @@ def cannot_compare(text: str) -> NoReturn:
 def issue(text: str) -> None:
     """Warn that a check compared less than it was asked to. If strict, fail unless accepted."""
     __tracebackhide__ = True
+    if accepts("unchecked"):
+        return
     if is_strict() and not _is_accepted(text):
         import pytest  # Not at the top, since checks also run without it.
 
-        pytest.fail(f"--ddp-strict: {text}", pytrace=_callers_level() > 2)
+        pytest.fail(f"--ddp-strict: {_with_code(text)}", pytrace=_callers_level() > 2)
     warnings.warn(text, UncheckedWarning, stacklevel=_callers_level())
 
 
@@ -116,6 +134,11 @@ def issue_at_size_one(text: str) -> None:
             raise
         if action != "ignore":
             _show(text, UncheckedWarning)
+
+
+def _with_code(text: str) -> str:
+    first, newline, rest = text.partition("\n")
+    return f"{first} [unchecked]{newline}{rest}"
 
 
 def _show(text: str, category: type[Warning]) -> None:

@@ -47,10 +47,6 @@ class RankTraceback(Exception):
     """Carries a rank's traceback as text, in the chain of an exception."""
 
 
-class CheckFailed(AssertionError):
-    """Raised by a check such as `check_sync` on the rank that ends last. Its text names ranks."""
-
-
 def text_of(error: BaseException | None) -> str:
     """Return `str(error)`, which runs the user's code and so may raise."""
     try:

@@ -70,6 +70,12 @@ def abbreviate_list(items: Sequence[str], limit: int = 4) -> str:
     return ", ".join(items[:limit]) + rest
 
 
+def distinct_numbers(one: float, other: float) -> tuple[str, str]:
+    """Format two numbers with six digits, or with as many as it takes to tell them apart."""
+    forms = ((f"{one:.{digits}g}", f"{other:.{digits}g}") for digits in range(6, 18))
+    return next((form for form in forms if form[0] != form[1]), (repr(one), repr(other)))
+
+
 def without_addresses(text: str) -> str:
     """Leave out the memory addresses, by which the reprs of equal objects differ."""
     return _ADDRESS.sub("", text)

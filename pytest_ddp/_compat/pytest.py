@@ -166,8 +166,11 @@ def _as_mark(found: Xfail | None) -> XfailMark | None:
     if found is None:
         return None
     raises = found.raises or BaseException
-    covers = isinstance(raises, type | tuple) and issubclass(pytest.fail.Exception, raises)
-    return XfailMark(found.reason, found.strict, found.raises is not None, covers)
+    covers = [
+        isinstance(raises, type | tuple) and issubclass(kind, raises)
+        for kind in (pytest.fail.Exception, AssertionError)
+    ]
+    return XfailMark(found.reason, found.strict, found.raises is not None, *covers)
 
 
 def set_xfail_mark(item: pytest.Item, mark: XfailMark | None) -> None:

@@ -1,6 +1,7 @@
 """Which tests use ranks, and with what settings. The controller and spawned ranks both run it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +10,22 @@ import pytest
 from pytest_ddp._compat import plugins
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._compat.torch import harness_classes
-from pytest_ddp._config.keys import FIXTURES_MODULE, ON_RANKS, OPTIONS, OWN_LABEL, SETTINGS
-from pytest_ddp._config.settings import SettingError, Settings, id_suffix, variants
+from pytest_ddp._config.keys import (
+    COLLECTED,
+    FIXTURES_MODULE,
+    ON_RANKS,
+    OPTIONS,
+    OWN_LABEL,
+    SETTINGS,
+)
+from pytest_ddp._config.settings import (
+    SettingError,
+    Settings,
+    id_suffix,
+    merged,
+    require_known_option_codes,
+    variants,
+)
 
 _VARIANT = pytest.StashKey[tuple[int, str]]()
 
@@ -26,7 +41,7 @@ def expand(nodes: Iterable[Any]) -> list[Any]:
     return expanded
 
 
-def settle(items: Iterable[pytest.Item]) -> list[str]:
+def settle(config: pytest.Config, items: list[pytest.Item]) -> list[str]:
     """Record each test's settings, now that no hook adds markers, and return any problems."""
     problems: dict[str, str] = {}
     for item in items:
@@ -34,7 +49,18 @@ def settle(items: Iterable[pytest.Item]) -> list[str]:
             _settle(item)
         except SettingError as error:
             problems.setdefault(str(error), f"{item.nodeid}: ddp marker: {error}")
+    try:
+        require_known_option_codes(config.stash[OPTIONS], _settings_of(config.stash[COLLECTED]))
+    except SettingError as error:
+        problems["option"] = str(error)
     return list(problems.values())
+
+
+def _settings_of(items: Iterable[pytest.Item]) -> Iterator[Settings]:
+    """Yield the settings of these tests, selected or not, but for those whose markers are wrong."""
+    for item in items:
+        with suppress(SettingError):
+            yield from _variants(item)
 
 
 def uses_ranks(item: pytest.Item) -> bool:
@@ -114,5 +140,5 @@ def _variants(item: pytest.Item) -> list[Settings]:
                 f"it takes keyword arguments only, got {marker.args[0]!r}; "
                 "write, for example, ddp(world_size=2)"
             )
-        arguments.update(marker.kwargs)
+        arguments = merged(arguments, marker.kwargs)
     return variants(item.config.stash[OPTIONS], arguments, driven=drives_ranks(item))

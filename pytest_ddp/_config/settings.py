@@ -4,7 +4,7 @@ import difflib
 import math
 import string
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from pytest_ddp._common.faults import Fault
@@ -12,6 +12,7 @@ from pytest_ddp._protocol import orders
 from pytest_ddp._protocol.orders import Order
 from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp.strategies.launchers.environment import RankEnvironment
+from pytest_ddp.trace import Rule, codes
 
 BACKENDS = ("auto", "gloo", "nccl")
 DEVICES = ("auto", "cpu", "cuda")
@@ -23,11 +24,13 @@ DEFAULT_EXPLORE_LIMIT = 50
 MARKER_ARGUMENTS = (
     "world_size", "backend", "device", "timeout", "fresh", "init", "env", "check_sync",
     "check_collectives", "inject", "seed", "explore", "explore_limit", "check_data", "check_rng",
-    "allow_network", "allow_wandb",
+    "allow_network", "allow_wandb", "accept", "rules", "local_parameters",
 )  # fmt: skip
 #: The checks that watch an unchanged test.
 CHECKS = ("check_sync", "check_data", "check_rng")
-_NAMEABLE = frozenset([*CHECKS, "check_collectives", "explore"])
+#: The arguments whose values add up, from the option and the widest marker to `using`.
+CUMULATIVE = ("accept", "rules", "local_parameters")
+_NAMEABLE = frozenset([*CHECKS, "rules", "check_collectives", "explore"])
 _PERMISSIONS = ("allow_network", "allow_wandb")
 _DEVICE_BACKENDS = ("cpu:gloo", "cuda:gloo", "cuda:nccl")
 _OTHER_SPELLINGS = {"gpu": "cuda"}
@@ -62,6 +65,12 @@ class Settings:
     explore_limit: int = DEFAULT_EXPLORE_LIMIT
     allow_network: bool = False
     allow_wandb: bool = False
+    accept: tuple[str, ...] = ()
+    #: Not compared, since a user's rule need not be hashable.
+    rules: tuple[Rule, ...] = field(default=(), compare=False)
+    local_parameters: tuple[str, ...] = ()
+    #: Set for a run whose whole trace is wanted, although it may have no rules.
+    is_recorded: bool = False
     #: Set for a run that a check repeats or kills, which also gets new processes.
     sandbox: Sandbox | None = None
     #: If set, the ranks import separately, with their "own" hash seeds or all with the "same".
@@ -78,7 +87,7 @@ class Settings:
     @property
     def for_processes(self) -> "Settings":
         """These settings, without those that may change from one call on some ranks to the next."""
-        varying = [*CHECKS, "named", "named_by_using", "training_plan"]
+        varying = [*CHECKS, *CUMULATIVE, "is_recorded", "named", "named_by_using", "training_plan"]
         varying += ["timeout", "inject", "explore", "explore_limit"]
         return replace(self, **{name: getattr(Settings, name) for name in varying})
 
@@ -92,14 +101,14 @@ class Settings:
         return [[fault.kind, fault.step, fault.rank] for fault in self.inject]
 
     @property
-    def checks(self) -> dict[str, str]:
-        """Map each check that is on to who asks for it: the "test" or an "option".
-
-        `assert_same_training` is listed too, as "same_training" with its plan.
-        """
-        askers = {name: "test" if name in self.named else "option" for name in CHECKS}
-        found = {name: asker for name, asker in askers.items() if getattr(self, name)}
-        return found | ({"same_training": self.training_plan} if self.training_plan else {})
+    def checks(self) -> dict[str, list[str]]:
+        """Map each check that the ranks must record for to the arguments of its recorder."""
+        found: dict[str, list[str]] = {name: [] for name in CHECKS if getattr(self, name)}
+        if self.check_sync:
+            found["check_sync"] = list(self.local_parameters)
+        if self.rules or self.is_recorded:
+            found["rules"] = []
+        return found | ({"same_training": [self.training_plan]} if self.training_plan else {})
 
 
 @dataclass(frozen=True)
@@ -123,6 +132,7 @@ class Options:
     explore_limit: int = DEFAULT_EXPLORE_LIMIT
     allow_network: bool = False
     allow_wandb: bool = False
+    accept: tuple[str, ...] = ()
     #: The one order to force, in place of exploring.
     replay_order: Order | None = None
     #: The only rank that gets a debugger's prompt.
@@ -162,6 +172,8 @@ def variants(
     )
     shared = {name: getattr(options, name) for name in names}
     shared["named"] = _NAMEABLE.intersection(chosen)
+    _require_known_codes("accept", chosen.get("accept", ()), has_rules=bool(chosen.get("rules")))
+    chosen["accept"] = options.accept + chosen.get("accept", ())
     return [
         _coherent(Settings(size, backend, **shared | chosen))
         for backend in backends
@@ -180,8 +192,21 @@ def override(settings: Settings, arguments: Mapping[str, Any], limit: int) -> Se
             )
         chosen[name] = chosen[name][0]
     named = _NAMEABLE.intersection(chosen)
+    has_rules = bool(settings.rules or chosen.get("rules"))
+    _require_known_codes("accept", chosen.get("accept", ()), has_rules=has_rules)
+    chosen |= {name: getattr(settings, name) + chosen.get(name, ()) for name in CUMULATIVE}
     chosen |= {"named": settings.named | named, "named_by_using": named}
     return _coherent(replace(settings, **chosen))
+
+
+def merged(wider: Mapping[str, Any], closer: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments of two markers together. The closer wins, unless their values add up."""
+    added = {
+        n: [*_listed(wider[n]), *_listed(closer[n])]
+        for n in CUMULATIVE
+        if n in wider and n in closer
+    }
+    return {**wider, **closer, **added}
 
 
 def _coherent(settings: Settings) -> Settings:
@@ -228,6 +253,9 @@ def parse_arguments(arguments: Mapping[str, Any], limit: int) -> dict[str, Any]:
         "explore": _flag,
         "explore_limit": count,
         **dict.fromkeys(_PERMISSIONS, _flag),
+        "accept": finding_codes,
+        "rules": _rules,
+        "local_parameters": _texts,
     }
     for name in arguments.keys() - parsers.keys():
         raise SettingError(
@@ -345,6 +373,54 @@ def number(text: str, kind: Callable[[str], float]) -> float | str:
         return kind(text)
     except ValueError:
         return text
+
+
+def finding_codes(source: str, value: object) -> tuple[str, ...]:
+    """Read the codes to accept. Each text may hold several."""
+    return tuple(code for text in _texts(source, value) for code in text.replace(",", " ").split())
+
+
+def require_known_option_codes(options: Options, tests: Iterable[Settings]) -> None:
+    has_rules = bool(options.accept) and any(settings.rules for settings in tests)
+    _require_known_codes("--ddp-accept", options.accept, has_rules=has_rules)
+
+
+def _require_known_codes(source: str, accepted: Iterable[str], *, has_rules: bool) -> None:
+    """A user's rule does not declare its codes, so beside one only a likely typo is refused."""
+    for code in accepted:
+        if code in codes.FATAL:
+            raise SettingError(
+                f"{source} cannot take {code!r}, since the ranks cannot go on after that fault; "
+                "expect it with pytest.raises(RankError) around ddp_group.run, or with xfail"
+            )
+        is_typo = difflib.get_close_matches(code.lower(), codes.ACCEPTABLE, cutoff=0.85)
+        if code not in codes.ACCEPTABLE and (is_typo or not has_rules):
+            nearest = difflib.get_close_matches(code.lower(), codes.ACCEPTABLE, n=1, cutoff=0)[0]
+            raise SettingError(
+                f"{source} has the unknown code {code!r} (did you mean {nearest!r}?); a report "
+                "shows each finding's code in brackets. A code of your own needs its rule in rules="
+            )
+
+
+def _listed(value: object) -> list[Any]:
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(value)
+    return [] if value is None else [value]
+
+
+def _texts(source: str, value: object) -> tuple[str, ...]:
+    if not all(isinstance(text, str) for text in _listed(value)):
+        raise SettingError(f"{source} must be a list of strings, got {value!r}")
+    return tuple(_listed(value))
+
+
+def _rules(source: str, value: object) -> tuple[Rule, ...]:
+    if not all(map(callable, _listed(value))):
+        raise SettingError(
+            f"{source} must be a list of functions that take a trace and yield findings, got "
+            f"{value!r}; pass each uncalled"
+        )
+    return tuple(_listed(value))
 
 
 def _flag(source: str, value: object) -> bool:

@@ -77,6 +77,9 @@ class CheckLog:
         #: The texts of the notices that fail the test, and whether each has yet to be reported.
         self._bugs: dict[str, bool] = {}
         self._unchecked: dict[str, bool] = {}
+        #: Likewise, the texts that are only shown.
+        self._alone: dict[str, bool] = {}
+        self._remarks: dict[str, bool] = {}
         self._has_calls = False
         #: The test's call phase has passed, and `judge` has found nothing wrong with it.
         self.has_passed = False
@@ -119,6 +122,7 @@ class CheckLog:
         wanted = [own, *(item.stash[SETTINGS] for item in users if SETTINGS in item.stash)]
         on: dict[str, Any] = {check: any(getattr(s, check) for s in wanted) for check in CHECKS}
         named = {c for c in CHECKS for s in wanted if c in s.named and getattr(s, c)}
+        on["rules"] = tuple({id(rule): rule for s in wanted for rule in s.rules}.values())
         return replace(own, named=own.named.difference(CHECKS) | named, **on)
 
     def absorb_fixtures(self) -> None:
@@ -144,15 +148,17 @@ class CheckLog:
         notices = [notice for outcome in outcomes for notice in outcome.notices]
         compared = {notice.setting for notice in notices if notice.kind == "compared"}
         reasons = {one.setting: one.text for one in reversed(notices) if one.kind == "idle"}
+        compared -= reasons.keys() & {"rules"}  # Each of the user's rules must have had its say.
         self._compared |= compared
         for check, demand in self._demands_of(settings):
             demand.calls_with_peers += _has_peers(settings, check)
             demand.has_calls = True
-            demand.is_settled |= check in compared
+            demand.is_settled |= check in compared or "unchecked" in settings.accept
             demand.reason = demand.reason or reasons.get(check, "")
         for notice in notices:
-            if notice.kind == "bug":
-                self._bugs.setdefault(notice.text, True)
+            shown = {"bug": self._bugs, "alone": self._alone, "remark": self._remarks}
+            if notice.kind in shown:
+                shown[notice.kind].setdefault(notice.text, True)
             elif notice.kind == "unchecked" or (notice.kind == "off" and _wants(settings, notice)):
                 self._unchecked.setdefault(notice.text, True)
                 self._settle(settings, notice.setting)
@@ -174,6 +180,10 @@ class CheckLog:
             pytest.fail(bugs, pytrace=False)
         for text in _take(self._unchecked):
             cautions.nothing_compared(text)
+        for text in _take(self._remarks):
+            cautions.remark(text)
+        for text in _take(self._alone):
+            cautions.issue_at_size_one(text)
 
     def take_bugs(self) -> str:
         """Return the report on the plugin's own errors, of those that are not yet reported."""
@@ -206,7 +216,7 @@ class CheckLog:
 
     def _demands_of(self, settings: Settings) -> Iterator[tuple[str, _Demand]]:
         """Yield the demands that a call with these settings counts for."""
-        for check in CHECKS:
+        for check in (*CHECKS, "rules"):
             own = self._settings
             # A fixture's log keeps count for any test that may name the check.
             if self._fixture or (own and check in own.named and getattr(own, check)):
@@ -243,7 +253,7 @@ def summary_lines(reports: Iterable[object]) -> Iterator[str]:
 
 
 def _has_peers(settings: Settings, check: str) -> bool:
-    return bool(getattr(settings, check)) and settings.world_size > 1
+    return bool(getattr(settings, check)) and (settings.world_size > 1 or check == "rules")
 
 
 def _wants(settings: Settings, notice: Notice) -> bool:

@@ -21,6 +21,7 @@ from pytest_ddp._controller import inspection, reports
 from pytest_ddp._controller.check_log import CheckLog
 from pytest_ddp._controller.group import RankGroup, RequestResult
 from pytest_ddp._controller.hosts import Hosts
+from pytest_ddp._controller.judge import judged
 from pytest_ddp._controller.limits import Deadline, time_limit
 from pytest_ddp._controller.output import Output
 from pytest_ddp._controller.pool import Pool, StartFailed
@@ -115,6 +116,7 @@ class Driver:
                 settings.checks,
                 settings.faults_to_send,
                 settings.seed,
+                list(settings.accept),
                 payload,
             )
             steering = steering or self._steering_of_test(settings)
@@ -176,6 +178,7 @@ class Driver:
             coverage_in(settings.sandbox, self._coverage),
             debugger_options(self._config),
             settings.sandbox,
+            list(settings.accept),
         )
         may_fork = not settings.fresh and self._config.stash[OPTIONS].start_method != "spawn"
         seconds = time_limit(self.item, settings).seconds
@@ -253,7 +256,8 @@ class Driver:
         __tracebackhide__ = True
         log = CheckLog.of(self.item)
         if result.verdict.status == "passed":
-            log.raise_for_notices()
+            with cautions.accepting(settings.accept):
+                log.raise_for_notices()
         elif is_raised or result.fired_faults:
             log.excuse(settings)
         else:
@@ -263,6 +267,7 @@ class Driver:
     def _noted(self, settings: Settings, result: RequestResult) -> RequestResult:
         """Keep a call's events for the report, and end the session if the user has quit in it."""
         __tracebackhide__ = True
+        result = judged(result, settings)
         inspection.keep_recording(self.item, result)
         CheckLog.of(self.item).add(settings, result.outcomes)
         if self._pool.onlookers.prompts.quit and result.verdict.status != "passed":

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from pytest_ddp._common.unpatched import time
 from pytest_ddp._controller import post_mortem
 from pytest_ddp._controller.history import GroupHistory
+from pytest_ddp._controller.journals import Journals
 from pytest_ddp._controller.limits import Deadline
 from pytest_ddp._controller.monitor import CollectiveMonitor
 from pytest_ddp._controller.onlookers import Onlookers, record
@@ -36,6 +37,7 @@ from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._protocol.verdict import Verdict, mark_of_all_ranks, merge
 from pytest_ddp._rules.recording import Recording
 from pytest_ddp.strategies.launchers.environment import RankEnvironment
+from pytest_ddp.trace import Trace
 
 #: For the threads and child processes that sound tests have left running.
 LEFTOVERS_TIMEOUT = 60.0
@@ -82,6 +84,8 @@ class RequestResult:
     messages: dict[int, list[Message]]
     #: What the ranks have done in the test so far.
     recording: Recording | None = None
+    #: If checks were on, and the user's code has ended with this request, what they recorded.
+    trace: Trace | None = None
 
     def said(self, kind: type[M]) -> list[M]:
         """Return the other messages of this kind, in the order of the ranks."""
@@ -133,6 +137,7 @@ class RankGroup:
         )
         self._request_ids = itertools.count()
         self._monitor: CollectiveMonitor | None = None
+        self._journals = Journals([])
         self._waiter: RequestWaiter | None = None
 
     @property
@@ -150,8 +155,9 @@ class RankGroup:
 
     def send_joins(self, requests: Sequence[Join]) -> None:
         """Send each of the new ranks its own first request. They connect in their own time."""
+        self._journals = self._onlookers.journals_of(self.ranks)
         if self.kind.check_collectives:
-            self._monitor = self._onlookers.monitor_for(self.ranks)
+            self._monitor = self._onlookers.monitor_for(self._journals)
         self._send(requests, WhileWaiting())
 
     def await_joins(self, deadline: Deadline) -> RequestResult:
@@ -282,8 +288,10 @@ class RankGroup:
         # A rank that was lost in an earlier step has had its failure reported.
         ranks = [process for process in self.ranks if connected or process.alive]
         monitor = self._monitor if connected else None
-        watch = self._onlookers.watch_for(self.steering) if connected else None
-        if self.steering and watch:
+        self._journals.begin_request(requests[0])
+        steering = self.steering if monitor else None
+        watch = self._onlookers.watch_for(steering, self._journals) if connected else None
+        if self.steering and steering and watch:
             self.steering.begin_request(request_id, len(ranks))
             duties = replace(duties, has_stops=bool(watch.stops))
         if monitor is not None:
@@ -323,6 +331,8 @@ class RankGroup:
         result = RequestResult(
             verdict, outcomes, answers.subtests, answers.disconnected, answers.messages, recording
         )
+        if not result.said(PropertyReached):
+            result = replace(result, trace=self._journals.end_request(self._monitor))
         if result.said(PropertyReached) and self.state is GroupState.READY:
             self._change(Change.PROPERTY_REACHED)
         if self._has_broken(answers):

@@ -6,7 +6,7 @@ from os import PathLike
 from typing import Any, TypeVar
 
 from pytest_ddp._common.unpatched import os
-from pytest_ddp._config.settings import Settings
+from pytest_ddp._config.settings import Settings, merged
 from pytest_ddp._controller.check_log import CheckLog
 from pytest_ddp._controller.driver import Driver
 from pytest_ddp._controller.scripts import Script, ScriptResult
@@ -33,7 +33,7 @@ class GroupHandle:
     def using(self, **marker_arguments: Any) -> "GroupHandle":
         """Return a handle with other settings. It takes the arguments of the `ddp` marker."""
         __tracebackhide__ = True
-        arguments = self._arguments | marker_arguments
+        arguments = merged(self._arguments, marker_arguments)
         CheckLog.of(self._driver.item).expect(self._driver.settings(arguments))
         return GroupHandle(self._driver, arguments)
 

@@ -1,20 +1,18 @@
 """What lets the user follow ranks: their output, their prompts and the record of their events."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_ddp._common.stacks import Frame
-from pytest_ddp._controller.monitor import CollectiveMonitor, ReadEvents
+from pytest_ddp._controller.journals import Journals
+from pytest_ddp._controller.monitor import CollectiveMonitor
 from pytest_ddp._controller.prompts import Prompts
 from pytest_ddp._controller.steering import Steering
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol.replies import RankOutcome
-from pytest_ddp._protocol.streams import Stream
 from pytest_ddp._protocol.verdict import Verdict
 from pytest_ddp._protocol.watch import Watch
 from pytest_ddp._rules.recording import Ending, EventLog, Recording
-from pytest_ddp.trace.journal import JournalReader
 
 
 @dataclass(frozen=True)
@@ -26,14 +24,17 @@ class Onlookers:
     #: All events are kept for a page, where otherwise only the last few are for the report.
     wants_timeline: bool
 
-    def watch_for(self, steering: Steering | None) -> Watch | None:
+    def watch_for(self, steering: Steering | None, journals: Journals) -> Watch | None:
         """Return what the ranks must record besides their calls."""
-        watch = steering.watch if steering else None
+        watch = steering.watch if steering else Watch() if journals.wants_files else None
         return replace(watch or Watch(), counts_steps=True) if self.wants_timeline else watch
 
-    def monitor_for(self, ranks: Sequence[RankProcess]) -> CollectiveMonitor:
-        journals = [_events_of(one.journal, with_waits=self.wants_timeline) for one in ranks]
-        return CollectiveMonitor(journals, log=EventLog(len(ranks), is_full=self.wants_timeline))
+    def journals_of(self, ranks: Sequence[RankProcess]) -> Journals:
+        return Journals([process.journal for process in ranks], with_waits=self.wants_timeline)
+
+    def monitor_for(self, journals: Journals) -> CollectiveMonitor:
+        log = EventLog(len(journals.readers), is_full=self.wants_timeline)
+        return CollectiveMonitor(journals.readers, log=log)
 
 
 def record(
@@ -54,9 +55,3 @@ def record(
     logs = monitor.logs(read_first=first is not None) if monitor else []
     calls = {(rank, serial) for rank, serial in first.outcome.calls} if first else set()
     return Recording(logs, endings, calls, has_failed=first is not None)
-
-
-def _events_of(journal: Stream, *, with_waits: bool) -> ReadEvents:
-    """Return a function that reads the events which the journal has gained."""
-    reader = JournalReader(with_past_waits=with_waits)
-    return lambda: itertools.chain.from_iterable(map(reader.read, journal.chunks(whole_lines=True)))

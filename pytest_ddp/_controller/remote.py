@@ -18,6 +18,7 @@ from pytest_ddp._controller.check_log import CheckLog
 from pytest_ddp._controller.group import RankGroup, RequestResult
 from pytest_ddp._controller.hosts import Hosts
 from pytest_ddp._controller.inspection import keep_recording, open_post_mortem
+from pytest_ddp._controller.judge import judged
 from pytest_ddp._controller.limits import Deadline, time_limit
 from pytest_ddp._controller.output import Output
 from pytest_ddp._controller.pool import Pool, StartFailed, shared_depth
@@ -97,7 +98,7 @@ class RemoteTest:
         assert self._group is not None
         result = self._group.run_example(example, deadline, answer_draw, hurried=hurried)
         self._last_example = result
-        self._note(result)
+        result = self._noted(result)
         _add_records(self.item, result)
         _log_subtests(self.item, result)
         return result
@@ -187,15 +188,16 @@ class RemoteTest:
 
     def _step(self, when: Phase, request: Request) -> RequestResult:
         assert self._group is not None
-        result = self._group.step(request, self.deadline)
-        self._note(result)
+        result = self._noted(self._group.step(request, self.deadline))
         add_to_report(self.item, when, self._group, result, self._output)
         return result
 
-    def _note(self, result: RequestResult) -> None:
-        """Keep what is judged only once the test has passed."""
+    def _noted(self, result: RequestResult) -> RequestResult:
+        """Run the rules on the result, and keep what is judged only once the test has passed."""
+        result = judged(result, self.item.stash[SETTINGS])
         self._fired_faults |= result.fired_faults
         CheckLog.of(self.item).add(self.item.stash[SETTINGS], result.outcomes)
+        return result
 
     def _unless_fault_missed(self, verdict: Verdict) -> Verdict:
         """Fail a test that has passed without one of its injected faults."""

@@ -108,15 +108,16 @@ def run_script(sources: ScriptSources, job: ScriptJob) -> tuple[list[ScriptResul
             job.request.argv, environs, job.cwd, may_fork=job.may_fork, cuda=on_gpus
         )
         processes: list[RankProcess] = []
-        watch = job.onlookers.watch_for(job.steering)
         store = Path(starts[0][0].scratch, f"store-{os.urandom(4).hex()}")
         stack.callback(store.unlink, missing_ok=True)
         for rank, (server, command) in enumerate(starts):
             process = RankProcess(rank, server, command, environs[rank], job.cwd)
             processes.append(stack.enter_context(closing(process)))
             stack.callback(_kill, [process])
-            process.requests.send(replace(job.request, rank=rank, watch=watch, store=str(store)))
         supervisor = _Supervisor(processes, job)
+        request = replace(job.request, watch=supervisor.watch, store=str(store))
+        for process in processes:
+            process.requests.send(replace(request, rank=process.rank))
         supervisor.wait(Deadline.after(job.seconds))
         results, step = supervisor.conclude()
     for result in results:
@@ -134,7 +135,12 @@ class _Supervisor:
         #: While it is set, each process that has ended its script waits to be let go.
         self._on_failure = job.on_failure if request.debugger.post_mortem else None
         self._notes: list[str] = []
-        self._monitor = job.onlookers.monitor_for(processes)
+        self._journals = job.onlookers.journals_of(processes)
+        self._journals.begin_request(request)
+        self.watch = job.onlookers.watch_for(
+            steering if request.check_collectives else None, self._journals
+        )
+        self._monitor = job.onlookers.monitor_for(self._journals)
         self._monitor.begin_request(request, steering)
         if steering is not None:
             steering.begin_request(request.id, len(processes))
@@ -182,7 +188,10 @@ class _Supervisor:
             verdict.notes.append(f"\n{self._activity}")
         verdict.notes.extend(self._notes)
         recording = record(self._monitor, verdict, outcomes)
-        return results, RequestResult(verdict, outcomes, [], False, self._messages, recording)
+        trace = self._journals.end_request(self._monitor)
+        return results, RequestResult(
+            verdict, outcomes, [], False, self._messages, recording, trace
+        )
 
     def _serve_prompts(self) -> None:
         had_quit = self._prompts.quit is not None

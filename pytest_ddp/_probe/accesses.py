@@ -18,7 +18,7 @@ from pytest_ddp._probe import callers
 from pytest_ddp._probe.threads import Threads
 from pytest_ddp._protocol.watch import Stop
 from pytest_ddp._sandbox import redirects
-from pytest_ddp.trace.events import FileAccessed, AccessResumed
+from pytest_ddp.trace.events import AccessResumed, FileAccessed
 from pytest_ddp.trace.journal import JournalWriter, now
 
 _NO_DATA = ("/dev/", "/proc/", "/sys/", *(f"{one}/" for one in site_module.getsitepackages()))

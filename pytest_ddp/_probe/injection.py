@@ -1,11 +1,8 @@
 """Injecting faults into a rank's training, by hooks on every optimizer and on the backward pass."""
 
-import functools
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
-from unittest import mock
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -14,7 +11,7 @@ from torch.optim import Optimizer
 from pytest_ddp._common.faults import BAD_NUMBERS, Fault
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat.torch import replicas
-from pytest_ddp._probe.optimizer_steps import around_each_step
+from pytest_ddp._probe import hooks, steps
 
 
 @contextmanager
@@ -26,10 +23,9 @@ def injecting(
     injector = _Injector(pending, tell)
     with ExitStack() as stack:
         if pending:
-            stack.enter_context(around_each_step(injector.after_step))
+            stack.enter_context(steps.step_ended.subscribed(injector.after_step))
         if any(fault.kind in BAD_NUMBERS for fault in pending.values()):
-            backward = injector.around_backward(torch.autograd.backward)
-            stack.enter_context(mock.patch.object(torch.autograd, "backward", backward))
+            stack.enter_context(hooks.after_backward.subscribed(injector.after_backward))
         yield
 
 
@@ -40,30 +36,13 @@ class _Injector:
         self._pending, self._tell = pending, tell
         self._pid = os.getpid()
         self._steps_ended = 0
-        self._open_passes = 0
 
     def after_step(self, number: int) -> None:
         self._steps_ended = number
         for fault in self._take_due(number, bad_numbers=False):
             signal.raise_signal(signal.Signals[str(fault.kind)])
 
-    def around_backward(self, backward: Callable[..., None]) -> Callable[..., None]:
-        """Wrap the function, which a reentrant checkpoint also calls inside a backward pass."""
-
-        @functools.wraps(backward)
-        def wrapper(*args: Any, **kwargs: Any) -> None:
-            __tracebackhide__ = True
-            self._open_passes += 1
-            try:
-                backward(*args, **kwargs)
-            finally:
-                self._open_passes -= 1
-            if self._open_passes == 0:
-                self._spoil_gradient()
-
-        return wrapper
-
-    def _spoil_gradient(self) -> None:
+    def after_backward(self) -> None:
         step = self._steps_ended + 1
         if not any(one.step == step and one.kind in BAD_NUMBERS for one in self._pending.values()):
             return

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from pytest_ddp._common.stacks import short_place
 from pytest_ddp._compat.torch import files, replicas, wrappers
 from pytest_ddp._probe import callers
+from pytest_ddp._probe.hooks import Hook
 from pytest_ddp.trace.calls import DDP_BACKWARD, DDP_CONSTRUCTOR, DDP_FORWARD, BuildOrder, Model
 
 _USER, _WRAPPER = callers.Owner.USER, callers.Owner.WRAPPER
@@ -39,6 +40,14 @@ class _Built:
         return BuildOrder(self.batch.step, self.number, self.batch.total)
 
 
+class DdpModel:
+    """A module that DDP has wrapped. Its ranks should stay equal even if the wrapper is dropped."""
+
+    def __init__(self, wrapper: DistributedDataParallel) -> None:
+        self.module, self.wrapper = weakref.ref(wrapper.module), weakref.ref(wrapper)
+        self.ranks = replicas.averaged_ranks(wrapper)
+
+
 class Models:
     """The models that this process has wrapped. It keeps none of them alive."""
 
@@ -48,6 +57,9 @@ class Models:
         # By id, since a user's module may define `__eq__` and be unhashable.
         self._built: dict[int, _Built] = {}
         self._names: dict[int, str] = {}
+        self._ddp_models: dict[int, DdpModel] = {}
+        self._is_following = False
+        self.ddp_wrapped: Hook[[DdpModel]] = Hook()
         #: The ids of each DDP model's parameters.
         self._parameters: weakref.WeakKeyDictionary[DistributedDataParallel, set[int]]
         self._parameters = weakref.WeakKeyDictionary()
@@ -57,8 +69,14 @@ class Models:
 
     def follow_construction(self) -> None:
         """From now on, note each model that DDP or `fully_shard` wraps."""
-        replicas.after_each_construction(self._note_ddp)
-        wrappers.after_each_sharding(lambda module: self._note("FSDP", module))
+        if not self._is_following:
+            self._is_following = True
+            replicas.after_each_construction(self._note_ddp)
+            wrappers.after_each_sharding(lambda module: self._note("FSDP", module))
+
+    def ddp_models(self) -> list[DdpModel]:
+        """Return the wrapped modules that are still alive."""
+        return list(self._ddp_models.values())
 
     def begin_request(self, step: int) -> None:
         self._step = step
@@ -126,6 +144,10 @@ class Models:
         if id(model) not in self._built:
             self._note(f"DDP on {model.process_group.group_name}", model)
         self._parameters[model] = {id(parameter) for parameter in model.module.parameters()}
+        key = id(model.module)
+        self._ddp_models[key] = DdpModel(model)
+        weakref.finalize(model.module, self._ddp_models.pop, key, None).atexit = False
+        self.ddp_wrapped(self._ddp_models[key])
 
     def _ddp_model(self, model: DistributedDataParallel | None) -> Model | None:
         if model is None or (built := self._built.get(id(model))) is None:

@@ -14,16 +14,15 @@ from pytest_ddp._compat import notices, stdlib
 from pytest_ddp._compat.torch import dispatcher, operators, wrappers
 from pytest_ddp._compat.torch.dispatcher import Operator
 from pytest_ddp._compat.torch.groups import NewGroup
-from pytest_ddp._probe import callers
+from pytest_ddp._probe import callers, hooks
 from pytest_ddp._probe.groups import Groups, KnownGroup
+from pytest_ddp._probe.late_results import LateResults
 from pytest_ddp._probe.models import Models
 from pytest_ddp._probe.notes import CallSite, MadeCall
 from pytest_ddp._probe.sampler import Sampler
 from pytest_ddp._probe.sites import Sites
 from pytest_ddp._probe.threads import Threads
 from pytest_ddp._probe.waits import WAIT_TENSOR, Waits
-from pytest_ddp._probe.watching import Watchers
-from pytest_ddp._protocol.watch import Watch
 from pytest_ddp.trace import events
 from pytest_ddp.trace.calls import GATHER_GROUP, GroupId, Model
 from pytest_ddp.trace.journal import JournalWriter, now
@@ -48,21 +47,21 @@ def stay_unobserved() -> None:
 
 
 class Observer:
-    """There is one in a process, and it lasts as long as the process does."""
+    """The part of the probe that records collectives, and the waits for them."""
 
-    def __init__(self, journal_fd: int, rank: int, world_size: int) -> None:
-        self._journal = JournalWriter(journal_fd)
+    def __init__(self, journal: JournalWriter, rank: int, world_size: int) -> None:
+        self._journal = journal
         self._rank, self._world_size = rank, world_size
         self._groups = Groups(rank)
         self._gather_group = KnownGroup(GroupId(GATHER_GROUP, 0, tuple(range(world_size))))
-        self._threads = Threads()
-        self._models = Models()
-        self._waits = Waits(self._journal, self._threads)
-        self._sampler = Sampler(self._journal, self._threads, self._waits)
+        self.threads = Threads()
+        self.models = Models()
+        self._waits = Waits(self._journal, self.threads)
+        self._sampler = Sampler(self._journal, self.threads, self._waits)
         self._sites = Sites(self._journal)
-        self.watchers = Watchers(self._journal, self._threads, rank)
+        self.late_results: LateResults | None = None
         self._serials = itertools.count(1)
-        self._recording = True
+        self._recording = self._has_started = False
         #: The latest default group is of this rank alone. Its calls are not recorded: they need no
         #: other rank, and torch takes this one for rank 0 in them.
         self._is_alone = False
@@ -71,6 +70,9 @@ class Observer:
 
     def start(self) -> None:
         """Intercept calls and waits from now on. Call it in the main thread."""
+        if self._has_started:
+            return
+        self._recording = self._has_started = True
         try:
             dispatcher.intercept("c10d", operators.OPERATORS, self._run_operator)
             self._waits.intercept()
@@ -79,29 +81,27 @@ class Observer:
             return
         with notices.optional("the naming of DDP models and FSDP units in a diagnosis"):
             wrappers.before_each_reduction(self._note_reduction)
-            self._models.follow_construction()
-        self._threads.follow_starts()
+            self.models.follow_construction()
+        self.threads.follow_starts()
         os.register_at_fork(after_in_child=self._leave_to_parent)
         self._sampler.start()
 
     def stop(self, error: Exception | None = None) -> None:
         """Stop for good, and say so. `error` shows that a private API of torch's has moved."""
-        self._recording = False
+        self._recording, self._has_started = False, True
         self._journal.write(events.RecordingStopped(now()))
         if error is not None:
             notices.turn_off(notices.DIAGNOSIS, error)
 
-    def begin_request(self, step: int, watch: Watch | None = None) -> None:
+    def begin_request(self, step: int, *, hurried: bool = False) -> None:
         """Begin a piece of work that all ranks know by this number."""
-        self._threads.step = step
-        self._models.begin_request(step)
+        self.threads.step = step
+        self.models.begin_request(step)
         self._journal.add(events.RequestBegan(now(), step))
-        self._sampler.begin_request(hurried=bool(watch and watch.stops))
-        self.watchers.begin_request(watch)
+        self._sampler.begin_request(hurried=hurried)
 
     def end_request(self) -> None:
         """Say that the main thread is done, and write out all that is buffered."""
-        self.watchers.end_request()
         self._waits.end_request()
         self._sampler.end_request()
         if self._is_alone:
@@ -113,7 +113,7 @@ class Observer:
     @contextmanager
     def owned_by(self, scope: int) -> Iterator[None]:
         """Give the calls made and the threads started meanwhile to an owner that outlives tests."""
-        thread = self._threads.current()
+        thread = self.threads.current()
         outer, thread.scope = thread.scope, scope
         try:
             yield
@@ -149,9 +149,6 @@ class Observer:
         kept = self._frames or {}
         return kept.get(serial or max(kept, default=0), [])
 
-    def note_fault(self, kind: str) -> None:
-        self._journal.write(events.FaultInjected(now(), kind))
-
     def forget_groups(self) -> None:
         """Prepare for connecting anew, after every group was destroyed."""
         self._groups.clear()
@@ -165,10 +162,9 @@ class Observer:
     def _leave_to_parent(self) -> None:
         """A fork of the process, such as a loader's worker, is no rank."""
         self._recording = False
-        self._journal.disown()
 
     def _note_reduction(self, reducer: object) -> None:
-        self._models.expect_reduction(reducer)
+        self.models.expect_reduction(reducer)
         self._journal.add(events.ReductionPrepared(now()))
 
     def _blocking_call(
@@ -177,7 +173,7 @@ class Observer:
         if not self._recording:
             return nullcontext()
         frames = callers.frames_from(currentframe())
-        site = self._sites.of_blocking_call(kind, group, self._threads.current(), frames, timeout)
+        site = self._sites.of_blocking_call(kind, group, self.threads.current(), frames, timeout)
         return self._waits.inside(self._announce(site, None))
 
     def _run_operator(
@@ -196,8 +192,11 @@ class Observer:
             with self._waits.inside(call):
                 return operator.run(keyset, args)
         serial, _, site = call
+        if hooks.before_collective:
+            kind = operators.OPERATORS[operator.name][0]
+            hooks.before_collective(kind, site.group.id.members, operators.dense_tensors(args[0]))
         site.thread.calling = call
-        late = self.watchers.late_results
+        late = self.late_results
         try:
             result = late.run(site, operator, keyset, args) if late else operator.run(keyset, args)
         except Exception:
@@ -220,7 +219,7 @@ class Observer:
             if operator.group(args).size() > 1:  # The rank has kept a group of an earlier world.
                 self._lose_track()
             return None
-        thread = self._threads.current()
+        thread = self.threads.current()
         key = operator.signature(keyset, args), thread, thread.scope, callers.fingerprint(caller)
         site = self._sites.plain.get(key)
         if site is not None and exc_info()[1] is None:
@@ -230,8 +229,8 @@ class Observer:
             return None
         frames = callers.frames_from(caller)
         if thread.native and not frames:  # It is autograd's, and works for the main thread.
-            frames = callers.frames_from(stdlib.thread_frames().get(self._threads.main_ident))
-        via, model = self._models.identify(frames)
+            frames = callers.frames_from(stdlib.thread_frames().get(self.threads.main_ident))
+        via, model = self.models.identify(frames)
         site = self._sites.of_operator(key, operator, args, group, thread, frames, via)
         if site is None:
             return None

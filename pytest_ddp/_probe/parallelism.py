@@ -1,6 +1,6 @@
 """Finding out how some parameters are distributed, so that a check names only what is in use."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pytest_ddp._compat.torch import replicas
 from pytest_ddp._state import tensors
+from pytest_ddp._state.state_entries import state_entries
 
 
 @dataclass(frozen=True)
@@ -80,3 +81,62 @@ def _model_ranks(parameter: Tensor, data_ranks: list[int]) -> set[int]:
     """Return the ranks along the parameter's mesh dimensions that no wrapper averages over."""
     members = (set(dist.get_process_group_ranks(group)) for group, _ in mesh_groups(parameter))
     return set().union(*(ranks for ranks in members if not ranks <= set(data_ranks)))
+
+
+def name_parameters(
+    parameters: Sequence[Tensor], fallback: str = "<the optimizer's number {}>"
+) -> dict[str, Tensor]:
+    """Name each parameter as the largest module that holds it does. It scans the heap.
+
+    One that no module holds is named by `fallback`, with its position filled in.
+    """
+    owners = sorted(owners_of(parameters, nn.Module), key=lambda one: -len(list(one.modules())))
+    names: dict[int, str] = {}
+    for owner in owners:
+        if any(id(one) not in names for one in owner.parameters()):
+            for entry in state_entries(owner, ["parameter"]):
+                names.setdefault(id(entry.value), entry.name)
+    named: dict[str, Tensor] = {}
+    for number, one in enumerate(parameters):
+        name = names.get(id(one), fallback.format(number))
+        named[f"{name} (number {number})" if name in named else name] = one
+    return named
+
+
+def replicas_on_meshes(
+    parameters: Mapping[str, Tensor], parallelism: Parallelism
+) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
+    """Yield each mesh dimension's ranks, with the parameters that they should share.
+
+    Those are the DTensors that are replicated along it. Along a tensor-parallel dimension, so is
+    any parameter that the plan left out. FSDP1's are shared where it does not shard them.
+    """
+    dimensions = {name: dict(mesh_groups(one)) for name, one in parameters.items()}
+    for group in dict.fromkeys(group for own in dimensions.values() for group in own):
+        others = set(dist.get_process_group_ranks(group)) - {dist.get_rank()}
+        is_tensor_parallel = others <= set(parallelism.model_ranks)
+        replicated = {
+            name: parameters[name]
+            for name, own in dimensions.items()
+            if own.get(
+                group, is_tensor_parallel and others.isdisjoint(_mesh_ranks(parameters[name]))
+            )
+        }
+        if replicated:
+            yield dist.get_process_group_ranks(group), replicated
+    flat = {name: p for name, p in parameters.items() if replicas.is_flattened(p)}
+    wrappers = owners_of(flat.values(), *replicas.wrapper_classes()) if flat else []
+    units = [wrapper for wrapper in wrappers if hasattr(wrapper, "sharding_strategy")]
+    by_ranks: dict[tuple[int, ...], dict[str, Tensor]] = {}
+    for name, parameter in flat.items():
+        holders = (unit for unit in units if any(p is parameter for p in unit.parameters()))
+        if (
+            innermost := min(holders, key=lambda unit: len(list(unit.modules())), default=None)
+        ) is not None:
+            by_ranks.setdefault(tuple(replicas.flat_replica_ranks(innermost)), {})[name] = parameter
+    yield from ((list(ranks), replicated) for ranks, replicated in by_ranks.items())
+
+
+def _mesh_ranks(parameter: Tensor) -> list[int]:
+    mesh = getattr(parameter, "device_mesh", None)
+    return [] if mesh is None else list(mesh.mesh.flatten().tolist())

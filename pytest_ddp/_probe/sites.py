@@ -74,7 +74,10 @@ class Sites:
         stream = work.current_stream(device) if backend.queues else None
         call = _describe(request, group, thread, frames, via, stream)
         call = replace(
-            call, views=views_of(name, arguments, backend.name, size, direct=call.direct)
+            call,
+            views=views_of(name, arguments, backend.name, size, direct=call.direct),
+            is_on_activations=operators.has_grad_fn(arguments)
+            or any(frame.function == "forward" for frame in call.stack),
         )
         waiting = _waiting_of(frames, synchronous=synchronous)
         if waiting == "tensor":

@@ -20,12 +20,12 @@ class Message:
 
 def encode(message: Message) -> tuple[bytes, bytes]:
     """Return the message's JSON and its payload."""
-    return _encode(message).encode(), getattr(message, "payload", b"")
+    return to_json(message).encode(), getattr(message, "payload", b"")
 
 
 def decode(header: bytes, payload: bytes = b"") -> Message:
     """Undo `encode`."""
-    message: Message = _decode(header.decode())
+    message: Message = from_json(header.decode())
     if payload:
         object.__setattr__(message, "payload", payload)
     return message
@@ -46,5 +46,5 @@ def _revive(fields: dict[str, Any]) -> object:
 
 
 # Bound once, since a test may have patched the json module while its phases are reported.
-_encode = JSONEncoder(default=_flatten, separators=(",", ":"), skipkeys=True).encode
-_decode = JSONDecoder(object_hook=_revive).decode
+to_json = JSONEncoder(default=_flatten, separators=(",", ":"), skipkeys=True).encode
+from_json = JSONDecoder(object_hook=_revive).decode

@@ -21,8 +21,10 @@ Origin = Literal["", "crash", "timeout", "diagnosis", "exit", "rejected", "expec
 #:   idle       it had nothing to compare, for the reason in the text
 #:   off        the feature has turned itself off
 #:   unchecked  an `assert_*` function compared nothing, in a function or a script
+#:   alone      the check had training to compare, but only one rank
+#:   remark     how the check came to its verdict
 #:   bug        the plugin has raised an error of its own
-NoticeKind = Literal["compared", "idle", "off", "unchecked", "bug"]
+NoticeKind = Literal["compared", "idle", "off", "unchecked", "alone", "remark", "bug"]
 #: What a rank says, after its own name, of a test that it cannot find.
 NOT_COLLECTED = (
     "collected the tests again and did not find this one. Test ids must be the same in every "
@@ -40,6 +42,8 @@ class XfailMark(Message):
     selective: bool = False
     #: Whether it expects what `pytest.fail` raises.
     covers_pytest_fail: bool = True
+    #: Whether it expects an AssertionError, for which a rule's finding stands.
+    covers_assertion: bool = True
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ class Setup(Request):
     #: As `Settings.seed` gives it.
     seed: str = "rank"
     #: As `Settings.checks` gives them.
-    checks: dict[str, str] = field(default_factory=dict)
+    checks: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class RunBody(Request):
     """Run the body of the test that was set up."""
 
     #: As `Settings.checks` gives them.
-    checks: dict[str, str] = field(default_factory=dict)
+    checks: dict[str, list[str]] = field(default_factory=dict)
     #: The kind, the step and the rank of each fault to inject.
     faults: list[list[Any]] = field(default_factory=list)
 
@@ -112,9 +112,10 @@ class RunFunction(Request):
     environ: dict[str, str]
     cwd: str
     sys_path: list[str]
-    checks: dict[str, str]
+    checks: dict[str, list[str]]
     faults: list[list[Any]]
     seed: str
+    accept: list[str]
     payload: bytes = b""
 
 
@@ -127,11 +128,12 @@ class RunScript(Request):
     argv: list[str]
     world_size: int
     check_collectives: bool
-    checks: dict[str, str]
+    checks: dict[str, list[str]]
     faults: list[list[Any]]
     coverage: dict[str, Any] | None
     debugger: DebuggerOptions
     sandbox: Sandbox | None
+    accept: list[str]
     #: The file through which the script's processes find each other.
     store: str = ""
     rank: int = 0

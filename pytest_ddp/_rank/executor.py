@@ -23,7 +23,7 @@ from pytest_ddp._protocol import pickling
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import RunFunction
 from pytest_ddp._rank import gpu, outcomes
-from pytest_ddp._rank.body import injecting_faults, run_body
+from pytest_ddp._rank.body import run_body
 from pytest_ddp._rank.link import Link
 from pytest_ddp._rank.membership import Membership
 from pytest_ddp._rank.state import Generators, Snapshot
@@ -69,7 +69,7 @@ class Executor:
                 outcome = RankOutcome(self._link.rank, "passed", payload=payload)
             except BaseException as error:
                 self._link.debugger.keep(error)
-                outcome = outcomes.finding(self._link.rank, error) or self._describe(error)
+                outcome = self._describe(error)
         found = [outcomes.describe_warning(warning) for warning in caught]
         self._link.answer(replace(self._link.interrupted() or outcome, warnings=found))
 
@@ -85,8 +85,9 @@ class Executor:
     def _call(self, request: RunFunction) -> bytes:
         device = self._membership.context.device
         forwarding = cautions.forwarded_to(partial(notices.note, "unchecked"))
-        with injecting_faults(request.faults, self._link), forwarding:
-            return run_body(lambda: _call(request.payload, device), device, checks=request.checks)
+        with self._link.injecting(request.faults), forwarding, cautions.accepting(request.accept):
+            call = partial(_call, request.payload, device)
+            return run_body(call, self._link.probe, device, request.checks)
 
     def _follow_driver(self, request: RunFunction) -> None:
         """Take over what the driving test has changed since the last call."""

@@ -1,7 +1,6 @@
 """Undoing what a test leaves behind, while keeping what wider-scoped fixtures set."""
 
 from collections.abc import Generator
-from contextlib import nullcontext
 from typing import Any
 
 import pytest
@@ -25,7 +24,7 @@ class Isolation(HooksOnly):
     teardown of module and session fixtures
     """
 
-    def __init__(self, membership: Membership, observer: Observer | None) -> None:
+    def __init__(self, membership: Membership, observer: Observer) -> None:
         self._observer = observer
         self._membership = membership
         self.generators = Generators(membership.context.rank)
@@ -56,7 +55,7 @@ class Isolation(HooksOnly):
         before = self._baseline and Snapshot.take()
         generators, depth = RandomState.now(), len(request.node.listchain())
         try:
-            with self._observer.owned_by(depth) if self._observer else nullcontext():
+            with self._observer.owned_by(depth):
                 return (yield)
         finally:
             self.generators.pin_changes(fixturedef, generators)

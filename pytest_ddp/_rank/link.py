@@ -2,15 +2,15 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from pytest_ddp._common import cautions, launch_store
+from pytest_ddp._common import cautions
 from pytest_ddp._common.unpatched import time
 from pytest_ddp._compat import notices
 from pytest_ddp._debug.debugger import RankDebugger
-from pytest_ddp._probe.observer import Observer
+from pytest_ddp._probe.probe import Probe
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.replies import Draw, Failing, FaultFired, RankOutcome
@@ -22,14 +22,14 @@ T = TypeVar("T")
 
 
 class Link:
-    """Receives requests and answers them. The observer is told where each step begins and ends."""
+    """Receives requests and answers them. The probe is told where each begins and ends."""
 
     def __init__(
         self,
         join: Join,
         channel: Channel,
         interrupts: InterruptListener,
-        observer: Observer | None,
+        probe: Probe,
         debugger: RankDebugger,
     ) -> None:
         self.rank = join.rank
@@ -37,13 +37,12 @@ class Link:
         #: When the current step's code returned or raised.
         self.ended_at = 0.0
         self._channel = channel
-        self._observer = observer
+        self.probe = probe
         self._request: Request = join
         self._put_back = False
         self.debugger = debugger
         self._keeps_frames = join.debugger.post_mortem
-        if observer is not None:
-            debugger.call_frames = observer.frames_of
+        debugger.call_frames = probe.observer.frames_of
 
     def next_request(self) -> Request:
         """Wait for the next request. If the controller is gone, that is an `Exit`."""
@@ -52,9 +51,7 @@ class Link:
             self._request = message if isinstance(message, Request) else Exit()
         self._put_back = False
         self.interrupts.begin_request(self._request.id)
-        launch_store.begin_request(self._request.id)
-        if self._observer is not None:
-            self._observer.begin_request(self._request.id, self._request.watch)
+        self.probe.begin_request(self._request.id, self._request.watch)
         return self._request
 
     def put_back(self) -> None:
@@ -65,8 +62,8 @@ class Link:
         """Run the user's code, which the controller may interrupt."""
         __tracebackhide__ = True
         self.debugger.begin_users_code()
-        if self._observer is not None and self._keeps_frames:
-            self._observer.keep_frames()
+        if self._keeps_frames:
+            self.probe.observer.keep_frames()
         try:
             return self.interrupts.interruptible(action)
         except BaseException:
@@ -77,11 +74,9 @@ class Link:
             self.debugger.end_users_code()
             self.ended_at = time.time()
 
-    def tell_of_fault(self, position: int, kind: str) -> None:
-        """Say that the fault at this position of the request's list is about to fire."""
-        if self._observer is not None:
-            self._observer.note_fault(kind)
-        self.tell(FaultFired(position, self.rank))
+    def injecting(self, faults: list[list[Any]]) -> AbstractContextManager[None]:
+        """Fire a request's faults within the block, and tell the controller of each."""
+        return self.probe.injecting(faults, lambda number: self.tell(FaultFired(number, self.rank)))
 
     def interrupted(self) -> RankOutcome | None:
         """Return the outcome of this step if the controller cut it short."""
@@ -92,8 +87,7 @@ class Link:
         """End the current step."""
         if self._put_back:
             return
-        if self._observer is not None:
-            self._observer.end_request()
+        self.probe.end_request()
         warnings = outcome.warnings
         if not isinstance(self._request, Join):  # No test would show the warnings of a `Join`.
             texts = notices.take_warnings()

@@ -4,14 +4,14 @@ import gc
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from pytest_ddp._common import launch_store, own_device
+from pytest_ddp._common import own_device
 from pytest_ddp._compat import notices
 from pytest_ddp._compat.torch import communicators, signed_objects, unpickling
 from pytest_ddp._compat.torch import groups as compat
@@ -32,13 +32,12 @@ _MAX_GROUPS = 32
 class Membership:
     """Connects the rank to the others, and knows whether its groups can serve another test."""
 
-    def __init__(self, join: Join, observer: Observer | None) -> None:
+    def __init__(self, join: Join, observer: Observer) -> None:
         self._observer = observer
         self._join = join
         self.sockets = PeerSockets()
         self._root_store = _open_store(join.store)
         self._root_store.set_timeout(_TORCH_TIMEOUT)
-        launch_store.assign(self._root_store, join.world_size)
         self._store: dist.Store = self._root_store
         self._connections = 0
         self._rendezvous_count = 0
@@ -55,7 +54,7 @@ class Membership:
             compat.around_group_creation(self._connecting)
             compat.naming_state(), compat.live_groups()
             self._sees_groups = True
-        if observer is not None and not self._sees_groups:
+        if not self._sees_groups:
             observer.stop()
         with notices.optional("the rendezvous on loopback for init=False"):
             compat.serve_rendezvous(int(join.variables["MASTER_PORT"]), self._next_store)
@@ -129,8 +128,7 @@ class Membership:
         self._connections += 1
         self._store = dist.PrefixStore(f"connection{self._connections}", self._root_store)
         self._rendezvous_count = 0
-        if self._observer is not None:
-            self._observer.forget_groups()
+        self._observer.forget_groups()
         self.connect()
 
     def adopt_default_group(self) -> None:
@@ -161,7 +159,7 @@ class Membership:
     def _connecting(self, new: compat.NewGroup) -> Iterator[None]:
         """Surround the making of any group, to learn its sockets and to record it."""
         self._groups_made += 1
-        recording = self._observer.creating(new) if self._observer else nullcontext()
+        recording = self._observer.creating(new)
         with self.sockets.connecting(), recording:
             yield
 
@@ -177,7 +175,7 @@ class Membership:
         __tracebackhide__ = True
         data = pickling.dumps(obj)
         self._signing_key = self._signing_key or signed_objects.agree_on_key(self._root_store)
-        with self._observer.gathering() if self._observer else nullcontext():
+        with self._observer.gathering():
             pickles = signed_objects.gather_signed(data, self._signing_key, self._all_gather)
         return [unpickling.loads(part, self.context.device) for part in pickles]
 

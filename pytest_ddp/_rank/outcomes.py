@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_ddp._common.errors import CheckFailed, is_peer_loss, summarize, text_of, users_line
+from pytest_ddp._common.errors import is_peer_loss, summarize, text_of, users_line
 from pytest_ddp._common.unpatched import time
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._protocol.replies import RankOutcome, RankWarning, XfailMark
@@ -54,7 +54,7 @@ def from_report(
     if isinstance(report.longrepr, tuple):
         path, line, reason = report.longrepr
         return RankOutcome(rank, "skipped", reason.removeprefix("Skipped: "), path, line)
-    failure = finding(rank, error) or _failure(rank, report, error)
+    failure = _failure(rank, report, error)
     return replace(failure, at=at, xfail=mark, expected=report.skipped)
 
 
@@ -67,14 +67,6 @@ def from_error(rank: int, error: BaseException) -> RankOutcome:
     return RankOutcome(
         rank, "failed", summarize(error), path, line, details=details, at=time.time()
     )
-
-
-def finding(rank: int, error: BaseException | None) -> RankOutcome | None:
-    """Return the outcome for a fault of the ranks together, which is shown with no traceback."""
-    if not isinstance(error, CheckFailed):
-        return None
-    summary, _, details = str(error).partition("\n")
-    return RankOutcome(rank, "failed", summary, details=details, origin="diagnosis", fatal=True)
 
 
 def _failure(rank: int, report: pytest.TestReport, error: BaseException | None) -> RankOutcome:

@@ -16,12 +16,11 @@ from pytest_ddp._common.unpatched import time
 from pytest_ddp._compat import notices, plugins
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._compat.coverage import RankCoverage
-from pytest_ddp._config.keys import CURRENT_ITEM, SETTINGS, SHARED_TMP, WANDB_URL
-from pytest_ddp._probe.observer import Observer
+from pytest_ddp._config.keys import CURRENT_ITEM, SHARED_TMP, WANDB_URL
 from pytest_ddp._protocol.replies import Phase, RankOutcome, RankWarning, Subtest
 from pytest_ddp._protocol.requests import Resume, RunBody, Setup, Teardown
 from pytest_ddp._rank import outcomes
-from pytest_ddp._rank.body import FixtureWatch, following_fixtures, injecting_faults, run_body
+from pytest_ddp._rank.body import FixtureWatch, run_body
 from pytest_ddp._rank.collected import CollectedTests
 from pytest_ddp._rank.isolation import Isolation
 from pytest_ddp._rank.link import Link
@@ -41,7 +40,6 @@ class Runner(compat.HooksOnly):
         tests: CollectedTests,
         link: Link,
         membership: Membership,
-        observer: Observer | None,
         coverage: RankCoverage | None,
         relay_port: int,
     ) -> None:
@@ -50,9 +48,9 @@ class Runner(compat.HooksOnly):
         self._membership = membership
         self._coverage = coverage
         self._relay_port = relay_port
-        self.isolation = Isolation(membership, observer)
+        self.isolation = Isolation(membership, link.probe.observer)
         self._item: pytest.Item | None = None
-        self._watch = FixtureWatch({})
+        self._watch = FixtureWatch(link.probe, {})
         self._last_outcome = RankOutcome(link.rank, "passed")
         self._last_error: BaseException | None = None
         self._failed_subtests: list[RankOutcome] = []
@@ -73,11 +71,10 @@ class Runner(compat.HooksOnly):
         item.stash[SHARED_TMP] = Path(request.shared_tmp) if request.shared_tmp else None
         item.stash[WANDB_URL] = with_port(request.wandb_url, self._relay_port)
         self._failed_subtests, self._properties_sent = [], 0
-        self._watch = FixtureWatch(request.checks)
+        self._watch = FixtureWatch(self._link.probe, request.checks)
         compat.prepare_item(item)
         self.isolation.generators.seed(item.nodeid, request.seed)
-        with following_fixtures(item.stash.get(SETTINGS, None)):
-            item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         compat.release_item(item)
         item.stash[SHARED_TMP] = None  # Ranks keep every item, and a path takes half a kilobyte.
         # Only now, because pytest reports warnings when the protocol has returned.
@@ -172,7 +169,7 @@ class Runner(compat.HooksOnly):
 
         def run_as_call(action: Callable[[], object]) -> RankOutcome:
             checks = self._watch.left_to_body(request.checks) if action is call else request.checks
-            body = partial(run_body, action, device, checks=checks)
+            body = partial(run_body, action, self._link.probe, device, checks)
             return self._phase(item, "call", body, is_example=action is not call)
 
         def call() -> None:
@@ -180,7 +177,7 @@ class Runner(compat.HooksOnly):
             with self._watch.running, self._pausing_at_properties(item, run_as_call):
                 item.ihook.pytest_runtest_call(item=item)
 
-        with injecting_faults(request.faults, self._link):
+        with self._link.injecting(request.faults):
             return run_as_call(call)
 
     def _pausing_at_properties(

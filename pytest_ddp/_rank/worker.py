@@ -17,7 +17,8 @@ from pytest_ddp._compat.coverage import RankCoverage
 from pytest_ddp._config.keys import CONTEXT
 from pytest_ddp._debug.debugger import RankDebugger
 from pytest_ddp._probe.group_lifetimes import guard_groups
-from pytest_ddp._probe.observer import Observer, stay_unobserved
+from pytest_ddp._probe.observer import stay_unobserved
+from pytest_ddp._probe.probe import Probe
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import Exit, Join, RunFunction, Setup, Teardown
@@ -54,26 +55,29 @@ class Worker:
     def __init__(self, join: Join, channel: Channel, fds: RankFds) -> None:
         self._join, self._channel, self._fds = join, channel, fds
         guard_groups(join.world_size)
-        self._observer = _start_observer(join, fds)
-        self._membership = Membership(join, self._observer)
+        self._probe = Probe(fds.journal, join.rank, join.world_size)
+        if join.check_collectives:
+            self._probe.observer.start()
+        else:
+            stay_unobserved()
+        self._membership = Membership(join, self._probe.observer)
 
     def work(self, config: pytest.Config, tests: CollectedTests) -> None:
         """Connect, answer requests until told to exit, and clean up as an interpreter would."""
-        join, observer, membership = self._join, self._observer, self._membership
+        join, probe, membership = self._join, self._probe, self._membership
         _adopt_settings(config, join)
         config.stash[CONTEXT] = membership.context
         single_rank_world.follow(membership.context)
-        go_on = observer.watchers.go_on if observer else lambda: None
         channel = Channel.from_fd(self._fds.interrupts)
-        interrupts = InterruptListener(channel, membership, go_on)
+        interrupts = InterruptListener(channel, membership, probe.resume_access)
         debugger = RankDebugger(join.rank, join.debugger, lambda: channel, interrupts.unwind)
         interrupts.on_other = debugger.handle
         debugger.install()
         debugging.make_debuggers_with(debugger.new_debugger)
-        link = Link(join, self._channel, interrupts, observer, debugger)
+        link = Link(join, self._channel, interrupts, probe, debugger)
         membership.connect()
         coverage = RankCoverage(join.coverage) if join.coverage else None
-        runner = Runner(tests, link, membership, observer, coverage, join.relay_port)
+        runner = Runner(tests, link, membership, coverage, join.relay_port)
         executor = Executor(link, membership, join.variables, coverage)
         config.pluginmanager.register(runner, "ddp-runner")
         config.pluginmanager.register(runner.isolation, "ddp-isolation")
@@ -98,15 +102,6 @@ def _adopt_settings(config: pytest.Config, join: Join) -> None:
     config.option.usepdb = join.debugger.post_mortem  # pytest then puts off unittest's `tearDown`.
     if join.basetemp is not None:
         compat.set_basetemp(config, Path(join.basetemp))
-
-
-def _start_observer(join: Join, fds: RankFds) -> Observer | None:
-    if not join.check_collectives:
-        stay_unobserved()
-        return None
-    observer = Observer(fds.journal, join.rank, join.world_size)
-    observer.start()
-    return observer
 
 
 def _answer_requests(link: Link, runner: Runner, executor: Executor) -> Exit:

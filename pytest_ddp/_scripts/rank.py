@@ -10,17 +10,14 @@ import os as real_os
 import sys
 import threading
 import traceback
-import warnings
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from inspect import currentframe
 from typing import TYPE_CHECKING, NoReturn
 
-from pytest_ddp._common import cautions, launch_store
-from pytest_ddp._common.errors import CheckFailed, is_peer_loss, summarize, users_line
-from pytest_ddp._common.faults import Fault
+from pytest_ddp._common import cautions
+from pytest_ddp._common.errors import is_peer_loss, summarize, users_line
 from pytest_ddp._common.modules import after_import
 from pytest_ddp._common.text import describe_exit
 from pytest_ddp._common.unpatched import os, time
@@ -38,15 +35,9 @@ from pytest_ddp._sandbox import inside, wandb_account
 from pytest_ddp._scripts import as_main
 from pytest_ddp._scripts.gloo_workers import await_gloo_workers
 from pytest_ddp._scripts.masked_errors import is_clean_exit, masked_error
-from pytest_ddp.checks.watching import watching
 
 if TYPE_CHECKING:
-    from pytest_ddp._probe.observer import Observer
-
-_NO_TORCH = (
-    "the script never imported torch, and so never made a process group; see in its output why "
-    "it left early"
-)
+    from pytest_ddp._probe.probe import Probe
 
 
 def main() -> NoReturn:
@@ -73,11 +64,10 @@ class _ScriptRank:
         self._request, self._channel, self._fds = request, channel, fds
         self._pid = os.getpid()
         self._port = os.environ["MASTER_PORT"]
-        self._observer: Observer | None = None
+        self._probe: Probe | None = None
         self._coverage: RankCoverage | None = None
         self._hooks = ExitStack()
         self._outcome = RankOutcome(request.rank, "passed")
-        self._cancel_check: Callable[[], None] = lambda: None
         self._has_finished = False
         self._debugger = RankDebugger(request.rank, request.debugger, self._listen, _quit)
         self._interrupts: Channel | None = None
@@ -89,6 +79,7 @@ class _ScriptRank:
         atexit.register(self._finish)
         real_os._exit = self._exit_at_once
         self._hooks.enter_context(cautions.forwarded_to(partial(notices.note, "unchecked")))
+        self._hooks.enter_context(cautions.accepting(self._request.accept))
         self._notice_ignored_errors()
         self._debugger.install()
         if self._request.debugger.post_mortem:
@@ -141,19 +132,28 @@ class _ScriptRank:
 
     def _attach(self) -> None:
         """Start whatever needs torch."""
+        from pytest_ddp._compat.torch import groups
         from pytest_ddp._probe.group_lifetimes import guard_groups
-        from pytest_ddp._probe.injection import injecting
+        from pytest_ddp._probe.probe import Probe
 
-        guard_groups(self._request.world_size)
         request = self._request
+        guard_groups(request.world_size)
         self._meet_through_a_file()
-        if request.check_collectives:
-            self._start_observer()
-        elif request.checks:
-            _count_groups()
-        faults = [Fault(kind, step=step, rank=rank) for kind, step, rank in request.faults]
-        self._hooks.enter_context(injecting(faults, request.rank, self._tell_of_fault))
-        self._cancel_check = self._hooks.enter_context(watching(request.checks))
+        probe = self._probe = Probe(self._fds.journal, request.rank, request.world_size)
+        if request.check_collectives or request.checks:
+            probe.observer.start()
+            try:
+                groups.around_group_creation(probe.observer.creating)
+            except notices.MOVED as error:
+                probe.observer.stop(error)
+        probe.begin_request(request.id, request.watch)
+        if request.watch is not None and request.watch.stops:
+            self._listen()
+        if request.debugger.post_mortem:
+            probe.observer.keep_frames()
+            self._debugger.call_frames = probe.observer.frames_of
+        self._hooks.enter_context(probe.injecting(request.faults, self._tell_of_fault))
+        self._hooks.enter_context(probe.running_body(request.checks))
 
     def _meet_through_a_file(self) -> None:
         """Keep the ranks' addresses out of the launcher's store, which any local user can write."""
@@ -166,29 +166,9 @@ class _ScriptRank:
         def make_store(seat: groups.Seat | None) -> dist.Store:
             return open_store() if seat is None else groups.unused_keys(open_store(), seat)
 
-        launch_store.assign(open_store(), self._request.world_size)
         if self._port.isdecimal():
             with notices.optional("the rendezvous through a private file"):
                 groups.serve_rendezvous(int(self._port), make_store)
-
-    def _start_observer(self) -> None:
-        from pytest_ddp._compat.torch import groups
-        from pytest_ddp._probe.observer import Observer
-
-        observer = Observer(self._fds.journal, self._request.rank, self._request.world_size)
-        self._observer = observer
-        observer.start()
-        try:
-            groups.around_group_creation(observer.creating)
-        except notices.MOVED as error:
-            observer.stop(error)
-        watch = self._request.watch
-        observer.begin_request(self._request.id, watch)
-        if watch is not None and watch.stops:
-            self._listen()
-        if self._request.debugger.post_mortem:
-            observer.keep_frames()
-            self._debugger.call_frames = observer.frames_of
 
     def _listen(self) -> Channel:
         """Return the channel for interrupts. A thread reads it from the first need on."""
@@ -203,16 +183,14 @@ class _ScriptRank:
         while (message := channel.receive()) is not None:
             if isinstance(message, MayExit):
                 self._may_exit.set()
-            if isinstance(message, GoOn) and self._observer is not None:
-                self._observer.watchers.go_on()
+            if isinstance(message, GoOn) and self._probe is not None:
+                self._probe.resume_access()
             self._debugger.handle(message)
         self._may_exit.set()
 
-    def _tell_of_fault(self, position: int, kind: str) -> None:
+    def _tell_of_fault(self, position: int) -> None:
         if self._coverage is not None:  # It writes out what a kill would lose.
             self._coverage.enter(self._request.test, "call")
-        if self._observer is not None:
-            self._observer.note_fault(kind)
         self._channel.send(FaultFired(position, self._request.rank))
 
     def _exit_at_once(self, status: int) -> NoReturn:
@@ -229,41 +207,26 @@ class _ScriptRank:
         if self._has_finished or os.getpid() != self._pid:
             return
         self._has_finished, outcome = True, self._outcome
-        if outcome.status != "passed":  # It may have stopped in the middle of a step.
-            self._cancel_check()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", cautions.UncheckedWarning)
-            try:
-                self._hooks.close()
-            except CheckFailed as error:
-                summary, _, details = str(error).partition("\n")
-                outcome = RankOutcome(
-                    outcome.rank, "failed", summary, details=details, origin="diagnosis", fatal=True
-                )
-        if self._observer is not None:
-            self._observer.end_request()
+        # A script that has failed may have stopped in the middle of a step, so no rule judges it.
+        with suppress(_Failed), self._hooks:
+            if outcome.status != "passed":
+                raise _Failed
+        if self._probe is not None:
+            self._probe.end_request()
         if self._coverage is not None:
             self._coverage.save()
-        texts = [str(one.message) for one in caught if one.category is cautions.UncheckedWarning]
-        if "torch" not in sys.modules:
-            for check in self._request.checks:
-                notices.note("idle", _NO_TORCH, setting=check)
-        found = [RankWarning(text, [], __file__, 1) for text in [*texts, *notices.take_warnings()]]
+        found = [RankWarning(text, [], __file__, 1) for text in notices.take_warnings()]
         self._channel.send(replace(outcome, warnings=found, notices=notices.take()))
         if self._request.debugger.post_mortem:
             self._may_exit.wait()  # The controller ends this wait, by its word or by its own end.
 
 
+class _Failed(Exception):
+    """Unwinds the recorders of a script that has failed."""
+
+
 def _quit() -> NoReturn:
     raise SystemExit(1)
-
-
-def _count_groups() -> None:
-    """Without an observer, still let the checks tell that the script has made no group."""
-    from pytest_ddp._compat.torch import groups
-
-    with notices.best_effort("the counting of process groups"):
-        groups.around_group_creation(lambda new: nullcontext())
 
 
 def _describe_status(status: object) -> str:

@@ -18,21 +18,13 @@ from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.processes import VARIABLES_READ_FILE
 from pytest_ddp._scripts import rank
 
-#: What each fork would otherwise import for itself.
-_OWN_MODULES = (
-    "pytest_ddp._probe.injection",
-    "pytest_ddp._probe.observer",
-    "pytest_ddp.checks.monitor",
-)
-
 
 def main(imports: str, cuda: str, fd: str, controller_pid: str, scratch: str) -> NoReturn:
     """Run the import statements, and then serve forks that each run a script."""
 
     def load() -> None:
         exec(imports, {})
-        for name in _OWN_MODULES:
-            importlib.import_module(name)
+        importlib.import_module("pytest_ddp._probe.probe")  # Or else each fork would.
 
     def prepare() -> str:
         threads = threading.enumerate()

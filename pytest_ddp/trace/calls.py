@@ -113,6 +113,8 @@ class Call:
     handling: str = ""
     #: Whether that exception is bound to leave the test.
     exception_escapes: bool = False
+    #: It is made within a forward pass, or on a result that autograd has computed.
+    is_on_activations: bool = False
     #: The caller may go on before the call has completed.
     is_async: bool = False
     #: If the user gets its `Work` and its result can be kept back, the `site_id` of its stack.

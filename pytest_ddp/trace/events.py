@@ -10,6 +10,7 @@ NCCL it only joins a stream, and gives `CallBegan`, `CallReturned` and `StreamWa
 from typing import Literal, NamedTuple
 
 from pytest_ddp._compat.file_operations import Kind
+from pytest_ddp._protocol.encoding import Message
 from pytest_ddp.trace.calls import TEST_SCOPE, Call, Model
 
 MAIN_THREAD = 0
@@ -208,7 +209,7 @@ class ResultHeld(NamedTuple):
 
 
 class OptimizerStepped(NamedTuple):
-    """An optimizer step has ended. Steps count from 1, over all optimizers together."""
+    """An optimizer has made an update of this step. `_probe/steps.py` defines both words."""
 
     time: int
     number: int
@@ -216,6 +217,44 @@ class OptimizerStepped(NamedTuple):
     handles_sigterm: bool
     #: The user's line, as a report shows it.
     place: str = ""
+    #: One for each of its parameter groups.
+    learning_rates: tuple[float, ...] = ()
+
+
+class BodyBegan(NamedTuple):
+    """A test's body, an example, a function or a script begins. Steps count from here."""
+
+    time: int
+
+
+class TrainingBegan(NamedTuple):
+    """The first forward pass with gradients on is about to begin."""
+
+    time: int
+
+
+class BatchTrained(NamedTuple):
+    """A backward pass has gone through a forward pass on tensors of these shapes."""
+
+    time: int
+    shapes: tuple[tuple[int, ...], ...]
+    place: str
+
+
+class Recorded(NamedTuple):
+    """A recorder hands over one of the records in `trace.records`."""
+
+    time: int
+    record: Message
+
+
+class RecordingEnded(NamedTuple):
+    """The user's code has returned, and all that these checks need is in the journal."""
+
+    time: int
+    checks: tuple[str, ...]
+    #: The rank had a process group, or has made one meanwhile.
+    had_group: bool = True
 
 
 class FaultInjected(NamedTuple):
@@ -257,6 +296,11 @@ Event = (
     | FaultInjected
     | ResultHeld
     | OptimizerStepped
+    | BodyBegan
+    | TrainingBegan
+    | BatchTrained
+    | Recorded
+    | RecordingEnded
     | SignalHandled
     | RecordingStopped
 )

@@ -18,20 +18,18 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from json import JSONDecoder, JSONEncoder
 from typing import Any, get_args
 
 from pytest_ddp._common.stacks import Frame
 from pytest_ddp._common.unpatched import os, time
-from pytest_ddp.trace import events
+from pytest_ddp._protocol.encoding import from_json, to_json
+from pytest_ddp.trace import events, records
 from pytest_ddp.trace.calls import BuildOrder, Call, GroupId, Model, TensorSpec, View
 
 #: The numbers of definitions are used again in rotation, which bounds the reader's memory.
 _MAX_DEFINITIONS = 2048
 _NO_MODEL = -1
 _EVENT_TYPES = {kind.__name__: kind for kind in get_args(events.Event)}
-# Bound once, since a test may patch the json and time modules.
-_encode, _decode = JSONEncoder(separators=(",", ":")).encode, JSONDecoder().decode
 #: Returns the time for an event. freezegun and time-machine leave this clock alone.
 now = partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)
 _ENDED_WAIT = re.compile(rb"\nW \d+ (\d+) \d+\nE \d+ \1(?=\n)")
@@ -64,7 +62,7 @@ class JournalWriter:
         if number % (_MAX_DEFINITIONS // 2) == 0:
             for cache in self._caches:
                 cache.clear()
-        text = _encode(vars(value) if isinstance(value, Call) else value).encode()
+        text = to_json(vars(value) if isinstance(value, Call) else value).encode()
         self._buffer.append(b"D%d %s\n" % (number, text))
         return number
 
@@ -91,7 +89,11 @@ class JournalWriter:
 
     def add(self, event: events.Event) -> None:
         """Buffer any event but a `CallBegan`."""
-        self._buffer.append(_encode([type(event).__name__, *event]).encode() + b"\n")
+        self._buffer.append(to_json([type(event).__name__, *event]).encode() + b"\n")
+
+    def record(self, record: records.Record) -> None:
+        """Buffer a recorder's record."""
+        self.add(events.Recorded(now(), record))
 
     def write(self, event: events.Event) -> None:
         """Like `add`, but at once."""
@@ -141,12 +143,12 @@ class JournalReader:
                 yield _new(events.WaitEnded, (int(at) + offset, int(thread)))
             elif code == b"D":
                 number, _, text = line[1:].partition(b" ")
-                value = _decode(text.decode())
+                value = from_json(text.decode())
                 defined[number] = _call(value) if isinstance(value, dict) else _model(*value)
             elif code == b"O":
                 offset = self._offset = int(line[2:])
             else:
-                name, at, *fields = _decode(line.decode())
+                name, at, *fields = from_json(line.decode())
                 yield _event(name, at + offset, *fields)
 
 

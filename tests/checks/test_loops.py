@@ -5,7 +5,7 @@ import random
 import pytest
 from harness import described_tests, expect_as_described
 
-from pytest_ddp.checks.loops.overlaps import shared_samples
+from pytest_ddp._rules.samples import shared_samples
 
 CASES = described_tests("loops")
 

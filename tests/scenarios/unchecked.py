@@ -12,18 +12,17 @@ import torch
 import torch.distributed as dist
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from pytest_ddp.checks.replicas.history_exchange import HistoryExchange
 
 from pytest_ddp import Fault, RankError
 from pytest_ddp._compat.torch import replicas
+from pytest_ddp._probe.replicas import StepRecorder
 from pytest_ddp.checks import (
     UncheckedWarning,
     assert_in_sync,
     assert_matches_single_process,
     assert_partitions,
 )
-from pytest_ddp.checks.loops import keys
-from pytest_ddp.checks.replicas.history_exchange import HistoryExchange
-from pytest_ddp.checks.replicas.recorder import StepRecorder
 
 pytestmark = pytest.mark.ddp(backend="gloo", check_sync=True)
 unmarked = pytest.mark.ddp(check_sync=False)

@@ -1,13 +1,16 @@
-"""Seeing each draw from one of torch's random generators, by way of the dispatcher.
+"""Seeing each draw from torch's random generators, and from NumPy's global one.
 
 Functions such as `torch.randn` and `dropout` end in a few operators that fill a tensor. These do
 not use the BackendSelect key, so a kernel there sees them, and no other operator is slowed down.
 """
 
+import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -23,9 +26,11 @@ _OPERATORS = (
 #: These call one of the above, and show that the shape was taken from another tensor.
 _LIKE_OPERATORS = ("rand_like", "randint_like", "randint_like.low_dtype", "randn_like")
 
+_NUMPY_FUNCTIONS = ("beta", "binomial", "normal", "rand", "randint", "randn", "random", "uniform")
+
 #: It is given the first argument, the generator's state before the draw, and whether the call was
 #: of the `_like` kind.
-Listener = Callable[[Tensor, Tensor, bool], None]
+Listener = Callable[[Tensor, object, bool], None]
 _listeners: list[Listener] = []
 _libraries: list[torch.library.Library] = []
 _open_calls: list[str] = []
@@ -40,7 +45,11 @@ def after_each_draw(listener: Listener) -> Iterator[None]:
             _libraries.append(torch.library.Library("aten", "IMPL"))
             for name in (*_OPERATORS, *_LIKE_OPERATORS):
                 _libraries[0].impl(name, _kernel(name), "BackendSelect", with_keyset=True)
-        yield
+        with ExitStack() as stack:
+            for name in _NUMPY_FUNCTIONS:
+                watched = _watched_numpy(getattr(numpy.random, name), listener)
+                stack.enter_context(mock.patch.object(numpy.random, name, watched))
+            yield
     finally:
         _listeners.remove(listener)
         if _libraries and not _listeners:
@@ -79,3 +88,17 @@ def _state(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     if (generator := next(given, None)) is not None:
         return generator.get_state()
     return torch.get_rng_state() if device.type == "cpu" else torch.cuda.get_rng_state(device)
+
+
+def _watched_numpy(function: Callable[..., Any], listener: Listener) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        drawn = function(*args, **kwargs)
+        if not torch.compiler.is_compiling() and isinstance(drawn, numpy.ndarray):
+            state = numpy.random.get_state(legacy=False)["state"]
+            parts = [numpy.asarray(part).tobytes() for part in state.values()]
+            listener(torch.tensor(drawn, dtype=torch.float32, device="cpu"), parts, False)
+        return drawn
+
+    return draw

@@ -52,6 +52,11 @@ def dense_tensors(argument: Any) -> list[Tensor]:
     return [tensor for tensor in _tensors_in(argument) if _is_dense(tensor)]
 
 
+def has_grad_fn(arguments: Arguments) -> bool:
+    given = _tensors_in(list(arguments.values()))
+    return any(isinstance(value, Tensor) and value.grad_fn is not None for value in given)
+
+
 def device_type(arguments: Arguments) -> str:
     """Return the type of device that the call's tensors are on, which chooses the backend."""
     for value in arguments.values():

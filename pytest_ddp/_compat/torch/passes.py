@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from sys import _getframe
+from types import FrameType
 from typing import Any
 from unittest import mock
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
@@ -124,13 +124,9 @@ def has_values(tensor: Tensor) -> bool:
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def collectives_so_far() -> int:
-    """Count the collectives that this rank has made on the default group."""
-    world: Any = dist.group.WORLD
-    try:
-        return 0 if world is None else int(world._get_sequence_number_for_group())
-    except RuntimeError:  # The backend does not count.
-        return 0
+def creates_optimizer_state(frame: FrameType) -> bool:
+    """Say whether this is the function in which `get_state_dict` steps an optimizer."""
+    return frame.f_code.co_name == "_init_optim_state"
 
 
 def leaves_gradients_alone(optimizer: torch.optim.Optimizer) -> bool:

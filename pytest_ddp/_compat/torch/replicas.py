@@ -72,6 +72,19 @@ def averaged_ranks(wrapper: Any) -> list[int]:
     return sorted(dist.get_process_group_ranks(group)) if group in live_groups() else []
 
 
+def is_flattened(parameter: Tensor) -> bool:
+    """Say whether FSDP1 manages this parameter."""
+    return bool(getattr(parameter, "_fsdp_flattened", False))
+
+
+def flat_replica_ranks(unit: Any) -> list[int]:
+    """Return the ranks that hold the same part of an FSDP1 unit's parameters as this rank."""
+    strategy = unit.sharding_strategy.name
+    group = unit._inter_node_pg if "HYBRID" in strategy else unit.process_group
+    is_replicated = "HYBRID" in strategy or strategy == "NO_SHARD"
+    return sorted(dist.get_process_group_ranks(group)) if is_replicated else [dist.get_rank()]
+
+
 def communication_hook(model: DistributedDataParallel) -> str:
     """Return the name of the model's communication hook, or nothing if it has none."""
     for hook, _ in getattr(model, "_comm_hooks", ()):

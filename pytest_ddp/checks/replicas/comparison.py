@@ -14,11 +14,11 @@ from torch import Tensor
 
 from pytest_ddp._common.text import abbreviate_list, first_line, group_ranks, name_ranks
 from pytest_ddp._probe.parallelism import Parallelism
+from pytest_ddp._rules.unreduced import explain_unreduced
 from pytest_ddp._state import tensors
 from pytest_ddp._state.digests import digest_tensor, digest_texts
 from pytest_ddp._state.gaps import Gap, distance, to_double
 from pytest_ddp._state.state_entries import NO_DATA, EntryKind, StateEntry, comparable
-from pytest_ddp.checks.replicas.unreduced import explain_unreduced
 from pytest_ddp.checks.support.failures import LikelyCause
 from pytest_ddp.checks.support.peers import Peers
 

@@ -1,16 +1,7 @@
 """Building the AssertionError that a check raises, and the class of its warnings."""
 
-from dataclasses import dataclass
-
 from pytest_ddp._common.cautions import UncheckedWarning as UncheckedWarning
-
-
-@dataclass(frozen=True)
-class LikelyCause:
-    """What probably made a check fail, and how to fix it. Neither text ends in a full stop."""
-
-    text: str
-    remedy: str
+from pytest_ddp.trace.finding import LikelyCause as LikelyCause
 
 
 def failure(headline: str, cause: LikelyCause, *details: str) -> AssertionError:

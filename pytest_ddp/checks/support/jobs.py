@@ -130,7 +130,9 @@ class JobRunner:
         ]
         return JobRun(result, steering or Steering(Watch()), returned, cut_off, output.getvalue())
 
-    def _launch(self, settings: Settings, steering: Steering | None, may_stop: bool) -> RequestResult:
+    def _launch(
+        self, settings: Settings, steering: Steering | None, may_stop: bool
+    ) -> RequestResult:
         __tracebackhide__ = True
         if self._function is None:
             return self._driver.launch_script(settings, self._script, steering)[1]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -10,21 +10,21 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat.torch import passes
-from pytest_ddp._probe.optimizer_steps import around_each_step
-from pytest_ddp._probe.parallelism import Parallelism
+from pytest_ddp._probe import steps
+from pytest_ddp._probe.forwards import Forward, ForwardWatcher
+from pytest_ddp._probe.parallelism import Parallelism, name_parameters
+from pytest_ddp._probe.recorders import Subscription
 from pytest_ddp._state import tensors
 from pytest_ddp._state.tolerance import least_precise
-from pytest_ddp.checks.loops.forwards import Forward, ForwardWatcher
-from pytest_ddp.checks.replicas.replica_finder import name_parameters
 from pytest_ddp.checks.training import messages
 from pytest_ddp.checks.training.follower import Follower
 from pytest_ddp.checks.training.leader import Leader
 from pytest_ddp.checks.training.messages import RankTraining, StepSamples, TrainingPlan
 from pytest_ddp.checks.training.updates import Role, Tracked
+from pytest_ddp.trace.journal import JournalWriter
 
 _MOST_NAMES = 8
 
@@ -34,26 +34,17 @@ def rank_file(folder: Path, pid: int | str) -> Path:
     return folder / f"rank-{pid}.jsonl"
 
 
-@contextmanager
-def recording_training(plan_path: str) -> Iterator[None]:
+def recording_training(journal: JournalWriter, plan_path: str) -> AbstractContextManager[None]:
     """Do, for the job that runs in the block, what the plan in this file says."""
-    __tracebackhide__ = True
     (plan,) = messages.read(Path(plan_path), TrainingPlan)
-    recorder = _TrainingRecorder(plan)
-    with (
-        recorder.watching(),
-        around_each_step(recorder.after_step, recorder.before_step, after_closure=True),
-        _noting_autocast(recorder),
-    ):
-        yield
-    recorder.finish()
+    return _TrainingRecorder(journal, plan).running()
 
 
 class _TrainingRecorder(ForwardWatcher):
     """Passes each step on to its `Role`, and notes what may explain a difference."""
 
-    def __init__(self, plan: TrainingPlan) -> None:
-        super().__init__()
+    def __init__(self, journal: JournalWriter, plan: TrainingPlan) -> None:
+        super().__init__(journal, ["assert_same_training"])
         folder = Path(plan.folder)
         self._file, self._result = rank_file(folder, os.getpid()), RankTraining()
         self._role: Role = Leader(folder) if plan.baseline is None else Follower(plan)
@@ -67,7 +58,14 @@ class _TrainingRecorder(ForwardWatcher):
         if dtype != self.precision and (dtype.is_floating_point or dtype.is_complex):
             self.precision = least_precise([self.precision, dtype])
 
-    def before_step(self, optimizer: Optimizer) -> None:
+    def subscriptions(self) -> Iterator[Subscription]:
+        yield from super().subscriptions()
+        yield steps.gradients_ready, self.before_step
+        yield steps.after_update, self.after_step
+        yield _noting_autocast(self)
+
+    def before_step(self, update: steps.Update) -> None:
+        optimizer = update.optimizer
         self.settle()
         groups = {
             id(one): (one, group) for group in optimizer.param_groups for one in group["params"]
@@ -85,7 +83,7 @@ class _TrainingRecorder(ForwardWatcher):
         if self._stepped:
             self._role.before_step(self._stepped, self.precision)
 
-    def after_step(self, number: int) -> None:
+    def after_step(self, update: steps.Update) -> None:
         stepped, self._stepped = self._stepped, []
         if stepped:
             self._role.after_step(stepped, self.precision)
@@ -94,7 +92,9 @@ class _TrainingRecorder(ForwardWatcher):
             messages.write(self._file, self._samples)
             self._samples = StepSamples(0)
 
-    def finish(self) -> None:
+    def finish(self, *, is_complete: bool) -> None:
+        if not is_complete:
+            return
         self._result.precision = tensors.dtype_name(self.precision)
         self._role.finish(self._result)
         messages.write(self._file, self._result)

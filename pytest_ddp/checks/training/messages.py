@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from pytest_ddp._protocol.encoding import Message, decode, encode
-from pytest_ddp.checks.loops.record import RandomDraw
+from pytest_ddp.trace.records import RandomDraw
 
 M = TypeVar("M", bound=Message)
 

@@ -1,20 +1,20 @@
 """Recording what a rank's loop trains on, by joining its loaders' batches to its models' inputs."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from pytest_ddp._compat.torch import loaders, passes
-from pytest_ddp._probe.optimizer_steps import around_each_step
+from pytest_ddp._compat.torch import loaders
+from pytest_ddp._probe import hooks, steps
+from pytest_ddp._probe.forwards import Forward, ForwardWatcher
+from pytest_ddp._probe.loaders import LoadedBatch, LoaderWatcher
 from pytest_ddp._probe.parallelism import mesh_groups
-from pytest_ddp._state import tensors
-from pytest_ddp.checks.loops import keys
-from pytest_ddp.checks.loops.forwards import Forward, ForwardWatcher
-from pytest_ddp.checks.loops.loading import LoadedBatch, LoaderWatcher
-from pytest_ddp.checks.loops.record import LoopRecord, SharedInput, TrainedBatch, TrainedModel
+from pytest_ddp._probe.recorders import Subscription
+from pytest_ddp._state import hashing, tensors
+from pytest_ddp.trace import events
+from pytest_ddp.trace.journal import JournalWriter, now
+from pytest_ddp.trace.records import LoopRecord, SharedInput, TrainedBatch, TrainedModel
 
 #: Recording ends once this many samples were trained on.
 _MOST_SAMPLES = 100_000
@@ -26,50 +26,46 @@ _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropo
 
 
 class LoopRecorder(ForwardWatcher):
-    """Makes one rank's `LoopRecord`. `on_training` is called whenever the loop has trained."""
+    """Records the batches for users' rules, and a `LoopRecord` for `check_data` and `check_rng`."""
 
-    def __init__(self, on_training: Callable[[], None]) -> None:
-        super().__init__()
-        self._on_training = on_training
+    def __init__(self, journal: JournalWriter, checks: Collection[str]) -> None:
+        super().__init__(journal, checks)
+        self._lists_batches, self._hashes = "rules" in checks, set(checks) != {"rules"}
+        self._has_begun = self._has_communicated = False
         self._loaders = LoaderWatcher(self)
         self._trained_models: dict[str, TrainedModel] = {}
         self._batches: list[TrainedBatch] = []
         self._sample_count = 0
         #: The models with no wrapper that have been trained, until an optimizer steps.
         self._unwrapped: dict[str, Forward] = {}
-        self._collectives_before = 0
         #: The passes whose gradients await a step, and those whose gradients were cleared instead.
         self._unstepped: list[Forward] = []
         self._cleared: list[Forward] = []
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        with (
-            super().watching(),
-            loaders.following_loaders(self._loaders),
-            around_each_step(self.guarded(self._after_step)),
-            passes.before_each(Optimizer, "zero_grad", self.guarded(self._on_zero_grad)),
-            passes.before_each(nn.Module, "zero_grad", self.guarded(self._on_zero_grad)),
-        ):
-            yield
+    def subscriptions(self) -> Iterator[Subscription]:
+        yield from super().subscriptions()
+        if self._hashes:
+            yield loaders.following_loaders(self._loaders)
+        yield steps.after_update, self._after_update
+        yield hooks.gradients_cleared, self._on_zero_grad
+        yield hooks.before_collective, self._note_collective
 
-    def close(self) -> None:
+    def finish(self, *, is_complete: bool) -> None:
         self._loaders.close()
-
-    def finish(self) -> LoopRecord:
-        if self.error is not None:
-            raise self.error
         self.settle()
         self._keep(self._cleared)
         self._keep(self._unstepped)
         epochs = filter(None, (epoch.finish() for epoch in self._loaders.epochs))
-        return LoopRecord(self._trained_models, self._batches, list(epochs))
+        self.journal.record(LoopRecord(self._trained_models, self._batches, list(epochs)))
 
     def wants_samples(self) -> bool:
-        return self._sample_count < _MOST_SAMPLES
+        return self._hashes and self._sample_count < _MOST_SAMPLES
 
     def on_forward(self, forward: Forward) -> None:
         """Find the batch that is the model's input, or else those that it was likely made from."""
+        if not self._has_begun:
+            self._has_begun = True
+            self.journal.add(events.TrainingBegan(now()))
         for epoch in reversed(self._loaders.epochs):
             equal = epoch.by_column.get(forward.input_keys[0], []) if forward.input_keys else []
             if equal:
@@ -83,7 +79,9 @@ class LoopRecorder(ForwardWatcher):
         self._loaders.newest.clear()
 
     def on_trained(self, forward: Forward) -> None:
-        self._on_training()
+        if self._lists_batches:
+            shapes = tuple(map(tuple, forward.shapes))
+            self.journal.add(events.BatchTrained(now(), shapes, forward.batch.place))
         self._loaders.newest.clear()
         for batch, _ in forward.notes:
             batch.epoch.was_taken = True
@@ -91,7 +89,7 @@ class LoopRecorder(ForwardWatcher):
         if len(self._unstepped) > _MOST_UNSTEPPED:
             self._keep(self._unstepped)
 
-    def _on_zero_grad(self, *_: Any) -> None:
+    def _on_zero_grad(self) -> None:
         """Gradients that are cleared unused were a warm-up, unless the loop has no optimizer."""
         self._cleared += self._unstepped
         self._unstepped.clear()
@@ -124,12 +122,15 @@ class LoopRecorder(ForwardWatcher):
 
     def before_backward(self, losses: Any) -> None:
         super().before_backward(losses)
-        self._collectives_before = passes.collectives_so_far()
+        self._has_communicated = False
+
+    def _note_collective(self, kind: str, ranks: tuple[int, ...], sent: list[Tensor]) -> None:
+        self._has_communicated |= len(ranks) > 1 and "barrier" not in kind
 
     def on_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if self._is_checking() and isinstance(module, _DROPOUTS) and module.training and module.p:
-            for column in keys.readable_columns(args)[:1]:
-                if not keys.is_constant(column):
+            for column in hashing.readable_columns(args)[:1]:
+                if not hashing.is_constant(column):
                     self._add_shared_input(module, column, must_agree=False)
 
     def on_module_end(self, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -139,24 +140,24 @@ class LoopRecorder(ForwardWatcher):
                     self._add_shared_input(module, one, must_agree=True)
 
     def _is_checking(self) -> bool:
-        is_shared = self.running is not None and len(self.running.model.model_ranks) > 1
+        is_shared = self.forward is not None and len(self.forward.model.model_ranks) > 1
         return is_shared and len(self._batches) < _MOST_CHECKED
 
     def _add_shared_input(self, module: nn.Module, tensor: Tensor, *, must_agree: bool) -> None:
-        assert self.running is not None
-        names = (name for name, one in self.running.module.named_modules() if one is module)
-        name, batch = next(names, "") or type(module).__name__, self.running.batch
-        digest = str(keys.key_of(tensor))
+        assert self.forward is not None
+        names = (name for name, one in self.forward.module.named_modules() if one is module)
+        name, batch = next(names, "") or type(module).__name__, self.forward.batch
+        digest = str(hashing.key_of(tensor))
         batch.shared_inputs.append(SharedInput(name, digest, must_agree, len(batch.draws)))
 
-    def _after_step(self, number: int) -> None:
+    def _after_update(self, update: steps.Update) -> None:
         self.settle()
         self._cleared.clear()
         self._keep(self._unstepped)
         unwrapped, self._unwrapped = self._unwrapped, {}
-        if unwrapped and passes.collectives_so_far() > self._collectives_before:
+        if unwrapped and self._has_communicated and self._hashes:
             for forward in unwrapped.values():
-                forward.model.reduced_to = str(keys.key_of(*forward.module.parameters()))
+                forward.model.reduced_to = str(hashing.key_of(*forward.module.parameters()))
 
 
 def _is_part_of(forward: Forward, batch: LoadedBatch) -> bool:

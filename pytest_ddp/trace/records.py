@@ -1,4 +1,4 @@
-"""What one rank's loop was seen to train on. Each class can be sent as JSON."""
+"""What the recorders in `_probe` hand over to the rules, each inside a `Recorded` event."""
 
 from dataclasses import dataclass, field
 
@@ -42,6 +42,10 @@ class RandomDraw(Message):
     state: str
     #: Nothing but training can be meant. Otherwise only its shape suggests that.
     is_certain: bool = False
+    #: It was drawn within a model's forward pass, as dropout is.
+    is_in_model: bool = False
+    #: The ranks of each group over which it was then broadcast, and so shared on purpose.
+    shared_with: list[list[int]] = field(default_factory=list)
 
 
 @dataclass
@@ -130,3 +134,69 @@ class LoopRecord(Message):
 
     def epochs_of(self, model: str) -> list[Epoch]:
         return [epoch for epoch in self.epochs if epoch.model == model]
+
+
+@dataclass
+class Replica(Message):
+    """Some parameters that should be equal on several ranks.
+
+    A *state* is the digest of all their values, so two replicas are equal if their states are.
+    """
+
+    #: The rank's later records refer to it by this.
+    number: int
+    #: A digest of the parameters' names and shapes. Other models of its architecture have it too.
+    signature: str
+    #: This rank, and all that should have the replica, as the default group numbers them.
+    rank: int
+    ranks: list[int]
+    #: What should keep them equal, as in `Parallelism`.
+    wrapper: str = ""
+    hook: str = ""
+    tensor_parallel: bool = False
+    #: For a single parameter that no wrapper or mesh covers, its name and its number of elements.
+    unwrapped: str = ""
+    elements: int = 0
+
+
+@dataclass
+class ReplicaUpdate(Message):
+    """An optimizer has updated parameters of a replica."""
+
+    replica: int
+    step: int
+    place: str
+    #: The replica's states.
+    before: str
+    after: str
+    #: A digest of the gradients that were used.
+    gradients: str
+    #: The optimizer's learning rates and other plain settings.
+    settings: dict[str, str]
+    #: The first few trainable parameters that had no gradient.
+    unused: list[str]
+
+
+@dataclass
+class ParameterSample(Message):
+    """Enough of a parameter to tell how far it is from the same parameter on another rank."""
+
+    digest: str
+    #: Evenly spaced elements, and whether those are all of them.
+    excerpt: list[float]
+    is_whole: bool
+    #: The sum of all elements.
+    total: float
+
+
+@dataclass
+class ReplicaSample(Message):
+    """A replica's parameters, by name, in one of its first states or in its last."""
+
+    replica: int
+    state: str
+    parameters: dict[str, ParameterSample]
+    is_final: bool = False
+
+
+Record = LoopRecord | Replica | ReplicaUpdate | ReplicaSample

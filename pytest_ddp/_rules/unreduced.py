@@ -1,15 +1,26 @@
 """Explaining why the ranks have different gradients after a backward pass."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 from pytest_ddp._common.text import abbreviate_list
-from pytest_ddp._probe.parallelism import Parallelism
-from pytest_ddp.checks.support.failures import LikelyCause
+from pytest_ddp.trace.finding import LikelyCause
 
 _NEVER_REDUCED = "the gradient was never reduced, so each rank has its own"
 
 
-def explain_unreduced(unused: Sequence[str], parallelism: Parallelism) -> LikelyCause:
+class Distribution(Protocol):
+    """What should keep some parameters equal. See `Parallelism` for the fields."""
+
+    @property
+    def wrapper(self) -> str: ...
+    @property
+    def hook(self) -> str: ...
+    @property
+    def tensor_parallel(self) -> bool: ...
+
+
+def explain_unreduced(unused: Sequence[str], parallelism: Distribution) -> LikelyCause:
     """Name the likely reason that gradients were not reduced over the ranks.
 
     `unused` names the parameters that have no gradient.
@@ -27,7 +38,7 @@ def explain_unreduced(unused: Sequence[str], parallelism: Parallelism) -> Likely
         return LikelyCause(
             "the gradient was never reduced over the replicas; or a rank changed it afterwards",
             "turn set_requires_all_reduce and set_requires_gradient_sync on for the last backward "
-            "before a step",
+            "before a step; under FSDP1, leave no_sync() for it",
         )
     return LikelyCause(
         f"{_NEVER_REDUCED}; no DDP wrapper that still exists covers the parameter",

@@ -5,11 +5,11 @@ has reached its output, which sets evaluation apart even where that forgets `no_
 """
 
 import inspect
+import math
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -20,17 +20,20 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from pytest_ddp._common.containers import walk_leaves
 from pytest_ddp._common.stacks import users_place
-from pytest_ddp._common.unpatched import os
-from pytest_ddp._compat import notices
-from pytest_ddp._compat.torch import draws, passes
+from pytest_ddp._compat.torch import passes
+from pytest_ddp._probe import hooks
 from pytest_ddp._probe.parallelism import Parallelism
-from pytest_ddp._state import tensors
-from pytest_ddp.checks.loops import keys
-from pytest_ddp.checks.loops.numpy_draws import after_each_numpy_draw
-from pytest_ddp.checks.loops.record import RandomDraw, Samples, TrainedBatch, TrainedModel
+from pytest_ddp._probe.recorders import Recorder, Subscription
+from pytest_ddp._state import hashing, tensors
+from pytest_ddp.trace.journal import JournalWriter
+from pytest_ddp.trace.records import RandomDraw, TrainedBatch, TrainedModel
 
 #: The most draws that are kept of one forward pass, and from between two.
 _MOST_DRAWS = 64
+#: So many of a draw's numbers identify it: even a mask of this length is one in four billion.
+_FIRST_NUMBERS = 32
+#: Larger broadcasts are of weights, and would take long to search.
+_MOST_SEARCHED_BYTES = 1 << 24
 
 
 @dataclass(eq=False)
@@ -62,58 +65,43 @@ class _LooseDraw:
     is_without_gradients: bool
 
 
-class ForwardWatcher:
+class ForwardWatcher(Recorder):
     """Calls `on_trained` for each forward pass that is trained on. A subclass fills the hooks."""
 
-    def __init__(self) -> None:
-        self._pid = os.getpid()
+    def __init__(self, journal: JournalWriter, checks: Iterable[str]) -> None:
+        super().__init__(journal, checks)
         self._models: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._model_counts: Counter[int] = Counter()
         #: The outermost module that is running, in which thread, and its pass if gradients are on.
         self._root: nn.Module | None = None
         self._thread = 0
-        self.running: Forward | None = None
+        self.forward: Forward | None = None
         self._loose: deque[_LooseDraw] = deque(maxlen=_MOST_DRAWS)
+        #: The draws since the last backward pass, each with its first numbers.
+        self._recent: deque[tuple[RandomDraw, Tensor]] = deque(maxlen=2 * _MOST_DRAWS)
         self._reached: dict[Forward, None] = {}
         self._loss = ""
         #: Above 0 while a loader works, whose draws are not the loop's.
         self.loaders_at_work = 0
-        #: The error of a hook's own that has ended the recording, if any.
-        self.error: Exception | None = None
 
-    def guarded(self, hook: Callable[..., None]) -> Callable[..., None]:
-        """Return a hook that keeps its error, which would pass for one of the loop's."""
-
-        def run(*args: Any) -> None:
-            if self.error is None:
-                try:
-                    hook(*args)
-                except notices.MOVED as error:
-                    self.error = error
-
-        return run
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        guarded = self.guarded
-        with (
-            passes.around_each_module(guarded(self._before_module), guarded(self._after_module)),
-            passes.around_each_backward(guarded(self.before_backward), guarded(self.settle)),
-            draws.after_each_draw(guarded(self._note_draw)),
-            passes.before_each(dist, "broadcast", guarded(self._note_broadcast)),
-            after_each_numpy_draw(guarded(self._note_draw)),
-        ):
-            yield
+    def subscriptions(self) -> Iterator[Subscription]:
+        yield hooks.before_module, self._before_module
+        yield hooks.after_module, self._after_module
+        yield hooks.before_backward, self.before_backward
+        yield hooks.after_backward, self.settle
+        if self.wants_samples():
+            yield hooks.after_draw, self._note_draw
+            yield hooks.before_collective, self._note_sharing
 
     def wants_samples(self) -> bool:
         """Say whether inputs are still worth hashing."""
         return True
 
     def on_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        """A module is about to run within `running`."""
+        """A module is about to run within `forward`."""
 
     def on_module_end(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        """A module has run within `running`. `args` are as its own hooks have left them."""
+        """A module has run within `forward`. `args` are as its own hooks have left them."""
 
     def on_forward(self, forward: Forward) -> None:
         """A pass begins."""
@@ -126,7 +114,7 @@ class ForwardWatcher:
 
     def before_backward(self, losses: Any) -> None:
         leaves = (leaf for _, leaf in walk_leaves(losses) if isinstance(leaf, Tensor))
-        self._loss = str(keys.key_of(*filter(passes.has_values, leaves)))
+        self._loss = str(hashing.key_of(*filter(passes.has_values, leaves)))
 
     def settle(self) -> None:
         """Hand on the passes that a backward pass has reached, each with the draws that fed it."""
@@ -140,15 +128,16 @@ class ForwardWatcher:
             self.on_trained(forward)
         if reached:
             self._loose.clear()
+            self._recent.clear()
 
     def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if self._root is None:
-            if os.getpid() != self._pid or passes.is_in_backward() or self.loaders_at_work:
+            if passes.is_in_backward() or self.loaders_at_work:
                 return
             if next(module.parameters(), None) is None:
                 return
             self._begin(module, args)
-        if self.running is not None and threading.get_ident() == self._thread:
+        if self.forward is not None and threading.get_ident() == self._thread:
             self.on_module(module, args)
 
     def _begin(self, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -159,26 +148,25 @@ class ForwardWatcher:
             self._loose.clear()  # Noise for evaluation is often the same on all ranks, by design.
             self.on_evaluation()
             return
-        inputs = [args, passes.keyword_arguments()] if self.wants_samples() else []
-        columns = [one for one in keys.readable_columns(inputs) if isinstance(one, Tensor)]
-        model, samples = self._model_of(module), keys.samples_in(columns) if columns else Samples()
-        batch = TrainedBatch(
-            model.name, users_place(), samples, sum(c.numel() for c in columns[:1])
-        )
-        shapes, input_keys = [list(one.shape) for one in columns], list(map(keys.key_of, columns))
+        inputs = hashing.readable_columns([args, passes.keyword_arguments()])
+        columns = [column for column in inputs if isinstance(column, Tensor)]
+        hashed, model = columns if self.wants_samples() else [], self._model_of(module)
+        elements = sum(column.numel() for column in columns[:1])
+        batch = TrainedBatch(model.name, users_place(), hashing.samples_in(hashed), elements)
+        shapes, input_keys = [list(c.shape) for c in columns], list(map(hashing.key_of, hashed))
         takes_activations = bool(columns) and columns[0].requires_grad
-        self.running = Forward(module, model, batch, shapes, input_keys, takes_activations)
-        self.on_forward(self.running)
+        self.forward = Forward(module, model, batch, shapes, input_keys, takes_activations)
+        self.on_forward(self.forward)
 
     def _after_module(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if self._root is None or threading.get_ident() != self._thread:
             return
-        forward = self.running
+        forward = self.forward
         if forward is not None:
             self.on_module_end(module, args)
         if module is not self._root:
             return
-        self._root = self.running = None
+        self._root = self.forward = None
         if forward is not None and output is not None:
             results = [leaf for _, leaf in walk_leaves(output) if isinstance(leaf, Tensor)]
             for result in filter(passes.has_values, results):
@@ -198,7 +186,7 @@ class ForwardWatcher:
             return model  # type: ignore[no-any-return]
         ready = (one for one in module.parameters() if not nn.parameter.is_lazy(one))
         spread = Parallelism.of_module(module) if dist.is_initialized() else Parallelism()
-        shapes = keys.key_of([list(one.shape) for one in ready], spread.wrapper, form[1])
+        shapes = hashing.key_of([list(one.shape) for one in ready], spread.wrapper, form[1])
         self._model_counts[shapes] += 1
         name = f"{shapes} {self._model_counts[shapes]}"
         model = TrainedModel(
@@ -207,32 +195,34 @@ class ForwardWatcher:
         self._models[module] = form, model
         return model
 
-    def _note_broadcast(self, tensor: Any = None, *_: Any) -> None:
-        """A draw that is broadcast is meant to be the same on all ranks."""
-        if type(tensor) is Tensor and passes.has_values(tensor):
-            for loose in [one for one in self._loose if one.address == tensor.data_ptr()]:
-                self._loose.remove(loose)
+    def _note_sharing(self, kind: str, ranks: tuple[int, ...], sent: list[Tensor]) -> None:
+        """A draw that is broadcast, or reduced, is meant to be the same on those ranks."""
+        if kind.startswith(("broadcast", "all_reduce")) and not passes.is_in_backward():
+            for draw, first in self._recent:
+                if any(_carries(tensor, draw, first) for tensor in sent):
+                    draw.shared_with.append(list(ranks))
 
     def _note_draw(self, tensor: Tensor, state: object, is_like_another: bool) -> None:
         """A single number is left out: ranks may well share it, as to skip the same layer."""
         if tensor.numel() < 2 or self.loaders_at_work or passes.is_in_backward():
             return
-        if os.getpid() != self._pid or not self.wants_samples():
+        if not self.wants_samples():
             return
-        draw = RandomDraw(users_place(), list(tensor.shape), str(keys.key_of(state)))
-        if self.running is not None and len(self.running.batch.draws) < _MOST_DRAWS:
-            rows = {shape[0] for shape in self.running.shapes}
+        draw = RandomDraw(users_place(), list(tensor.shape), str(hashing.key_of(state)))
+        self._recent.append((draw, tensor.detach().reshape(-1)[:_FIRST_NUMBERS].clone()))
+        if self.forward is not None and len(self.forward.batch.draws) < _MOST_DRAWS:
+            rows = {shape[0] for shape in self.forward.shapes}
             # One number for each layer or channel may be shared too; a mask for each row may not.
             if (tensor.ndim > 1 or len(tensor) in rows or not rows) and not _is_initializing():
-                draw.is_certain = True
-                self.running.batch.draws.append(draw)
+                draw.is_certain = draw.is_in_model = True
+                self.forward.batch.draws.append(draw)
         elif self._root is None and not _is_initializing():
             where = tensor.data_ptr(), not torch.is_grad_enabled()
-            self._loose.append(_LooseDraw(draw, is_like_another, keys.key_of(tensor), *where))
+            self._loose.append(_LooseDraw(draw, is_like_another, hashing.key_of(tensor), *where))
 
 
 def _may_feed(loose: _LooseDraw, forward: Forward) -> bool:
-    """A draw with a row for each of this rank's samples is not one that the ranks divide."""
+    """Return whether this random tensor may be per-sample noise: it has a row for each sample."""
     if not forward.shapes or loose.draw.shape[0] != forward.shapes[0][0]:
         return False
     # Noise for the weights, or for their gradients, must be the same on all ranks.
@@ -246,7 +236,23 @@ def _as_fed(loose: _LooseDraw, forward: Forward) -> RandomDraw:
     draw = loose.draw
     is_like_input = loose.is_like_another and draw.shape in forward.shapes
     is_input = not loose.is_like_another and loose.key in forward.input_keys
-    return RandomDraw(draw.place, draw.shape, draw.state, is_like_input or is_input)
+    return replace(draw, is_certain=is_like_input or is_input)
+
+
+def _carries(sent: Tensor, draw: RandomDraw, first: Tensor) -> bool:
+    """Say whether a tensor holds a draw: scaled, cast or thresholded, or pickled among others."""
+    if not passes.has_values(sent) or sent.is_complex() or first.is_complex():
+        return False
+    if sent.numel() == math.prod(draw.shape):
+        values = sent.detach().reshape(-1)[: len(first)].tolist()
+        in_order = [value for _, value in sorted(zip(first.tolist(), values, strict=True))]
+        is_varied = len(set(values)) > 1 and len(set(first.tolist())) > 1
+        return is_varied and in_order in (sorted(values), sorted(values, reverse=True))
+    is_telling = len(set(first.tolist())) > (1 if len(first) == _FIRST_NUMBERS else 2)
+    if not is_telling or sent.nbytes > _MOST_SEARCHED_BYTES:
+        return False
+    wanted, whole = (bytes(tensors.as_bytes(t.detach().reshape(-1).cpu())) for t in (first, sent))
+    return wanted in whole
 
 
 def _is_initializing() -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pytest_ddp._compat.torch.passes import has_values
 from pytest_ddp._state import batches, tensors
-from pytest_ddp.checks.loops.record import Samples
+from pytest_ddp.trace.records import Samples
 
 #: How many of a batch's numbers are looked at, to see how varied they are.
 _LOOKED_AT = 256

@@ -4,7 +4,18 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from pytest_ddp.checks.loops.record import LoopRecord
+from pytest_ddp.trace import Finding, Trace
+from pytest_ddp.trace.codes import UNCHECKED
+from pytest_ddp.trace.records import LoopRecord
+
+_NO_PAIRS = (
+    "no rank trains a model together with another; wrap the model for a group of several ranks, "
+    "or leave the check off"
+)
+_NO_TRAINING = (
+    "no backward pass went through a module, outside compiled code; train a model that is not "
+    "compiled, or leave the check off"
+)
 
 Records = Mapping[int, LoopRecord]
 
@@ -18,8 +29,24 @@ class Partners(NamedTuple):
     #: How many ranks are in their group.
     size: int
 
+    @property
+    def ranks(self) -> tuple[int, int]:
+        return self.first, self.second
+
     def __str__(self) -> str:
         return f"ranks {self.first} and {self.second}"
+
+
+def records_of(trace: Trace) -> Records:
+    """Return each rank's record of its loop. A rank that was killed has left none."""
+    return {rank.rank: record for rank in trace.ranks for record in rank.records_of(LoopRecord)}
+
+
+def unless_any(records: Records) -> Iterator[Finding]:
+    """Yield the reason that no two ranks can be compared, if that is so."""
+    if not any(itertools.chain(data_parallel(records), tensor_parallel(records))):
+        has_trained = any(record.models for record in records.values())
+        yield Finding(UNCHECKED, _NO_PAIRS if has_trained else _NO_TRAINING)
 
 
 def data_parallel(records: Records) -> Iterator[Partners]:
@@ -30,7 +57,9 @@ def data_parallel(records: Records) -> Iterator[Partners]:
         if second in own.data_ranks and first in other.data_ranks:
             yield Partners(name, first, second, len(own.data_ranks))
         elif not any_wrapped and own.reduced_to == other.reduced_to != "":
-            yield Partners(name, first, second, len(records))
+            models = (record.models.get(name) for record in records.values())
+            size = sum(model is not None and model.reduced_to == own.reduced_to for model in models)
+            yield Partners(name, first, second, size)
 
 
 def tensor_parallel(records: Records) -> Iterator[Partners]:

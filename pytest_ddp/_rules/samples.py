@@ -1,14 +1,15 @@
 """`check_data`'s judgement of the ranks' records."""
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
-from pytest_ddp.checks.loops import partners
-from pytest_ddp.checks.loops.overlaps import shared_samples
-from pytest_ddp.checks.loops.partners import Partners, Records
-from pytest_ddp.checks.loops.record import Epoch, LoopRecord, TrainedBatch
-from pytest_ddp.checks.loops.rng_faults import first_disagreement
-from pytest_ddp.checks.support.failures import LikelyCause, failure
+from pytest_ddp._rules import partners
+from pytest_ddp._rules.partners import Partners, Records
+from pytest_ddp._rules.randomness import first_disagreement
+from pytest_ddp.trace import Finding, Trace
+from pytest_ddp.trace.finding import LikelyCause
+from pytest_ddp.trace.records import Epoch, LoopRecord, TrainedBatch
 
 #: A shuffle may give fewer samples than this in the same order again by chance.
 _LONG_ENOUGH = 8
@@ -18,41 +19,56 @@ _SHARD = (
 )
 
 
-def find_faults(records: Records) -> Iterator[AssertionError]:
-    """Yield what is wrong with the samples, the plainest faults first."""
-    pairs = list(partners.data_parallel(records))
-    for pair in pairs:
-        yield from _overlapping_epochs(pair, records[pair.first], records[pair.second])
+def check_data(trace: Trace) -> Iterator[Finding]:
+    """Yield what is wrong with the samples: each fault once, for the first ranks that show it."""
+    records = partners.records_of(trace)
+    for rule in (_ranks_share_samples, _workers_share_samples, _order_repeats, _partners_differ):
+        yield from itertools.islice(rule(records), 1)
+    yield from partners.unless_any(records)
+
+
+def _ranks_share_samples(records: Records) -> Iterator[Finding]:
+    for compare in (_overlapping_epochs, _equal_inputs):  # The first can name the sampler's fault.
+        for pair in partners.data_parallel(records):
+            yield from compare(pair, records[pair.first], records[pair.second])
+
+
+def _workers_share_samples(records: Records) -> Iterator[Finding]:
     for rank, record in records.items():
         yield from _repeating_workers(rank, record)
-    for pair in pairs:
-        yield from _equal_inputs(pair, records[pair.first], records[pair.second])
+
+
+def _order_repeats(records: Records) -> Iterator[Finding]:
     for rank, record in records.items():
         yield from _repeating_order(rank, record)
+
+
+def _partners_differ(records: Records) -> Iterator[Finding]:
     for pair in partners.tensor_parallel(records):
         found = first_disagreement(pair, records)
         if found is not None and found.draw is None and not found.is_augmented:
-            yield failure(
+            yield Finding(
+                "tensor-parallel-samples",
                 f"tensor-parallel {pair} compute one batch together, but were given different "
                 f"samples ({found.batch.place})",
-                LikelyCause(
-                    "the data is sharded over all ranks, and not over the data-parallel ones",
-                    "take the sampler's rank and num_replicas from the mesh's data-parallel "
-                    "dimension, or broadcast the batch within the tensor-parallel group",
-                ),
+                cause="the data is sharded over all ranks, and not over the data-parallel ones",
+                remedy="take the sampler's rank and num_replicas from the mesh's data-parallel "
+                "dimension, or broadcast the batch within the tensor-parallel group",
+                where=found.batch.place,
+                ranks=pair.ranks,
             )
 
 
-def _overlapping_epochs(
-    pair: Partners, one: LoopRecord, two: LoopRecord
-) -> Iterator[AssertionError]:
+def _overlapping_epochs(pair: Partners, one: LoopRecord, two: LoopRecord) -> Iterator[Finding]:
     epochs = zip(one.epochs_of(pair.model), two.epochs_of(pair.model), strict=False)
     for number, (own, other) in enumerate(epochs, 1):
         if not (own.is_cut or other.is_cut) and (shared := _overlap(own, other, pair.size)):
-            yield failure(
+            yield _cause_of_overlap(pair, own, other).finding(
+                "same-samples",
                 f"{pair} train on the same samples: {shared} of the {len(own.samples.keys)} that "
                 f"rank {pair.first} has in epoch {number} ({own.place})",
-                _cause_of_overlap(pair, own, other),
+                where=own.place,
+                ranks=pair.ranks,
             )
 
 
@@ -126,7 +142,7 @@ def _cause_of_overlap(pair: Partners, own: Epoch, other: Epoch) -> LikelyCause:
     )
 
 
-def _repeating_workers(rank: int, record: LoopRecord) -> Iterator[AssertionError]:
+def _repeating_workers(rank: int, record: LoopRecord) -> Iterator[Finding]:
     for epoch in (one for one in record.epochs if one.is_stream):
         by_worker: dict[int, list[int]] = {}
         for worker, key in zip(epoch.workers, epoch.samples.keys, strict=True):
@@ -139,34 +155,43 @@ def _repeating_workers(rank: int, record: LoopRecord) -> Iterator[AssertionError
                 are_varied=epoch.samples.are_varied,
                 are_whole=epoch.is_finished,
             ):
-                yield failure(
+                yield Finding(
+                    "same-samples",
                     f"workers {first} and {second} of rank {rank} yield the same samples: {shared} "
                     f"of worker {first}'s {len(by_worker[first])} ({epoch.place})",
-                    LikelyCause(
-                        "each worker has its own copy of the IterableDataset, and reads all of it",
-                        "in its __iter__, take this worker's share by get_worker_info()",
-                    ),
+                    cause="each worker has its own copy of the IterableDataset, and reads all of it",
+                    remedy="in its __iter__, take this worker's share by get_worker_info()",
+                    where=epoch.place,
+                    ranks=[rank],
                 )
 
 
-def _equal_inputs(pair: Partners, one: LoopRecord, two: LoopRecord) -> Iterator[AssertionError]:
+def _equal_inputs(pair: Partners, one: LoopRecord, two: LoopRecord) -> Iterator[Finding]:
     """Compare what the model itself was given, which needs no loader."""
     both = zip(one.batches_of(pair.model), two.batches_of(pair.model), strict=False)
     real = [(a, b) for a, b in both if a.inputs.keys and not a.inputs.is_placeholder]
     equal = [a for a, b in real if _are_equal(a, b)]
     if equal and 2 * len(equal) >= len(real):
-        yield failure(
+        yield Finding(
+            "same-samples",
             f"{pair} train on the same samples: the model's inputs are equal in {len(equal)} of "
             f"{len(real)} batches ({equal[0].place})",
-            LikelyCause("the ranks read, or make from one seed, the same data", _SHARD),
+            cause="the ranks read, or make from one seed, the same data",
+            remedy=_SHARD,
+            where=equal[0].place,
+            ranks=pair.ranks,
         )
     elif not any(not epoch.is_cut for epoch in one.epochs_of(pair.model)):
         overlapping = [a for a, b in real if _overlap_in_part(a, b, pair.size)]
         if 2 * len(overlapping) > len(real):
-            yield failure(
+            yield Finding(
+                "same-samples",
                 f"{pair} train on the same samples: the model's inputs have rows in common in "
                 f"{len(overlapping)} of {len(real)} batches ({overlapping[0].place})",
-                LikelyCause("the ranks' slices of the batch overlap", _SHARD),
+                cause="the ranks' slices of the batch overlap",
+                remedy=_SHARD,
+                where=overlapping[0].place,
+                ranks=pair.ranks,
             )
 
 
@@ -184,29 +209,32 @@ def _overlap_in_part(own: TrainedBatch, other: TrainedBatch, size: int) -> bool:
     return bool(shared_samples(*keys, padding=size - 1, are_varied=True))
 
 
-def _repeating_order(rank: int, record: LoopRecord) -> Iterator[AssertionError]:
+def _repeating_order(rank: int, record: LoopRecord) -> Iterator[Finding]:
     for model in record.models:
         by_loader: dict[tuple[str, int], list[Epoch]] = {}
         for epoch in record.epochs_of(model):
             by_loader.setdefault((epoch.sampler, epoch.size), []).append(epoch)
             if epoch.shuffles and epoch.is_replayed:
-                yield failure(
+                yield Finding(
+                    "same-order",
                     f"rank {rank} trains on its shuffled samples in the same order again "
                     f"({epoch.place})",
-                    LikelyCause(
-                        "the batches of one epoch are kept and replayed, as itertools.cycle does",
-                        "iterate over the loader anew in each epoch, after set_epoch(epoch)",
-                    ),
+                    cause="the batches of one epoch are kept and replayed, as itertools.cycle does",
+                    remedy="iterate over the loader anew in each epoch, after set_epoch(epoch)",
+                    where=epoch.place,
+                    ranks=[rank],
                 )
         for epochs in by_loader.values():
             for number, (earlier, later) in enumerate(itertools.pairwise(epochs), 1):
                 # A stream that is told its epoch has no other use for it than to shuffle.
                 is_told = earlier.is_stream and earlier.settings != later.settings
                 if (earlier.shuffles or is_told) and _have_one_order(earlier, later):
-                    yield failure(
+                    yield _cause_of_one_order(earlier, later).finding(
+                        "same-order",
                         f"rank {rank} trains on its shuffled samples in the same order in epochs "
                         f"{number} and {number + 1} ({later.place})",
-                        _cause_of_one_order(earlier, later),
+                        where=later.place,
+                        ranks=[rank],
                     )
 
 
@@ -231,3 +259,51 @@ def _cause_of_one_order(earlier: Epoch, later: Epoch) -> LikelyCause:
         "the sampler or the workers; or a generator is seeded anew",
         "call set_epoch(epoch) before each epoch, or add the epoch's number to the seed",
     )
+
+
+#: The chance at which shared samples are no longer put down to a small range of values.
+_UNLIKELY = 1e-3
+#: Equal samples do occur in real data, but not this large a share of them.
+_NATURAL_SHARE = 0.05
+#: Fewer plain values than this may be in the same order by chance.
+_SHORT = 4
+
+
+def shared_samples(
+    one: Sequence[int],
+    other: Sequence[int],
+    *,
+    padding: int = 0,
+    are_varied: bool = False,
+    are_unique: bool = False,
+    are_whole: bool = True,
+) -> int:
+    """Return how many samples the two have in common, or 0 if that shows no fault.
+
+    `are_varied` is as in `Samples`, and `are_unique` says that equal keys are certainly one sample.
+    Unless both `are_whole` epochs, a stream may have begun its next lap unseen, in which it rightly
+    gives one rank what another has had. Then only samples in the same places count.
+    """
+    count, shared = min(len(one), len(other)), len(set(one) & set(other))
+    in_place = sum(a == b for a, b in zip(one, other, strict=False))
+    is_enough = shared > 1 and (are_varied or are_unique or count >= _SHORT)
+    if is_enough and in_place >= 0.9 * count and (shared > 2 or in_place == count):
+        return shared
+    if not are_whole or (beyond := shared - padding) <= 0:
+        return 0
+    repeats = len(one) + len(other) - len(set(one)) - len(set(other))
+    if not repeats and (are_unique or (are_varied and beyond >= _NATURAL_SHARE * count)):
+        return shared
+    is_all = not repeats and is_enough and shared == count
+    return shared if is_all or _chance_of(beyond, repeats) < _UNLIKELY else 0
+
+
+def _chance_of(between: int, within: int) -> float:
+    """Return the chance of so many repeats between two runs, beside so few within them.
+
+    If both draw at random from one range, a repeat is as likely to be of either kind.
+    """
+    total = between + within
+    if total > 100:
+        return math.erfc((between - within - 1) / math.sqrt(2 * total)) / 2
+    return float(sum(math.comb(total, count) for count in range(between, total + 1)) / 2**total)

@@ -1,0 +1,99 @@
+"""Reading the ranks' journals, the one route by which what they did comes home."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+
+from pytest_ddp._controller.monitor import CollectiveMonitor
+from pytest_ddp._protocol.requests import (
+    Request,
+    Resume,
+    RunBody,
+    RunExample,
+    RunFunction,
+    RunScript,
+    Setup,
+)
+from pytest_ddp._protocol.streams import Stream
+from pytest_ddp.trace import Trace, events
+from pytest_ddp.trace.calls import Call
+from pytest_ddp.trace.journal import JournalReader
+
+#: Only the diagnosis needs these, and they are most of a journal.
+_LEFT_OUT = frozenset((
+    events.CallReturned, events.WaitBegan, events.WaitEnded, events.StreamWaits,
+    events.ThreadsSampled,
+))  # fmt: skip
+
+
+class _Collector:
+    """Keeps the events for one trace."""
+
+    def __init__(self, world_size: int, *, is_full: bool) -> None:
+        self.events: list[list[events.Event]] = [[] for _ in range(world_size)]
+        #: A user's rule may count calls. Ours need only the first from each line.
+        self.is_full = is_full
+        self._seen: set[Call] = set()
+
+    def tap(self, rank: int, news: Iterable[events.Event]) -> Iterator[events.Event]:
+        """Pass a rank's next events on, and keep those that a rule may read."""
+        for event in news:
+            if type(event) is events.CallBegan and not self.is_full:
+                if event.call not in self._seen:
+                    self._seen.add(event.call)
+                    self.events[rank].append(event)
+            elif type(event) not in _LEFT_OUT:
+                self.events[rank].append(event)
+            yield event
+
+
+class Journals:
+    """The journals of one group of ranks. While checks are on, it keeps their events as a trace.
+
+    A test's trace runs from its setup to the end of its body. Each Hypothesis example in between
+    has a trace of its own, as has each function and each script.
+    """
+
+    def __init__(self, streams: Sequence[Stream], *, with_waits: bool = False) -> None:
+        #: For each rank, a function that returns its events since the last call.
+        self.readers = [
+            partial(self._read, rank, stream, JournalReader(with_past_waits=with_waits))
+            for rank, stream in enumerate(streams)
+        ]
+        self._of_test: _Collector | None = None
+        self._current: _Collector | None = None
+        self._is_setup = False
+
+    @property
+    def wants_files(self) -> bool:
+        return self._current is not None and self._current.is_full and not self._is_setup
+
+    def begin_request(self, request: Request) -> None:
+        self._is_setup, self._current = isinstance(request, Setup), None
+        if isinstance(request, Setup | RunFunction | RunScript) and request.checks:
+            self._current = _Collector(len(self.readers), is_full="rules" in request.checks)
+        elif isinstance(request, RunBody | Resume):
+            self._current = self._of_test
+        elif isinstance(request, RunExample) and self._of_test is not None:
+            self._current = _Collector(len(self.readers), is_full=self._of_test.is_full)
+        if self._is_setup:
+            self._of_test = self._current
+
+    def end_request(self, monitor: CollectiveMonitor | None) -> Trace | None:
+        """Return the trace that has ended with this request, if any. `monitor` misses no event."""
+        if monitor is None:
+            for read in self.readers:
+                deque(read(), maxlen=0)
+        elif self._current is not None:
+            monitor.catch_up({})
+        if self._current is None or self._is_setup:
+            return None
+        ended, self._current = self._current, None
+        if ended is self._of_test:
+            self._of_test = None
+        return Trace(ended.events)
+
+    def _read(self, rank: int, stream: Stream, reader: JournalReader) -> Iterable[events.Event]:
+        news = itertools.chain.from_iterable(map(reader.read, stream.chunks(whole_lines=True)))
+        return news if self._current is None else self._current.tap(rank, news)

@@ -1,0 +1,116 @@
+"""The probe: all that watches or steers torch in a rank, and the journal that it writes.
+
+The observer records collectives for as long as the process lives. A request's `Watch` adds file
+accesses, and the checks that a test asks for add their recorders around the user's code.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from pytest_ddp._common.faults import Fault
+from pytest_ddp._common.unpatched import os
+from pytest_ddp._probe import steps
+from pytest_ddp._probe.accesses import AccessWatcher
+from pytest_ddp._probe.injection import injecting
+from pytest_ddp._probe.late_results import LateResults
+from pytest_ddp._probe.loop import LoopRecorder
+from pytest_ddp._probe.observer import Observer
+from pytest_ddp._probe.replicas import ReplicaRecorder
+from pytest_ddp._probe.training import TrainingWatcher
+from pytest_ddp._protocol.watch import Watch
+from pytest_ddp._sandbox.originals import keeping_originals
+from pytest_ddp.trace import events
+from pytest_ddp.trace.journal import JournalWriter, now
+
+#: The checks that follow the loop's batches.
+_ON_LOOP = ("check_data", "check_rng", "rules")
+
+
+class Probe:
+    """There is one in a rank, and it lasts as long as the process does."""
+
+    def __init__(self, journal_fd: int, rank: int, world_size: int) -> None:
+        self._journal, self._rank = JournalWriter(journal_fd), rank
+        #: It sees no collective until it is started.
+        self.observer = Observer(self._journal, rank, world_size)
+        self._step_events = steps.journal_steps(self._journal)
+        self._accesses: AccessWatcher | None = None
+        #: Accesses are recorded until the next request begins, since other threads may go on.
+        self._until_next_request, self._until_answer = ExitStack(), ExitStack()
+        os.register_at_fork(after_in_child=self._journal.disown)
+
+    def begin_request(self, number: int, watch: Watch | None) -> None:
+        """Begin a piece of work that all ranks know by this number."""
+        self._until_next_request.close()
+        self.observer.begin_request(number, hurried=bool(watch and watch.stops))
+        if watch is not None:
+            self._follow(watch)
+
+    def end_request(self) -> None:
+        """Say that the main thread is done, and write out all that is buffered."""
+        self._until_answer.close()
+        self.observer.end_request()
+
+    def resume_access(self) -> None:
+        """Let a thread continue that has stopped at a file access."""
+        if (accesses := self._accesses) is not None:
+            accesses.go_on()
+
+    @contextmanager
+    def recording(self, checks: Mapping[str, list[str]]) -> Iterator[None]:
+        """Record the block for these of `Settings.checks`."""
+        __tracebackhide__ = True
+        with ExitStack() as stack:
+            if checks:
+                self.observer.start()
+                stack.enter_context(self._step_events.held())
+            if on_loop := [check for check in _ON_LOOP if check in checks]:
+                stack.enter_context(LoopRecorder(self._journal, on_loop).running())
+            if "check_sync" in checks:
+                replicas = ReplicaRecorder(
+                    self._journal, self.observer.models, checks["check_sync"]
+                )
+                stack.enter_context(replicas.running())
+            if "same_training" in checks:
+                from pytest_ddp.checks.training.in_rank import recording_training
+
+                stack.enter_context(recording_training(self._journal, *checks["same_training"]))
+            yield
+
+    @contextmanager
+    def running_body(self, checks: Mapping[str, list[str]]) -> Iterator[None]:
+        """Like `recording`, for a test's body, an example, a function or a script."""
+        __tracebackhide__ = True
+        if checks:
+            self._journal.add(events.BodyBegan(now()))
+        with self.recording(checks), steps.counting_afresh():
+            yield
+
+    @contextmanager
+    def injecting(self, sent: Sequence[list[Any]], tell: Callable[[int], None]) -> Iterator[None]:
+        """Fire a request's faults within the block. `tell` gets each one's position first."""
+        __tracebackhide__ = True
+        faults = [Fault(kind, step=step, rank=rank) for kind, step, rank in sent]
+
+        def announce(position: int, kind: str) -> None:
+            self._journal.write(events.FaultInjected(now(), kind))
+            tell(position)
+
+        with injecting(faults, self._rank, announce):
+            yield
+
+    def _follow(self, watch: Watch) -> None:
+        stop = next((stop for stop in watch.stops if stop.rank == self._rank), None)
+        self._accesses = AccessWatcher(self._journal, self.observer.threads, watch.folder, stop)
+        if watch.originals:
+            self._until_next_request.enter_context(keeping_originals(watch.originals))
+        self._until_next_request.callback(self._accesses.close)
+        if watch.late_site:
+            late = self.observer.late_results or LateResults(self._journal)
+            late.site, self.observer.late_results = watch.late_site, late
+        if watch.counts_steps:
+            self._until_answer.enter_context(self._step_events.held())
+            step = watch.sigterm_steps[self._rank] if watch.sigterm_steps else 0
+            training = TrainingWatcher(self._journal, self._rank, watch.weights_folder, step)
+            self._until_answer.callback(training.finish)

@@ -1,1 +1,0 @@
-"""`check_data` and `check_rng`, which start in `monitor`."""

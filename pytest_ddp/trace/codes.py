@@ -1,0 +1,35 @@
+"""The codes of the plugin's own findings. `docs/codes.md` has an example of each."""
+
+#: From `check_sync`, `check_data` and `check_rng`, and from the functions that ask the same.
+_TRAINING = (
+    "replicas-differ",
+    "unwrapped-parameter",
+    "same-samples",
+    "same-order",
+    "tensor-parallel-samples",
+    "same-dropout",
+    "same-noise",
+    "same-augmentation",
+    "repeated-randomness",
+    "tensor-parallel-randomness",
+)
+
+#: From the other functions of `pytest_ddp.checks` that are called on the ranks, or with no ranks.
+_ASSERTIONS: tuple[str, ...] = ()
+
+#: From the checks that run a whole job several times, and from `explore`.
+_JOBS: tuple[str, ...] = ()
+
+#: From the diagnosis, for faults after which the ranks can go on.
+_DIAGNOSIS: tuple[str, ...] = ()
+
+#: After these the ranks cannot go on, so no test can accept them.
+FATAL: tuple[str, ...] = ()
+
+#: A rule of the user's has raised an error.
+RULE_RAISED = "rule-raised"
+
+#: A check that the test asked for has compared nothing, or less than it was asked to.
+UNCHECKED = "unchecked"
+
+ACCEPTABLE = (*_TRAINING, *_ASSERTIONS, *_JOBS, *_DIAGNOSIS, RULE_RAISED, UNCHECKED)
