@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from pytest_ddp._common.errors import RankError as RankError
     from pytest_ddp._common.errors import RankFailure as RankFailure
     from pytest_ddp._common.faults import Fault as Fault
-    from pytest_ddp._controller.handle import GroupHandle as GroupHandle
-    from pytest_ddp._controller.scripts import ScriptResult as ScriptResult
+    from pytest_ddp._pytest.handle import GroupHandle as GroupHandle
     from pytest_ddp._rank.context import RankContext as RankContext
+    from pytest_ddp._run.scripts import ScriptResult as ScriptResult
     from pytest_ddp._virtual.devices import virtual_devices as virtual_devices
     from pytest_ddp._wandb.handle import WandbServer as WandbServer
     from pytest_ddp._wandb.records import WandbArtifact as WandbArtifact
@@ -24,13 +24,13 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Fault": "_common.faults",
-    "GroupHandle": "_controller.handle",
+    "GroupHandle": "_pytest.handle",
     "OldRelease": "_cases.releases.release",
     "RankContext": "_rank.context",
     "RankError": "_common.errors",
     "RankFailure": "_common.errors",
     "RegressionCase": "_cases.handle",
-    "ScriptResult": "_controller.scripts",
+    "ScriptResult": "_run.scripts",
     "WandbArtifact": "_wandb.records",
     "WandbRun": "_wandb.records",
     "WandbServer": "_wandb.handle",

@@ -11,8 +11,8 @@ from pytest_ddp._config.keys import CONTROLLER_NAME, OPTIONS
 from pytest_ddp._config.project_scan import source_shows_use
 
 if TYPE_CHECKING:
-    from pytest_ddp._controller import hooks
     from pytest_ddp._process.sources import Sources
+    from pytest_ddp._pytest import controller
 
 #: The sessions of this process that have finished collecting. The innermost is last.
 SESSIONS: list[pytest.Session] = []
@@ -24,9 +24,11 @@ def running_session() -> pytest.Session | None:
     return SESSIONS[-1] if SESSIONS else None
 
 
-def controller(session: pytest.Session) -> "hooks.Controller":
+def controller(session: pytest.Session) -> "controller.Controller":
     """Return the session's controller, which is made on first use."""
-    existing: hooks.Controller | None = session.config.pluginmanager.get_plugin(CONTROLLER_NAME)
+    existing: controller.Controller | None = session.config.pluginmanager.get_plugin(
+        CONTROLLER_NAME
+    )
     if existing is not None:
         return existing
     if not hasattr(os, "fork"):
@@ -34,8 +36,8 @@ def controller(session: pytest.Session) -> "hooks.Controller":
             "pytest-ddp starts ranks on POSIX systems only; use WSL, or deselect the tests "
             "that need ranks"
         )
-    from pytest_ddp._controller.hooks import Controller
     from pytest_ddp._explore.reruns import Explorer
+    from pytest_ddp._pytest.controller import Controller
     from pytest_ddp._timeline.plugin import Timelines
 
     made = Controller(session)

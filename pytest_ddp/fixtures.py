@@ -39,7 +39,7 @@ def ddp_group(request: pytest.FixtureRequest) -> "GroupHandle":
             "test, so that the test runs outside the ranks",
             pytrace=False,
         )
-    from pytest_ddp._controller.handle import GroupHandle
+    from pytest_ddp._pytest.handle import GroupHandle
 
     return GroupHandle(_roles.controller(request.session).driver)
 

@@ -30,8 +30,8 @@ from pytest_ddp._config.keys import (
     SUMMARY_LINES,
 )
 from pytest_ddp._config.launcher_reads import LauncherReads
-from pytest_ddp._controller import check_log
 from pytest_ddp._explore import tally
+from pytest_ddp._pytest import check_log
 
 pytest_plugins = ["pytest_ddp.fixtures", "pytest_ddp._cases.hooks"]
 

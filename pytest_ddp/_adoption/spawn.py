@@ -11,7 +11,7 @@ from pytest_ddp._common.errors import RankError
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import sharing
 from pytest_ddp._config.keys import CONTEXT
-from pytest_ddp._controller.handle import GroupHandle
+from pytest_ddp._pytest.handle import GroupHandle
 
 
 def spawn(

@@ -20,7 +20,7 @@ from pytest_ddp._common.text import describe_exit
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat.torch import harness_classes
 from pytest_ddp._config.keys import CONTEXT, ON_RANKS, SHARED_TMP
-from pytest_ddp._controller.handle import GroupHandle
+from pytest_ddp._pytest.handle import GroupHandle
 
 
 def adapted(item: pytest.Item) -> AbstractContextManager[None]:

@@ -73,7 +73,7 @@ def is_harness(path: str) -> bool:
 
 def is_pytests(path: str) -> bool:
     """Say whether this file is pytest's or Hypothesis's."""
-    return any(runner in path for runner in _RUNNERS)
+    return not path.startswith(_PACKAGE) and any(runner in path for runner in _RUNNERS)
 
 
 def is_standard_library(path: str) -> bool:

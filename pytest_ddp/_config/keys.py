@@ -13,9 +13,9 @@ from pytest_ddp._config.launcher_reads import LauncherReads
 from pytest_ddp._config.settings import Options, Settings
 
 if TYPE_CHECKING:
-    from pytest_ddp._controller.steering import Steering
     from pytest_ddp._rank.context import RankContext
     from pytest_ddp._rules.recording import Recording
+    from pytest_ddp._run.steering import Steering
 
 FIXTURES_MODULE = "pytest_ddp.fixtures"
 CONTROLLER_NAME = "ddp-controller"

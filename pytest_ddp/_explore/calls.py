@@ -20,10 +20,6 @@ from pytest_ddp._common.text import describe_exit
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._config.keys import SETTINGS, STEERING
 from pytest_ddp._config.settings import Settings
-from pytest_ddp._controller import sandboxes
-from pytest_ddp._controller.driver import Driver
-from pytest_ddp._controller.scripts import ScriptResult
-from pytest_ddp._controller.steering import Steering
 from pytest_ddp._explore import tally, wording
 from pytest_ddp._explore.forcing import ForcedRun
 from pytest_ddp._explore.leftovers import changed_by
@@ -31,6 +27,10 @@ from pytest_ddp._explore.planning import plan_orders
 from pytest_ddp._explore.repeats import Repeats
 from pytest_ddp._protocol.orders import Order, SeparateInterpreters
 from pytest_ddp._protocol.watch import Watch
+from pytest_ddp._pytest import sandboxes
+from pytest_ddp._pytest.driver import Driver
+from pytest_ddp._run.scripts import ScriptResult
+from pytest_ddp._run.steering import Steering
 from pytest_ddp._sandbox import inside
 
 T = TypeVar("T")

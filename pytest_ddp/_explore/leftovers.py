@@ -15,8 +15,8 @@ import pytest
 
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import pytest as compat
-from pytest_ddp._controller.steering import Steering
 from pytest_ddp._rules.races import changes_files
+from pytest_ddp._run.steering import Steering
 from pytest_ddp._sandbox.view import View, is_below
 from pytest_ddp.trace.calls import TEST_SCOPE
 from pytest_ddp.trace.events import FileAccessed

@@ -17,8 +17,8 @@ from pytest_ddp._compat import pytest as compat
 from pytest_ddp._compat import wandb
 from pytest_ddp._config.keys import IS_PLACEHOLDER, IS_REPEAT, ON_RANKS, SETTINGS, STEERING
 from pytest_ddp._config.settings import Settings
-from pytest_ddp._controller.driver import Driver
 from pytest_ddp._explore.calls import originals_of
+from pytest_ddp._pytest.driver import Driver
 from pytest_ddp._sandbox import inside, open_files, wandb_account
 from pytest_ddp._sandbox.originals import keeping_originals
 from pytest_ddp._sandbox.view import View, is_below

@@ -2,11 +2,11 @@
 
 import itertools
 
-from pytest_ddp._controller.steering import Steering
 from pytest_ddp._protocol.orders import FileOrder, LateResult, Order
 from pytest_ddp._protocol.watch import Stop
 from pytest_ddp._rules.ordering import Access, order_accesses
 from pytest_ddp._rules.races import Pair, changes_files, unordered_pairs
+from pytest_ddp._run.steering import Steering
 from pytest_ddp.trace.events import CallBegan, Event, FileAccessed
 
 

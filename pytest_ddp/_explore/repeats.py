@@ -7,15 +7,15 @@ from typing import Generic, TypeVar
 
 from pytest_ddp._common.text import abbreviate_list
 from pytest_ddp._config.settings import Settings
-from pytest_ddp._controller import sandboxes
-from pytest_ddp._controller.driver import Driver
-from pytest_ddp._controller.progress import Progress
-from pytest_ddp._controller.steering import Steering
 from pytest_ddp._explore import leftovers
 from pytest_ddp._explore.forcing import ForcedRun
 from pytest_ddp._explore.planning import plan_orders
 from pytest_ddp._explore.search import Outcome, Search
 from pytest_ddp._protocol.orders import FileOrder, Order
+from pytest_ddp._pytest import sandboxes
+from pytest_ddp._pytest.driver import Driver
+from pytest_ddp._pytest.progress import Progress
+from pytest_ddp._run.steering import Steering
 
 F = TypeVar("F")
 

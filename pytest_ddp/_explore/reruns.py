@@ -25,10 +25,6 @@ from pytest_ddp._config.keys import (
     STEERING,
 )
 from pytest_ddp._config.settings import Settings
-from pytest_ddp._controller import sandboxes
-from pytest_ddp._controller.driver import Driver
-from pytest_ddp._controller.progress import Progress
-from pytest_ddp._controller.steering import Steering
 from pytest_ddp._explore import tally, wording
 from pytest_ddp._explore.calls import DEFERRED, Deferred, drop_originals, originals_of
 from pytest_ddp._explore.forcing import ForcedRun
@@ -40,6 +36,10 @@ from pytest_ddp._explore.search import Finding
 from pytest_ddp._protocol.orders import Order, SeparateInterpreters
 from pytest_ddp._protocol.replies import NOT_COLLECTED, Phase
 from pytest_ddp._protocol.watch import Watch
+from pytest_ddp._pytest import sandboxes
+from pytest_ddp._pytest.driver import Driver
+from pytest_ddp._pytest.progress import Progress
+from pytest_ddp._run.steering import Steering
 from pytest_ddp._sandbox import caches
 from pytest_ddp._sandbox.view import is_below
 

@@ -8,13 +8,13 @@ import pytest
 
 from pytest_ddp._common.text import abbreviate_list, first_line, table
 from pytest_ddp._common.unpatched import os
-from pytest_ddp._controller.sandboxes import explain_refusals
-from pytest_ddp._controller.steering import Steering
 from pytest_ddp._explore.forcing import ForcedRun
 from pytest_ddp._explore.planning import pairs_in
 from pytest_ddp._explore.search import Finding
 from pytest_ddp._protocol.orders import FileOrder, LateResult, SeparateInterpreters
+from pytest_ddp._pytest.sandboxes import explain_refusals
 from pytest_ddp._rules.races import changes_files, describe_access
+from pytest_ddp._run.steering import Steering
 from pytest_ddp.trace.events import CallBegan, FileAccessed
 
 _MOST_SUSPECTS = 4

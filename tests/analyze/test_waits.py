@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 
 #: The unit tests hold the real patience, on a fake clock.
 IMPATIENT = """
-    from pytest_ddp._controller import monitor
+    from pytest_ddp._run import monitor
 
     monitor.PATIENCE = 2.0
 """

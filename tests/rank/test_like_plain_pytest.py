@@ -205,7 +205,7 @@ def test_what_goes_wrong_after_a_test_fails_the_run(project, workers):
 LEFT_RUNNING = """
     import concurrent.futures, multiprocessing, pathlib, threading, time
     import pytest
-    from pytest_ddp._controller import group
+    from pytest_ddp._run import group
 
     alone = pytest.mark.ddp(world_size=1, fresh=True)
     forks, kept = multiprocessing.get_context("fork"), []
@@ -339,7 +339,7 @@ def test_a_timeout_of_zero_is_no_limit(project):
     project.write(
         "conftest.py",
         """
-        from pytest_ddp._controller import limits
+        from pytest_ddp._run import limits
 
         limits.TimeLimit.__init__.__defaults__ = (0.2, True)
         """,

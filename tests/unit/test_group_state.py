@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 from simulated import FakeClock
 
-from pytest_ddp._controller import state
-from pytest_ddp._controller.limits import Deadline
-from pytest_ddp._controller.policy import Action, WaitPolicy
-from pytest_ddp._controller.state import Change, GroupState
+from pytest_ddp._run import state
+from pytest_ddp._run.limits import Deadline
+from pytest_ddp._run.policy import Action, WaitPolicy
+from pytest_ddp._run.state import Change, GroupState
 
 
 def after(*changes, start=GroupState.READY):

@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 from simulated import FakeClock, Ranks
 
-from pytest_ddp._controller.monitor import CollectiveMonitor
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import RunBody, Teardown
+from pytest_ddp._run.monitor import CollectiveMonitor
 from pytest_ddp.trace import events
 from pytest_ddp.trace.calls import Call, GroupId
 

@@ -10,13 +10,13 @@ from pathlib import Path
 from pytest_ddp._common import cautions, folders
 from pytest_ddp._common.arguments import require_count
 from pytest_ddp._common.text import abbreviate_list, name_ranks
-from pytest_ddp._controller.handle import GroupHandle, driver_and_settings
-from pytest_ddp._controller.progress import Progress
-from pytest_ddp._controller.steering import Steering
 from pytest_ddp._protocol.watch import Watch
+from pytest_ddp._pytest.handle import GroupHandle, driver_and_settings
+from pytest_ddp._pytest.progress import Progress
 from pytest_ddp._rules.moments import Moment, distinct_moments
 from pytest_ddp._rules.races import changes_files
 from pytest_ddp._rules.standstill import longest_stop
+from pytest_ddp._run.steering import Steering
 from pytest_ddp.checks.preemption import interruptions, saves, verdicts
 from pytest_ddp.checks.preemption.endings import Weights
 from pytest_ddp.checks.preemption.interruptions import Interruption

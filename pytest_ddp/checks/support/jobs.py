@@ -11,14 +11,14 @@ from typing import Any
 from pytest_ddp._common.errors import is_peer_loss
 from pytest_ddp._compat.torch import unpickling
 from pytest_ddp._config.settings import Settings
-from pytest_ddp._controller import reports, sandboxes
-from pytest_ddp._controller.driver import FunctionCall
-from pytest_ddp._controller.group import RequestResult
-from pytest_ddp._controller.handle import GroupHandle, driver_and_settings, named_script
-from pytest_ddp._controller.steering import Steering
 from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._protocol.watch import Watch
+from pytest_ddp._pytest import reports, sandboxes
+from pytest_ddp._pytest.driver import FunctionCall
+from pytest_ddp._pytest.handle import GroupHandle, driver_and_settings, named_script
 from pytest_ddp._rules.explanation import OPT_OUT
+from pytest_ddp._run.group import RequestResult
+from pytest_ddp._run.steering import Steering
 from pytest_ddp._state import shards
 from pytest_ddp.trace.events import OptimizerStepped
 

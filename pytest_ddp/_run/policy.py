@@ -11,7 +11,7 @@ from enum import Enum, auto
 from typing import Protocol
 
 from pytest_ddp._common.clock import seconds as limit_clock
-from pytest_ddp._controller.limits import Deadline
+from pytest_ddp._run.limits import Deadline
 
 #: Seconds from the first failure until the other ranks are interrupted.
 FAILURE_GRACE = 0.5

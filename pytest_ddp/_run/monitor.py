@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from pytest_ddp._common.clock import seconds as limit_clock
-from pytest_ddp._controller.steering import Steering
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import (
@@ -23,6 +22,7 @@ from pytest_ddp._rules.explanation import describe_misuse, explain
 from pytest_ddp._rules.ledger import Ledger
 from pytest_ddp._rules.misuse import MisusedWork
 from pytest_ddp._rules.recording import EventLog, RankLog
+from pytest_ddp._run.steering import Steering
 from pytest_ddp.trace.calls import TEST_SCOPE
 from pytest_ddp.trace.events import Event
 

@@ -11,15 +11,15 @@ import pytest
 from pytest_ddp._common.environment import loopback_variables
 from pytest_ddp._compat import coverage
 from pytest_ddp._config.keys import CURRENT_ITEM, SETTINGS
-from pytest_ddp._controller.group import RankGroup
-from pytest_ddp._controller.hosts import Hosts
-from pytest_ddp._controller.prompts import debugger_options
-from pytest_ddp._controller.sandboxes import coverage_in
 from pytest_ddp._process.assignments import RankAssignment, local_assignments
 from pytest_ddp._process.recollection import recollect
 from pytest_ddp._process.rendezvous import reserve_port
 from pytest_ddp._process.sources import Source, Sources
 from pytest_ddp._protocol.requests import Join, Recollect
+from pytest_ddp._pytest.hosts import Hosts
+from pytest_ddp._pytest.prompts import debugger_options
+from pytest_ddp._pytest.sandboxes import coverage_in
+from pytest_ddp._run.group import RankGroup
 
 
 @dataclass(frozen=True)

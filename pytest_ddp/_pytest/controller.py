@@ -17,18 +17,18 @@ from pytest_ddp._config.keys import (
     SUMMARY_LINES,
 )
 from pytest_ddp._config.settings import Settings
-from pytest_ddp._controller import remote, reports
-from pytest_ddp._controller.check_log import CheckLog
-from pytest_ddp._controller.driver import Driver
-from pytest_ddp._controller.hosts import Hosts
-from pytest_ddp._controller.inspection import HAD_POST_MORTEM
-from pytest_ddp._controller.output import Output
-from pytest_ddp._controller.pool import Pool
-from pytest_ddp._controller.remote import VERDICT, RemoteTest
 from pytest_ddp._gpu.placement import Placement
 from pytest_ddp._multinode.cluster import Cluster
 from pytest_ddp._protocol.requests import Teardown
 from pytest_ddp._protocol.verdict import Verdict
+from pytest_ddp._pytest import remote, reports
+from pytest_ddp._pytest.check_log import CheckLog
+from pytest_ddp._pytest.driver import Driver
+from pytest_ddp._pytest.hosts import Hosts
+from pytest_ddp._pytest.inspection import HAD_POST_MORTEM
+from pytest_ddp._pytest.output import Output
+from pytest_ddp._pytest.pool import Pool
+from pytest_ddp._pytest.remote import VERDICT, RemoteTest
 
 
 class Controller:

@@ -12,8 +12,6 @@ from hypothesis.errors import HypothesisException
 from pytest_ddp._common import clock
 from pytest_ddp._compat.hypothesis import Chooser, is_final_example
 from pytest_ddp._config.keys import SETTINGS
-from pytest_ddp._controller.group import RequestResult
-from pytest_ddp._controller.limits import Deadline
 from pytest_ddp._hypothesis import engine
 from pytest_ddp._hypothesis.choices import ChoiceMaker
 from pytest_ddp._protocol.replies import (
@@ -25,6 +23,8 @@ from pytest_ddp._protocol.replies import (
 )
 from pytest_ddp._protocol.requests import Choices, RunExample
 from pytest_ddp._protocol.verdict import Cause, Verdict
+from pytest_ddp._run.group import RequestResult
+from pytest_ddp._run.limits import Deadline
 
 _SHRINK_TIME = 60.0
 #: While shrinking, an example is given up after this long, plus ten times the first failure's time.

@@ -13,15 +13,6 @@ from pytest_ddp._common.faults import describe_unfired
 from pytest_ddp._compat import plugins
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import FIXTURES_MODULE, IS_REPEAT, SETTINGS, STEERING, item_key
-from pytest_ddp._controller import reports
-from pytest_ddp._controller.check_log import CheckLog
-from pytest_ddp._controller.group import RankGroup, RequestResult
-from pytest_ddp._controller.hosts import Hosts
-from pytest_ddp._controller.inspection import keep_recording, open_post_mortem
-from pytest_ddp._controller.judge import judged
-from pytest_ddp._controller.limits import Deadline, time_limit
-from pytest_ddp._controller.output import Output
-from pytest_ddp._controller.pool import Pool, StartFailed, shared_depth
 from pytest_ddp._protocol.replies import Draw, Phase, PropertyReached, RankOutcome, XfailMark
 from pytest_ddp._protocol.requests import (
     Choices,
@@ -33,6 +24,15 @@ from pytest_ddp._protocol.requests import (
     Teardown,
 )
 from pytest_ddp._protocol.verdict import Cause, Verdict, mark_of_all_ranks
+from pytest_ddp._pytest import reports
+from pytest_ddp._pytest.check_log import CheckLog
+from pytest_ddp._pytest.hosts import Hosts
+from pytest_ddp._pytest.inspection import keep_recording, open_post_mortem
+from pytest_ddp._pytest.output import Output
+from pytest_ddp._pytest.pool import Pool, StartFailed, shared_depth
+from pytest_ddp._run.group import RankGroup, RequestResult
+from pytest_ddp._run.judge import judged
+from pytest_ddp._run.limits import Deadline, time_limit
 
 #: The ranks' verdict on the phase that is about to be reported.
 VERDICT = pytest.StashKey[Verdict]()
@@ -165,7 +165,7 @@ class RemoteTest:
     def _run_property(self, result: RequestResult) -> Verdict | None:
         """Run the examples of the property that the ranks have reached. None if it holds."""
         __tracebackhide__ = True
-        from pytest_ddp._controller.properties import PropertyRun
+        from pytest_ddp._pytest.properties import PropertyRun
 
         identity = f"{self.item.nodeid} {len(self._path)}"
         run = PropertyRun(self, result.said(PropertyReached)[0], identity)

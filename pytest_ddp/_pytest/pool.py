@@ -7,18 +7,18 @@ import pytest
 
 from pytest_ddp._config.keys import OPTIONS, SETTINGS
 from pytest_ddp._config.settings import DEFAULT_TIMEOUT, Settings
-from pytest_ddp._controller.group import GroupKind, RankGroup, RequestResult
-from pytest_ddp._controller.hosts import Hosts
-from pytest_ddp._controller.late_failures import LateFailures
-from pytest_ddp._controller.limits import Deadline, time_limit
-from pytest_ddp._controller.onlookers import Onlookers
-from pytest_ddp._controller.output import Output
-from pytest_ddp._controller.prompts import Prompts
-from pytest_ddp._controller.starter import Starter
-from pytest_ddp._controller.state import GroupState
 from pytest_ddp._gpu.leases import GpuLocks, Lease, LeaseError
 from pytest_ddp._process.client import START_TIMEOUT
 from pytest_ddp._protocol.requests import Teardown
+from pytest_ddp._pytest.hosts import Hosts
+from pytest_ddp._pytest.late_failures import LateFailures
+from pytest_ddp._pytest.output import Output
+from pytest_ddp._pytest.prompts import Prompts
+from pytest_ddp._pytest.starter import Starter
+from pytest_ddp._run.group import GroupKind, RankGroup, RequestResult
+from pytest_ddp._run.limits import Deadline, time_limit
+from pytest_ddp._run.onlookers import Onlookers
+from pytest_ddp._run.state import GroupState
 
 _MAX_IDLE_GROUPS = 4
 #: After Ctrl-C every process should be gone within three seconds.

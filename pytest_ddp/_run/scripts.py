@@ -15,11 +15,6 @@ from pytest_ddp._common import clock, stacks
 from pytest_ddp._common.environment import hash_seed, loopback_variables, rank_environ
 from pytest_ddp._common.text import describe_exit, label_lines
 from pytest_ddp._common.unpatched import os, time
-from pytest_ddp._controller import post_mortem
-from pytest_ddp._controller.group import RequestResult
-from pytest_ddp._controller.limits import Deadline
-from pytest_ddp._controller.onlookers import Onlookers, record
-from pytest_ddp._controller.steering import Steering
 from pytest_ddp._process.assignments import RankAssignment
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._process.rendezvous import hosted_store
@@ -29,6 +24,11 @@ from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import RunScript
 from pytest_ddp._protocol.verdict import Verdict, merge
+from pytest_ddp._run import post_mortem
+from pytest_ddp._run.group import RequestResult
+from pytest_ddp._run.limits import Deadline
+from pytest_ddp._run.onlookers import Onlookers, record
+from pytest_ddp._run.steering import Steering
 
 #: How long the others may go on after one process has failed, before they get SIGTERM.
 _GRACE = 2.0

@@ -8,11 +8,11 @@ import pytest
 from pytest_ddp._common.stacks import is_pytests, is_users
 from pytest_ddp._compat import bytecode
 from pytest_ddp._config.keys import IS_REPEAT, RECORDING
-from pytest_ddp._controller import reports
-from pytest_ddp._controller.group import RequestResult
-from pytest_ddp._controller.prompts import Prompts
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol.verdict import Verdict
+from pytest_ddp._pytest import reports
+from pytest_ddp._pytest.prompts import Prompts
+from pytest_ddp._run.group import RequestResult
 
 #: Set on a test once a rank's post-mortem has taken the place of pytest's own.
 HAD_POST_MORTEM = pytest.StashKey[bool]()

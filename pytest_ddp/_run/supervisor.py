@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 
 from pytest_ddp._common import clock
 from pytest_ddp._common.text import describe_exit
-from pytest_ddp._controller import post_mortem
-from pytest_ddp._controller.limits import Deadline
-from pytest_ddp._controller.monitor import CollectiveMonitor
-from pytest_ddp._controller.policy import Action, WaitPolicy
-from pytest_ddp._controller.prompts import Prompts
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.replies import Draw, Failing, RankOutcome, Subtest
 from pytest_ddp._protocol.requests import AbortQueues, Choices, Interrupt
 from pytest_ddp._protocol.verdict import is_decisive
+from pytest_ddp._pytest.prompts import Prompts
+from pytest_ddp._run import post_mortem
+from pytest_ddp._run.limits import Deadline
+from pytest_ddp._run.monitor import CollectiveMonitor
+from pytest_ddp._run.policy import Action, WaitPolicy
 
 #: Seconds between two looks at the journals and the output.
 _TICK, _STEERED_TICK, _HURRIED_TICK = 0.05, 0.01, 0.002

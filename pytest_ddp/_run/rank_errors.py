@@ -6,9 +6,9 @@ from typing import NoReturn
 from pytest_ddp._common.errors import RankError, RankFailure, RankTraceback
 from pytest_ddp._common.text import name_ranks
 from pytest_ddp._compat.torch import unpickling
-from pytest_ddp._controller.group import RequestResult
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.verdict import Verdict
+from pytest_ddp._run.group import RequestResult
 
 
 def raise_rank_error(result: RequestResult) -> NoReturn:

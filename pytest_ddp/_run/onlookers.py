@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_ddp._common.stacks import Frame
-from pytest_ddp._controller.journals import Journals
-from pytest_ddp._controller.monitor import CollectiveMonitor
-from pytest_ddp._controller.prompts import Prompts
-from pytest_ddp._controller.steering import Steering
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.verdict import Verdict
 from pytest_ddp._protocol.watch import Watch
+from pytest_ddp._pytest.prompts import Prompts
 from pytest_ddp._rules.recording import Ending, EventLog, Recording
+from pytest_ddp._run.journals import Journals
+from pytest_ddp._run.monitor import CollectiveMonitor
+from pytest_ddp._run.steering import Steering
 
 
 @dataclass(frozen=True)

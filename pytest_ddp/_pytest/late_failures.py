@@ -9,9 +9,9 @@ from dataclasses import replace
 import pytest
 
 from pytest_ddp._compat import pytest as compat
-from pytest_ddp._controller import reports
-from pytest_ddp._controller.group import RankGroup, RequestResult
-from pytest_ddp._controller.output import Output
+from pytest_ddp._pytest import reports
+from pytest_ddp._pytest.output import Output
+from pytest_ddp._run.group import RankGroup, RequestResult
 
 _NOTE = "This happened after the test had ended. It was the last one to run on these ranks."
 

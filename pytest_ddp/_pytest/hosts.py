@@ -9,10 +9,10 @@ import pytest
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import OPTIONS
 from pytest_ddp._config.settings import Settings
-from pytest_ddp._controller.group import GroupKind
 from pytest_ddp._gpu.placement import Placement, place
 from pytest_ddp._multinode.cluster import Cluster
 from pytest_ddp._process.sources import Sources
+from pytest_ddp._run.group import GroupKind
 
 
 class Hosts:

@@ -17,25 +17,25 @@ from pytest_ddp._compat import coverage
 from pytest_ddp._compat.torch import unpickling
 from pytest_ddp._config.keys import CURRENT_ITEM, OPTIONS, READS, SETTINGS, STEERING
 from pytest_ddp._config.settings import DEFAULT_TIMEOUT, SettingError, Settings, override, variants
-from pytest_ddp._controller import inspection, reports
-from pytest_ddp._controller.check_log import CheckLog
-from pytest_ddp._controller.group import RankGroup, RequestResult
-from pytest_ddp._controller.hosts import Hosts
-from pytest_ddp._controller.judge import judged
-from pytest_ddp._controller.limits import Deadline, time_limit
-from pytest_ddp._controller.output import Output
-from pytest_ddp._controller.pool import Pool, StartFailed
-from pytest_ddp._controller.prompts import QUITTING, debugger_options
-from pytest_ddp._controller.rank_errors import raise_rank_error
-from pytest_ddp._controller.sandboxes import coverage_in
-from pytest_ddp._controller.scripts import OnFailure, Script, ScriptJob, ScriptResult, run_script
-from pytest_ddp._controller.state import GroupState
-from pytest_ddp._controller.steering import Steering
 from pytest_ddp._process.assignments import local_assignments
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol import pickling
 from pytest_ddp._protocol.requests import RunFunction, RunScript, Teardown
 from pytest_ddp._protocol.verdict import Verdict
+from pytest_ddp._pytest import inspection, reports
+from pytest_ddp._pytest.check_log import CheckLog
+from pytest_ddp._pytest.hosts import Hosts
+from pytest_ddp._pytest.output import Output
+from pytest_ddp._pytest.pool import Pool, StartFailed
+from pytest_ddp._pytest.prompts import QUITTING, debugger_options
+from pytest_ddp._pytest.sandboxes import coverage_in
+from pytest_ddp._run.group import RankGroup, RequestResult
+from pytest_ddp._run.judge import judged
+from pytest_ddp._run.limits import Deadline, time_limit
+from pytest_ddp._run.rank_errors import raise_rank_error
+from pytest_ddp._run.scripts import OnFailure, Script, ScriptJob, ScriptResult, run_script
+from pytest_ddp._run.state import GroupState
+from pytest_ddp._run.steering import Steering
 from pytest_ddp._sandbox import inside
 
 _MAX_GROUPS = 4

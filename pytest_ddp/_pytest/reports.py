@@ -17,9 +17,9 @@ from pytest_ddp._common.text import (
 )
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import pytest as compat
-from pytest_ddp._controller.group import RequestResult
 from pytest_ddp._protocol.replies import Phase, RankOutcome, Subtest
 from pytest_ddp._protocol.verdict import Cause, Verdict, merge
+from pytest_ddp._run.group import RequestResult
 
 
 def raise_for(verdict: Verdict) -> None:

@@ -9,15 +9,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 from pytest_ddp._common.unpatched import time
-from pytest_ddp._controller import post_mortem
-from pytest_ddp._controller.history import GroupHistory
-from pytest_ddp._controller.journals import Journals
-from pytest_ddp._controller.limits import Deadline
-from pytest_ddp._controller.monitor import CollectiveMonitor
-from pytest_ddp._controller.onlookers import Onlookers, record
-from pytest_ddp._controller.state import Change, GroupState
-from pytest_ddp._controller.steering import Steering
-from pytest_ddp._controller.waiter import Answers, RequestWaiter, WhileWaiting
 from pytest_ddp._gpu.leases import Lease
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol.encoding import Message
@@ -35,7 +26,16 @@ from pytest_ddp._protocol.requests import (
 )
 from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._protocol.verdict import Verdict, mark_of_all_ranks, merge
+from pytest_ddp._pytest.history import GroupHistory
 from pytest_ddp._rules.recording import Recording
+from pytest_ddp._run import post_mortem
+from pytest_ddp._run.journals import Journals
+from pytest_ddp._run.limits import Deadline
+from pytest_ddp._run.monitor import CollectiveMonitor
+from pytest_ddp._run.onlookers import Onlookers, record
+from pytest_ddp._run.state import Change, GroupState
+from pytest_ddp._run.steering import Steering
+from pytest_ddp._run.supervisor import Answers, RequestWaiter, WhileWaiting
 from pytest_ddp.strategies.launchers.environment import RankEnvironment
 from pytest_ddp.trace import Trace
 

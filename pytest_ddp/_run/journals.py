@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
-from pytest_ddp._controller.monitor import CollectiveMonitor
 from pytest_ddp._protocol.requests import (
     Request,
     Resume,
@@ -16,6 +15,7 @@ from pytest_ddp._protocol.requests import (
     Setup,
 )
 from pytest_ddp._protocol.streams import Stream
+from pytest_ddp._run.monitor import CollectiveMonitor
 from pytest_ddp.trace import Trace, events
 from pytest_ddp.trace.calls import Call
 from pytest_ddp.trace.journal import JournalReader

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._config.settings import Settings, merged
-from pytest_ddp._controller.check_log import CheckLog
-from pytest_ddp._controller.driver import Driver
-from pytest_ddp._controller.scripts import Script, ScriptResult
 from pytest_ddp._explore.calls import explore_call
+from pytest_ddp._pytest.check_log import CheckLog
+from pytest_ddp._pytest.driver import Driver
+from pytest_ddp._run.scripts import Script, ScriptResult
 
 T = TypeVar("T")
 

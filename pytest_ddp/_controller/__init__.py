@@ -1,1 +1,0 @@
-"""What runs in the pytest process: it watches ranks and reports for them."""

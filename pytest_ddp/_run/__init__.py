@@ -1,0 +1,1 @@
+"""Starting and supervising ranks. Nothing here imports pytest, or needs a test."""
