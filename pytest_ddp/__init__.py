@@ -22,20 +22,4 @@ if TYPE_CHECKING:
     from pytest_ddp._wandb.records import WandbArtifact as WandbArtifact
     from pytest_ddp._wandb.records import WandbRun as WandbRun
 
-_HOMES = {
-    "Fault": "_common.faults",
-    "GroupHandle": "_pytest.handle",
-    "OldRelease": "_cases.releases.release",
-    "RankContext": "_rank.context",
-    "RankError": "_common.errors",
-    "RankFailure": "_common.errors",
-    "RegressionCase": "_cases.handle",
-    "ScriptResult": "_run.scripts",
-    "WandbArtifact": "_wandb.records",
-    "WandbRun": "_wandb.records",
-    "WandbServer": "_wandb.handle",
-    "spawn": "_adoption.spawn",
-    "virtual_devices": "_virtual.devices",
-}
-__all__ = list(_HOMES)
-__getattr__ = lazily(__name__, _HOMES)
+__all__, __getattr__ = lazily(__name__)

@@ -1,6 +1,6 @@
 """One-line checks for your own training code. Each raises AssertionError, with a remedy.
 
-`_HOMES` below gives the module of each check, which is the place to start reading it. Those that
+The imports below give the module of each check, which is the place to start reading it. Those that
 are marker arguments, such as `check_sync`, start in `watching`.
 """
 
@@ -26,17 +26,4 @@ if TYPE_CHECKING:
     from pytest_ddp.checks.support.failures import UncheckedWarning as UncheckedWarning
     from pytest_ddp.checks.training.same import assert_same_training as assert_same_training
 
-_HOMES = {
-    "UncheckedWarning": "support.failures",
-    "assert_gatherable": "gatherable",
-    "assert_in_sync": "replicas.in_sync",
-    "assert_matches_single_process": "gradients.single_process",
-    "assert_partitions": "data.partitions",
-    "assert_resolves_rank": "rank_resolution",
-    "assert_resumes": "checkpoints.resumes",
-    "assert_same_training": "training.same",
-    "assert_single_writer": "checkpoints.single_writer",
-    "assert_survives_preemption": "preemption.survives",
-}
-__all__ = list(_HOMES)
-__getattr__ = lazily(__name__, _HOMES)
+__all__, __getattr__ = lazily(__name__)

@@ -1,6 +1,6 @@
 """Hypothesis strategies. Each value builds the real thing and predicts what torch does with it.
 
-Each strategy has a sub-package, in which `strategy` draws the values. `_HOMES` below gives the
+Each strategy has a sub-package, in which `strategy` draws the values. The imports below give the
 module of each exported name.
 """
 
@@ -22,19 +22,4 @@ if TYPE_CHECKING:
     from pytest_ddp.strategies.saved.checkpoint import SavedCheckpoint as SavedCheckpoint
     from pytest_ddp.strategies.saved.strategy import saved_checkpoints as saved_checkpoints
 
-_HOMES = {
-    "ByReplica": "outputs.templates",
-    "CheckpointLayout": "layouts.layout",
-    "Container": "outputs.templates",
-    "Outcome": "outcome",
-    "RankEnvironment": "launchers.environment",
-    "ReplicaOutputs": "outputs.replica_outputs",
-    "SavedCheckpoint": "saved.checkpoint",
-    "checkpoint_layouts": "layouts.strategy",
-    "model_outputs": "outputs.strategy",
-    "rank_environments": "launchers.strategy",
-    "resolve_rank": "launchers.resolver",
-    "saved_checkpoints": "saved.strategy",
-}
-__all__ = list(_HOMES)
-__getattr__ = lazily(__name__, _HOMES)
+__all__, __getattr__ = lazily(__name__)
