@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pytest_ddp._state import tensors
-from pytest_ddp._state.stored import StoredTensor
+from pytest_ddp._state.store import StoredTensor
 
 #: Sums of squares cannot show that a tensor is a multiple of another any more exactly than this.
 _FINEST_FIT = 1e-6

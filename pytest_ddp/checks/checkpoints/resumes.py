@@ -19,7 +19,7 @@ from pytest_ddp._compat import notices
 from pytest_ddp._compat.torch import replicas
 from pytest_ddp._state.name_patterns import as_patterns
 from pytest_ddp._state.state_entries import EntryKind
-from pytest_ddp._state.stored import TensorStore
+from pytest_ddp._state.store import TensorStore
 from pytest_ddp.checks.checkpoints.runs import TrainingRuns
 from pytest_ddp.checks.checkpoints.snapshots import (
     SnapshotComparer,

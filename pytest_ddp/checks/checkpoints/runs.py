@@ -12,7 +12,7 @@ import torch
 
 from pytest_ddp._common import cautions
 from pytest_ddp._common.random_state import RandomState
-from pytest_ddp._state.stored import TensorStore
+from pytest_ddp._state.store import TensorStore
 from pytest_ddp.checks.checkpoints.snapshots import SnapshotComparer, StateSnapshot, take_snapshot
 from pytest_ddp.checks.support.peers import Peers
 

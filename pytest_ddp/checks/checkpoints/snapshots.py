@@ -12,7 +12,7 @@ from pytest_ddp._state.digests import digest_tensor, digest_texts
 from pytest_ddp._state.gaps import Gap, rms
 from pytest_ddp._state.name_patterns import without_ignored
 from pytest_ddp._state.state_entries import EntryKind, comparable, state_entries
-from pytest_ddp._state.stored import StoredTensor, TensorStore
+from pytest_ddp._state.store import StoredTensor, TensorStore
 from pytest_ddp._state.tensors import dtype_name
 
 #: Everything except gradients.

@@ -19,7 +19,7 @@ from pytest_ddp._state.state_entries import (
     named_modules,
     state_entries,
 )
-from pytest_ddp._state.stored import StoredTensor
+from pytest_ddp._state.store import StoredTensor
 
 #: A model with more elements than this is worth the time that it takes to free memory.
 LARGE_MODEL = 1 << 18

@@ -17,7 +17,7 @@ from pytest_ddp._probe.parallelism import Parallelism
 from pytest_ddp._state import gaps, tensors
 from pytest_ddp._state.name_patterns import matches_any, without_ignored
 from pytest_ddp._state.state_entries import state_entries
-from pytest_ddp._state.stored import StoredTensor, TensorStore
+from pytest_ddp._state.store import StoredTensor, TensorStore
 from pytest_ddp._state.tolerance import least_precise
 from pytest_ddp.checks.gradients.inputs import CHECK, BatchSplit, TrialInputs
 from pytest_ddp.checks.gradients.model_under_test import ModelUnderTest

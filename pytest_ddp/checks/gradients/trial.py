@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pytest_ddp._common import linux
 from pytest_ddp._common.text import abbreviate_list, name_ranks
 from pytest_ddp._state import tensors
-from pytest_ddp._state.stored import TensorStore
+from pytest_ddp._state.store import TensorStore
 from pytest_ddp._state.tolerance import Tolerance
 from pytest_ddp.checks.gradients import causes
 from pytest_ddp.checks.gradients.inputs import CHECK, TrialInputs
