@@ -170,7 +170,7 @@ def _bad_exit(results: list[Any]) -> RankError | None:
 
 def _effects(run: Steering, results: list[Any]) -> object:
     """Return what is equal for two runs that the test could not tell apart."""
-    from pytest_ddp._state.digests import digest_values
+    from pytest_ddp._state.hashing import digest_values
 
     paths = filter(os.path.lexists, changed_by(run))
     return digest_values(results), [(path, digest_tree(Path(path))) for path in paths]

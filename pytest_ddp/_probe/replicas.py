@@ -24,9 +24,8 @@ from pytest_ddp._probe.parallelism import (
 )
 from pytest_ddp._probe.recorders import Recorder, Subscription
 from pytest_ddp._state import tensors
-from pytest_ddp._state.digests import digest_tensor, digest_texts
-from pytest_ddp._state.name_patterns import matches_any
-from pytest_ddp._state.state_entries import comparable, state_entries
+from pytest_ddp._state.hashing import digest_tensor, digest_texts
+from pytest_ddp._state.state_entries import comparable, matches_any, state_entries
 from pytest_ddp.trace.journal import JournalWriter
 from pytest_ddp.trace.records import ParameterSample, Replica, ReplicaSample, ReplicaUpdate
 

@@ -1,7 +1,7 @@
-"""Hashing batches and their rows, so that ranks can compare samples without sending them."""
+"""Short hashes, by which ranks compare tensors, batches and samples without sending them."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy
@@ -10,28 +10,58 @@ from torch import Tensor
 
 from pytest_ddp._compat.torch.passes import has_values
 from pytest_ddp._state import batches, tensors
+from pytest_ddp._state.state_entries import comparable_values
 from pytest_ddp.trace.records import Samples
 
+#: 56 bits make a collision unlikely among millions of samples, and fit a tensor of int64.
+_HEX_DIGITS = 14
 #: How many of a batch's numbers are looked at, to see how varied they are.
 _LOOKED_AT = 256
 #: A row of this many whole numbers, such as tokens, is as good as unique.
 _LONG_ROW = 8
 
 
-def readable_columns(batch: Any) -> list[Any]:
-    """Return the batch's columns that have rows and values, tensors and arrays first."""
-    found = [one for one in batches.columns(batch) if _is_readable(one)]
-    found = [tensors.dense_view(one) if tensors.is_sharded(one) else one for one in found]
-    return sorted(found, key=lambda column: isinstance(column, list | tuple))
+def digest_tensor(tensor: Tensor) -> str:
+    """Hash the bytes of a tensor, or of this rank's shard of it."""
+    return _digest([tensor])
+
+
+def digest_texts(texts: Iterable[str]) -> str:
+    """Hash these texts together. Their order matters."""
+    return _digest([list(texts)])
+
+
+def digest_values(obj: object) -> str:
+    """Hash all the tensors and plain values inside any object, with their names."""
+    return _digest(part for pair in comparable_values(obj).items() for part in pair)
 
 
 def key_of(*parts: Any) -> int:
     """Hash tensors, arrays and anything that has a repr to a number."""
-    digest = hashlib.blake2b(digest_size=7)
+    return int(_digest(parts), 16)
+
+
+def _digest(parts: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
     for part in parts:
-        is_array = isinstance(part, Tensor | numpy.ndarray)
-        digest.update(_bytes_by_row(part).data if is_array else repr(part).encode(errors="replace"))
-    return int.from_bytes(digest.digest(), "big")
+        for data in _bytes_of(part):
+            digest.update(data)
+    return digest.hexdigest()[:_HEX_DIGITS]
+
+
+def _bytes_of(part: Any) -> Iterable[bytes | memoryview]:
+    if isinstance(part, Tensor):
+        return map(tensors.as_bytes, tensors.chunks(part))
+    if isinstance(part, numpy.ndarray):
+        return [numpy.ascontiguousarray(part).reshape(-1).view("uint8").data]
+    return [repr(part).encode(errors="replace")]
+
+
+def readable_columns(batch: Any) -> list[Any]:
+    """Return the batch's columns that have rows and values, tensors and arrays first."""
+    found = filter(_is_readable, batches.columns(batch))
+    local = (tensors.dense_view(c) if tensors.is_sharded(c) else c for c in found)
+    return sorted(local, key=lambda column: isinstance(column, list | tuple))
 
 
 def samples_in(columns: Sequence[Any], rows: int | None = None) -> Samples:
@@ -40,14 +70,11 @@ def samples_in(columns: Sequence[Any], rows: int | None = None) -> Samples:
         return Samples()
     if rows not in (None, len(columns[0])):
         return Samples([key_of(*columns)], are_varied=False)
-    count = len(columns[0])
-    digests = [hashlib.blake2b(digest_size=7) for _ in range(count)]
-    for column in (column for column in columns if len(column) == count):
-        is_list = isinstance(column, list | tuple)
-        data = [repr(one).encode(errors="replace") for one in column] if is_list else None
-        for digest, row in zip(digests, data or _bytes_by_row(column), strict=True):
+    digests = [hashlib.sha256() for _ in range(len(columns[0]))]
+    for column in (column for column in columns if len(column) == len(digests)):
+        for digest, row in zip(digests, _rows(column), strict=True):
             digest.update(row)
-    keys = [int.from_bytes(digest.digest(), "big") for digest in digests]
+    keys = [int(digest.hexdigest()[:_HEX_DIGITS], 16) for digest in digests]
     if isinstance(columns[0], list | tuple):
         return Samples(keys, are_varied=False)
     return Samples(keys, _is_varied(columns[0]), is_constant(columns[0]))
@@ -59,9 +86,10 @@ def is_constant(column: Any) -> bool:
 
 
 def _is_varied(column: Any) -> bool:
+    """Tell whether two different samples are unlikely to have equal rows in this column."""
     values = _as_tensor(column)
     width, seen = values.numel() // len(values), values.reshape(-1)[:_LOOKED_AT].tolist()
-    has_fractions = any(isinstance(one, float) and one % 1 for one in seen)
+    has_fractions = any(isinstance(number, float) and number % 1 for number in seen)
     return has_fractions or width >= _LONG_ROW or (width > 2 and 2 * len(set(seen)) > len(seen))
 
 
@@ -80,10 +108,14 @@ def _as_tensor(column: Any) -> Tensor:
     return torch.tensor(column.astype("float64"), device="cpu")
 
 
-def _bytes_by_row(column: Any) -> Any:
-    """Return a contiguous array of bytes, with a row for each of the column's."""
+def _rows(column: Any) -> Sequence[bytes | memoryview]:
+    """Return the bytes of each row. Indexing a tensor for each would be far slower."""
+    if isinstance(column, list | tuple):
+        return [data for item in column for data in _bytes_of(item)]
+    rows = len(column)
     if isinstance(column, Tensor):
-        dense = tensors.dense_view(column).cpu().resolve_conj().resolve_neg()
-        data = numpy.asarray(tensors.as_bytes(dense.reshape(-1)))
-        return data.reshape(len(dense) if dense.ndim and data.size else 1, -1)
-    return numpy.ascontiguousarray(column).reshape(len(column), -1).view("uint8")
+        flat = tensors.dense_view(column).cpu().resolve_conj().resolve_neg().reshape(-1)
+        column = numpy.asarray(tensors.as_bytes(flat))
+    (data,) = _bytes_of(column)
+    width = len(data) // rows
+    return [data[start : start + width] for start in range(0, len(data), width)]

@@ -8,6 +8,7 @@ a model has the same entries with and without DDP.
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any, Literal, get_args
 
 import torch
@@ -20,10 +21,11 @@ from pytest_ddp._state import tensors
 from pytest_ddp._state.object_contents import (
     LoaderPosition,
     PossibleState,
+    Unreadable,
     contents_of,
+    is_plain,
     join_names,
 )
-from pytest_ddp._state.values import Unreadable, is_plain
 
 #: A "value" is any other tensor or plain value. An "attribute" is a number or a helper's tensor
 #: on an arbitrary object, and need not be training state at all: it may be a timer.
@@ -220,3 +222,20 @@ def _with_unique_labels(entries: Iterable[StateEntry]) -> list[StateEntry]:
             entry = dataclasses.replace(entry, name=f"{entry.name}'")
         by_label[entry.label] = entry
     return list(by_label.values())
+
+
+def as_patterns(ignore: str | Iterable[str]) -> tuple[str, ...]:
+    """Turn one pattern, or any iterable of patterns, into a tuple."""
+    return (ignore,) if isinstance(ignore, str) else tuple(ignore)
+
+
+def matches_any(name: str, patterns: Iterable[str]) -> bool:
+    """Tell whether `name` matches any of the patterns, whose wildcards are `*` and `?`."""
+    # Names such as "loss[1]" have brackets, which fnmatch would take for a set of characters.
+    return any(fnmatchcase(name, pattern.replace("[", "[[]")) for pattern in patterns)
+
+
+def without_ignored(entries: Iterable[StateEntry], ignore: str | Iterable[str]) -> list[StateEntry]:
+    """Return the entries whose names match none of the patterns."""
+    patterns = as_patterns(ignore)
+    return [entry for entry in entries if not matches_any(entry.name, patterns)]

@@ -17,8 +17,7 @@ from pytest_ddp._common.random_state import RandomState
 from pytest_ddp._common.text import abbreviate_list, name_ranks
 from pytest_ddp._compat import notices
 from pytest_ddp._compat.torch import replicas
-from pytest_ddp._state.name_patterns import as_patterns
-from pytest_ddp._state.state_entries import EntryKind
+from pytest_ddp._state.state_entries import EntryKind, as_patterns
 from pytest_ddp._state.store import TensorStore
 from pytest_ddp.checks.checkpoints.runs import TrainingRuns
 from pytest_ddp.checks.checkpoints.snapshots import (

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from pytest_ddp._common.text import first_line
-from pytest_ddp._state.digests import digest_tensor, digest_texts
-from pytest_ddp._state.gaps import Gap, rms
-from pytest_ddp._state.name_patterns import without_ignored
-from pytest_ddp._state.state_entries import EntryKind, comparable, state_entries
+from pytest_ddp._state.compare import Gap, rms
+from pytest_ddp._state.hashing import digest_tensor, digest_texts
+from pytest_ddp._state.state_entries import EntryKind, comparable, state_entries, without_ignored
 from pytest_ddp._state.store import StoredTensor, TensorStore
 from pytest_ddp._state.tensors import dtype_name
 

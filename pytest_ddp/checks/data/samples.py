@@ -16,7 +16,7 @@ from torch.utils.data import Subset
 
 from pytest_ddp._common import cautions
 from pytest_ddp._common.text import first_line
-from pytest_ddp._state.digests import digest_tensor, digest_texts
+from pytest_ddp._state.hashing import digest_tensor, digest_texts
 from pytest_ddp._state.loader_state import preserved
 from pytest_ddp._state.state_entries import comparable, state_entries
 from pytest_ddp.checks.data.loaders import iterate_with_limit, read_indices, read_keys, whole_stream

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from pytest_ddp._state.gaps import Gap
-from pytest_ddp._state.tolerance import LOOSEST, Tolerance
+from pytest_ddp._state.compare import LOOSEST, Gap, Tolerance
 
 #: Rounding errors in fewer elements than this can be a multiple of other such errors by chance.
 _ENOUGH_ELEMENTS = 4

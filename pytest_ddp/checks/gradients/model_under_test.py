@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from pytest_ddp._common import linux
 from pytest_ddp._common.own_device import own_device
 from pytest_ddp._state import batches, tensors
-from pytest_ddp._state.gaps import Gap, rms
+from pytest_ddp._state.compare import Gap, rms
 from pytest_ddp._state.state_entries import (
     StateEntry,
     named_modules,

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pytest_ddp._common.random_state import RandomState
 from pytest_ddp._common.text import first_line
 from pytest_ddp._state import tensors
-from pytest_ddp._state.gaps import Gap
+from pytest_ddp._state.compare import Gap
 from pytest_ddp.checks.gradients.inputs import TrialInputs
 from pytest_ddp.checks.gradients.mismatches import GradientPair
 from pytest_ddp.checks.gradients.model_under_test import ModelUnderTest

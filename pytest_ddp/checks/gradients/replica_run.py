@@ -14,11 +14,10 @@ from pytest_ddp._common.random_state import RandomState
 from pytest_ddp._common.text import name_ranks
 from pytest_ddp._compat.torch.precision import PrecisionTrace
 from pytest_ddp._probe.parallelism import Parallelism
-from pytest_ddp._state import gaps, tensors
-from pytest_ddp._state.name_patterns import matches_any, without_ignored
-from pytest_ddp._state.state_entries import state_entries
+from pytest_ddp._state import compare, tensors
+from pytest_ddp._state.compare import least_precise
+from pytest_ddp._state.state_entries import matches_any, state_entries, without_ignored
 from pytest_ddp._state.store import StoredTensor, TensorStore
-from pytest_ddp._state.tolerance import least_precise
 from pytest_ddp.checks.gradients.inputs import CHECK, BatchSplit, TrialInputs
 from pytest_ddp.checks.gradients.model_under_test import ModelUnderTest
 from pytest_ddp.checks.replicas.comparison import RankComparison, RankDifference
@@ -145,7 +144,7 @@ def _take_step(
     kept = {n: one for n, one in model.parameters.items() if not matches_any(n, inputs.ignore)}
     has_gradient = {name: one.grad is not None for name, one in kept.items() if one.requires_grad}
     gradients = {name: _stored_gradient(one, store) for name, one in kept.items()}
-    peak = max((gaps.peak(one) for one in gradients.values() if one is not None), default=0.0)
+    peak = max((compare.peak(one) for one in gradients.values() if one is not None), default=0.0)
     gathered = inputs.peers.gather((own_sizes, drew, peak, all(has_gradient.values())))
     sizes, drawn, peaks, complete = zip(*gathered.values(), strict=True)
     disagreement = _explain_disagreement(inputs, model, run.parallelism)

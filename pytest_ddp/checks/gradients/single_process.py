@@ -18,9 +18,9 @@ from pytest_ddp._common import cautions
 from pytest_ddp._common.arguments import require_count, require_function, require_tolerance
 from pytest_ddp._common.text import abbreviate_list
 from pytest_ddp._state import batches
-from pytest_ddp._state.name_patterns import as_patterns
+from pytest_ddp._state.compare import Tolerance, least_precise
+from pytest_ddp._state.state_entries import as_patterns
 from pytest_ddp._state.tensors import dtype_name
-from pytest_ddp._state.tolerance import Tolerance, least_precise
 from pytest_ddp.checks.gradients.inputs import CHECK, TrialInputs
 from pytest_ddp.checks.gradients.replica_run import trace_precision
 from pytest_ddp.checks.gradients.trial import Finding, Trial

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from pytest_ddp._common import linux
 from pytest_ddp._common.text import abbreviate_list, name_ranks
 from pytest_ddp._state import tensors
+from pytest_ddp._state.compare import Tolerance
 from pytest_ddp._state.store import TensorStore
-from pytest_ddp._state.tolerance import Tolerance
 from pytest_ddp.checks.gradients import causes
 from pytest_ddp.checks.gradients.inputs import CHECK, TrialInputs
 from pytest_ddp.checks.gradients.mismatches import GradientMismatch, find_mismatches

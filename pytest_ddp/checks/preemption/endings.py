@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pytest_ddp._probe.training import weights_file
-from pytest_ddp._state.gaps import Gap, rms
+from pytest_ddp._state.compare import Gap, rms
 from pytest_ddp._state.shards import put_together
 from pytest_ddp._state.state_entries import comparable_values
 from pytest_ddp._state.tensors import dtype_and_shape

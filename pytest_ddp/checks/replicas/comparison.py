@@ -16,8 +16,8 @@ from pytest_ddp._common.text import abbreviate_list, first_line, group_ranks, na
 from pytest_ddp._probe.parallelism import Parallelism
 from pytest_ddp._rules.unreduced import explain_unreduced
 from pytest_ddp._state import tensors
-from pytest_ddp._state.digests import digest_tensor, digest_texts
-from pytest_ddp._state.gaps import Gap, distance, to_double
+from pytest_ddp._state.compare import Gap, is_close
+from pytest_ddp._state.hashing import digest_tensor, digest_texts
 from pytest_ddp._state.state_entries import NO_DATA, EntryKind, StateEntry, comparable
 from pytest_ddp.checks.support.failures import LikelyCause
 from pytest_ddp.checks.support.peers import Peers
@@ -198,13 +198,9 @@ class RankComparison:
             for number, gap in gaps.items():
                 base, other = pieces[senders[0]], pieces[senders[number]]
                 gap.add(base, other)
-                if not self._is_close(base, other):
+                if not is_close(base, other, self._rtol, self._atol):
                     too_wide.add(number)
         return [(number, gaps[number]) for number in sorted(too_wide)]
-
-    def _is_close(self, base: Tensor, other: Tensor) -> bool:
-        allowed = self._atol + self._rtol * to_double(base).abs().nan_to_num(nan=0, posinf=0)
-        return bool((distance(base, other) <= allowed).all())
 
 
 def _summarize(entry: StateEntry) -> _EntrySummary:

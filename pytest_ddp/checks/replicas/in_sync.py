@@ -7,9 +7,8 @@ import torch.distributed as dist
 from pytest_ddp._common import cautions
 from pytest_ddp._common.arguments import require_tolerance
 from pytest_ddp._common.text import name_ranks
-from pytest_ddp._state.name_patterns import without_ignored
-from pytest_ddp._state.state_entries import EntryKind, state_entries
-from pytest_ddp._state.values import Unreadable
+from pytest_ddp._state.object_contents import Unreadable
+from pytest_ddp._state.state_entries import EntryKind, state_entries, without_ignored
 from pytest_ddp.checks.replicas.comparison import RankComparison, RankDifference
 from pytest_ddp.checks.support import world_size
 from pytest_ddp.checks.support.failures import LikelyCause, failure

@@ -11,10 +11,9 @@ from dataclasses import replace
 import torch
 
 from pytest_ddp._state import tensors
-from pytest_ddp._state.digests import digest_tensor
-from pytest_ddp._state.gaps import Gap
-from pytest_ddp._state.name_patterns import matches_any
-from pytest_ddp._state.tolerance import Tolerance
+from pytest_ddp._state.compare import Gap, Tolerance
+from pytest_ddp._state.hashing import digest_tensor
+from pytest_ddp._state.state_entries import matches_any
 from pytest_ddp.checks.training.messages import Difference, RankTraining, TrainingPlan
 from pytest_ddp.checks.training.pairing import Pairing, Partner
 from pytest_ddp.checks.training.storage import StoredParameter, Summary

@@ -18,7 +18,7 @@ from pytest_ddp._probe.forwards import Forward, ForwardWatcher
 from pytest_ddp._probe.parallelism import Parallelism, name_parameters
 from pytest_ddp._probe.recorders import Subscription
 from pytest_ddp._state import tensors
-from pytest_ddp._state.tolerance import least_precise
+from pytest_ddp._state.compare import least_precise
 from pytest_ddp.checks.training import messages
 from pytest_ddp.checks.training.follower import Follower
 from pytest_ddp.checks.training.leader import Leader

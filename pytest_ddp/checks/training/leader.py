@@ -10,8 +10,8 @@ from torch import Tensor
 
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._state import tensors
-from pytest_ddp._state.digests import digest_tensor
-from pytest_ddp._state.gaps import rms
+from pytest_ddp._state.compare import rms
+from pytest_ddp._state.hashing import digest_tensor
 from pytest_ddp.checks.training import storage
 from pytest_ddp.checks.training.messages import RankTraining, StoredPiece
 from pytest_ddp.checks.training.storage import StoredParameter, Summary

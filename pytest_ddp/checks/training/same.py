@@ -14,7 +14,7 @@ from pytest_ddp._common import cautions
 from pytest_ddp._common.arguments import require_count, require_tolerance
 from pytest_ddp._common.text import abbreviate_list, first_line
 from pytest_ddp._pytest.handle import GroupHandle
-from pytest_ddp._state.name_patterns import as_patterns, matches_any
+from pytest_ddp._state.state_entries import as_patterns, matches_any
 from pytest_ddp.checks.support.failures import LikelyCause, failure
 from pytest_ddp.checks.support.jobs import Job, JobRunner, require_group, scratch_folder
 from pytest_ddp.checks.training import outputs

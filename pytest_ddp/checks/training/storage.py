@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from pytest_ddp._state import shards, tensors
-from pytest_ddp._state.gaps import Gap
+from pytest_ddp._state.compare import Gap
 from pytest_ddp.checks.training.messages import StoredPiece
 
 #: "values" of update 0 are the first ones, and "end" takes no number.
