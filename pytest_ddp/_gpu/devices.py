@@ -41,7 +41,7 @@ def take_inventory(environ: Mapping[str, str]) -> Inventory:
         return Inventory(remark="" if visible is None else f"{_VISIBLE_DEVICES} is {visible!r}")
     import torch.distributed
 
-    from pytest_ddp._compat.torch.cuda_build import oldest_capability
+    from pytest_ddp._compat.torch.gpus import oldest_capability
 
     oldest = oldest_capability()
     problems = [why_unusable(gpu, torch.version.cuda, oldest) for gpu in gpus]

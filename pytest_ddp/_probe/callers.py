@@ -1,4 +1,4 @@
-"""Reading from the stack where a call comes from."""
+"""Reading from the stack where a call comes from, and which exception is being handled there."""
 
 from enum import Enum, auto
 from functools import lru_cache
@@ -6,7 +6,11 @@ from itertools import takewhile
 from types import FrameType
 from typing import Any
 
+from pytest_ddp._common.errors import summarize, users_line
 from pytest_ddp._common.stacks import Frame, is_harness, is_rank_loop, is_standard_library, is_users
+from pytest_ddp._common.text import first_line
+from pytest_ddp._common.unpatched import os
+from pytest_ddp._compat import bytecode
 from pytest_ddp._compat.torch import files
 
 
@@ -118,3 +122,22 @@ def site_of(frame: FrameType | None) -> Frame | None:
     """
     stack = stack_of(frames_from(frame))
     return users_frame(stack) or next(iter(stack), None)
+
+
+def describe(error: BaseException) -> str:
+    """Return the error's first line, with the user's line that raised it."""
+    text, where = first_line(summarize(error)), users_line(error)
+    return f"{text} ({os.path.basename(where[0])}:{where[1]})" if where else text
+
+
+def escapes(error: BaseException, frames: list[FrameType]) -> bool:
+    """Say whether no `except` block among the caller's frames, innermost first, can end `error`."""
+    # An exception's traceback begins at the outermost frame that it has reached.
+    handler = error.__traceback__.tb_frame if error.__traceback__ else None
+    if handler not in frames or isinstance(error, GeneratorExit):
+        return False
+    # Libraries' handlers are left out: contextlib's, for one, seems to swallow and does not.
+    outer = [f for f in frames[frames.index(handler) + 1 :] if is_users(f.f_code.co_filename)]
+    return not bytecode.may_swallow(handler, in_handler=True) and not any(
+        bytecode.may_swallow(frame, in_handler=False) for frame in outer
+    )

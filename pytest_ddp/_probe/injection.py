@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from pytest_ddp._common.faults import BAD_NUMBERS, Fault
 from pytest_ddp._common.unpatched import os
-from pytest_ddp._compat.torch import replicas
+from pytest_ddp._compat.torch import wrappers
 from pytest_ddp._probe import hooks, steps
 
 
@@ -65,7 +65,7 @@ def _finished_gradients() -> list[torch.Tensor]:
 
     A bad number from before the reduction would reach every rank.
     """
-    found = replicas.live(Optimizer, DistributedDataParallel)
+    found = wrappers.live(Optimizer, DistributedDataParallel)
     if not all(getattr(one, "require_backward_grad_sync", True) for one in found):
         return []
     gradients = []

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pytest_ddp._compat.torch import dispatcher, files, operators
+from pytest_ddp._compat.torch import files, operators
 from pytest_ddp._compat.torch import work as compat
-from pytest_ddp._compat.torch.dispatcher import Operator
+from pytest_ddp._compat.torch.operators import Operator
 from pytest_ddp._probe import callers
-from pytest_ddp._probe.notes import CallSite
+from pytest_ddp._probe.threads import CallSite
 from pytest_ddp.trace import events
 from pytest_ddp.trace.journal import JournalWriter, now
 
@@ -71,7 +71,7 @@ class LateResults:
             earlier = [one for one in self._held if one.site.group is site.group]
             on_end = functools.partial(self._pass_barrier, earlier)
         returned = operator.run(keyset, args)
-        if (work := dispatcher.unbox_work(returned)) is not None:
+        if (work := operators.unbox_work(returned)) is not None:
             self._by_work.pop(compat.address_of(work), None)  # An address is used again.
             if on_end is not None:
                 self._by_work[compat.address_of(work)] = on_end

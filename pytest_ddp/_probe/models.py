@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from pytest_ddp._common.stacks import short_place
-from pytest_ddp._compat.torch import files, replicas, wrappers
+from pytest_ddp._compat.torch import files, wrappers
 from pytest_ddp._probe import callers
 from pytest_ddp._probe.hooks import Hook
 from pytest_ddp.trace.calls import DDP_BACKWARD, DDP_CONSTRUCTOR, DDP_FORWARD, BuildOrder, Model
@@ -45,7 +45,7 @@ class DdpModel:
 
     def __init__(self, wrapper: DistributedDataParallel) -> None:
         self.module, self.wrapper = weakref.ref(wrapper.module), weakref.ref(wrapper)
-        self.ranks = replicas.averaged_ranks(wrapper)
+        self.ranks = wrappers.averaged_ranks(wrapper)
 
 
 class Models:
@@ -71,7 +71,7 @@ class Models:
         """From now on, note each model that DDP or `fully_shard` wraps."""
         if not self._is_following:
             self._is_following = True
-            replicas.after_each_construction(self._note_ddp)
+            wrappers.after_each_construction(self._note_ddp)
             wrappers.after_each_sharding(lambda module: self._note("FSDP", module))
 
     def ddp_models(self) -> list[DdpModel]:

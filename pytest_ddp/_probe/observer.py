@@ -11,17 +11,16 @@ from typing import Any
 from pytest_ddp._common.stacks import positions_from
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import notices, stdlib
-from pytest_ddp._compat.torch import dispatcher, operators, wrappers
-from pytest_ddp._compat.torch.dispatcher import Operator
+from pytest_ddp._compat.torch import operators, wrappers
 from pytest_ddp._compat.torch.groups import NewGroup
+from pytest_ddp._compat.torch.operators import Operator
 from pytest_ddp._probe import callers, hooks
 from pytest_ddp._probe.groups import Groups, KnownGroup
 from pytest_ddp._probe.late_results import LateResults
 from pytest_ddp._probe.models import Models
-from pytest_ddp._probe.notes import CallSite, MadeCall
 from pytest_ddp._probe.sampler import Sampler
 from pytest_ddp._probe.sites import Sites
-from pytest_ddp._probe.threads import Threads
+from pytest_ddp._probe.threads import CallSite, MadeCall, Threads
 from pytest_ddp._probe.waits import WAIT_TENSOR, Waits
 from pytest_ddp.trace import events
 from pytest_ddp.trace.calls import GATHER_GROUP, GroupId, Model
@@ -37,13 +36,13 @@ _CALLS_WITH_FRAMES = 1000
 def prepare_for_forks() -> None:
     """Do the slow part of `Observer.start` once, in a process whose forks will be observed."""
     with suppress(*notices.MOVED, RuntimeError):  # Each fork tries again, and reports it.
-        dispatcher.add_kernels("c10d", operators.OPERATORS)
-        dispatcher.add_kernels(*WAIT_TENSOR)
+        operators.add_kernels("c10d", operators.OPERATORS)
+        operators.add_kernels(*WAIT_TENSOR)
 
 
 def stay_unobserved() -> None:
     """Undo `prepare_for_forks` in a fork that will have no observer."""
-    dispatcher.remove_kernels()
+    operators.remove_kernels()
 
 
 class Observer:
@@ -74,7 +73,7 @@ class Observer:
             return
         self._recording = self._has_started = True
         try:
-            dispatcher.intercept("c10d", operators.OPERATORS, self._run_operator)
+            operators.intercept("c10d", operators.OPERATORS, self._run_operator)
             self._waits.intercept()
         except (*notices.MOVED, RuntimeError) as error:
             self.stop(error)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from pytest_ddp._compat.torch import replicas
+from pytest_ddp._compat.torch import wrappers as replicas
 from pytest_ddp._state import tensors
 from pytest_ddp._state.state_entries import state_entries
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pytest_ddp._common.stacks import users_place
-from pytest_ddp._compat.torch import replicas
+from pytest_ddp._compat.torch import wrappers
 from pytest_ddp._probe import steps
 from pytest_ddp._probe.models import DdpModel, Models
 from pytest_ddp._probe.parallelism import (
@@ -136,7 +136,7 @@ class ReplicaRecorder(Recorder):
         if not partners and self._adopt_master_copies(update):
             return
         rest = list(new.values())
-        if any(tensors.is_sharded(p) or replicas.is_flattened(p) for p in rest):
+        if any(tensors.is_sharded(p) or wrappers.is_flattened(p) for p in rest):
             rest = self._add_sharded(rest)
         outside = [parameter for parameter in rest if type(parameter) is nn.Parameter]
         ranks = next(iter(partners), self._data_ranks or range(dist.get_world_size()))
@@ -162,7 +162,7 @@ class ReplicaRecorder(Recorder):
         """Track what FSDP or tensor parallelism replicates. Return what neither covers."""
         spread, named = Parallelism.of(parameters), name_parameters(parameters)
         self._data_ranks = max(self._data_ranks, spread.data_ranks or [dist.get_rank()], key=len)
-        covered = {id(p) for p in parameters if tensors.is_sharded(p) or replicas.is_flattened(p)}
+        covered = {id(p) for p in parameters if tensors.is_sharded(p) or wrappers.is_flattened(p)}
         for ranks, replicated in replicas_on_meshes(named, spread):
             self._add(replicated.copy, ranks, spread.along(ranks))
             covered |= set(map(id, replicated.values()))
@@ -209,11 +209,11 @@ class _Tracker:
         wrapper = self.ddp.wrapper() if self.ddp else None
         # A CUDA graph's capture forbids reading a tensor, and its replays call no hook.
         is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        if is_capturing or (wrapper is not None and replicas.in_local_sgd_phase(wrapper)):
+        if is_capturing or (wrapper is not None and wrappers.in_local_sgd_phase(wrapper)):
             self._has_stopped = True
             return
         if not self._step and wrapper is not None:  # A hook is registered after the wrapping.
-            self._replica.wrapper, self._replica.hook = "DDP", replicas.communication_hook(wrapper)
+            self._replica.wrapper, self._replica.hook = "DDP", wrappers.communication_hook(wrapper)
             self._journal.record(self._replica)
         if update.step != self._step:
             self._read(own)

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from pytest_ddp._common.unpatched import time
 from pytest_ddp._compat import stdlib
 from pytest_ddp._probe import scheduler
-from pytest_ddp._probe.notes import MadeCall, ThreadNotes
-from pytest_ddp._probe.threads import Threads
+from pytest_ddp._probe.threads import MadeCall, ThreadNotes, Threads
 from pytest_ddp._probe.waits import Waits
 from pytest_ddp.trace.events import Activity, ThreadSample, ThreadsSampled
 from pytest_ddp.trace.journal import JournalWriter, now

@@ -27,7 +27,7 @@ from torch.optim.optimizer import (
 
 from pytest_ddp._common.stacks import is_harness, users_place
 from pytest_ddp._compat.torch import passes
-from pytest_ddp._compat.torch.dispatcher import hide_from_compiler
+from pytest_ddp._compat.torch.operators import hide_from_compiler
 from pytest_ddp._probe import hooks
 from pytest_ddp._probe.hooks import Hook, Shared
 from pytest_ddp._state import tensors

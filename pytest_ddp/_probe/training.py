@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from pytest_ddp._common.unpatched import os
-from pytest_ddp._compat.torch import replicas
+from pytest_ddp._compat.torch import wrappers
 from pytest_ddp._probe import steps
 from pytest_ddp.trace import events
 from pytest_ddp.trace.journal import JournalWriter, now
@@ -61,5 +61,5 @@ class TrainingWatcher:
         groups = (group for one in optimizers for group in vars(one).get("param_groups", ()))
         parameters = {id(tensor): tensor for group in groups for tensor in group["params"]}
         ready = (one for one in parameters.values() if not torch.nn.parameter.is_lazy(one))
-        weights = [(list(one.shape), replicas.own_pieces(one)) for one in ready if not one.is_meta]
+        weights = [(list(one.shape), wrappers.own_pieces(one)) for one in ready if not one.is_meta]
         torch.save(weights, weights_file(self._folder, moment, self._rank))

@@ -3,6 +3,9 @@
 Python waits through a handle: a `Work`, a future made from one, or the result of a functional
 collective. Those waits are intercepted. C++ that makes a call and waits for it, as DDP's reducer
 does, cannot be; its calls are filed under the instruction that entered the C++, for the sampler.
+
+Gloo cancels a send or a recv when its `Work` is freed, and a second `wait()` for it never returns.
+In both cases the call has its match, so `MessageHandles` records these misuses.
 """
 
 import weakref
@@ -18,12 +21,10 @@ import torch
 import torch.distributed as dist
 
 from pytest_ddp._common.text import first_line
-from pytest_ddp._compat.torch import dispatcher, files, operators
+from pytest_ddp._compat.torch import files, operators
 from pytest_ddp._compat.torch import work as compat
 from pytest_ddp._probe import callers
-from pytest_ddp._probe.handles import MessageHandles
-from pytest_ddp._probe.notes import MadeCall, ThreadNotes
-from pytest_ddp._probe.threads import Threads
+from pytest_ddp._probe.threads import MadeCall, ThreadNotes, Threads
 from pytest_ddp.trace import events
 from pytest_ddp.trace.journal import JournalWriter, now
 
@@ -61,7 +62,7 @@ class Waits:
             collect_futures=self._collect_futures,
         )
         compat.replace_messages(self._start_message)
-        dispatcher.intercept(*WAIT_TENSOR, self._wait_tensor)
+        operators.intercept(*WAIT_TENSOR, self._wait_tensor)
 
     def expect(self, call: MadeCall, outputs: Any, result: Any) -> None:
         """Prepare for any wait for a call, whose operator has just returned `result`."""
@@ -71,7 +72,7 @@ class Waits:
         if site.waiting == "at_once" and site.stream is None:
             site.thread.about_to_wait = call  # Much quicker than finding it by its `Work`.
             return
-        if (work := dispatcher.unbox_work(result)) is not None:
+        if (work := operators.unbox_work(result)) is not None:
             _remember(self._by_work, compat.address_of(work), call)
         if site.waiting in ("tensor", "native"):
             for tensor in operators.dense_tensors(outputs):
@@ -159,7 +160,7 @@ class Waits:
         return result
 
     def _wait_tensor(
-        self, operator: dispatcher.Operator, keyset: Any, args: tuple[Any, ...], _: object
+        self, operator: operators.Operator, keyset: Any, args: tuple[Any, ...], _: object
     ) -> Any:
         __tracebackhide__ = True
         call = None
@@ -256,3 +257,52 @@ def _seconds(timeout: object = None, *_: object) -> float | None:
     """Read the argument of `Work.wait`, where zero means no timeout."""
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     return seconds if isinstance(seconds, float) and seconds > 0 else None
+
+
+#: A frame's id, and the line that it is at.
+_Line = tuple[int, int]
+
+
+class MessageHandles:
+    """Follows each `Work` of a send or a recv that Python holds."""
+
+    def __init__(self, journal: JournalWriter) -> None:
+        self._journal = journal
+        self._unwaited: weakref.WeakKeyDictionary[dist.Work, weakref.finalize]  # type: ignore[type-arg]
+        self._unwaited = weakref.WeakKeyDictionary()
+        self._completed: weakref.WeakKeyDictionary[dist.Work, MadeCall]
+        self._completed = weakref.WeakKeyDictionary()
+        self._latest_serial = 0
+
+    def follow(self, work: dist.Work, call: MadeCall) -> None:
+        """Begin to follow a `Work` that is being returned to its caller."""
+        self._latest_serial = call[0]
+        line = _users_line(currentframe())
+        self._unwaited[work] = finalizer = weakref.finalize(work, self._dropped, call, line)
+        finalizer.atexit = False
+
+    def note_wait(self, work: dist.Work) -> None:
+        """Note that a wait begins. However that ends, the `Work` may be dropped afterwards."""
+        if finalizer := self._unwaited.pop(work, None):
+            finalizer.detach()
+
+    def note_completion(self, work: dist.Work, call: MadeCall) -> None:
+        self._completed[work] = call
+
+    def waited_again(self, work: dist.Work) -> MadeCall | None:
+        """If a wait for this `Work` has returned before, record the misuse and return its call."""
+        if call := self._completed.get(work):
+            self._journal.add(events.WorkMisused(now(), call[0], "waited twice", call[2].label))
+        return call
+
+    def _dropped(self, call: MadeCall, line: _Line | None) -> None:
+        serial, _, site = call
+        at_once = serial == self._latest_serial and line and line == _users_line(currentframe())
+        how: events.Misuse = "never kept" if at_once and site.is_recv else "dropped"
+        self._journal.add(events.WorkMisused(now(), serial, how, site.label))
+
+
+def _users_line(frame: FrameType | None) -> _Line | None:
+    while frame and callers.owner_of(frame.f_code.co_filename) is not callers.Owner.USER:
+        frame = frame.f_back
+    return (id(frame), frame.f_lineno) if frame else None

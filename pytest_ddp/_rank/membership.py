@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from pytest_ddp._common import own_device
 from pytest_ddp._compat import notices
-from pytest_ddp._compat.torch import communicators, signed_objects, unpickling
+from pytest_ddp._compat.torch import gpus, signed_objects, unpickling
 from pytest_ddp._compat.torch import groups as compat
 from pytest_ddp._probe.observer import Observer
 from pytest_ddp._protocol import pickling
@@ -89,7 +89,7 @@ class Membership:
         if backends := _queueing_backends():
             if gpu.is_busy(self.context.device):
                 before_cutting_short()
-            communicators.abort([backend for backend, _ in backends])
+            gpus.abort([backend for backend, _ in backends])
 
     def abort_queues_with(self, gone: Collection[int]) -> bool:
         """Abort the communicators that need one of these ranks, unless the device is at work.
@@ -99,7 +99,7 @@ class Membership:
         needy = [one for one, members in _queueing_backends() if set(members) & set(gone)]
         if needy and gpu.is_busy(self.context.device):
             return False
-        communicators.abort(needy)
+        gpus.abort(needy)
         return True
 
     def has_queues_without(self, gone: Collection[int]) -> bool:
@@ -109,7 +109,7 @@ class Membership:
     def hide_barrier_warning(self) -> None:
         """Ignore torch's advice to pass `device_id`, since the user did not make the group."""
         if self._join.init and "nccl" in self._join.backend:
-            warnings.filterwarnings("ignore", communicators.BARRIER_WARNING)
+            warnings.filterwarnings("ignore", gpus.BARRIER_WARNING)
 
     def disconnect(self) -> bool:
         """Destroy every group. Return False if something still holds one, and so is broken."""
@@ -199,5 +199,5 @@ def _open_store(address: str | list[Any]) -> dist.Store:
 
 def _queueing_backends() -> list[tuple[Any, list[int]]]:
     with notices.best_effort("the aborting of NCCL"):  # A rank that stays stuck is killed.
-        return communicators.queueing_backends()
+        return gpus.queueing_backends()
     return []

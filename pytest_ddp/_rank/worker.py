@@ -16,7 +16,7 @@ from pytest_ddp._compat import pytest as compat
 from pytest_ddp._compat.coverage import RankCoverage
 from pytest_ddp._config.keys import CONTEXT
 from pytest_ddp._debug.debugger import RankDebugger
-from pytest_ddp._probe.group_lifetimes import guard_groups
+from pytest_ddp._probe.groups import guard_groups
 from pytest_ddp._probe.observer import stay_unobserved
 from pytest_ddp._probe.probe import Probe
 from pytest_ddp._protocol.channel import Channel

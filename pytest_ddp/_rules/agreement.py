@@ -1,15 +1,113 @@
-"""Whether calls that are paired with each other agree."""
+"""Whether the calls that ranks pair with each other agree.
+
+An `Entry` is one call by one rank. `compare` takes the entries that a backend would treat as one
+collective, or as a send and its recv, and returns a `Mismatch` if their arguments, their models or
+the strides of their tensors do not fit together.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
 
-from pytest_ddp._rules import strides
-from pytest_ddp._rules.entries import Entry, Mismatch
-from pytest_ddp.trace.calls import Call, Model, Payload, TensorSpec
+from pytest_ddp._common.text import group_ranks, name_ranks
+from pytest_ddp.trace.calls import OWN_PART, Call, GroupId, Model, Payload, TensorSpec, View
+from pytest_ddp.trace.events import ThreadsSampled, WaitBegan, WorkMisused
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """One call by one rank. The first fields are those of its `CallBegan`."""
+
+    time: int
+    thread: int
+    serial: int
+    call: Call
+    tag: int
+    model: Model | None
+    rank: int
+    step: int
+    #: Every rank that it needs has made the matching call.
+    paired: bool = False
+    #: It has raised, or its timeout has passed. It may still be paired, but it need not be.
+    closed: bool = False
+    #: The first line of what it raised.
+    error: str = ""
+    #: The time from which it could no longer complete.
+    failed_at: int | None = None
+    #: When a send or a recv was seen to have completed.
+    completed_at: int | None = None
+    #: For a recv, the rank whose message it takes; None while that may be any.
+    source: int | None = None
+    #: On a backend that queues, the earlier calls that must complete before this one starts.
+    after: tuple["Entry", ...] = ()
+    #: On a backend that queues, a stream of its rank can go on only once it has completed.
+    holds_stream: bool = False
+    #: It is a recv whose send is queued, and `after` also holds what that send stands behind.
+    has_send: bool = False
+
+    def obstacles(self) -> tuple["Entry", ...]:
+        """Return the earlier calls that still keep this one from completing."""
+        return tuple(earlier for earlier in self.after if not earlier.paired)
+
+
+class OpenCall(NamedTuple):
+    """A call that has no match yet."""
+
+    entry: Entry
+    #: The ranks that have yet to make a call before this one can complete.
+    missing: frozenset[int]
+    #: Its number among the test's collectives on its group; 0 for send and recv.
+    position: int = 0
+
+    @property
+    def needs_all(self) -> bool:
+        """False for a recv from any source, where one of the missing ranks would do."""
+        call = self.entry.call
+        return not (call.kind == "recv" and call.peer is None)
+
+
+class Mismatch(NamedTuple):
+    """Paired calls that differ, or that have tensors which the backend misreads."""
+
+    entries: dict[int, Entry]
+    #: What they differ in: "collective", "model", "gradients", "reduce op", "root", "dtype",
+    #: "shape", or one of those in `strides`.
+    aspect: str
+    position: int = 0
+
+
+@dataclass
+class RankRecord:
+    """What one rank's journal has told so far."""
+
+    step: int = 0
+    #: When it last ended a step.
+    ended_at: int = 0
+    #: By serial, the calls whose operator has not returned, which may yet be refused.
+    begun: dict[int, Entry] = field(default_factory=dict)
+    #: By serial, the calls that were made and have no match.
+    unpaired: dict[int, Entry] = field(default_factory=dict)
+    #: By thread, the waits that it is in, innermost last.
+    waits: dict[int, list[WaitBegan]] = field(default_factory=dict)
+    sample: ThreadsSampled | None = None
+    #: How many samples it has written.
+    sample_count: int = 0
+    #: By stream, the calls that whatever is queued next has to wait for.
+    streams: dict[int, list[Entry]] = field(default_factory=dict)
+
+    #: The first misuse of each kind, for each line.
+    misuses: dict[tuple[str, str], WorkMisused] = field(default_factory=dict)
+
+    # The rest is of the current test alone.
+    last: Entry | None = None
+    #: The threads that have used each group, with their names.
+    users: dict[GroupId, dict[int, str]] = field(default_factory=dict)
+    #: The forward passes of DDP models after which gradients were to be reduced.
+    reductions_prepared: int = 0
 
 
 class Transfer(NamedTuple):
@@ -34,12 +132,12 @@ def compare(entries: Sequence[Entry], position: int = 0) -> Mismatch | None:
 def _disagreement(ranked: tuple[tuple[int, Call], ...]) -> str | None:
     calls = [call for _, call in ranked]
     if not calls[0].is_point_to_point:
-        for aspect, field in (("collective", "kind"), ("reduce op", "reduce_op"), ("root", "peer")):
-            if len({getattr(call, field) for call in calls}) > 1:
+        for aspect, name in (("collective", "kind"), ("reduce op", "reduce_op"), ("root", "peer")):
+            if len({getattr(call, name) for call in calls}) > 1:
                 return aspect
     misfit = first_misfit(dict(ranked))
     if misfit is None:
-        return strides.fault_in(dict(ranked))
+        return fault_in(dict(ranked))
     return "shape" if _dtypes(misfit.given) == _dtypes(misfit.taken) else "dtype"
 
 
@@ -107,3 +205,77 @@ def _same_layout(one: TensorSpec, other: TensorSpec) -> bool:
         return False
     first, second = ({1, *accumulate(shape.dims, mul)} for shape in (one, other))
     return size == 0 or first <= second or second <= first
+
+
+#: The values of `Mismatch.aspect` that this module finds.
+NOT_CONTIGUOUS, MEMORY_FORMAT = "contiguity", "memory format"
+ASPECTS = (NOT_CONTIGUOUS, MEMORY_FORMAT)
+_FLAWS = {
+    "gaps": "is a view whose elements are not side by side in memory",
+    "overlap": "is expanded, so its elements share memory",
+    "permuted": "is transposed or permuted",
+}
+_ON_NCCL = {"refused": "NCCL refuses it", "unsupported": "NCCL does not honour its strides"}
+_MOST_LISTED = 3
+
+
+def fault_in(calls: Mapping[int, Call]) -> str | None:
+    """Return the aspect in which the tensors of these paired calls are at fault, if any."""
+    if _flawed(calls):
+        return NOT_CONTIGUOUS
+    return MEMORY_FORMAT if _in_other_orders(calls) else None
+
+
+def ranks_at_fault(calls: Mapping[int, Call]) -> list[int]:
+    """Of two ranks whose memory formats differ, the one that is not contiguous comes first."""
+    pair = sorted(_in_other_orders(calls), key=lambda found: not found[1].order)
+    return list(_flawed(calls)) or [rank for rank, _ in pair]
+
+
+def describe(calls: Mapping[int, Call], name: str) -> str:
+    """Return the headline for calls that have a fault. `name` is what to call them."""
+    if flawed := _flawed(calls):
+        sides = group_ranks({rank: _shown(view) for rank, view in flawed.items()})
+        listed = [f"{view} on {name_ranks(ranks)}" for view, ranks in sides.items()]
+        return f"{name} got a tensor that is not contiguous: {', '.join(listed[:_MOST_LISTED])}"
+    listed = [f"{_shown(view)} on rank {rank}" for rank, view in _in_other_orders(calls)]
+    return f"the tensors of {name} differ in their memory format: {', '.join(listed)}"
+
+
+def cause_and_remedy(calls: Mapping[int, Call]) -> tuple[str, str]:
+    view = next(iter(_flawed(calls).values()), None)
+    if view is None:
+        return (
+            "the backend pairs elements by their place in memory, so it mixes them up",
+            "make these tensors contiguous on every rank, or channels_last on every rank",
+        )
+    on_gloo = "Gloo silently uses the wrong elements, and " if view.wrong_on_gloo else "on GPUs, "
+    return (
+        f"the {view.role} {_FLAWS[view.flaw]}; {on_gloo}{_ON_NCCL[view.on_nccl]}",
+        "pass `tensor.contiguous()`"
+        if view.role == "input"
+        else "pass `buffer = tensor.contiguous()`, and read the result from that buffer or copy it "
+        "back with `tensor.copy_(buffer)`",
+    )
+
+
+def _flawed(calls: Mapping[int, Call]) -> dict[int, View]:
+    """Return the first tensor of each rank that is at fault by itself."""
+    found = {rank: [view for view in call.views if view.flaw] for rank, call in calls.items()}
+    return {rank: views[0] for rank, views in found.items() if views}
+
+
+def _in_other_orders(calls: Mapping[int, Call]) -> list[tuple[int, View]]:
+    """Return two tensors, with their ranks, that meet in memory and differ in order; or none."""
+    first: dict[int, tuple[int, View]] = {}
+    for rank, call in calls.items():
+        for view in call.views:
+            part = call.group.members.index(rank) if view.part == OWN_PART else view.part
+            if first.setdefault(part, (rank, view))[1].order != view.order:
+                return [first[part], (rank, view)]
+    return []
+
+
+def _shown(view: View) -> str:
+    role = "" if view.role == "tensor" else f"{view.role} "
+    return f"{role}{view.dtype}{list(view.dims)} with strides {view.strides}"

@@ -1,4 +1,4 @@
-"""Putting a fault into words: a headline, a table of the ranks, and what to do."""
+"""Putting a fault of the collectives into words: a `Finding` with a table of the ranks."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import zip_longest
@@ -6,14 +6,13 @@ from textwrap import shorten
 from typing import NamedTuple
 
 from pytest_ddp._common.stacks import Frame, short_place
-from pytest_ddp._common.text import group_ranks, name_ranks
-from pytest_ddp._rules import strides, tables
-from pytest_ddp._rules.agreement import first_misfit
-from pytest_ddp._rules.deadlocks import Abandoned, Cycle, Doubt, Fault
-from pytest_ddp._rules.entries import Entry, Mismatch
+from pytest_ddp._common.text import group_ranks, name_ranks, table
+from pytest_ddp._rules import agreement
+from pytest_ddp._rules.agreement import Entry, Mismatch, OpenCall, first_misfit
+from pytest_ddp._rules.deadlocks import Abandoned, Cycle, Doubt, Fault, MisusedWork, awaited_calls
 from pytest_ddp._rules.ledger import Ledger
-from pytest_ddp._rules.misuse import MisusedWork
 from pytest_ddp._rules.remedies import ESCAPING_ERROR, Advice, advise
+from pytest_ddp.trace.calls import DEFAULT_GROUP, GATHER_GROUP, Call, GroupId, Model, Payload
 from pytest_ddp.trace.events import WorkMisused
 
 _MOST_LISTED = 3
@@ -48,7 +47,7 @@ class _Account(NamedTuple):
 
     rank: int
     headline: str
-    rows: dict[int, tables.Row]
+    rows: "dict[int, Row]"
     #: A sentence that says where in the test the ranks first disagree.
     point: str
     #: The calls at fault.
@@ -66,14 +65,14 @@ def explain(
     if isinstance(fault, MisusedWork):
         return _misused_work(fault, ledger, waited)
     if isinstance(fault, Mismatch):
-        account = _bad_strides(fault) if fault.aspect in strides.ASPECTS else _mismatch(fault)
+        account = _bad_strides(fault) if fault.aspect in agreement.ASPECTS else _mismatch(fault)
     elif isinstance(fault, Abandoned):
         account = _abandoned(fault, ledger, finished, phase)
     else:
         account = _cycle(fault, ledger, finished)
     escaping = _escaping_errors(account.entries)
     lines = [
-        f"\n{tables.format_rows(account.rows)}\n",
+        f"\n{format_rows(account.rows)}\n",
         account.point,
         *_differing_frames({rank: entry for rank, (_, entry) in account.rows.items() if entry}),
         *_handled_errors(account.entries, escaping),
@@ -125,7 +124,7 @@ def _mismatch(fault: Mismatch) -> _Account:
     calls = {rank: entry.call for rank, entry in entries.items()}
     misfit = first_misfit(calls) if fault.aspect in ("dtype", "shape") else None
     if misfit and any(call.gives != call.takes or len(call.gives) > 1 for call in calls.values()):
-        given, taken = (tables.describe_payloads((one,)) for one in (misfit.given, misfit.taken))
+        given, taken = (describe_payloads((one,)) for one in (misfit.given, misfit.taken))
         listed = f"rank {misfit.giver} gives {given} where rank {misfit.taker} expects {taken}"
     places = _first_few(dict.fromkeys(call.place for call in calls.values() if call.place), ", ")
     first = next(iter(entries.values()))
@@ -141,12 +140,12 @@ def _mismatch(fault: Mismatch) -> _Account:
 def _bad_strides(fault: Mismatch) -> _Account:
     entries = dict(sorted(fault.entries.items()))
     calls = {rank: entry.call for rank, entry in entries.items()}
-    culprits = strides.ranks_at_fault(calls)
+    culprits = agreement.ranks_at_fault(calls)
     first = entries[culprits[0]]
     places = _first_few(dict.fromkeys(filter(None, (calls[rank].place for rank in culprits))), ", ")
     return _Account(
         first.rank,
-        f"{strides.describe(calls, tables.call_name(first))} ({places})",
+        f"{agreement.describe(calls, call_name(first))} ({places})",
         {rank: ("called", entry) for rank, entry in entries.items()},
         _point(first, fault.position, "The call"),
         entries,
@@ -158,9 +157,7 @@ def _problem(entries: list[Entry], aspect: str) -> str:
     if aspect == "collective":
         return "ranks call different collectives"
     if aspect == "gradients" and entry.model is not None:
-        return (
-            f"ranks reduce the gradients of different parameters of {tables.unit_name(entry.model)}"
-        )
+        return f"ranks reduce the gradients of different parameters of {unit_name(entry.model)}"
     if aspect == "model":
         is_fsdp = entry.model is not None and entry.model.kind == "FSDP"
         kinds = " and ".join(dict.fromkeys(one.call.kind for one in entries))
@@ -174,14 +171,14 @@ def _side(entry: Entry, fault: Mismatch) -> str:
     call, model = entry.call, entry.model
     if fault.aspect == "model" and model is not None:
         names = {other.model.name for other in fault.entries.values() if other.model}
-        name = tables.readable(model.name)
+        name = readable(model.name)
         return name if len(names) > 1 else f"{name} of {model.root_name}"
     if fault.aspect == "gradients" and model is not None:
         return f"[{shorten(model.gradients, 100)}]" if model.gradients else "all"
     if fault.aspect in ("dtype", "shape"):
-        return tables.tensors_of(call)
+        return tensors_of(call)
     by_aspect = {"reduce op": call.reduce_op, "root": str(call.peer)}
-    return by_aspect.get(fault.aspect, tables.call_name(entry))
+    return by_aspect.get(fault.aspect, call_name(entry))
 
 
 def _abandoned(fault: Abandoned, ledger: Ledger, finished: Collection[int], phase: str) -> _Account:
@@ -192,7 +189,7 @@ def _abandoned(fault: Abandoned, ledger: Ledger, finished: Collection[int], phas
         if position and (other.position, other.entry.call.group) == (position, entry.call.group)
     } or {entry.rank: fault.call}
     callers, absent = name_ranks(partners), name_ranks(fault.absent)
-    call, culprit = tables.call_with_place(entry), min(fault.absent)
+    call, culprit = call_with_place(entry), min(fault.absent)
     if fault.awaited:
         headline = f"{absent} left {phase} while {callers} waited in {call}"
     elif entry.rank not in finished:
@@ -200,14 +197,14 @@ def _abandoned(fault: Abandoned, ledger: Ledger, finished: Collection[int], phas
     else:
         kind = "a" if entry.call.thread_name else "an async"
         headline, culprit = f"{callers} left {kind} {call} that {absent} never matched", entry.rank
-    rows = tables.current_rows(ledger, finished, partners)
+    rows = current_rows(ledger, finished, partners)
     return _Account(culprit, headline, rows, _point(entry, position), {entry.rank: entry})
 
 
 def _cycle(fault: Cycle, ledger: Ledger, finished: Collection[int]) -> _Account:
     waits = dict(sorted(fault.waits.items()))
     links = {
-        rank: f"in {tables.call_with_place(call.entry)} for "
+        rank: f"in {call_with_place(call.entry)} for "
         f"{'' if call.needs_all or len(call.missing) == 1 else 'one of '}{name_ranks(call.missing)}"
         for rank, call in waits.items()
     }
@@ -215,14 +212,14 @@ def _cycle(fault: Cycle, ledger: Ledger, finished: Collection[int]) -> _Account:
     return _Account(
         min(waits),
         f"deadlock, ranks wait for each other: {_first_few(listed, '; ')}",
-        tables.current_rows(ledger, finished, waits),
+        current_rows(ledger, finished, waits),
         "Each of these calls needs a rank that is waiting in another one.",
         {rank: call.entry for rank, call in waits.items()},
     )
 
 
 def _point(entry: Entry, position: int, lead: str = "First disagreement") -> str:
-    group = tables.group_name(entry.call.group)
+    group = group_name(entry.call.group)
     if entry.call.is_point_to_point:
         return f"{lead}: a message with tag {entry.tag} (group: {group})."
     return f"{lead}: this test's collective number {position} (group: {group})."
@@ -283,3 +280,109 @@ def _advice(options: list[Advice]) -> Iterator[str]:
 
 def _first_few(texts: Iterable[str], separator: str) -> str:
     return separator.join(list(texts)[:_MOST_LISTED])
+
+
+_HEADER = ("", "state", "call", "group", "tensors", "where")
+_MOST_TENSORS_SHOWN = 4
+
+#: A rank's state in words, and the call that it refers to.
+Row = tuple[str, Entry | None]
+
+
+def current_rows(
+    ledger: Ledger, finished: Collection[int], focus: Mapping[int, OpenCall] | None = None
+) -> dict[int, Row]:
+    """Say what each rank is doing. `focus` chooses among the open calls of a rank."""
+    oldest = {call.entry.rank: call for call in reversed(ledger.open_calls())}
+    waits = awaited_calls(ledger)
+    shown = {**oldest, **waits, **(focus or {})}
+    rows: dict[int, Row] = {}
+    for rank, record in enumerate(ledger.ranks):
+        if call := shown.get(rank):
+            rows[rank] = _state(call, rank in finished, waits.get(rank) == call), call.entry
+        else:
+            state = "finished" if rank in finished else "running"
+            rows[rank] = f"{state} after" if record.last else state, record.last
+    return rows
+
+
+def format_rows(rows: Mapping[int, Row]) -> str:
+    """Lay the rows out as a table, with one line for ranks that are alike."""
+    cells = {rank: (state, *_cells(entry)) for rank, (state, entry) in sorted(rows.items())}
+    return table(_HEADER, [(name_ranks(ranks), *row) for row, ranks in group_ranks(cells).items()])
+
+
+def call_name(entry: Entry, details: str = "") -> str:
+    """Name a call, with the wrapper that made it and the thread that it ran in."""
+    call, model = entry.call, entry.model
+    owner = unit_name(model) if model and model.kind == "FSDP" else call.via
+    name = f"{owner}'s {call.kind}" if owner else call.kind
+    if "," in owner:  # It is a root, named with the line that wrapped it.
+        name = f"{call.kind} of {owner}"
+    name = f"{name} ({details})" if details else name
+    return f"{name} in thread {call.thread_name}" if call.thread_name else name
+
+
+def unit_name(model: Model) -> str:
+    return f"FSDP unit {readable(model.name)}"
+
+
+def readable(name: str) -> str:
+    """Put a module's name in brackets if it is only a number, as those in a `Sequential` are."""
+    return f"[{name}]" if name.isdigit() else name
+
+
+def call_with_arguments(entry: Entry) -> str:
+    """Name a call with its reduce op, its peer and its tag."""
+    call = entry.call
+    details = [call.reduce_op] if call.reduce_op else []
+    if call.peer is not None or call.kind == "recv":
+        role = {"send": "to", "recv": "from"}.get(call.kind, "root")
+        details.append(f"{role} {'any' if call.peer is None else call.peer}")
+    if entry.tag:
+        details.append(f"tag {entry.tag}")
+    return call_name(entry, ", ".join(details))
+
+
+def call_with_place(entry: Entry) -> str:
+    place = entry.call.place
+    return f"{call_name(entry)} ({place})" if place else call_name(entry)
+
+
+def group_name(group: GroupId) -> str:
+    if group.label in (DEFAULT_GROUP, GATHER_GROUP):
+        return group.label
+    return f"{name_ranks(group.members)} (no. {group.label[:8]})"
+
+
+def tensors_of(call: Call) -> str:
+    """Describe what a call gives and takes, once if the two are alike."""
+    gives, takes = describe_payloads(call.gives), describe_payloads(call.takes)
+    return f"gives {gives}, takes {takes}" if gives and takes and gives != takes else gives or takes
+
+
+def describe_payloads(payloads: tuple[Payload, ...]) -> str:
+    """Join the tensors for one member with `+`, and those for different members with `|`."""
+    texts = [_abbreviated([f"{t.dtype}{list(t.dims)}" for t in one], " + ") for one in payloads]
+    return texts[0] if len(set(texts)) == 1 else _abbreviated(texts, " | ")
+
+
+def _state(call: OpenCall, finished: bool, waits: bool) -> str:
+    if call.entry.error:
+        return "raised in"
+    if finished:
+        return "left open"
+    return "waits in" if waits else "started"
+
+
+def _cells(entry: Entry | None) -> tuple[str, ...]:
+    if entry is None:
+        return "", "", "", ""
+    call = entry.call
+    return call_with_arguments(entry), group_name(call.group), tensors_of(call), call.place
+
+
+def _abbreviated(texts: list[str], separator: str) -> str:
+    if len(texts) > _MOST_TENSORS_SHOWN:
+        texts = [*texts[:_MOST_TENSORS_SHOWN], "..."]
+    return separator.join(texts)

@@ -148,7 +148,7 @@ def _parameter(error: BaseException) -> str:
     from torch.nn.parallel import DistributedDataParallel
 
     from pytest_ddp._common.text import abbreviate_list
-    from pytest_ddp._compat.torch.replicas import ignored_by_ddp
+    from pytest_ddp._compat.torch.wrappers import ignored_by_ddp
 
     if named := re.search(r"with name (\S{1,999}) has been marked", str(error)):
         return named[1].lstrip(".")

@@ -6,11 +6,8 @@ Calls are forgotten as soon as they are paired, so its size does not grow with a
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from pytest_ddp._rules.agreement import compare
-from pytest_ddp._rules.entries import Entry, Mismatch, OpenCall, RankRecord
-from pytest_ddp._rules.mailbox import Mailbox
-from pytest_ddp._rules.queues import GroupQueue
-from pytest_ddp._rules.streams import HeldRecvs, Streams
+from pytest_ddp._rules.agreement import Entry, Mismatch, OpenCall, RankRecord, compare
+from pytest_ddp._rules.pairing import GroupQueue, HeldRecvs, Mailbox, Streams
 from pytest_ddp.trace import events
 from pytest_ddp.trace.calls import GroupId
 

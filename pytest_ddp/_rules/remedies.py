@@ -7,11 +7,10 @@ fit them, each with its remedy.
 from collections.abc import Collection
 from typing import NamedTuple
 
-from pytest_ddp._rules import strides
-from pytest_ddp._rules.deadlocks import Abandoned, Cycle, Fault
-from pytest_ddp._rules.entries import Entry, Mismatch
+from pytest_ddp._rules import agreement
+from pytest_ddp._rules.agreement import Entry, Mismatch
+from pytest_ddp._rules.deadlocks import Abandoned, Cycle, Fault, MisusedWork
 from pytest_ddp._rules.ledger import Ledger
-from pytest_ddp._rules.misuse import MisusedWork
 from pytest_ddp.trace.calls import DDP_BACKWARD, DDP_CONSTRUCTOR, DDP_FORWARD
 
 _JOIN = "distributed/algorithms/join.py"
@@ -194,9 +193,9 @@ def advise(fault: Fault, ledger: Ledger) -> list[Advice]:
 
 
 def _for_mismatch(fault: Mismatch, ledger: Ledger) -> list[Advice]:
-    if fault.aspect in strides.ASPECTS:
+    if fault.aspect in agreement.ASPECTS:
         calls = {rank: entry.call for rank, entry in sorted(fault.entries.items())}
-        return [Advice(*strides.cause_and_remedy(calls), shows_cause=True)]
+        return [Advice(*agreement.cause_and_remedy(calls), shows_cause=True)]
     entries = list(fault.entries.values())
     if entries[0].call.is_point_to_point:
         return [_BUFFER, _OTHER_MESSAGE]

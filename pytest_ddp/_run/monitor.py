@@ -15,12 +15,11 @@ from pytest_ddp._protocol.requests import (
     RunScript,
     Teardown,
 )
-from pytest_ddp._rules import deadlocks, misuse, tables
-from pytest_ddp._rules.deadlocks import Abandoned, Cycle, Due, Fault
-from pytest_ddp._rules.entries import Entry, Mismatch, OpenCall
+from pytest_ddp._rules import deadlocks, explanation
+from pytest_ddp._rules.agreement import Entry, Mismatch, OpenCall
+from pytest_ddp._rules.deadlocks import Abandoned, Cycle, Due, Fault, MisusedWork
 from pytest_ddp._rules.explanation import describe_misuse, explain
 from pytest_ddp._rules.ledger import Ledger
-from pytest_ddp._rules.misuse import MisusedWork
 from pytest_ddp._rules.recording import EventLog, RankLog
 from pytest_ddp._run.steering import Steering
 from pytest_ddp.trace.calls import TEST_SCOPE
@@ -123,7 +122,9 @@ class CollectiveMonitor:
             return None
         fault = self._mismatch(outcomes) or self._cause_of_errors(outcomes)
         fault = (
-            fault or misuse.lost_message(self._ledger) or self._lasting_fault(outcomes, time_left)
+            fault
+            or deadlocks.lost_message(self._ledger)
+            or self._lasting_fault(outcomes, time_left)
         )
         if fault is None:
             return None
@@ -171,7 +172,7 @@ class CollectiveMonitor:
         ledger = self._ledger
         notes = [f"Note that {describe_misuse(*one)}." for one in ledger.misuses()]
         if ledger.usable and ledger.open_calls():
-            notes.insert(0, tables.format_rows(tables.current_rows(ledger, answered)))
+            notes.insert(0, explanation.format_rows(explanation.current_rows(ledger, answered)))
         return "\n".join(notes)
 
     def catch_up(self, outcomes: Outcomes) -> None:
@@ -238,7 +239,7 @@ class CollectiveMonitor:
 
     def _lasting_stall(self) -> MisusedWork | None:
         """Return a misused `Work`, once a call that has its match has been waited for in vain."""
-        fault = misuse.stall_after_misuse(self._ledger)
+        fault = deadlocks.stall_after_misuse(self._ledger)
         if fault is None or self._suspicion is None or self._suspicion.fault != fault:
             self._suspicion = _Suspicion(fault, self._clock(), []) if fault else None
             return None

@@ -10,8 +10,8 @@ from pytest_ddp._common.unpatched import time
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol.replies import Origin, RankOutcome, RankWarning
 from pytest_ddp._protocol.streams import STACK_SIGNAL
-from pytest_ddp._rules.entries import OpenCall
-from pytest_ddp._rules.tables import call_name
+from pytest_ddp._rules.agreement import OpenCall
+from pytest_ddp._rules.explanation import call_name
 
 _STACK_TIMEOUT = 1.0
 #: faulthandler writes a dump a frame at a time, and marks no end.

@@ -133,7 +133,7 @@ class _ScriptRank:
     def _attach(self) -> None:
         """Start whatever needs torch."""
         from pytest_ddp._compat.torch import groups
-        from pytest_ddp._probe.group_lifetimes import guard_groups
+        from pytest_ddp._probe.groups import guard_groups
         from pytest_ddp._probe.probe import Probe
 
         request = self._request

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from pytest_ddp._common.containers import map_leaves, walk_leaves
-from pytest_ddp._compat.torch import replicas
+from pytest_ddp._compat.torch import wrappers
 from pytest_ddp._state import tensors
 
 #: A part of a tensor, after its offsets in the whole.
@@ -17,7 +17,7 @@ class _Shard:
     """Stands for a DTensor in what a rank returns."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.shape, self.pieces = list(tensor.shape), replicas.own_pieces(tensor)
+        self.shape, self.pieces = list(tensor.shape), wrappers.own_pieces(tensor)
 
 
 def put_together(shape: Sequence[int], pieces: Sequence[Piece]) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pytest_ddp._common.text import without_addresses
-from pytest_ddp._compat.torch import replicas
+from pytest_ddp._compat.torch import wrappers
 from pytest_ddp._state import tensors
 from pytest_ddp._state.object_contents import (
     LoaderPosition,
@@ -103,7 +103,7 @@ def state_entries(
         if by_value:
             entries += _extra_state_entries(module, prefix=name if len(modules) > 1 else "")
         if replicated_only:
-            per_rank_ids |= replicas.ignored_by_ddp(module)
+            per_rank_ids |= wrappers.ignored_by_ddp(module)
     names_by_id = {id(entry.value): entry.name for entry in entries}
     optimizers = [(name, value) for name, value in contents if isinstance(value, Optimizer)]
     for name, optimizer in optimizers:
@@ -131,7 +131,7 @@ def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn
     for torch_name, child in list(module.named_modules())[1:]:
         parent_torch_name, _, attribute = torch_name.rpartition(".")
         name, parent = by_torch_name[parent_torch_name]
-        if not replicas.is_wrapper_attribute(parent, attribute):
+        if not wrappers.is_wrapper_attribute(parent, attribute):
             name = join_names(name, attribute)
         by_torch_name[torch_name] = name, child
         yield name, child

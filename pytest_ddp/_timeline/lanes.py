@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 from pytest_ddp._common.errors import is_peer_loss
 from pytest_ddp._common.stacks import Frame, short_place
 from pytest_ddp._common.text import first_line
-from pytest_ddp._rules import tables
-from pytest_ddp._rules.entries import Entry
+from pytest_ddp._rules import explanation
+from pytest_ddp._rules.agreement import Entry
 from pytest_ddp._rules.races import VERBS
 from pytest_ddp._rules.recording import Ending, RankLog, Recording, sequence_of
 from pytest_ddp.trace import events
@@ -177,11 +177,11 @@ class _Lane:
 
 @functools.cache
 def _describe_call(call: Call, tag: int, model: Model | None) -> Description:
-    label = tables.call_with_arguments(Entry(0, 0, 0, call, tag, model, 0, 0))
+    label = explanation.call_with_arguments(Entry(0, 0, 0, call, tag, model, 0, 0))
     stack = "\n".join(f"{short_place(one)} in {one.function}" for one in call.stack[-_MOST_FRAMES:])
     facts = {
-        "tensors": tables.tensors_of(call),
-        "group": tables.group_name(call.group),
+        "tensors": explanation.tensors_of(call),
+        "group": explanation.group_name(call.group),
         "model": model.name if model else "",
         "stack": stack,
     }

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import notices
-from pytest_ddp._compat.torch import replicas, stand_ins, world
+from pytest_ddp._compat.torch import world, wrappers
 from pytest_ddp._compat.torch.groups import live_groups
 
 #: LOCAL_RANK keeps its value, because code picks its device by it.
@@ -37,7 +37,7 @@ def single_rank_world() -> Iterator[None]:
     So do the groups and meshes that were made before. Every rank must enter it. A model that was
     distributed before, such as a teacher, needs its peers, and has them during its forward pass.
     """
-    found = replicas.live(DeviceMesh, *replicas.wrapper_classes())
+    found = wrappers.live(DeviceMesh, *wrappers.wrapper_classes())
     illusion = _Illusion([one for one in found if isinstance(one, DeviceMesh)])
     with ExitStack() as stack:
         for model in (one for one in found if isinstance(one, nn.Module)):
@@ -71,12 +71,12 @@ class _Illusion:
         stack = self._changes
         with notices.required("the comparison with a world of one rank"):
             shared = [group for group in self._groups if group.size() > 1]
-            stack.callback(self._check_calls, shared, list(map(stand_ins.calls_made, shared)))
+            stack.callback(self._check_calls, shared, list(map(world.calls_made, shared)))
             single = stack.enter_context(world.single_rank_default_group())
             others = [group for group in self._groups if group is not single]
-            stack.enter_context(stand_ins.groups_replaced(others, single))
-            stack.enter_context(stand_ins.meshes_shrunk(self._meshes, single))
-            stack.enter_context(stand_ins.accelerate_alone())
+            stack.enter_context(world.groups_replaced(others, single))
+            stack.enter_context(world.meshes_shrunk(self._meshes, single))
+            stack.enter_context(world.accelerate_alone())
         # Only these variables are put back, so that the block's own changes to others last.
         for name in _VARIABLES.keys() & os.environ.keys():
             stack.callback(os.environ.__setitem__, name, os.environ[name])
@@ -87,4 +87,4 @@ class _Illusion:
             vars(context).update(_CONTEXT_FIELDS)
 
     def _check_calls(self, groups: list[dist.ProcessGroup], before: list[int]) -> None:
-        self.has_leaked |= list(map(stand_ins.calls_made, groups)) != before
+        self.has_leaked |= list(map(world.calls_made, groups)) != before

@@ -93,9 +93,9 @@ def test_without_an_abort_a_waiting_rank_is_killed_with_no_teardown(project):
     project.add("queued").write(
         "conftest.py",
         """
-        from pytest_ddp._compat.torch import communicators
+        from pytest_ddp._compat.torch import gpus
 
-        communicators.abort = lambda backends: None
+        gpus.abort = lambda backends: None
         """,
     )
     run = run_on("stand-in", project, "-k", "error_beside_a_read")

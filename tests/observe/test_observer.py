@@ -13,7 +13,7 @@ import pytest
 from harness import wait_for
 
 from pytest_ddp._common.stacks import Frame
-from pytest_ddp._probe import callers, handling, scheduler
+from pytest_ddp._probe import callers, scheduler
 from pytest_ddp._protocol.streams import Stream
 from pytest_ddp.trace import events
 from pytest_ddp.trace.calls import BuildOrder, Call, GroupId, Model, TensorSpec
@@ -120,7 +120,7 @@ def test_a_thread_that_waits_for_a_mutex_is_not_idle():
 
 
 def escapes():
-    return handling.escapes(sys.exc_info()[1], callers.frames_from(currentframe()))
+    return callers.escapes(sys.exc_info()[1], callers.frames_from(currentframe()))
 
 
 def in_finally(found):

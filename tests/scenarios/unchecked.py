@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from pytest_ddp.checks.replicas.history_exchange import HistoryExchange
 
 from pytest_ddp import Fault, RankError
-from pytest_ddp._compat.torch import replicas
+from pytest_ddp._compat.torch import wrappers
 from pytest_ddp._probe.replicas import StepRecorder
 from pytest_ddp.checks import (
     UncheckedWarning,
@@ -411,6 +411,6 @@ def test_our_bug_in_a_forward_pass(ddp, monkeypatch):
 def test_our_bug_beside_an_expected_error(ddp_group):
     """a bug in pytest-ddp; 'NoneType' object is not callable"""
     group = ddp_group.using(fresh=True)
-    group.run(lambda: setattr(replicas, "live", None))
+    group.run(lambda: setattr(wrappers, "live", None))
     with pytest.raises(RankError):
         group.using(check_sync=True).run(lambda: 1 / 0)

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulated import WORLD, Ranks
 
+from pytest_ddp._rules.agreement import Mismatch
 from pytest_ddp._rules.deadlocks import Abandoned, Cycle, Due, diagnose
-from pytest_ddp._rules.entries import Mismatch
 from pytest_ddp._rules.explanation import explain
 from pytest_ddp._rules.ledger import Ledger
 from pytest_ddp.trace import events

@@ -14,7 +14,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from pytest_ddp._compat.torch.dispatcher import hide_from_compiler
+from pytest_ddp._compat.torch.operators import hide_from_compiler
 
 #: Each one's result has the shape of its first argument, or at least as many rows.
 _OPERATORS = (

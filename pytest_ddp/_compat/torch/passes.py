@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
 from pytest_ddp._compat.torch import files
-from pytest_ddp._compat.torch.dispatcher import hide_from_compiler
+from pytest_ddp._compat.torch.operators import hide_from_compiler
 
 
 @contextmanager

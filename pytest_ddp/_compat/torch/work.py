@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from pytest_ddp._compat.torch import files
-from pytest_ddp._compat.torch.dispatcher import hide_from_compiler
+from pytest_ddp._compat.torch.operators import hide_from_compiler
 
 #: Takes the place of a function. It is given the original, then the caller's arguments.
 Replacement = Callable[..., Any]

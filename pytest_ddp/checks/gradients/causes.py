@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from pytest_ddp._common.text import abbreviate_list
-from pytest_ddp._compat.torch.replicas import differentiable_collectives
+from pytest_ddp._compat.torch.wrappers import differentiable_collectives
 from pytest_ddp._probe.parallelism import Parallelism
 from pytest_ddp.checks.gradients.mismatches import GradientMismatch
 from pytest_ddp.checks.support.failures import LikelyCause

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from pytest_ddp._compat.torch import replicas
+from pytest_ddp._compat.torch import wrappers
 from pytest_ddp._state import tensors
 from pytest_ddp.checks.training.messages import RankTraining
 
@@ -31,7 +31,7 @@ class Tracked:
 
     @property
     def offsets(self) -> list[int]:
-        pieces = replicas.own_pieces(self.parameter)
+        pieces = wrappers.own_pieces(self.parameter)
         return pieces[0][0] if pieces else [0] * self.parameter.ndim
 
     @property

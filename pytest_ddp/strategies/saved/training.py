@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW, Optimizer
 
-from pytest_ddp._compat.torch.activation_checkpoint import wrap_in_checkpoint
+from pytest_ddp._compat.torch.wrappers import wrap_in_checkpoint
 from pytest_ddp.strategies.support.seeded import seeded_linear
 
 WRAPPERS: dict[str, Callable[[Any], Any]] = {

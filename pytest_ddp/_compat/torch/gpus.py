@@ -1,13 +1,17 @@
-"""Private parts of the backends that only queue their calls on a device, as NCCL does."""
+"""Private parts of torch's GPU support: NCCL's communicators, and what torch was compiled for."""
 
+import re
+import select
+import signal
 import threading
+import warnings
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.distributed import distributed_c10d as c10d
 
-from pytest_ddp._common.unpatched import time
+from pytest_ddp._common.unpatched import os, time
 
 #: Backends whose calls only join a stream of the device, and return before they have run.
 QUEUEING_BACKENDS = ("nccl", "xccl")
@@ -46,3 +50,37 @@ def abort(backends: list[Any]) -> None:
 def _abort_one(backend: Any) -> None:
     with suppress(RuntimeError, AttributeError):  # A rank that stays stuck is killed.
         backend.abort()
+
+
+
+_TIMEOUT = 10.0
+
+
+def oldest_capability() -> int:
+    """Return the lowest compute capability that it has kernels for, as 75; 0 if that is unknown."""
+    return min(map(int, re.findall(r"_(\d+)", _architecture_flags())), default=0)
+
+
+def _architecture_flags() -> str:
+    """Ask in a fork: once torch 2.6 has answered, it refuses CUDA to that process's later forks."""
+    ask = getattr(torch._C, "_cuda_getArchFlags", None)
+    if ask is None:
+        return ""
+    reading, writing = os.pipe()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Python warns of any fork with threads.
+        pid = os.fork()
+    if pid == 0:
+        try:
+            os.write(writing, (ask() or "").encode())
+        finally:
+            os._exit(0)
+    os.close(writing)
+    try:
+        poller = select.poll()
+        poller.register(reading, select.POLLIN)
+        return os.read(reading, 4096).decode() if poller.poll(_TIMEOUT * 1000) else ""
+    finally:
+        os.close(reading)
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
