@@ -16,7 +16,7 @@ from pytest_ddp._common.arguments import require_count, require_function, requir
 from pytest_ddp._common.random_state import RandomState
 from pytest_ddp._common.text import abbreviate_list, name_ranks
 from pytest_ddp._compat import notices
-from pytest_ddp._compat.torch import replicas
+from pytest_ddp._compat.torch import wrappers
 from pytest_ddp._state.state_entries import EntryKind, as_patterns
 from pytest_ddp._state.store import TensorStore
 from pytest_ddp.checks.checkpoints.runs import TrainingRuns
@@ -102,7 +102,7 @@ def assert_resumes(
             peers, make, step, save, load, before, after, as_patterns(ignore), comparer, store
         )
         with notices.optional(_FIXED_BUCKETS):
-            stack.enter_context(replicas.fixed_buckets())
+            stack.enter_context(wrappers.fixed_buckets())
         path = stack.enter_context(_shared_folder(peers, folder))
         _compare_runs(runs, path, carry_rng=carry_rng)
 
