@@ -4,7 +4,7 @@ import shutil
 from contextlib import contextmanager
 
 from pytest_ddp._common.stacks import Frame
-from pytest_ddp._rules.recording import Ending, EventLog, Recording
+from pytest_ddp._rules.recording import Collector, Ending, Recording
 from pytest_ddp._timeline.lanes import lanes_of
 from pytest_ddp._timeline.rows import rows_of
 from pytest_ddp.trace.calls import DEFAULT_GROUP, Call, GroupId
@@ -17,7 +17,7 @@ _QUIET = ("background-networking", "component-update", "quic", "sync")
 def rows_for(lines_by_rank, blamed=(), is_full=True):
     """Let each rank call all_reduce from these lines in turn, and lay the calls out."""
     size = len(lines_by_rank)
-    log, calls = EventLog(size, is_full=is_full), {}
+    log, calls = Collector.for_timeline(size, is_for_page=is_full), {}
     group = GroupId(DEFAULT_GROUP, 0, tuple(range(size)))
     for rank, lines in enumerate(lines_by_rank):
         for line in lines:
@@ -25,7 +25,7 @@ def rows_for(lines_by_rank, blamed=(), is_full=True):
         list(log.tap(rank, (CallBegan(n, 0, n, calls[line]) for n, line in enumerate(lines, 1))))
     endings = dict.fromkeys(range(size), Ending("finished", "finished", None, 0.0, False))
     recording = Recording(log.copy(), endings, set(blamed), has_failed=True)
-    return rows_of(lanes_of(recording), are_whole=not any(one.dropped for one in recording.logs))
+    return rows_of(lanes_of(recording), are_whole=not any(log.dropped))
 
 
 @contextmanager

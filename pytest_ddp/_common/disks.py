@@ -1,7 +1,13 @@
-"""Telling that a disk is full, which otherwise looks like a fault of the code under test."""
+"""What a folder holds, and whether its disk is full.
+
+A full disk needs telling apart, since it otherwise looks like a fault of the code under test.
+"""
 
 import errno
+import hashlib
+from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from pytest_ddp._common.unpatched import os
 
@@ -23,3 +29,42 @@ def is_full(path: str) -> bool:
 def tells_of_full_disk(text: str) -> bool:
     """Say whether a report holds the system's error for a full disk."""
     return NO_SPACE in text or _NO_QUOTA in text
+
+
+_CHUNK = 1 << 20
+
+
+def entries(root: Path) -> Iterator[Path]:
+    """Yield `root` and all that is below it, in a fixed order. No link is followed."""
+    yield root
+    if root.is_dir() and not root.is_symlink():
+        for child in sorted(root.iterdir()):
+            yield from entries(child)
+
+
+def digest_tree(root: Path) -> str:
+    """Hash the names, the links and the contents of a file, or of all that is in a folder."""
+    digest = hashlib.sha256()
+    for path in entries(root):
+        digest.update(b"\0" + os.fsencode(path.relative_to(root)) + b"\0")
+        if path.is_symlink():
+            digest.update(os.fsencode(path.readlink()))
+        elif path.is_file():
+            with path.open("rb") as file:
+                while chunk := file.read(_CHUNK):
+                    digest.update(chunk)
+    return digest.hexdigest()
+
+
+def listing(root: Path) -> list[str]:
+    """Name each file with its size, each link with its target, and each empty folder."""
+    lines = []
+    for path in list(entries(root))[1:]:
+        name = path.relative_to(root)
+        if path.is_symlink():
+            lines.append(f"{name} (a link to {path.readlink()})")
+        elif not path.is_dir():
+            lines.append(f"{name} ({path.stat().st_size:,} bytes)")
+        elif not any(path.iterdir()):
+            lines.append(f"{name}/ (empty)")
+    return lines

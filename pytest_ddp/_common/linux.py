@@ -107,7 +107,7 @@ def _set_policy(policy: int) -> None:
 
 
 def _syscall(*arguments: int | bytes | None) -> int:
-    longs = (ctypes.c_long(one) if isinstance(one, int) else one for one in arguments)
+    longs = (ctypes.c_long(value) if isinstance(value, int) else value for value in arguments)
     return int(ctypes.CDLL(None).syscall(*longs))
 
 

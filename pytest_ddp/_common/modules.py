@@ -1,8 +1,14 @@
-"""Which modules a folder on the import path provides, and acting when a module is imported."""
+"""Importing: lazy exports, acting once a module is imported, and the numbers that imports draw.
 
+Nothing here imports torch or NumPy, unless `apply_seeds` is to seed them.
+"""
+
+import ast
+import importlib
 import importlib.util
+import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -57,3 +63,58 @@ class _AfterImport:
 
 
 _finder = _AfterImport()
+
+
+def lazily(package: str) -> tuple[list[str], Callable[[str], Any]]:
+    """Return the `__all__` and the `__getattr__` of `package`.
+
+    It exports the names that it imports as `from module import name as name`, under
+    `if TYPE_CHECKING:`. So type checkers and the running code read the same list.
+    """
+    init: Any = sys.modules[package]
+    modules = {
+        alias.name: str(node.module)
+        for node in ast.walk(ast.parse(init.__spec__.loader.get_data(init.__file__)))
+        if isinstance(node, ast.ImportFrom)
+        for alias in node.names
+        if alias.asname == alias.name
+    }
+
+    def find(name: str) -> Any:
+        if name not in modules:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(modules[name]), name)
+
+    return sorted(modules), find
+
+
+def seeds_before_imports() -> dict[str, Any]:
+    """Return the state of Python's generator, which does not remember its seed."""
+    return {"python": random.getstate()}
+
+
+def seeds_after_imports() -> dict[str, Any]:
+    """Return the seeds with which the generators of torch and NumPy began, if they are loaded."""
+    seeds = {}
+    if hasattr(torch := sys.modules.get("torch"), "initial_seed"):
+        seeds["torch"] = torch.initial_seed()  # type: ignore[union-attr]
+    if hasattr(numpy_random := sys.modules.get("numpy.random"), "get_bit_generator"):
+        # It has none once the code has seeded it, which that code will do again.
+        sequence = getattr(numpy_random.get_bit_generator(), "seed_seq", None)  # type: ignore[union-attr]
+        if sequence is not None:
+            seeds["numpy"] = sequence.entropy
+    return seeds
+
+
+def apply_seeds(seeds: Mapping[str, Any]) -> None:
+    """Seed the generators as another process's were, so that imports draw the same numbers."""
+    if "python" in seeds:
+        version, state, gauss = seeds["python"]
+        random.setstate((version, tuple(state), gauss))
+    if "torch" in seeds:
+        import torch
+
+        torch.default_generator.manual_seed(seeds["torch"])
+    if "numpy" in seeds:
+        generators: Any = importlib.import_module("numpy.random")
+        generators.set_bit_generator(generators.MT19937(seeds["numpy"]))

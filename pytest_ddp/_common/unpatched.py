@@ -26,7 +26,7 @@ else:
 #: The device and the inode of stdout and stderr, from before pytest captures them.
 TERMINAL_FILES: set[tuple[int, int]] = set()
 with suppress(OSError):
-    TERMINAL_FILES.update((one.st_dev, one.st_ino) for one in map(_os.fstat, (1, 2)))
+    TERMINAL_FILES.update((status.st_dev, status.st_ino) for status in map(_os.fstat, (1, 2)))
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""Every use of a private API, one module per library."""
+"""Every use of a private API, sorted by library."""

@@ -1,4 +1,4 @@
-"""What other pytest plugins need in order to work with ranks, and the private parts that it takes.
+"""What other plugins, and pytest's own debugging and capturing, need in order to work with ranks.
 
 A plugin that keeps something in memory during a test and acts on it when the session ends would
 otherwise lose it, since a rank's session never ends.
@@ -7,8 +7,8 @@ otherwise lose it, since a rank's session never ends.
 import faulthandler
 import math
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import pytest
@@ -120,3 +120,22 @@ def uncaptured(config: pytest.Config) -> AbstractContextManager[None]:
     """Suspend pytest's capture, so that the terminal can be written to."""
     capture = config.pluginmanager.getplugin("capturemanager")
     return capture.global_and_fixture_disabled() if capture else nullcontext()
+
+
+def make_debuggers_with(make: Callable[..., Any]) -> None:
+    """In a rank, let `--trace` and `pytest.set_trace` get their debugger from `make`."""
+    from _pytest.debugging import pytestPDB
+
+    pytestPDB._init_pdb = staticmethod(make)  # type: ignore[method-assign]
+
+
+@contextmanager
+def real_terminal(config: pytest.Config) -> Iterator[None]:
+    """Give descriptors 0 to 2 back to whatever pytest was started with."""
+    capture: Any = config.pluginmanager.getplugin("capturemanager")
+    if capture is None:
+        yield
+        return
+    with capture.global_and_fixture_disabled():
+        capture.suspend_global_capture(in_=True)  # Capturing's next resumption undoes this too.
+        yield

@@ -1,5 +1,6 @@
-"""Private parts of the standard library."""
+"""Private parts of the standard library and of CPython: threads, `tempfile` and bytecode."""
 
+import dis
 import selectors
 import sys
 import tempfile
@@ -7,7 +8,8 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import thread as thread_pool
 from contextlib import contextmanager
-from types import FrameType
+from functools import lru_cache
+from types import CodeType, FrameType
 from typing import Any
 from unittest.mock import patch
 
@@ -64,7 +66,9 @@ def is_idle_event_loop(frame: FrameType) -> bool:
 def python_threads() -> list[threading.Thread]:
     """Return all threads that Python started, the main one too."""
     # Python lists a native thread that once ran Python code for ever, even after it has ended.
-    return [one for one in threading.enumerate() if not isinstance(one, threading._DummyThread)]
+    return [
+        thread for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread)
+    ]
 
 
 def _is_harmless(thread: threading.Thread) -> bool:
@@ -86,3 +90,107 @@ def temporary_files_in(folder: str) -> Iterator[None]:
 
     with patch.object(tempfile, "_sanitize_params", in_folder):
         yield
+
+
+_RAISES = ("RERAISE", "RAISE_VARARGS")
+#: The context managers that are known to end an exception.
+_SUPPRESSING = frozenset(("raises", "suppress", "assertRaises", "assertRaisesRegex"))
+_OPENS_BLOCK = ("SETUP_FINALLY", "SETUP_WITH", "SETUP_ASYNC_WITH")
+_CLOSES_BLOCK = ("POP_BLOCK", "POP_EXCEPT", "END_ASYNC_FOR")
+_JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
+
+
+def may_swallow(frame: FrameType, *, in_handler: bool) -> bool:
+    """Say whether the frame can come to the end of an `except` block without raising again.
+
+    With `in_handler` the frame is handling the exception now. Otherwise the exception is about to
+    reach it from the function that it is calling. A `with` block is taken to suppress nothing,
+    unless the function uses one of `_SUPPRESSING`.
+    """
+    return _may_swallow(frame.f_code, frame.f_lasti, in_handler)
+
+
+@lru_cache(maxsize=256)
+def _may_swallow(code: CodeType, offset: int, in_handler: bool) -> bool:
+    bytecode = dis.Bytecode(code)
+    instructions = list(bytecode)
+    index_at = {instruction.offset: index for index, instruction in enumerate(instructions)}
+    handlers = getattr(bytecode, "exception_entries", None)
+    blocks = _open_blocks(instructions, index_at) if handlers is None else {}
+
+    def on_raising(index: int) -> list[int]:
+        if handlers is None:
+            return [target for target in blocks.get(index, ()) if target is not None][-1:]
+        at = instructions[index].offset
+        return [index_at[entry.target] for entry in handlers if entry.start <= at < entry.end]
+
+    # `f_lasti` may point into the inline cache that follows an instruction.
+    start = max(index for at, index in index_at.items() if at <= offset)
+    pending, seen = [start] if in_handler else on_raising(start), set()
+    while pending:
+        if (index := pending.pop()) in seen or index + 1 > len(instructions):
+            continue
+        seen.add(index)
+        name = instructions[index].opname
+        if name == "POP_EXCEPT" and not _raises_next(instructions, index):
+            return True
+        if name in _RAISES:
+            pending += on_raising(index)
+        elif name == "WITH_EXCEPT_START":
+            if _SUPPRESSING.intersection(code.co_names):
+                return True
+            pending.append(
+                next(
+                    i for i in range(index, len(instructions)) if instructions[i].opname in _RAISES
+                )
+            )
+        else:
+            pending += _successors(instructions[index], index, index_at)
+    return False
+
+
+def _open_blocks(
+    instructions: list[dis.Instruction], index_at: dict[int, int]
+) -> dict[int, tuple[int | None, ...]]:
+    """Return the stack of blocks at each instruction: Python 3.10 has no table of handlers.
+
+    A block is the index of its handler, or None while that handler runs.
+    """
+    blocks: dict[int, tuple[int | None, ...]] = {}
+    pending: list[tuple[int, tuple[int | None, ...]]] = [(0, ())]
+    while pending:
+        index, stack = pending.pop()
+        if index in blocks or index >= len(instructions):
+            continue
+        blocks[index], instruction = stack, instructions[index]
+        if instruction.opname in _OPENS_BLOCK:
+            pending.append((index_at[instruction.argval], (*stack, None)))
+            stack = *stack, index_at[instruction.argval]
+        elif instruction.opname in _CLOSES_BLOCK:
+            stack = stack[:-1]
+        if instruction.opname not in _RAISES:
+            pending += [
+                (following, stack) for following in _successors(instruction, index, index_at)
+            ]
+    return blocks
+
+
+def _raises_next(instructions: list[dis.Instruction], index: int) -> bool:
+    """The compiler cleans up with POP_EXCEPT and RERAISE when a handler itself raises."""
+    return any(
+        instruction.opname == "RERAISE" for instruction in instructions[index + 1 : index + 2]
+    )
+
+
+def _successors(instruction: dis.Instruction, index: int, index_at: dict[int, int]) -> list[int]:
+    name = instruction.opname
+    if name.startswith("RETURN_") and name != "RETURN_GENERATOR":
+        return []
+    if instruction.opcode not in _JUMPS or name.startswith("SETUP_"):
+        return [index + 1]
+    unconditional = name.startswith("JUMP") and "_IF_" not in name
+    return (
+        [index_at[instruction.argval]]
+        if unconditional
+        else [index_at[instruction.argval], index + 1]
+    )

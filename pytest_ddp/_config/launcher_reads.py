@@ -15,7 +15,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
-from pytest_ddp._common import import_seeds, stacks
+from pytest_ddp._common import modules, stacks
 from pytest_ddp._common.environment import RANK_VARIABLES, changes_since, without_launcher
 from pytest_ddp._common.text import abbreviate_list
 
@@ -49,8 +49,8 @@ class LauncherReads:
         self.on_read: Callable[[], None] = lambda: None
         #: Once the watch is over: the earlier value of each variable that changed during it.
         self.changed_variables: dict[str, str | None] = {}
-        #: What `import_seeds.apply` needs, for another process to repeat the imports' draws.
-        self.seeds = import_seeds.before_imports()
+        #: What `modules.apply_seeds` needs, for another process to repeat the imports' draws.
+        self.seeds = modules.seeds_before_imports()
         self._before = dict(os.environ)
         # A rank lacks what an outer launcher has set here, so those variables differ as well.
         self._watched = RANK_VARIABLES | (self._before.keys() - without_launcher(os.environ).keys())
@@ -106,7 +106,7 @@ class LauncherReads:
         if self.reads:
             now, before = without_launcher(os.environ), without_launcher(self._before)
             self.changed_variables = changes_since(now, to=before)
-            self.seeds |= import_seeds.after_imports()
+            self.seeds |= modules.seeds_after_imports()
 
     def _note(self, variable: str) -> None:
         frame = _first_outside_standard_library(inspect.currentframe())

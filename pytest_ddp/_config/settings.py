@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from pytest_ddp._common.faults import Fault
+from pytest_ddp._common.arguments import Fault
 from pytest_ddp._protocol import orders
 from pytest_ddp._protocol.orders import Order
 from pytest_ddp._protocol.sandbox import Sandbox

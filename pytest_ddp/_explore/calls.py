@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import pytest
 
 from pytest_ddp._common import cautions
+from pytest_ddp._common.disks import digest_tree
 from pytest_ddp._common.errors import RankError, RankFailure
-from pytest_ddp._common.folders import digest_tree
 from pytest_ddp._common.text import describe_exit
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._config.keys import SETTINGS, STEERING

@@ -74,4 +74,4 @@ class ForcedRun(Steering):
             self._gone_on.add(rank)
             self._standstill.note_going_on(rank)
             process = next(process for process in ranks if process.rank == rank)
-            process.interrupts.send(GoOn(self.steps[-1].request_id))
+            process.interrupts.send(GoOn(self.request_id))

@@ -1,24 +1,15 @@
 """Choosing the orders worth trying from what a run was seen to do."""
 
-import itertools
-
 from pytest_ddp._protocol.orders import FileOrder, LateResult, Order
 from pytest_ddp._protocol.watch import Stop
-from pytest_ddp._rules.ordering import Access, order_accesses
-from pytest_ddp._rules.races import Pair, changes_files, unordered_pairs
+from pytest_ddp._rules.races import Access, Pair, unordered_pairs
 from pytest_ddp._run.steering import Steering
-from pytest_ddp.trace.events import CallBegan, Event, FileAccessed
+from pytest_ddp.trace.events import CallBegan
 
 
 def pairs_in(run: Steering) -> list[Pair]:
     """Return the unordered pairs of each step. The controller itself orders the steps."""
-    pairs = []
-    for step in run.steps:
-        own = ([one for one in events if isinstance(one, FileAccessed)] for events in step.journals)
-        active = [accesses for accesses in own if accesses]
-        if len(active) > 1 and any(changes_files(one) for each in active for one in each):
-            pairs += unordered_pairs(order_accesses(list(map(_without_rereads, step.journals))))
-    return pairs
+    return [pair for trace in run.traces for pair in unordered_pairs(trace)]
 
 
 def plan_orders(run: Steering) -> list[Order]:
@@ -31,17 +22,6 @@ def plan_orders(run: Steering) -> list[Order]:
     sites = (event.call.async_site for _, event in run.events() if isinstance(event, CallBegan))
     ranked += [((0, 0), LateResult(site)) for site in dict.fromkeys(sites) if site]
     return list(dict.fromkeys(order for _, order in sorted(ranked, key=lambda pair: pair[0])))
-
-
-def _without_rereads(journal: list[Event]) -> list[Event]:
-    """Let the opening of a file stand for the reads of it that follow with nothing between."""
-
-    def file_read(event: Event) -> object:
-        if isinstance(event, FileAccessed) and event.kind == "read":
-            return event.thread, event.path
-        return id(event)
-
-    return [next(events) for _, events in itertools.groupby(journal, file_read)]
 
 
 def _stop_at(access: Access) -> Stop:

@@ -102,7 +102,7 @@ class Explorer:
         if call.excinfo is not None:
             if report.failed and run and (suspects := wording.describe_suspects(run)):
                 compat.add_to_failure(report, "pytest-ddp", suspects)
-        elif call.when == "call" and ((run and run.steps) or item.stash.get(DEFERRED, None)):
+        elif call.when == "call" and ((run and run.traces) or item.stash.get(DEFERRED, None)):
             report = _TestRepeats(item, self._driver, self._own_process).explore(report)
         elif call.when == "call" and run and _has_marker(item):
             with _failing(report):
@@ -182,7 +182,7 @@ class _TestRepeats:
         return outcome.finding
 
     def _plan(self, run: Steering) -> list[Order]:
-        orders, size = plan_orders(run), max(len(step.journals) for step in run.steps)
+        orders, size = plan_orders(run), max(len(trace.ranks) for trace in run.traces)
         if size == 1 and not self._item.config.stash[OPTIONS].explore:
             cautions.issue_at_size_one(
                 "explore could find no race between ranks, since there is one"

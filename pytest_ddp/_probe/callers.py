@@ -10,7 +10,7 @@ from pytest_ddp._common.errors import summarize, users_line
 from pytest_ddp._common.stacks import Frame, is_harness, is_rank_loop, is_standard_library, is_users
 from pytest_ddp._common.text import first_line
 from pytest_ddp._common.unpatched import os
-from pytest_ddp._compat import bytecode
+from pytest_ddp._compat import stdlib
 from pytest_ddp._compat.torch import files
 
 
@@ -138,6 +138,6 @@ def escapes(error: BaseException, frames: list[FrameType]) -> bool:
         return False
     # Libraries' handlers are left out: contextlib's, for one, seems to swallow and does not.
     outer = [f for f in frames[frames.index(handler) + 1 :] if is_users(f.f_code.co_filename)]
-    return not bytecode.may_swallow(handler, in_handler=True) and not any(
-        bytecode.may_swallow(frame, in_handler=False) for frame in outer
+    return not stdlib.may_swallow(handler, in_handler=True) and not any(
+        stdlib.may_swallow(frame, in_handler=False) for frame in outer
     )

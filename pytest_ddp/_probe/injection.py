@@ -8,7 +8,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from pytest_ddp._common.faults import BAD_NUMBERS, Fault
+from pytest_ddp._common.arguments import BAD_NUMBERS, Fault
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat.torch import wrappers
 from pytest_ddp._probe import hooks, steps

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from pytest_ddp._common.faults import Fault
+from pytest_ddp._common.arguments import Fault
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._probe import steps
 from pytest_ddp._probe.accesses import AccessWatcher

@@ -10,8 +10,8 @@ from typing import Any
 import pytest
 
 from pytest_ddp._common import cautions
+from pytest_ddp._common.arguments import describe_unfired
 from pytest_ddp._common.errors import RankError
-from pytest_ddp._common.faults import describe_unfired
 from pytest_ddp._common.unpatched import mocks_lifted, os
 from pytest_ddp._compat import coverage
 from pytest_ddp._compat.torch import unpickling

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pytest
 
 from pytest_ddp._common.stacks import is_pytests, is_users
-from pytest_ddp._compat import bytecode
+from pytest_ddp._compat import stdlib
 from pytest_ddp._config.keys import IS_REPEAT, RECORDING
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol.verdict import Verdict
@@ -53,7 +53,7 @@ def error_would_escape() -> bool:
     """Say whether an error raised here would fail the test, which does not seem to expect one."""
     frame = inspect.currentframe()
     while frame is not None and not is_pytests(frame.f_code.co_filename):
-        if is_users(frame.f_code.co_filename) and bytecode.may_swallow(frame, in_handler=False):
+        if is_users(frame.f_code.co_filename) and stdlib.may_swallow(frame, in_handler=False):
             return False
         frame = frame.f_back
     return True

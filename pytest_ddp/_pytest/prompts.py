@@ -14,7 +14,7 @@ import pytest
 from pytest_ddp._common import clock
 from pytest_ddp._common.text import label_lines
 from pytest_ddp._common.unpatched import os, time
-from pytest_ddp._compat import debugging, plugins
+from pytest_ddp._compat import plugins
 from pytest_ddp._config.keys import CURRENT_ITEM, IS_REPEAT, OPTIONS
 from pytest_ddp._process.rank_process import RankProcess
 from pytest_ddp._protocol.debugging import (
@@ -125,7 +125,7 @@ class Prompts:
             yield "a rank has no terminal for a debugger under xdist; run this test without -n"
             return
         item = self._config.stash.get(CURRENT_ITEM, None)
-        with debugging.real_terminal(self._config):
+        with plugins.real_terminal(self._config):
             if problem := _problem_with_terminal(self._config):
                 yield problem
                 return

@@ -9,7 +9,7 @@ from warnings import WarningMessage
 import pytest
 
 from pytest_ddp._common import cautions
-from pytest_ddp._common.faults import describe_unfired
+from pytest_ddp._common.arguments import describe_unfired
 from pytest_ddp._compat import plugins
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import FIXTURES_MODULE, IS_REPEAT, SETTINGS, STEERING, item_key

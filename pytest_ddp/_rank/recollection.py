@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import pytest
 
-from pytest_ddp._common import import_seeds
+from pytest_ddp._common import modules
 from pytest_ddp._common.environment import update_environ
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._config.keys import COLLECTED, IS_RANK
@@ -29,7 +29,7 @@ def collect_again(request: Recollect, take_over: TakeOver) -> str:
     """Run pytest, and call `take_over` in place of its tests. Return why that did not happen."""
     if request.start is not None:
         update_environ(request.start.variables)
-        import_seeds.apply(request.start.seeds)
+        modules.apply_seeds(request.start.seeds)
     # Pytest's header and its count of tests are of no use in a test's captured output.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     code = pytest.main(request.args, plugins=[_Recollection(request, take_over)])

@@ -11,7 +11,7 @@ import torch
 from pytest_ddp._common.environment import replace_environ, update_environ
 from pytest_ddp._common.errors import summarize
 from pytest_ddp._common.unpatched import os, time
-from pytest_ddp._compat import debugging, exiting, plugins
+from pytest_ddp._compat import exiting, plugins
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._compat.coverage import RankCoverage
 from pytest_ddp._config.keys import CONTEXT
@@ -73,7 +73,7 @@ class Worker:
         debugger = RankDebugger(join.rank, join.debugger, lambda: channel, interrupts.unwind)
         interrupts.on_other = debugger.handle
         debugger.install()
-        debugging.make_debuggers_with(debugger.new_debugger)
+        plugins.make_debuggers_with(debugger.new_debugger)
         link = Link(join, self._channel, interrupts, probe, debugger)
         membership.connect()
         coverage = RankCoverage(join.coverage) if join.coverage else None

@@ -1,19 +1,29 @@
 """Finding the pairs of file accesses, by different ranks, whose order is left to chance.
 
-Such a pair is a suspicion and no more, since a lock, polling or an atomic rename may make either
+One access comes before another if a chain of collectives or messages leads from its thread to the
+other's. Each thread has a vector clock, which counts in the times of events (Lamport, "Time,
+clocks, and the ordering of events in a distributed system", 1978). Where the trace leaves doubt, as
+for async calls, no order is assumed: that costs a run of the test, and never hides a race.
+
+An unordered pair is only a suspicion, since a lock, polling or an atomic rename may make either
 order sound. Forcing the order settles it (Sen, "Race directed random testing of concurrent
 programs", PLDI 2008).
 """
 
+import heapq
 import itertools
 import re
-from collections import defaultdict
+from bisect import bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import NamedTuple, TypeVar
 
-from pytest_ddp._rules.ordering import Access
-from pytest_ddp.trace.events import FileAccessed
+from pytest_ddp._rules.recording import sequence_of
+from pytest_ddp.trace import RankTrace, Trace
+from pytest_ddp.trace.calls import Call
+from pytest_ddp.trace.events import MAIN_THREAD, CallBegan, Event, FileAccessed, OptimizerStepped
 
 T = TypeVar("T")
 _OBSERVING = ("look", "list", "read")
@@ -22,6 +32,33 @@ VERBS = {
     "append": "opens", "write": "writes", "replace": "writes", "mkdir": "makes the folder",
     "rmdir": "removes the folder", "link": "makes the link", "delete": "deletes",
 }  # fmt: skip
+#: A rank, and one of its threads.
+Actor = tuple[int, int]
+#: For each actor, the time up to which all that it did is known to be over.
+Clock = dict[Actor, int]
+
+_FROM_ROOT, _TO_ROOT = ("broadcast", "scatter"), ("reduce", "gather")
+#: These need not wait for the other members, and a send need not wait for its receiver.
+_ORDER_NOTHING = ("init_process_group", "new_group", "send")
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    """A file access, with what is known to have come before it."""
+
+    rank: int
+    event: FileAccessed
+    clock: Clock = field(default_factory=dict)
+
+    @property
+    def actor(self) -> Actor:
+        return self.rank, self.event.thread
+
+    def precedes(self, other: "Access") -> bool:
+        """Say whether this access is over before the other begins, however fast each rank runs."""
+        if self.actor == other.actor:
+            return self.event.time < other.event.time
+        return self.event.time <= other.clock.get(self.actor, 0)
 
 
 class Pair(NamedTuple):
@@ -52,7 +89,7 @@ def changes_files(event: FileAccessed) -> bool:
     return event.kind not in _OBSERVING
 
 
-def changes_names(event: FileAccessed) -> bool:
+def _changes_names(event: FileAccessed) -> bool:
     """Say whether it made a name in a folder appear, disappear or stand for another file."""
     return changes_files(event) and not (
         event.existed and event.kind in ("create", "append", "write")
@@ -69,13 +106,17 @@ def folded(repeats: Sequence[T]) -> list[T]:
     return [*repeats[:2], *repeats[2:][-1:]]
 
 
-def unordered_pairs(accesses: Sequence[Access]) -> list[Pair]:
-    """Return the pairs among one step's accesses, with those that a loop repeats folded."""
+def unordered_pairs(trace: Trace) -> list[Pair]:
+    """Return the pairs in the trace of one request, with those that a loop repeats folded."""
+    by_rank = filter(None, (rank.events_of(FileAccessed) for rank in trace.ranks))
+    has_changed_a_file = [any(map(changes_files, events)) for events in by_rank]
+    if len(has_changed_a_file) < 2 or not any(has_changed_a_file):
+        return []  # Most tests end here, and are spared the clocks.
     alike: defaultdict[Hashable, dict[tuple[Access, ...], None]] = defaultdict(dict)
-    for changes, others, only_first in _conflicting_runs(accesses):
+    for changes, others, only_first in _conflicting_runs(_with_clocks(trace)):
         for pair in itertools.islice(_unordered(changes, others), 1 if only_first else None):
             sides = frozenset((a.rank, a.event.site, name_pattern(a.event.path)) for a in pair)
-            alike[sides][tuple(sorted(pair, key=lambda one: one.event.time))] = None
+            alike[sides][tuple(sorted(pair, key=lambda access: access.event.time))] = None
     kept = (
         pair
         for pairs in alike.values()
@@ -98,7 +139,7 @@ def _conflicting_runs(
     """
     changes: defaultdict[str, defaultdict[Hashable, list[Access]]]
     changes = defaultdict(lambda: defaultdict(list))
-    for access in filter(lambda one: changes_files(one.event), accesses):
+    for access in filter(lambda access: changes_files(access.event), accesses):
         for name in filter(None, (access.event.path, access.event.source)):
             changes[name][access.actor, access.event.site].append(access)
     users: defaultdict[tuple[str, str], defaultdict[Hashable, list[Access]]]
@@ -111,7 +152,7 @@ def _conflicting_runs(
     for name, runs in changes.items():
         relations = ("is", name), ("inside", name), ("lists", str(PurePosixPath(name).parent))
         for (relation, used), run in itertools.product(relations, runs.values()):
-            own = run if relation == "is" else [a for a in run if changes_names(a.event)]
+            own = run if relation == "is" else [a for a in run if _changes_names(a.event)]
             for others in users.get((relation, used), {}).values() if own else ():
                 if others[0].rank != own[0].rank:
                     yield own, others, relation == "inside"
@@ -143,3 +184,83 @@ def _unordered(
             yield change, others[first]
         if first < last - 1 and others[last - 1].event.kind not in ("look", "list"):
             yield change, others[last - 1]
+
+
+def _with_clocks(trace: Trace) -> list[Access]:
+    """Return the accesses of all ranks, in the order of their times."""
+    clocks, accesses = _Clocks(), []
+    by_rank = (zip(itertools.repeat(own.rank), _without_rereads(own)) for own in trace.ranks)
+    for rank, event in heapq.merge(*by_rank, key=lambda pair: pair[1].time):
+        if isinstance(event, CallBegan):
+            clocks.enter_call(rank, event)
+        elif isinstance(event, FileAccessed):
+            accesses.append(Access(rank, event, clocks.at_access(rank, event)))
+    return accesses
+
+
+def _without_rereads(rank: RankTrace) -> Iterator[Event]:
+    """Let the opening of a file stand for the reads of it that follow with nothing between."""
+
+    def file_read(event: Event) -> object:
+        if isinstance(event, FileAccessed) and event.kind == "read":
+            return event.thread, event.path
+        return id(event)
+
+    acts = (e for e in rank.events if isinstance(e, CallBegan | FileAccessed | OptimizerStepped))
+    return (next(events) for _, events in itertools.groupby(acts, file_read))
+
+
+class _Clocks:
+    """The clocks of all threads. A clock is replaced and never changed, so accesses share them."""
+
+    def __init__(self) -> None:
+        self._clocks: dict[Actor, Clock] = {}
+        self._calls_made: Counter[Hashable] = Counter()
+        #: For each set of calls that pair up, the clock with which each rank has entered it.
+        self._entries: defaultdict[Hashable, dict[int, Clock]] = defaultdict(dict)
+        #: The entries of a blocking call that the actor is in, and whose of them it waits for.
+        self._waiting: dict[Actor, tuple[dict[int, Clock], Sequence[int]]] = {}
+        #: The clock of each rank's main thread at each of its events, for threads that it starts.
+        self._history: defaultdict[int, list[tuple[int, Clock]]] = defaultdict(list)
+
+    def enter_call(self, rank: int, event: CallBegan) -> None:
+        actor, call = (rank, event.thread), event.call
+        clock = self._advance(actor, event.time)
+        sequence = sequence_of(rank, event)
+        self._calls_made[sequence, rank] += 1
+        entries = self._entries[sequence, self._calls_made[sequence, rank]]
+        entries[rank] = {**clock, actor: event.time}
+        self._waiting[actor] = entries, _awaited_ranks(rank, call)
+
+    def at_access(self, rank: int, event: FileAccessed) -> Clock:
+        actor = rank, event.thread
+        if actor not in self._clocks and event.thread_age is not None:
+            history = self._history[rank]
+            began = event.time - event.thread_age
+            earlier = bisect_right(history, began, key=lambda entry: entry[0])
+            inherited = history[earlier - 1][1] if earlier else {}
+            self._clocks[actor] = {**inherited, (rank, MAIN_THREAD): began}
+        return self._advance(actor, event.time)
+
+    def _advance(self, actor: Actor, time: int) -> Clock:
+        """A thread that acts again has left the blocking call that it was in."""
+        clock = self._clocks.get(actor, {})
+        entries, ranks = self._waiting.pop(actor, ({}, ()))
+        if learned := [entries[rank] for rank in ranks if rank in entries]:
+            clock = dict(clock)
+            for other in learned:
+                clock.update({who: at for who, at in other.items() if at > clock.get(who, 0)})
+            if actor[1] == MAIN_THREAD:
+                self._history[actor[0]].append((time, clock))
+        self._clocks[actor] = clock
+        return clock
+
+
+def _awaited_ranks(rank: int, call: Call) -> Sequence[int]:
+    """Return the ranks that must have made their calls before this one returns."""
+    only_queues = call.stream is not None and call.kind != "barrier" and "_object" not in call.via
+    if call.is_async or only_queues or call.kind in _ORDER_NOTHING:
+        return ()
+    if call.kind in (*_FROM_ROOT, "recv"):
+        return () if call.peer is None else (call.peer,)
+    return () if call.kind in _TO_ROOT and call.peer != rank else call.group.members

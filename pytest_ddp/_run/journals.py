@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from pytest_ddp._protocol.requests import (
@@ -15,37 +15,10 @@ from pytest_ddp._protocol.requests import (
     Setup,
 )
 from pytest_ddp._protocol.streams import Stream
+from pytest_ddp._rules.recording import Collector
 from pytest_ddp._run.monitor import CollectiveMonitor
 from pytest_ddp.trace import Trace, events
-from pytest_ddp.trace.calls import Call
 from pytest_ddp.trace.journal import JournalReader
-
-#: Only the diagnosis needs these, and they are most of a journal.
-_LEFT_OUT = frozenset((
-    events.CallReturned, events.WaitBegan, events.WaitEnded, events.StreamWaits,
-    events.ThreadsSampled,
-))  # fmt: skip
-
-
-class _Collector:
-    """Keeps the events for one trace."""
-
-    def __init__(self, world_size: int, *, is_full: bool) -> None:
-        self.events: list[list[events.Event]] = [[] for _ in range(world_size)]
-        #: A user's rule may count calls. Ours need only the first from each line.
-        self.is_full = is_full
-        self._seen: set[Call] = set()
-
-    def tap(self, rank: int, news: Iterable[events.Event]) -> Iterator[events.Event]:
-        """Pass a rank's next events on, and keep those that a rule may read."""
-        for event in news:
-            if type(event) is events.CallBegan and not self.is_full:
-                if event.call not in self._seen:
-                    self._seen.add(event.call)
-                    self.events[rank].append(event)
-            elif type(event) not in _LEFT_OUT:
-                self.events[rank].append(event)
-            yield event
 
 
 class Journals:
@@ -61,22 +34,22 @@ class Journals:
             partial(self._read, rank, stream, JournalReader(with_past_waits=with_waits))
             for rank, stream in enumerate(streams)
         ]
-        self._of_test: _Collector | None = None
-        self._current: _Collector | None = None
+        self._of_test: Collector | None = None
+        self._current: Collector | None = None
         self._is_setup = False
 
     @property
     def wants_files(self) -> bool:
-        return self._current is not None and self._current.is_full and not self._is_setup
+        return self._current is not None and self._current.all_calls and not self._is_setup
 
     def begin_request(self, request: Request) -> None:
         self._is_setup, self._current = isinstance(request, Setup), None
         if isinstance(request, Setup | RunFunction | RunScript) and request.checks:
-            self._current = _Collector(len(self.readers), is_full="rules" in request.checks)
+            self._current = Collector(len(self.readers), all_calls="rules" in request.checks)
         elif isinstance(request, RunBody | Resume):
             self._current = self._of_test
         elif isinstance(request, RunExample) and self._of_test is not None:
-            self._current = _Collector(len(self.readers), is_full=self._of_test.is_full)
+            self._current = Collector(len(self.readers), all_calls=self._of_test.all_calls)
         if self._is_setup:
             self._of_test = self._current
 
@@ -92,7 +65,7 @@ class Journals:
         ended, self._current = self._current, None
         if ended is self._of_test:
             self._of_test = None
-        return Trace(ended.events)
+        return ended.trace()
 
     def _read(self, rank: int, stream: Stream, reader: JournalReader) -> Iterable[events.Event]:
         news = itertools.chain.from_iterable(map(reader.read, stream.chunks(whole_lines=True)))

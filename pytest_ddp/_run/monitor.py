@@ -20,7 +20,7 @@ from pytest_ddp._rules.agreement import Entry, Mismatch, OpenCall
 from pytest_ddp._rules.deadlocks import Abandoned, Cycle, Due, Fault, MisusedWork
 from pytest_ddp._rules.explanation import describe_misuse, explain
 from pytest_ddp._rules.ledger import Ledger
-from pytest_ddp._rules.recording import EventLog, RankLog
+from pytest_ddp._rules.recording import Collector
 from pytest_ddp._run.steering import Steering
 from pytest_ddp.trace.calls import TEST_SCOPE
 from pytest_ddp.trace.events import Event
@@ -58,7 +58,7 @@ class CollectiveMonitor:
         self,
         journals: Sequence[ReadEvents],
         clock: Callable[[], float] = limit_clock,
-        log: EventLog | None = None,
+        log: Collector | None = None,
     ) -> None:
         self._log = log
         self._journals = journals
@@ -93,11 +93,11 @@ class CollectiveMonitor:
         if self._log is not None:
             self._log.clear()
 
-    def logs(self, *, read_first: bool) -> list[RankLog]:
+    def logs(self, *, read_first: bool) -> Collector:
         """Return each rank's events of this test. With `read_first`, those up to this moment."""
         if read_first:
             self.catch_up({})
-        return self._log.copy() if self._log else []
+        return self._log.copy() if self._log else Collector(0)
 
     def start_afresh(self) -> None:
         """Forget all calls, for ranks that have connected anew."""

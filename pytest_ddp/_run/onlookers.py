@@ -9,7 +9,7 @@ from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.verdict import Verdict
 from pytest_ddp._protocol.watch import Watch
 from pytest_ddp._pytest.prompts import Prompts
-from pytest_ddp._rules.recording import Ending, EventLog, Recording
+from pytest_ddp._rules.recording import Collector, Ending, Recording
 from pytest_ddp._run.journals import Journals
 from pytest_ddp._run.monitor import CollectiveMonitor
 from pytest_ddp._run.steering import Steering
@@ -33,7 +33,7 @@ class Onlookers:
         return Journals([process.journal for process in ranks], with_waits=self.wants_timeline)
 
     def monitor_for(self, journals: Journals) -> CollectiveMonitor:
-        log = EventLog(len(journals.readers), is_full=self.wants_timeline)
+        log = Collector.for_timeline(len(journals.readers), is_for_page=self.wants_timeline)
         return CollectiveMonitor(journals.readers, log=log)
 
 
@@ -52,6 +52,6 @@ def record(
             first is not None and first.outcome.origin != "diagnosis" and one.rank in first.ranks
         )
         endings[one.rank] = Ending(status, text, place, one.at, is_cause)
-    logs = monitor.logs(read_first=first is not None) if monitor else []
+    logs = monitor.logs(read_first=first is not None) if monitor else Collector(0)
     calls = {(rank, serial) for rank, serial in first.outcome.calls} if first else set()
     return Recording(logs, endings, calls, has_failed=first is not None)

@@ -7,13 +7,13 @@ from contextlib import suppress
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._sandbox.view import is_below
 
-_VARIABLES = (
+_CACHE_VARIABLES = (
     "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME",
     "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "NUMBA_CACHE_DIR",
 )  # fmt: skip
-_IN_HOME = ("~/.cache", "~/Library/Caches", "~/.triton", "~/.nv")
+_CACHES_IN_HOME = ("~/.cache", "~/Library/Caches", "~/.triton", "~/.nv")
 #: Folders of these names are caches wherever they are.
-NAMES = ("__pycache__", ".pytest_cache", ".hypothesis")
+CACHE_NAMES = ("__pycache__", ".pytest_cache", ".hypothesis")
 
 
 def _compiler_cache() -> str:
@@ -27,8 +27,8 @@ def _compiler_cache() -> str:
 def cache_folders(project: str) -> list[str]:
     """Return those that exist. One that holds the project, or the working folder, is no cache."""
     named = [
-        *map(os.environ.get, _VARIABLES),
-        *map(os.path.expanduser, _IN_HOME),
+        *map(os.environ.get, _CACHE_VARIABLES),
+        *map(os.path.expanduser, _CACHES_IN_HOME),
         _compiler_cache(),
     ]
     found = {os.path.realpath(one) for one in named if one and os.path.isdir(one)}

@@ -79,7 +79,7 @@ def _before_each_change(act: Callable[[str], None], left_alone: Sequence[str]) -
                 return
             written.add(operation.path)
         for path in _changed_by(operation):
-            if not is_below(path, folders) and set(path.split("/")).isdisjoint(caches.NAMES):
+            if not is_below(path, folders) and set(path.split("/")).isdisjoint(caches.CACHE_NAMES):
                 act(path)
 
     file_operations.listen(listen)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -13,7 +14,7 @@ from pytest_ddp._common.text import first_line
 from pytest_ddp._rules import explanation
 from pytest_ddp._rules.agreement import Entry
 from pytest_ddp._rules.races import VERBS
-from pytest_ddp._rules.recording import Ending, RankLog, Recording, sequence_of
+from pytest_ddp._rules.recording import Collector, Ending, Recording, sequence_of
 from pytest_ddp.trace import events
 from pytest_ddp.trace.calls import Call, Model
 
@@ -57,10 +58,11 @@ class Item:
 def lanes_of(recording: Recording) -> dict[int, list[Item]]:
     """Return each rank's items, in order. The last says how the rank has ended."""
     lanes = {}
-    for rank in sorted({*range(len(recording.logs)), *recording.endings}):
-        log = recording.logs[rank] if recording.logs else RankLog()
-        lane = _Lane(rank, log, {serial for r, serial in recording.blamed_calls if r == rank})
-        lanes[rank] = lane.finish(recording.endings.get(rank))
+    unobserved = Collector(max(recording.endings, default=-1) + 1)
+    log = recording.log if recording.log.events else unobserved
+    for rank, (own, dropped) in enumerate(zip(log.events, log.dropped, strict=True)):
+        blamed = {serial for caller, serial in recording.blamed_calls if caller == rank}
+        lanes[rank] = _Lane(rank, own, dropped, blamed).finish(recording.endings.get(rank))
     _describe_call.cache_clear()
     return lanes
 
@@ -68,7 +70,9 @@ def lanes_of(recording: Recording) -> dict[int, list[Item]]:
 class _Lane:
     """Reads one rank's events."""
 
-    def __init__(self, rank: int, log: RankLog, blamed: set[int]) -> None:
+    def __init__(
+        self, rank: int, own: list[events.Event], dropped: Counter[Hashable], blamed: set[int]
+    ) -> None:
         self._rank, self._blamed = rank, blamed
         self._items: list[Item] = []
         self._calls: dict[int, Item] = {}
@@ -76,12 +80,10 @@ class _Lane:
         #: For each thread, when each of its open waits began, and the items that show it.
         self._waits: dict[int, list[tuple[int, list[Item]]]] = {}
         self._held: Item | None = None
-        self._ended_at, self._counts = math.inf, log.dropped.copy()
-        self._sources = {
-            e.serial: e.source for e in log.events if isinstance(e, events.MessagePassed)
-        }
-        self._refused = {e.serial for e in log.events if isinstance(e, events.CallRefused)}
-        for event in log.events:
+        self._ended_at, self._counts = math.inf, dropped.copy()
+        self._sources = {e.serial: e.source for e in own if isinstance(e, events.MessagePassed)}
+        self._refused = {e.serial for e in own if isinstance(e, events.CallRefused)}
+        for event in own:
             self._read(event)
 
     def finish(self, ending: Ending | None) -> list[Item]:

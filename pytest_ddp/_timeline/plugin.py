@@ -46,13 +46,13 @@ class Timelines:
 
 def _add_timeline(report: pytest.TestReport, recording: Recording, path: Path | None) -> None:
     lanes = lanes_of(recording)
-    dropped = sum(log.dropped.total() for log in recording.logs)
+    dropped = sum(calls.total() for calls in recording.log.dropped)
     rows = rows_of(lanes, are_whole=not dropped)
     lines = [text.last_events(rows)] if any(len(items) > 1 for items in lanes.values()) else []
     if path is not None:
         crash = getattr(report.longrepr, "reprcrash", None)
         headline = first_line(crash.message if crash else report.longreprtext)
-        if not recording.logs:
+        if not recording.log.events:
             lines.append(_NOT_RECORDED)
             headline += f" ({_NOT_RECORDED})"
         content = page.render(report.nodeid, headline, report.longreprtext, rows, dropped)

@@ -6,7 +6,7 @@ are marker arguments, such as `check_sync`, start in `watching`.
 
 from typing import TYPE_CHECKING
 
-from pytest_ddp._common.exports import lazily
+from pytest_ddp._common.modules import lazily
 
 if TYPE_CHECKING:
     from pytest_ddp.checks.checkpoints.resumes import assert_resumes as assert_resumes

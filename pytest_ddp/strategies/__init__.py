@@ -6,7 +6,7 @@ module of each exported name.
 
 from typing import TYPE_CHECKING
 
-from pytest_ddp._common.exports import lazily
+from pytest_ddp._common.modules import lazily
 
 if TYPE_CHECKING:
     from pytest_ddp.strategies.launchers.environment import RankEnvironment as RankEnvironment

@@ -27,7 +27,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from pytest_ddp._common import linux
-from pytest_ddp._common.folders import digest_tree
+from pytest_ddp._common.disks import digest_tree
 from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._pytest.sandboxes import copy_view, refusals
 from pytest_ddp._sandbox import children, inside

@@ -9,9 +9,9 @@ from simulated import WORLD, FakeClock, Ranks
 from pytest_ddp._protocol import orders
 from pytest_ddp._protocol.watch import Stop
 from pytest_ddp._rules.moments import distinct_moments
-from pytest_ddp._rules.ordering import order_accesses
 from pytest_ddp._rules.races import unordered_pairs
 from pytest_ddp._rules.standstill import Standstill, longest_stop
+from pytest_ddp.trace import Trace
 from pytest_ddp.trace.calls import Call, GroupId
 from pytest_ddp.trace.events import MAIN_THREAD, FileAccessed
 
@@ -30,7 +30,7 @@ class FileRanks(Ranks):
         return self.unread[rank][-1]
 
     def pairs(self):
-        found = unordered_pairs(order_accesses(self.unread))
+        found = unordered_pairs(Trace(self.unread))
         return [(one.earlier.event.kind, one.later.event.kind) for one in found]
 
 

@@ -3,7 +3,7 @@
 import pytest
 from timelines import rows_for
 
-from pytest_ddp._rules.recording import Recording
+from pytest_ddp._rules.recording import Collector, Recording
 from pytest_ddp._timeline import plugin
 from pytest_ddp._timeline.folding import Fold, folds_in
 from pytest_ddp._timeline.text import last_events
@@ -40,7 +40,7 @@ def test_only_a_page_is_replaced_or_removed(tmp_path):
     theirs.write_text("notes")
     link.symlink_to(theirs)
     for path in (ours, ours, theirs, link):
-        plugin._add_timeline(report, Recording([], {}, set(), True), path)
+        plugin._add_timeline(report, Recording(Collector(0), {}, set(), True), path)
     assert "it failed" in ours.read_text()
     for path in (ours, theirs, link):
         plugin._remove_page(path)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pytest_ddp._common import cautions, folders
+from pytest_ddp._common import cautions, disks
 from pytest_ddp._common.arguments import require_count
 from pytest_ddp._common.text import abbreviate_list, name_ranks
 from pytest_ddp._protocol.watch import Watch
@@ -131,7 +131,7 @@ class _Trial:
         __tracebackhide__ = True
         whole = self._reference.ending.run
         self._new_folder(source=finished)
-        cut, held = interruptions.by_kill_at_the_end(whole), folders.listing(self._folder)
+        cut, held = interruptions.by_kill_at_the_end(whole), disks.listing(self._folder)
         if paths := saves.newer_checkpoint(whole, self._resume(cut)):
             raise verdicts.failure(cut, held, verdicts.passed_over(*paths, self._folder))
 
@@ -206,7 +206,7 @@ class _Trial:
         cut = interruptions.by_sigterm(run, steps)
         if problem := self._disagreement(run):
             print(run.output, end="", file=sys.stderr)
-            raise verdicts.failure(cut, folders.listing(self._folder), problem)
+            raise verdicts.failure(cut, disks.listing(self._folder), problem)
         changes = saves.emergency_changes(run, self._reference.ending.run)
         saved = {one.path for _, one in changes if saves.may_hold_weights(one.path)}
         resumed = self._resume(cut)
@@ -241,7 +241,7 @@ class _Trial:
     def _resume(self, cut: Interruption) -> JobRun:
         """Start the job again on the folder as it is, unless an equal folder has been tried."""
         __tracebackhide__ = True
-        held, state = folders.listing(self._folder), folders.digest_tree(self._folder)
+        held, state = disks.listing(self._folder), disks.digest_tree(self._folder)
         if state not in self._resumed:
             run, ending = self._run_to_the_end(self._resume_size)
             can_resume = any(one.kept > 0 for one in self._survived)
@@ -312,8 +312,8 @@ class _Trial:
 
 def _only_exits(run: JobRun) -> bool:
     """Say whether the handler has raised at once, and nothing was saved: that is as a kill is."""
-    for journal in run.steering.steps[0].journals:
-        last_first = reversed(journal)
+    for rank in run.steering.traces[0].ranks:
+        last_first = reversed(rank.events)
         for event in itertools.takewhile(lambda e: not isinstance(e, OptimizerStepped), last_first):
             if isinstance(event, CallBegan):
                 return False
