@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 from pytest_ddp._common.modules import lazily
 
 if TYPE_CHECKING:
-    from pytest_ddp._adoption.spawn import spawn as spawn
     from pytest_ddp._cases.handle import RegressionCase as RegressionCase
     from pytest_ddp._cases.releases.release import OldRelease as OldRelease
     from pytest_ddp._common.arguments import Fault as Fault
     from pytest_ddp._common.errors import RankError as RankError
     from pytest_ddp._common.errors import RankFailure as RankFailure
+    from pytest_ddp._pytest.adoption import spawn as spawn
     from pytest_ddp._pytest.handle import GroupHandle as GroupHandle
-    from pytest_ddp._rank.context import RankContext as RankContext
+    from pytest_ddp._rank.membership import RankContext as RankContext
     from pytest_ddp._run.scripts import ScriptResult as ScriptResult
     from pytest_ddp._virtual.devices import virtual_devices as virtual_devices
     from pytest_ddp._wandb.handle import WandbServer as WandbServer

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, NoReturn
 import pytest
 
 from pytest_ddp._config.keys import CONTROLLER_NAME, OPTIONS
-from pytest_ddp._config.project_scan import source_shows_use
+from pytest_ddp._config.own_label import source_shows_use
 
 if TYPE_CHECKING:
     from pytest_ddp._process.sources import Sources
-    from pytest_ddp._pytest import controller
+    from pytest_ddp._pytest.controller import Controller
 
 #: The sessions of this process that have finished collecting. The innermost is last.
 SESSIONS: list[pytest.Session] = []
@@ -24,11 +24,9 @@ def running_session() -> pytest.Session | None:
     return SESSIONS[-1] if SESSIONS else None
 
 
-def controller(session: pytest.Session) -> "controller.Controller":
+def controller(session: pytest.Session) -> "Controller":
     """Return the session's controller, which is made on first use."""
-    existing: controller.Controller | None = session.config.pluginmanager.get_plugin(
-        CONTROLLER_NAME
-    )
+    existing: Controller | None = session.config.pluginmanager.get_plugin(CONTROLLER_NAME)
     if existing is not None:
         return existing
     if not hasattr(os, "fork"):

@@ -29,7 +29,7 @@ from pytest_ddp._config.keys import (
     SETTINGS,
     SUMMARY_LINES,
 )
-from pytest_ddp._config.launcher_reads import LauncherReads
+from pytest_ddp._config.launch import LauncherReads
 from pytest_ddp._explore import tally
 from pytest_ddp._pytest import check_log
 
@@ -170,7 +170,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     __tracebackhide__ = True
     if SETTINGS not in item.stash or not is_torch_class(getattr(item, "cls", None)):
         return (yield)
-    from pytest_ddp._adoption.torch_classes import adapted
+    from pytest_ddp._pytest.adoption import adapted
 
     with adapted(item):
         return (yield)

@@ -38,13 +38,11 @@ ALLOWED = {
     "_hypothesis": SHARED,
     "_cases": SHARED,
     "_run": SIDES | {"_gpu", "_pytest", "strategies"},
-    "_pytest": SIDES | {"_run", "_explore", "_gpu", "_multinode", "strategies"},
+    "_pytest": SIDES | {"_run", "_explore", "_gpu", "_multinode", "strategies", ""},
     "_explore": SIDES | {"_run", "_pytest", "checks", "_state"},
     "_debug": BASE | {"_protocol"},
     "_timeline": SIDES,
     "_rank": SIDES | IN_RANK | {"checks"},
-    "_scripts": TRACE | IN_RANK | {"_rules", "_process", "_sandbox"},
-    "_adoption": SHARED | {"_pytest", ""},
     "regressions": {"", "checks", "strategies"},
 }
 

@@ -17,7 +17,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CASES = os.path.join(_PACKAGE, "regressions", "")
 _RANK_LOOPS = (
     os.path.join(_PACKAGE, "_rank", "worker.py"),
-    os.path.join(_PACKAGE, "_scripts", "rank.py"),
+    os.path.join(_PACKAGE, "_rank", "script.py"),
 )
 _RUNNERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("_pytest", "pluggy", "hypothesis"))
 _INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))

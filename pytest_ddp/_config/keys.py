@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_ddp._config.launch import Launch
-from pytest_ddp._config.launcher_reads import LauncherReads
+from pytest_ddp._config.launch import Launch, LauncherReads
 from pytest_ddp._config.settings import Options, Settings
 
 if TYPE_CHECKING:
-    from pytest_ddp._rank.context import RankContext
+    from pytest_ddp._rank.membership import RankContext
     from pytest_ddp._rules.recording import Recording
     from pytest_ddp._run.steering import Steering
 

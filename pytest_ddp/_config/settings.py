@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from pytest_ddp._common.arguments import Fault
-from pytest_ddp._protocol import orders
-from pytest_ddp._protocol.orders import Order
+from pytest_ddp._protocol import watch
 from pytest_ddp._protocol.sandbox import Sandbox
+from pytest_ddp._protocol.watch import Order
 from pytest_ddp.strategies.launchers.environment import RankEnvironment
 from pytest_ddp.trace import Rule, codes
 
@@ -309,7 +309,7 @@ def rank(source: str, text: str) -> int | None:
 
 def order(source: str, code: str) -> Order | None:
     """Read the code of an order, if one is given."""
-    found = orders.parse(code)
+    found = watch.parse_order(code)
     if code and found is None:
         raise SettingError(
             f"{source} must be the code of an order, got {code!r}; copy it from the last line of "

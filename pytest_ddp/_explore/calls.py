@@ -25,8 +25,7 @@ from pytest_ddp._explore.forcing import ForcedRun
 from pytest_ddp._explore.leftovers import changed_by
 from pytest_ddp._explore.planning import plan_orders
 from pytest_ddp._explore.repeats import Repeats
-from pytest_ddp._protocol.orders import Order, SeparateInterpreters
-from pytest_ddp._protocol.watch import Watch
+from pytest_ddp._protocol.watch import Order, SeparateInterpreters, Watch
 from pytest_ddp._pytest import sandboxes
 from pytest_ddp._pytest.driver import Driver
 from pytest_ddp._run.scripts import ScriptResult

@@ -4,10 +4,16 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from pytest_ddp._config.settings import Settings
-from pytest_ddp._process.rank_process import RankProcess
-from pytest_ddp._protocol.orders import FileOrder, LateResult, Order, SeparateInterpreters
+from pytest_ddp._process.client import RankProcess
 from pytest_ddp._protocol.sandbox import Sandbox
-from pytest_ddp._protocol.watch import GoOn, Watch
+from pytest_ddp._protocol.watch import (
+    FileOrder,
+    GoOn,
+    LateResult,
+    Order,
+    SeparateInterpreters,
+    Watch,
+)
 from pytest_ddp._rules.ledger import Ledger
 from pytest_ddp._rules.standstill import Standstill, longest_stop
 from pytest_ddp._run.steering import Steering

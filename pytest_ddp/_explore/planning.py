@@ -1,7 +1,6 @@
 """Choosing the orders worth trying from what a run was seen to do."""
 
-from pytest_ddp._protocol.orders import FileOrder, LateResult, Order
-from pytest_ddp._protocol.watch import Stop
+from pytest_ddp._protocol.watch import FileOrder, LateResult, Order, Stop
 from pytest_ddp._rules.races import Access, Pair, unordered_pairs
 from pytest_ddp._run.steering import Steering
 from pytest_ddp.trace.events import CallBegan

@@ -11,10 +11,10 @@ from pytest_ddp._explore import leftovers
 from pytest_ddp._explore.forcing import ForcedRun
 from pytest_ddp._explore.planning import plan_orders
 from pytest_ddp._explore.search import Outcome, Search
-from pytest_ddp._protocol.orders import FileOrder, Order
+from pytest_ddp._protocol.watch import FileOrder, Order
 from pytest_ddp._pytest import sandboxes
 from pytest_ddp._pytest.driver import Driver
-from pytest_ddp._pytest.progress import Progress
+from pytest_ddp._pytest.output import Progress
 from pytest_ddp._run.steering import Steering
 
 F = TypeVar("F")

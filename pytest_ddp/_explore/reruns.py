@@ -33,12 +33,11 @@ from pytest_ddp._explore.own_process import OwnProcess, repeating
 from pytest_ddp._explore.planning import pairs_in, plan_orders
 from pytest_ddp._explore.repeats import Repeats
 from pytest_ddp._explore.search import Finding
-from pytest_ddp._protocol.orders import Order, SeparateInterpreters
 from pytest_ddp._protocol.replies import NOT_COLLECTED, Phase
-from pytest_ddp._protocol.watch import Watch
+from pytest_ddp._protocol.watch import Order, SeparateInterpreters, Watch
 from pytest_ddp._pytest import sandboxes
 from pytest_ddp._pytest.driver import Driver
-from pytest_ddp._pytest.progress import Progress
+from pytest_ddp._pytest.output import Progress
 from pytest_ddp._run.steering import Steering
 from pytest_ddp._sandbox import caches
 from pytest_ddp._sandbox.view import is_below

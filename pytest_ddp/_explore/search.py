@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from pytest_ddp._explore.forcing import ForcedRun
-from pytest_ddp._protocol.orders import FileOrder, Order, SeparateInterpreters
-from pytest_ddp._pytest.progress import Progress
+from pytest_ddp._protocol.watch import FileOrder, Order, SeparateInterpreters
+from pytest_ddp._pytest.output import Progress
 
 F = TypeVar("F")
 #: A failure that took longer than this, such as a timeout, is not made to happen a second time.

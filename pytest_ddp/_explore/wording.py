@@ -11,7 +11,7 @@ from pytest_ddp._common.unpatched import os
 from pytest_ddp._explore.forcing import ForcedRun
 from pytest_ddp._explore.planning import pairs_in
 from pytest_ddp._explore.search import Finding
-from pytest_ddp._protocol.orders import FileOrder, LateResult, SeparateInterpreters
+from pytest_ddp._protocol.watch import FileOrder, LateResult, SeparateInterpreters
 from pytest_ddp._pytest.sandboxes import explain_refusals
 from pytest_ddp._rules.races import changes_files, describe_access
 from pytest_ddp._run.steering import Steering

@@ -14,11 +14,10 @@ from pytest_ddp._multinode.mpi import finalize_mpi
 from pytest_ddp._multinode.tunnel import Tunnel, TunnelLost
 from pytest_ddp._process.client import Child, ForkServerClient
 from pytest_ddp._process.sources import Sources
-from pytest_ddp._protocol.channel import Channel
+from pytest_ddp._protocol.channel import Channel, RankFds, Stream
 from pytest_ddp._protocol.cluster import Finish, Heartbeat, OpenRelay, OpenStore, StreamData
 from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.processes import Exited, Signal, Start
-from pytest_ddp._protocol.streams import RankFds, Stream
 
 _TICK = 0.02
 _IDLE_TICK = 0.5

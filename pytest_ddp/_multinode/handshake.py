@@ -20,7 +20,7 @@ from pytest_ddp._multinode.certificate import derive_credentials
 from pytest_ddp._multinode.gate import MESSAGE_TIMEOUT
 from pytest_ddp._multinode.secret import SECRET_VARIABLE, Secret
 from pytest_ddp._multinode.tls import PROOF_TIMEOUT, TlsChannel, TlsContext, WrongKey
-from pytest_ddp._process.rendezvous import listen
+from pytest_ddp._process.assignments import listen
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.cluster import Hello, JoinRefused, Welcome
 

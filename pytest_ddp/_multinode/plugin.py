@@ -21,7 +21,7 @@ from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config import markers
 from pytest_ddp._config.keys import OPTIONS, file_key, item_key
 from pytest_ddp._config.launch import Launch
-from pytest_ddp._config.project_scan import source_shows_use
+from pytest_ddp._config.own_label import source_shows_use
 from pytest_ddp._protocol.cluster import Hello, Ready
 
 if TYPE_CHECKING:
@@ -152,7 +152,7 @@ class LaunchedSession:
         from pytest_ddp._multinode.agent import Agent
         from pytest_ddp._multinode.handshake import Handshake
         from pytest_ddp._multinode.tunnel import TunnelLost
-        from pytest_ddp._process.rendezvous import listen_unix
+        from pytest_ddp._process.assignments import listen_unix
 
         launch, source = self._launch, sources.best()
         relay = socket.create_server(("127.0.0.1", 0))

@@ -1,4 +1,4 @@
-"""The controller's end of a fork server."""
+"""The controller's end of a fork server, and of each rank that one has started."""
 
 import itertools
 import shutil
@@ -10,15 +10,15 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 from pytest_ddp._common.process_trees import kill_process_group
 from pytest_ddp._common.unpatched import os, time
 from pytest_ddp._compat import exiting
-from pytest_ddp._process import template
+from pytest_ddp._process import fork_server
 from pytest_ddp._process.fork_server import ForkServer
-from pytest_ddp._protocol.channel import Channel
+from pytest_ddp._protocol.channel import Channel, RankFds, Stream
 from pytest_ddp._protocol.processes import (
     BeTemplate,
     Exited,
@@ -99,7 +99,7 @@ class ForkServerClient:
         `prepare` runs in it first, and returns what makes forked ranks unsafe, if anything.
         """
         self.scratch, controller_pid = tempfile.mkdtemp(prefix="pytest-ddp-"), os.getpid()
-        template.stop_openmp_threads()
+        fork_server.stop_openmp_threads()
         sys.stdout.flush()
         sys.stderr.flush()
         with warnings.catch_warnings():
@@ -239,3 +239,54 @@ def _alarm_paused() -> Iterator[None]:
     finally:
         if remaining[0]:
             signal.setitimer(signal.ITIMER_REAL, *remaining)
+
+
+class RankProcess:
+    """Starts a rank's process, and holds the channels and the files that lead to it."""
+
+    def __init__(
+        self,
+        rank: int,
+        server: ForkServerClient,
+        argv: list[str] | None,
+        environ: Mapping[str, str],
+        cwd: str,
+    ) -> None:
+        self.rank = rank
+        self.server = server
+        self.killed = False
+        #: It belongs to another of a launcher's processes, and so can be passed no descriptor.
+        self.is_remote = False
+        with ExitStack() as ours, ExitStack() as theirs:
+            self.streams = [
+                ours.enter_context(closing(Stream(in_memory=is_journal)))
+                for is_journal in (False, False, False, False, True)
+            ]
+            self.stdout, self.stderr, self.terminal, self.stacks, self.journal = self.streams
+            self.requests, their_requests = _channel_pair(ours, theirs)
+            self.interrupts, their_interrupts = _channel_pair(ours, theirs)
+            fds = RankFds(
+                their_requests,
+                their_interrupts,
+                self.terminal.fd,
+                self.stacks.fd,
+                self.journal.fd,
+            )
+            self.child = server.start(argv, environ, cwd, [self.stdout.fd, self.stderr.fd, *fds])
+            self._descriptors = ours.pop_all()
+
+    @property
+    def alive(self) -> bool:
+        return self.child.code is None and not self.killed and not self.requests.is_closed()
+
+    def signal(self, number: int, after: float = 0.0) -> None:
+        self.server.signal(self.child, number, after)
+
+    def close(self) -> None:
+        self._descriptors.close()
+
+
+def _channel_pair(ours: ExitStack, theirs: ExitStack) -> tuple[Channel, int]:
+    """Return a channel and the descriptor of its other end, each to be closed by its stack."""
+    one, other = socket.socketpair()
+    return Channel(ours.enter_context(one)), theirs.enter_context(other).fileno()

@@ -1,18 +1,24 @@
 """The fork server: the parent and owner of every rank, and of whatever a rank starts.
 
 It has a session of its own, so that Ctrl-C or a kill of pytest's process group does not reach
-it and it is there to clean up. It starts no thread, because it forks.
+it and it is there to clean up. It starts no thread, because it forks. A server that has loaded
+torch, and has shown that it is safe to fork, is a template: its forks become ranks without an exec.
 """
 
 import contextlib
+import ctypes
+import gc
 import importlib
+import select
 import selectors
 import shutil
 import signal
 import sys
+import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NoReturn
+from unittest.mock import patch
 
 import psutil
 
@@ -27,10 +33,9 @@ from pytest_ddp._common.process_trees import (
 )
 from pytest_ddp._common.unpatched import os, time
 from pytest_ddp._compat import exiting
-from pytest_ddp._process import template
-from pytest_ddp._protocol.channel import Channel
+from pytest_ddp._compat.stdlib import users_threads
+from pytest_ddp._protocol.channel import FDS_VARIABLE, Channel
 from pytest_ddp._protocol.processes import Exited, ForkServerReady, Signal, Start, Started
-from pytest_ddp._protocol.streams import FDS_VARIABLE
 
 #: Marks a rank's descendants, so that an adopted one can be traced to its rank.
 OWNER_VARIABLE = "PYTEST_DDP_OWNER"
@@ -39,6 +44,7 @@ _TICK = 0.2
 _HELPERS_TIMEOUT = 2.5
 _CLEANUP_TIMEOUT = 1.0
 _HANDLED = (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+_PROBE_TIMEOUT = 10.0
 
 
 class ForkServer:
@@ -219,4 +225,84 @@ def main(module_names: str, cuda: str, fd: str, controller_pid: str, scratch: st
             importlib.import_module(name)
 
     server = ForkServer(channel, int(controller_pid), lambda: sys.modules[modules[0]].main())
-    server.serve(scratch, lambda: template.warm_up(load) or template.probe_fork(cuda=bool(cuda)))
+    server.serve(scratch, lambda: warm_up(load) or probe_fork(cuda=bool(cuda)))
+
+
+def lost_threads(earlier: Collection[threading.Thread]) -> str:
+    """Say which threads, started since `earlier`, a forked rank would lack."""
+    current = threading.current_thread()
+    names = [thread.name for thread in users_threads() if thread not in (*earlier, current)]
+    if not names:
+        return ""
+    return f"collection started threads that a fork would lose: {', '.join(names)}"
+
+
+def stop_openmp_threads() -> None:
+    """End OpenMP's threads before a fork, in which it would wait for them for ever."""
+    if "torch" in sys.modules and _can_stop_openmp_threads():
+        omp_pause_soft = 1
+        ctypes.CDLL(None).omp_pause_resource_all(omp_pause_soft)
+
+
+def _can_stop_openmp_threads() -> bool:
+    """The OpenMP that comes with torch 2.6 is too old for it."""
+    return hasattr(ctypes.CDLL(None), "omp_pause_resource_all")
+
+
+def warm_up(prepare: Callable[[], None]) -> str:
+    """Load once what every rank would load, and keep those pages shared after the fork.
+
+    Returns what went wrong, or an empty string.
+    """
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        from pytest_ddp._compat.torch.groups import preload
+
+        # A library that asks for GPUs as it loads would otherwise initialise the driver.
+        with patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
+            preload()
+            prepare()
+    except Exception as error:
+        return f"the template could not load: {error!r}"
+    gc.freeze()
+    if collecting:
+        gc.enable()
+    return ""
+
+
+def probe_fork(*, cuda: bool) -> str:
+    """Try tensor work in a fork. Return what went wrong, or an empty string."""
+    reading, writing = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        try:
+            linux.die_with_parent()
+            _tensor_work(cuda)
+            os.write(writing, b"ok")
+        except BaseException as error:
+            os.write(writing, str(error).partition("\n")[0].encode(errors="replace")[:300])
+        finally:
+            os._exit(0)
+    os.close(writing)
+    poller = select.poll()
+    poller.register(reading)
+    answer = os.read(reading, 300) if poller.poll(_PROBE_TIMEOUT * 1000) else b"it hung"
+    os.close(reading)
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+    if answer == b"ok":
+        return ""
+    return f"a trial fork failed: {answer.decode(errors='replace') or 'it crashed'}"
+
+
+def _tensor_work(cuda: bool) -> None:
+    import torch
+
+    # With threads that could not be stopped, a second one shows whether the fork would hang.
+    torch.set_num_threads(1 if _can_stop_openmp_threads() else 2)
+    if cuda:
+        torch.cuda.init()  # It makes no context, so it needs no lease.
+    with torch.enable_grad():
+        weights = torch.ones(256, 256, device="cpu", requires_grad=True)
+        (weights @ weights).exp().sum().backward()

@@ -7,7 +7,7 @@
 """
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,19 +16,29 @@ import pytest
 
 from pytest_ddp._common.environment import changes_since, hash_seed, rank_environ
 from pytest_ddp._common.unpatched import os
-from pytest_ddp._compat import coverage
+from pytest_ddp._compat import coverage, plugins
 from pytest_ddp._compat import pytest as compat
-from pytest_ddp._config.keys import CURRENT_ITEM, EARLY_THREADS, OPTIONS, READS, SETTINGS
+from pytest_ddp._config.keys import (
+    COLLECTED,
+    CURRENT_ITEM,
+    EARLY_THREADS,
+    OPTIONS,
+    READS,
+    SETTINGS,
+    file_key,
+    tests_by_function,
+)
 from pytest_ddp._gpu import devices
 from pytest_ddp._gpu.placement import Inventory
-from pytest_ddp._process import clean_template, template
-from pytest_ddp._process.client import ForkServerClient, python_command
-from pytest_ddp._process.rank_process import RankProcess
-from pytest_ddp._process.rank_templates import RankTemplates
-from pytest_ddp._process.recollection import rank_arguments, recollect
+from pytest_ddp._process import clean_template, fork_server
+from pytest_ddp._process.client import ForkServerClient, RankProcess, python_command
 from pytest_ddp._process.script_sources import ScriptSources
 from pytest_ddp._protocol.processes import BeTemplate
+from pytest_ddp._protocol.requests import CollectionStart, Recollect
 from pytest_ddp._sandbox import wandb_account
+
+#: It changes with each lease, and code that reads it as it is imported is no better off for a fork.
+_NOT_IN_KEY = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,49 @@ class Source:
     def start(self, rank: int, variables: dict[str, str]) -> RankProcess:
         environ = variables if self.environ is None else rank_environ(self.environ, variables, rank)
         return RankProcess(rank, self.server, self.command, environ, self.cwd)
+
+
+class RankTemplates:
+    """Starts a template for each distinct set of variables, and keeps it for the whole run."""
+
+    def __init__(self) -> None:
+        self._servers: dict[frozenset[tuple[str, str]], ForkServerClient] = {}
+        #: Why some rank has no template, and so collects again whenever it is replaced.
+        self.problem = ""
+
+    def find(self, variables: Mapping[str, str]) -> ForkServerClient | None:
+        """Return the template for these variables, unless there is none or it has been killed."""
+        server = self._servers.get(_key(variables))
+        if server is not None and not server.check() and not server.fork_problem:
+            self._servers.pop(_key(variables)).close()
+            return None
+        return server
+
+    def start(
+        self,
+        variables: Mapping[str, str],
+        parent: ForkServerClient,
+        environ: Mapping[str, str],
+        cwd: str,
+        request: BeTemplate,
+    ) -> None:
+        """Start the template for these variables, without waiting for it."""
+        server = self._servers[_key(variables)] = ForkServerClient()
+        server.start_below(parent, environ, cwd, request)
+
+    def is_usable(self, server: ForkServerClient) -> bool:
+        """Wait until a template has collected, and say whether ranks can be forked from it."""
+        server.await_ready()
+        if server.fork_problem:
+            self.problem = self.problem or server.fork_problem
+            server.close()
+        return not server.fork_problem
+
+    def close(self) -> None:
+        for server in self._servers.values():
+            server.ask_to_stop()
+        while self._servers:
+            self._servers.popitem()[1].close()
 
 
 class Sources:
@@ -109,7 +162,7 @@ class Sources:
             return
         problem = ""
         if self._method == "auto":
-            problem = template.lost_threads(self._config.stash[EARLY_THREADS])
+            problem = fork_server.lost_threads(self._config.stash[EARLY_THREADS])
         if not problem and (reads := self._config.stash[READS]).reads:
             self.rank_templates = RankTemplates()
             self.description = f"import with their own variables ({reads.describe()})"
@@ -215,7 +268,7 @@ class Sources:
 
         def warm_up() -> str:
             coverage.stop_inherited()
-            return template.warm_up(prepare) or template.probe_fork(cuda=cuda)
+            return fork_server.warm_up(prepare) or fork_server.probe_fork(cuda=cuda)
 
         server = ForkServerClient()
         self._warm = Source(server, None, self._environ, self._cwd, None, self.basetemp)
@@ -223,3 +276,42 @@ class Sources:
         if server.fork_problem:
             self.close()
         return server.fork_problem
+
+
+def rank_arguments(config: pytest.Config) -> list[str]:
+    """Return pytest's arguments for a rank, with the options that decide the tests' names."""
+    options = config.stash[OPTIONS]
+    given = list(map(os.fspath, config.invocation_params.args))
+    if config.stash[READS].reads:  # A rank may know a test's parameters by other ids.
+        given = [
+            arg.partition("[")[0] if arg in config.args and "::" in arg else arg for arg in given
+        ]
+    return [
+        f"--ddp-world-size={','.join(map(str, options.world_sizes))}",
+        f"--ddp-max-world-size={options.max_world_size}",
+        *given,
+    ]
+
+
+def recollect(config: pytest.Config, args: list[str], wanted: Iterable[pytest.Item]) -> Recollect:
+    """Return the request to collect the files of the `wanted` tests."""
+    files, reads = {file_key(item) for item in wanted}, config.stash[READS]
+    request = Recollect(
+        args=args,
+        files=sorted(files),
+        workerinput=getattr(config, "workerinput", None),
+        options=plugins.drawn_options(config),
+    )
+    if not reads.reads:
+        return request
+    shares_draws = config.stash[OPTIONS].start_method != "spawn"
+    start = CollectionStart(
+        variables=reads.changed_variables,
+        seeds=reads.seeds if shares_draws else {},
+        tests=tests_by_function(i for i in config.stash[COLLECTED] if file_key(i) in files),
+    )
+    return replace(request, start=start)
+
+
+def _key(variables: Mapping[str, str]) -> frozenset[tuple[str, str]]:
+    return frozenset(pair for pair in variables.items() if pair[0] != _NOT_IN_KEY)

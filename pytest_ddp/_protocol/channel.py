@@ -1,20 +1,36 @@
-"""Messages, and file descriptors, over a stream socket."""
+"""The two ways in which bytes pass between the controller and a child process.
+
+A `Channel` carries messages and file descriptors over a socket. A `Stream` is a file that the child
+writes and the controller reads. It is no pipe, so that a writer never blocks and what it wrote
+survives its crash. It has no name, so that nothing is left on disk whoever dies.
+"""
 
 import contextlib
+import fcntl
 import select
+import signal
 import struct
+import tempfile
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+from pytest_ddp._common import linux
 from pytest_ddp._common.unpatched import os, socket, time
 from pytest_ddp._protocol.encoding import Message, decode, encode
 
 #: A frame begins with the sizes of its two parts: the JSON, and the payload.
 FRAME_SIZES = struct.Struct("!QQ")
-_CHUNK = 1 << 16
+_RECEIVE_SIZE = 1 << 16
 _MAX_FDS = 16
 SEND_TIMEOUT = 60.0
 _LONGEST_POLL = 60.0
+_CHUNK = 1 << 20
+#: The descriptors of a `Start` are stdout, stderr, then those that this lists for the child.
+FDS_VARIABLE = "PYTEST_DDP_FDS"
+# Real-time signals where there are any: training code uses SIGUSR1 and SIGUSR2.
+#: Makes a rank write its stacks, even while it holds the GIL.
+STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2 + 2) - 2
 
 
 class Channel:
@@ -58,7 +74,7 @@ class Channel:
     def pump(self) -> None:
         """Read once, and move whole messages to `inbox`. Call it when the socket is readable."""
         try:
-            data, fds, _, _ = socket.recv_fds(self._socket, _CHUNK, _MAX_FDS)
+            data, fds, _, _ = socket.recv_fds(self._socket, _RECEIVE_SIZE, _MAX_FDS)
         except TimeoutError:
             return
         except OSError:
@@ -125,3 +141,67 @@ class Channel:
 
     def _decode(self, header: bytes, payload: bytes) -> Message:
         return decode(header, payload)
+
+
+class RankFds(NamedTuple):
+    """A rank's descriptors, besides stdout and stderr."""
+
+    requests: int
+    #: Read by a thread, while the main one runs the test.
+    interrupts: int
+    #: What pytest shows at once, such as live logs.
+    terminal: int
+    stacks: int
+    journal: int
+
+
+class Stream:
+    """One such file, and how far it has been read."""
+
+    def __init__(self, *, in_memory: bool = False) -> None:
+        """Make it. One `in_memory` is quicker to write, and must be read as it grows."""
+        self._file = (in_memory and linux.memory_file()) or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._freed = 0
+        self.fd = self._file.fileno()
+        fcntl.fcntl(self.fd, fcntl.F_SETFL, os.O_APPEND)
+        self._offset = 0
+
+    def unread(self) -> int:
+        """Count the bytes that were written since the last read."""
+        return max(0, os.fstat(self.fd).st_size - self._offset)
+
+    def chunks(self, *, whole_lines: bool = False) -> Iterator[bytes]:
+        """Yield what was written since the last read, in pieces of bounded size."""
+        remaining = self.unread()
+        while remaining > 0:
+            chunk = os.pread(self.fd, min(_CHUNK, remaining), self._offset)
+            if whole_lines and (b"\n" in chunk or len(chunk) < _CHUNK):
+                chunk = chunk[: chunk.rfind(b"\n") + 1]
+            if not chunk:
+                return
+            self._offset += len(chunk)
+            remaining -= len(chunk)
+            if self._offset - self._freed > _CHUNK:
+                linux.free_start_of_file(self.fd, self._offset)
+                self._freed = self._offset
+            yield chunk
+
+    def text(self) -> str:
+        return b"".join(self.chunks()).decode(errors="replace")
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self.fd).st_size
+
+    def text_from(self, offset: int) -> str:
+        """Return some of what is unread beyond this offset, and leave it unread."""
+        return os.pread(self.fd, _CHUNK, max(offset, self._offset)).decode(errors="replace")
+
+    def recycle(self) -> None:
+        """Give the disk space back. Call it while the writer is idle."""
+        if self._offset > _CHUNK and not self.unread():
+            os.ftruncate(self.fd, 0)
+            self._offset = self._freed = 0
+
+    def close(self) -> None:
+        self._file.close()

@@ -25,9 +25,9 @@ from pytest_ddp._pytest import remote, reports
 from pytest_ddp._pytest.check_log import CheckLog
 from pytest_ddp._pytest.driver import Driver
 from pytest_ddp._pytest.hosts import Hosts
-from pytest_ddp._pytest.inspection import HAD_POST_MORTEM
 from pytest_ddp._pytest.output import Output
 from pytest_ddp._pytest.pool import Pool
+from pytest_ddp._pytest.prompts import HAD_POST_MORTEM
 from pytest_ddp._pytest.remote import VERDICT, RemoteTest
 
 

@@ -5,24 +5,26 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import pytest
 
 from pytest_ddp._common import cautions
 from pytest_ddp._common.arguments import describe_unfired
-from pytest_ddp._common.errors import RankError
+from pytest_ddp._common.errors import RankError, RankFailure, RankTraceback
+from pytest_ddp._common.text import name_ranks
 from pytest_ddp._common.unpatched import mocks_lifted, os
 from pytest_ddp._compat import coverage
 from pytest_ddp._compat.torch import unpickling
 from pytest_ddp._config.keys import CURRENT_ITEM, OPTIONS, READS, SETTINGS, STEERING
 from pytest_ddp._config.settings import DEFAULT_TIMEOUT, SettingError, Settings, override, variants
 from pytest_ddp._process.assignments import local_assignments
-from pytest_ddp._process.rank_process import RankProcess
+from pytest_ddp._process.client import RankProcess
 from pytest_ddp._protocol import pickling
+from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import RunFunction, RunScript, Teardown
 from pytest_ddp._protocol.verdict import Verdict
-from pytest_ddp._pytest import inspection, reports
+from pytest_ddp._pytest import prompts, reports
 from pytest_ddp._pytest.check_log import CheckLog
 from pytest_ddp._pytest.hosts import Hosts
 from pytest_ddp._pytest.output import Output
@@ -32,14 +34,12 @@ from pytest_ddp._pytest.sandboxes import coverage_in
 from pytest_ddp._run.group import RankGroup, RequestResult
 from pytest_ddp._run.judge import judged
 from pytest_ddp._run.limits import Deadline, time_limit
-from pytest_ddp._run.rank_errors import raise_rank_error
 from pytest_ddp._run.scripts import OnFailure, Script, ScriptJob, ScriptResult, run_script
 from pytest_ddp._run.state import GroupState
 from pytest_ddp._run.steering import Steering
 from pytest_ddp._sandbox import inside
 
 _MAX_GROUPS = 4
-
 #: A function, with its positional and its keyword arguments.
 FunctionCall = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
@@ -244,8 +244,8 @@ class Driver:
         return self._config.stash[CURRENT_ITEM]
 
     def _debug(self, ranks: Sequence[RankProcess], verdict: Verdict) -> None:
-        if self._config.getoption("usepdb", False) and inspection.error_would_escape():
-            inspection.open_post_mortem(self._pool.onlookers.prompts, self.item, ranks, verdict)
+        if self._config.getoption("usepdb", False) and prompts.error_would_escape():
+            prompts.open_post_mortem(self._pool.onlookers.prompts, self.item, ranks, verdict)
 
     def _judge_call(self, settings: Settings, result: RequestResult, *, is_raised: bool) -> None:
         """Fail the test, and not by a `RankError`, if the call did less than it was asked to.
@@ -268,7 +268,7 @@ class Driver:
         """Keep a call's events for the report, and end the session if the user has quit in it."""
         __tracebackhide__ = True
         result = judged(result, settings)
-        inspection.keep_recording(self.item, result)
+        prompts.keep_recording(self.item, result)
         CheckLog.of(self.item).add(settings, result.outcomes)
         if self._pool.onlookers.prompts.quit and result.verdict.status != "passed":
             pytest.exit(QUITTING)
@@ -361,3 +361,41 @@ def _pickled(call: FunctionCall, constants: pickling.Constants) -> bytes:
             f"ddp_group.run cannot send {call[0]!r} and its arguments to the ranks ({error}); "
             "create that object inside the function"
         ) from error
+
+
+def raise_rank_error(result: RequestResult) -> NoReturn:
+    """Raise for a failed step, from the first rank's own exception where that can be unpickled."""
+    __tracebackhide__ = True
+    verdict = result.verdict
+    by_rank = {outcome.rank: outcome for outcome in result.outcomes}
+    first = verdict.causes[0].outcome
+    by_rank[first.rank] = first  # A diagnosis is no rank's own outcome.
+    blamed = sorted({rank for cause in verdict.causes for rank in cause.ranks})
+    failures = {rank: _failure(by_rank[rank]) for rank in blamed}
+    error = RankError(_message(verdict), first.rank, failures)
+    original = failures[first.rank].exception
+    if first.fatal or not first.details:
+        raise error
+    # The traceback stays out of the message, where `match=` would find source lines.
+    trace = RankTraceback(f"on {name_ranks(verdict.causes[0].ranks)}\n{first.details}")
+    if original is None:
+        error.__context__ = trace
+        raise error
+    original.__cause__ = trace
+    raise error from original
+
+
+def _failure(outcome: RankOutcome) -> RankFailure:
+    exception = None
+    with suppress(Exception):
+        exception = unpickling.loads(outcome.payload, "cpu")
+    return RankFailure(outcome.summary, str(outcome.details), exception, outcome.hint)
+
+
+def _message(verdict: Verdict) -> str:
+    lines = []
+    for cause in verdict.causes:
+        lines.append(cause.headline)
+        if cause.outcome.fatal and cause.outcome.details:
+            lines.append(str(cause.outcome.details))
+    return "\n".join([*lines, *verdict.notes])

@@ -1,4 +1,4 @@
-"""Showing what the ranks print, with each line labelled by its rank."""
+"""What the terminal and the report show while ranks run: their output, and a test's progress."""
 
 import itertools
 import sys
@@ -10,12 +10,16 @@ from typing import TextIO
 import pytest
 
 from pytest_ddp._common.text import label_lines
+from pytest_ddp._common.unpatched import time
 from pytest_ddp._compat import plugins
-from pytest_ddp._process.rank_process import RankProcess
-from pytest_ddp._protocol.streams import Stream
+from pytest_ddp._config.keys import IS_REPEAT
+from pytest_ddp._process.client import RankProcess
+from pytest_ddp._protocol.channel import Stream
 
 #: The most bytes of one rank's stream that one phase of a report holds.
 REPORT_LIMIT = 1 << 20
+#: The seconds of silence after which a line is shown.
+INTERVAL = 10.0
 
 
 class Output:
@@ -84,3 +88,28 @@ def _copy(rank: int, stream: Stream, target: TextIO, final: bool) -> None:
     for chunk in stream.chunks(whole_lines=not final):
         target.write(label_lines(rank, chunk.decode(errors="replace")))
         target.flush()
+
+
+class Progress:
+    """Shows now and then how far a test has got."""
+
+    def __init__(self, item: pytest.Item) -> None:
+        self._item = item
+        self._shown_at = time.monotonic()
+
+    def begin_run(self, text: str, extra_seconds: float = 0.0) -> None:
+        """Start pytest-timeout's clock anew, since the test's limit holds for each run."""
+        plugins.restart_timeout(
+            self._item, extra_seconds, in_body=IS_REPEAT not in self._item.stash
+        )
+        config = self._item.config
+        if time.monotonic() - self._shown_at < INTERVAL:
+            return
+        self._shown_at = time.monotonic()
+        with plugins.uncaptured(config):
+            line = f"ddp: {self._item.name}: {text}"
+            reporter = config.pluginmanager.getplugin("terminalreporter")
+            if reporter is None or hasattr(config, "workerinput"):  # A worker has only stderr.
+                print(line, file=sys.stderr, flush=True)
+            else:
+                reporter.write(f"\n{line} ", flush=True)

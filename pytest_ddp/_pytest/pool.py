@@ -1,20 +1,21 @@
 """Keeping groups of ranks between tests."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import pytest
 
+from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import OPTIONS, SETTINGS
 from pytest_ddp._config.settings import DEFAULT_TIMEOUT, Settings
 from pytest_ddp._gpu.leases import GpuLocks, Lease, LeaseError
 from pytest_ddp._process.client import START_TIMEOUT
 from pytest_ddp._protocol.requests import Teardown
-from pytest_ddp._pytest.hosts import Hosts
-from pytest_ddp._pytest.late_failures import LateFailures
+from pytest_ddp._pytest import reports
+from pytest_ddp._pytest.hosts import Hosts, Starter
 from pytest_ddp._pytest.output import Output
 from pytest_ddp._pytest.prompts import Prompts
-from pytest_ddp._pytest.starter import Starter
 from pytest_ddp._run.group import GroupKind, RankGroup, RequestResult
 from pytest_ddp._run.limits import Deadline, time_limit
 from pytest_ddp._run.onlookers import Onlookers
@@ -23,6 +24,7 @@ from pytest_ddp._run.state import GroupState
 _MAX_IDLE_GROUPS = 4
 #: After Ctrl-C every process should be gone within three seconds.
 _HURRIED_TIMEOUT = 0.5
+_NOTE = "This happened after the test had ended. It was the last one to run on these ranks."
 
 
 class StartFailed(Exception):
@@ -243,3 +245,37 @@ class Pool:
 def shared_depth(chain: Sequence[Any], other: Sequence[Any]) -> int:
     """Count the nodes, from the session inwards, that two chains have in common."""
     return sum(ours is theirs for ours, theirs in zip(chain, other, strict=False))
+
+
+class LateFailures:
+    """Keeps the reports until no test is in progress."""
+
+    def __init__(self, output: Output) -> None:
+        self._output = output
+        self._reports: list[tuple[pytest.Item, pytest.TestReport]] = []
+
+    def add(self, group: RankGroup, result: RequestResult) -> None:
+        """Take note of a step that belongs to no test's phase."""
+        item = group.history.latest
+        if item is None:
+            return
+        out, err = self._output.collect(group.ranks)
+        for warning in reports.distinct_warnings(result.outcomes):
+            compat.record_warning(item, warning)
+        if result.verdict.status == "failed":
+            verdict = replace(result.verdict, notes=[*result.verdict.notes, _NOTE])
+            report = reports.standalone_report(item, "teardown", verdict)
+            texts = {"stdout": out, "stderr": err}
+            report.sections += [(f"Captured {key} teardown", t) for key, t in texts.items() if t]
+            self._reports.append((item, report))
+
+    def log(self) -> None:
+        """Hand the reports to pytest. Call it between tests."""
+        while self._reports:
+            item, report = self._reports.pop(0)
+            if hasattr(item.config, "workerinput"):
+                # xdist takes a test's reports only while that test is running.
+                failure = pytest.CollectReport(item.nodeid, "failed", report.longreprtext, [])
+                item.config.hook.pytest_collectreport(report=failure)
+            else:
+                item.ihook.pytest_runtest_logreport(report=report)

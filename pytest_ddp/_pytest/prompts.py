@@ -1,9 +1,10 @@
-"""Lending the terminal to the ranks that stop in a debugger, one at a time.
+"""Lending the terminal to ranks, one at a time: at a breakpoint, or for `--pdb`'s post-mortem.
 
 The controller does nothing else meanwhile, and its clock stands still. So no time limit runs, and
 no deadlock is declared.
 """
 
+import inspect
 import signal
 import termios
 from collections.abc import Iterator, Sequence
@@ -12,11 +13,12 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from pytest_ddp._common import clock
+from pytest_ddp._common.stacks import is_pytests, is_users
 from pytest_ddp._common.text import label_lines
 from pytest_ddp._common.unpatched import os, time
-from pytest_ddp._compat import plugins
-from pytest_ddp._config.keys import CURRENT_ITEM, IS_REPEAT, OPTIONS
-from pytest_ddp._process.rank_process import RankProcess
+from pytest_ddp._compat import plugins, stdlib
+from pytest_ddp._config.keys import CURRENT_ITEM, IS_REPEAT, OPTIONS, RECORDING
+from pytest_ddp._process.client import RankProcess
 from pytest_ddp._protocol.debugging import (
     DebuggerOptions,
     LeavePrompt,
@@ -29,12 +31,17 @@ from pytest_ddp._protocol.debugging import (
 )
 from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.replies import RankOutcome
+from pytest_ddp._protocol.verdict import Verdict
+from pytest_ddp._pytest import reports
+from pytest_ddp._run.group import RequestResult
 
 QUITTING = "Quitting debugger"
 #: The seconds for which the terminal waits: for lower ranks that stop at the same line, for a rank
 #: that takes a step, for one that is asked for a post-mortem, and for one that must leave.
 _TOGETHER, _STEP, _ANSWER, _LEAVE = 0.1, 1.0, 30.0, 2.0
 _TICK = 0.02
+#: Set on a test once a rank's post-mortem has taken the place of pytest's own.
+HAD_POST_MORTEM = pytest.StashKey[bool]()
 
 
 def debugger_options(config: pytest.Config) -> DebuggerOptions:
@@ -215,3 +222,44 @@ def _await_message(process: RankProcess, seconds: float) -> None:
 def _next_message(process: RankProcess, seconds: float) -> Message | None:
     _await_message(process, seconds)
     return process.interrupts.inbox.popleft() if _has_message(process) else None
+
+
+def keep_recording(item: pytest.Item, result: RequestResult) -> None:
+    """Keep the events of the test's latest failed step, or else of its latest step."""
+    kept, new = item.stash.get(RECORDING, None), result.recording
+    if new is not None and (kept is None or new.has_failed or not kept.has_failed):
+        item.stash[RECORDING] = new
+
+
+def open_post_mortem(
+    prompts: Prompts, item: pytest.Item, ranks: Sequence[RankProcess], verdict: Verdict
+) -> None:
+    """Under `--pdb`, enter the rank with the first cause. If none can be, the verdict says why."""
+    is_wanted = item.config.getoption("usepdb", False) and not (
+        prompts.quit or IS_REPEAT in item.stash
+    )
+    if not is_wanted or verdict.status != "failed" or verdict.xfail:
+        return
+    first = verdict.causes[0]
+    if first.outcome.origin == "exit":
+        return
+    places = sorted(first.outcome.calls, key=lambda call: call[0] != first.outcome.rank)
+    # All ranks are involved in a diagnosis or a timeout, and the first may be past reach.
+    involved = range(len(ranks)) if first.outcome.origin in ("diagnosis", "timeout") else ()
+    places += [[rank, 0] for rank in dict.fromkeys([first.outcome.rank, *first.ranks, *involved])]
+    if problem := prompts.post_mortem(
+        ranks, places, reports.standalone_report(item, "call", verdict)
+    ):
+        verdict.notes.append(f"\n--pdb opened no prompt: {problem}")
+    else:
+        item.stash[HAD_POST_MORTEM] = True
+
+
+def error_would_escape() -> bool:
+    """Say whether an error raised here would fail the test, which does not seem to expect one."""
+    frame = inspect.currentframe()
+    while frame is not None and not is_pytests(frame.f_code.co_filename):
+        if is_users(frame.f_code.co_filename) and stdlib.may_swallow(frame, in_handler=False):
+            return False
+        frame = frame.f_back
+    return True

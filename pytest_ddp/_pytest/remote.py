@@ -27,9 +27,9 @@ from pytest_ddp._protocol.verdict import Cause, Verdict, mark_of_all_ranks
 from pytest_ddp._pytest import reports
 from pytest_ddp._pytest.check_log import CheckLog
 from pytest_ddp._pytest.hosts import Hosts
-from pytest_ddp._pytest.inspection import keep_recording, open_post_mortem
 from pytest_ddp._pytest.output import Output
 from pytest_ddp._pytest.pool import Pool, StartFailed, shared_depth
+from pytest_ddp._pytest.prompts import keep_recording, open_post_mortem
 from pytest_ddp._run.group import RankGroup, RequestResult
 from pytest_ddp._run.judge import judged
 from pytest_ddp._run.limits import Deadline, time_limit

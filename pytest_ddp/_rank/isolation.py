@@ -1,15 +1,24 @@
 """Undoing what a test leaves behind, while keeping what wider-scoped fixtures set."""
 
-from collections.abc import Generator
+import random
+import zlib
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy
 import pytest
+import torch
 
+from pytest_ddp._common.environment import replace_environ
 from pytest_ddp._common.random_state import RandomState
+from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat.pytest import HooksOnly
 from pytest_ddp._probe.observer import Observer
+from pytest_ddp._rank import gpu
 from pytest_ddp._rank.membership import Membership
-from pytest_ddp._rank.state import Generators, Snapshot
+
+_CURRENT_TEST = "PYTEST_CURRENT_TEST"
 
 
 class Isolation(HooksOnly):
@@ -64,3 +73,118 @@ class Isolation(HooksOnly):
 
     def pytest_fixture_post_finalizer(self, fixturedef: "pytest.FixtureDef[Any]") -> None:
         self.generators.unpin(fixturedef)
+
+
+def _cwd() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
+def _chdir(path: str | None) -> None:
+    if path is not None and os.path.isdir(path):
+        os.chdir(path)
+
+
+def _attribute(owner: object, name: str) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    """Return a reader and a writer for one attribute."""
+    return lambda: getattr(owner, name), lambda value: setattr(owner, name, value)
+
+
+def _default_device() -> torch.device:
+    try:
+        return torch.get_default_device()
+    except AttributeError:  # torch 2.6 raises this once the default has been set back to None.
+        return torch.device("cpu")
+
+
+def _matmul_precision() -> str | None:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # Set through the per-backend interface, which this one cannot read.
+        return None
+
+
+#: How to read and to write each setting.
+_SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
+    (_cwd, _chdir),
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (_default_device, lambda d: torch.set_default_device(None if d.type == "cpu" else d)),
+    (gpu.current_stream, gpu.select_stream),
+    (torch.is_grad_enabled, torch.set_grad_enabled),
+    (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    (torch.get_num_threads, torch.set_num_threads),
+    (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    (_matmul_precision, lambda value: torch.set_float32_matmul_precision(value or "highest")),
+    _attribute(torch.backends.cudnn, "benchmark"),
+    _attribute(torch.backends.cudnn, "deterministic"),
+]
+
+
+@dataclass
+class Snapshot:
+    """The environment, the working folder and torch's global switches at one moment."""
+
+    environ: dict[str, str]
+    values: list[Any]
+
+    @classmethod
+    def take(cls) -> "Snapshot":
+        return cls(os.environ.copy(), [read() for read, _ in _SETTINGS])
+
+    def restore(self) -> None:
+        """Put everything back, but for the variable by which pytest names the running test."""
+        if _CURRENT_TEST in os.environ:
+            self.environ[_CURRENT_TEST] = os.environ[_CURRENT_TEST]
+        replace_environ(self.environ)
+        for (read, write), value in zip(_SETTINGS, self.values, strict=True):
+            if read() != value:
+                write(value)
+
+    def absorb(self, before: "Snapshot", after: "Snapshot") -> None:
+        """Make the changes from `before` to `after` part of this snapshot."""
+        for name in before.environ.keys() - after.environ.keys():
+            self.environ.pop(name, None)
+        self.environ.update(after.environ.items() - before.environ.items())
+        changes = zip(self.values, before.values, after.values, strict=True)
+        self.values = [own if old == new else new for own, old, new in changes]
+
+
+class Generators:
+    """Seeds the global random generators by test and rank.
+
+    Forked ranks start with equal generators, so their models would start equal too, and a
+    missing broadcast would go unseen. A generator that a wider-scoped fixture has seeded
+    instead starts each test where that fixture left it.
+    """
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._pinned: dict[object, RandomState] = {}
+
+    def seed(self, nodeid: str, mode: str) -> None:
+        """Seed the generators for this test, then restore those that fixtures have pinned."""
+        if mode == "off":
+            return
+        seed = zlib.crc32(
+            f"{nodeid} {self._rank if mode == 'rank' else 0}".encode(errors="replace")
+        )
+        random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(seed)
+        numpy.random.seed(seed)
+        for state in self._pinned.values():
+            state.restore()
+
+    def pin_changes(self, owner: object, before: RandomState) -> None:
+        """Start each test where `owner` has left the generators that it changed since `before`."""
+        changed = RandomState.now().changed_since(before)
+        # Building a model draws from torch's generator, and that alone must not pin it.
+        if changed.torch_seed is None:
+            changed = replace(changed, cpu=None, cuda=None)
+        self._pinned[owner] = changed
+
+    def unpin(self, owner: object) -> None:
+        self._pinned.pop(owner, None)

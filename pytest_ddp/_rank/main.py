@@ -1,9 +1,15 @@
-"""The ways into a rank: a fork of a template, or a process that collects again."""
+"""The ways into a rank that runs tests: a fork of a template, or a process that collects again.
+
+Either holds a whole pytest, which is made quiet here, since the controller writes the reports.
+"""
 
 import atexit
+import faulthandler
 import importlib
+import sys
 import threading
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from io import FileIO, TextIOWrapper
 from typing import TYPE_CHECKING, NoReturn
 
 import pytest
@@ -11,16 +17,15 @@ import pytest
 from pytest_ddp._common.environment import changes_since, update_environ
 from pytest_ddp._common.unpatched import os, time
 from pytest_ddp._compat import coverage, exiting, notices
-from pytest_ddp._process import template
+from pytest_ddp._compat import pytest as compat
+from pytest_ddp._config.keys import CONTROLLER_NAME
+from pytest_ddp._process import fork_server
 from pytest_ddp._process.fork_server import ForkServer
-from pytest_ddp._protocol.channel import Channel
+from pytest_ddp._protocol.channel import FDS_VARIABLE, STACK_SIGNAL, Channel, RankFds
 from pytest_ddp._protocol.processes import BeTemplate, ForkServerReady
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import Join
-from pytest_ddp._protocol.streams import FDS_VARIABLE, RankFds
-from pytest_ddp._rank import takeover
-from pytest_ddp._rank.collected import CollectedTests
-from pytest_ddp._rank.recollection import collect_again
+from pytest_ddp._rank.collection import CollectedTests, collect_again
 from pytest_ddp._sandbox import inside, wandb_account
 from pytest_ddp._sandbox.originals import trying_out
 
@@ -28,6 +33,19 @@ if TYPE_CHECKING:
     from pytest_ddp._rank.worker import Worker
 
 _TESTS = pytest.StashKey[CollectedTests]()
+#: Plugins whose work the controller does for the whole test.
+_CONTROLLERS_PLUGINS = (
+    CONTROLLER_NAME, "timeout", "rerunfailures", "faulthandler", "pdbinvoke",
+    "ddp-explorer", "ddp-launched", "_cov", "_cov_contexts",
+)  # fmt: skip
+#: Hooks by which plugins write reports, or talk to xdist.
+_REPORTING_HOOKS = (
+    "pytest_runtest_logreport",
+    "pytest_runtest_logstart",
+    "pytest_runtest_logfinish",
+    "pytest_warning_recorded",
+    "pytest_exception_interact",
+)
 
 
 def prepare_template(session: pytest.Session, tests: CollectedTests | None = None) -> None:
@@ -36,7 +54,7 @@ def prepare_template(session: pytest.Session, tests: CollectedTests | None = Non
 
     importlib.import_module("pytest_ddp._rank.worker")
     prepare_for_forks()
-    takeover.silence_reporting(session.config)
+    silence_reporting(session.config)
     session.config.stash[_TESTS] = tests or CollectedTests(session.items)
     if any("wandb_server" in getattr(item, "fixturenames", ()) for item in session.items):
         with suppress(ImportError):  # The fixture says so, for the tests that need it.
@@ -65,7 +83,7 @@ def main() -> NoReturn:
         new_rank.worker()
 
     def take_over(session: pytest.Session, tests: CollectedTests) -> NoReturn:
-        takeover.silence_reporting(session.config)
+        silence_reporting(session.config)
         new_rank.work(session, tests)
 
     problem = collect_again(recollect, take_over)
@@ -93,7 +111,7 @@ class _NewRank:
         self.join, self._fds, self._channel = join, RankFds(*fds), channel
         self._out, self._err = os.dup(1), os.dup(2)
         self._worker: Worker | None = None
-        takeover.enable_stack_dumps(self._fds)
+        enable_stack_dumps(self._fds)
 
     def worker(self) -> "Worker":
         """Return the worker, which observes the process from the moment that it is made."""
@@ -106,7 +124,7 @@ class _NewRank:
         """Take over the output of this copy of pytest, and answer requests until told to exit."""
         from pytest_ddp._rank.worker import run_and_exit
 
-        takeover.redirect(session.config, self._fds, self._out, self._err)
+        redirect(session.config, self._fds, self._out, self._err)
         run_and_exit(
             lambda: self.worker().work(session.config, tests), self.join.rank, self._channel
         )
@@ -158,11 +176,45 @@ class _RankTemplate:
             run_forked(session)
 
         def prepare() -> str:
-            template.stop_openmp_threads()
+            fork_server.stop_openmp_threads()
             return (
-                template.lost_threads(self._threads)
-                or template.warm_up(lambda: prepare_template(session, tests))
-                or template.probe_fork(cuda=self._request.cuda)
+                fork_server.lost_threads(self._threads)
+                or fork_server.warm_up(lambda: prepare_template(session, tests))
+                or fork_server.probe_fork(cuda=self._request.cuda)
             )
 
         ForkServer(self._channel, os.getppid(), become_rank).serve("", prepare)
+
+
+def silence_reporting(config: pytest.Config) -> None:
+    """Take out the plugins and the hooks whose work the controller does."""
+    manager = config.pluginmanager
+    for name, plugin in manager.list_name_plugin():
+        if plugin is not None and (
+            name in _CONTROLLERS_PLUGINS or type(plugin).__name__ == "WorkerInteractor"
+        ):
+            manager.unregister(plugin)
+    compat.silence_hooks(config, _REPORTING_HOOKS)
+    config.option.usepdb = False
+
+
+def redirect(config: pytest.Config, fds: RankFds, out: int, err: int) -> None:
+    """Send all output to the files that the controller reads. `out` and `err` are those files."""
+    os.dup2(out, 1)
+    os.dup2(err, 2)
+    sys.stdout, sys.stderr = _unbuffered(1), _unbuffered(2)
+    # Copies of the descriptors, which `capfd` does not move.
+    compat.hand_over_capture(config, _unbuffered(out), _unbuffered(err))
+    compat.redirect_terminal(config, _unbuffered(fds.terminal))
+    enable_stack_dumps(fds)
+
+
+def enable_stack_dumps(fds: RankFds) -> None:
+    """Have the stacks written to their file on a crash, and on the controller's signal."""
+    faulthandler.enable(fds.stacks)
+    faulthandler.register(STACK_SIGNAL, fds.stacks)
+
+
+def _unbuffered(fd: int) -> TextIOWrapper:
+    raw = FileIO(fd, "w", closefd=False)
+    return TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)

@@ -1,17 +1,21 @@
-"""This rank's place in its process group."""
+"""This rank's place in its process group: the `ddp` fixture's value, and the connections."""
 
+import contextlib
 import gc
+import stat
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from pytest_ddp._common import own_device
+from pytest_ddp._common import linux, own_device
+from pytest_ddp._common.unpatched import os, socket
 from pytest_ddp._compat import notices
 from pytest_ddp._compat.torch import gpus, signed_objects, unpickling
 from pytest_ddp._compat.torch import groups as compat
@@ -19,14 +23,37 @@ from pytest_ddp._probe.observer import Observer
 from pytest_ddp._protocol import pickling
 from pytest_ddp._protocol.requests import Join
 from pytest_ddp._rank import gpu
-from pytest_ddp._rank.context import RankContext
 from pytest_ddp._rank.remote_store import RemoteStore
-from pytest_ddp._rank.sockets import PeerSockets
 
 # The controller enforces the test's timeout; torch's must never come first.
 _TORCH_TIMEOUT = timedelta(days=1)
 # Subgroups stay alive, since libraries cache them. Each holds threads and sockets.
 _MAX_GROUPS = 32
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class RankContext:
+    """Who this process is among the ranks of the test."""
+
+    rank: int
+    local_rank: int
+    world_size: int
+    device: torch.device
+    backend: str
+    _gather: Callable[[Any], list[Any]] = field(compare=False)
+
+    def __repr__(self) -> str:
+        return f"<ddp rank {self.rank} of {self.world_size}>"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        # Hypothesis would otherwise print every field of a dataclass.
+        printer.text(repr(self))
+
+    def gather(self, obj: T) -> list[T]:
+        """Return every rank's `obj`, in rank order, on every rank. All ranks must call it."""
+        __tracebackhide__ = True
+        return self._gather(obj)
 
 
 class Membership:
@@ -201,3 +228,42 @@ def _queueing_backends() -> list[tuple[Any, list[int]]]:
     with notices.best_effort("the aborting of NCCL"):  # A rank that stays stuck is killed.
         return gpus.queueing_backends()
     return []
+
+
+class PeerSockets:
+    """The sockets that lead from this rank to others.
+
+    Gloo cannot abort, and no signal interrupts it. Shutting its sockets down makes the collectives
+    at both ends raise within milliseconds, after which fixtures can still be torn down.
+    """
+
+    def __init__(self) -> None:
+        self._known: set[tuple[int, int]] = set()
+
+    @contextlib.contextmanager
+    def connecting(self) -> Iterator[None]:
+        """Take the sockets that open meanwhile for peers'. All others are the test's own."""
+        before = _open_sockets()
+        try:
+            with linux.polite_new_threads():
+                yield
+        finally:
+            self._known = self._known | (_open_sockets() - before)
+
+    def cut(self) -> None:
+        """Shut every connection to a peer down."""
+        for fd, _ in self._known & _open_sockets():
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(fd)) as connection:
+                connection.getpeername()  # Raises for a listener, whose shutdown aborts Gloo.
+                connection.shutdown(socket.SHUT_RDWR)
+
+
+def _open_sockets() -> set[tuple[int, int]]:
+    """Return the descriptor and the inode of each socket, since descriptors are reused."""
+    found = set()
+    for fd in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            status = os.fstat(fd)
+            if stat.S_ISSOCK(status.st_mode):
+                found.add((fd, status.st_ino))
+    return found

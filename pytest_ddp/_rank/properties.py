@@ -10,8 +10,7 @@ from pytest_ddp._hypothesis import engine
 from pytest_ddp._hypothesis.choices import ChoiceTaker
 from pytest_ddp._protocol.replies import ExampleEnded, ExampleLine, Origin, RankOutcome
 from pytest_ddp._protocol.requests import Disconnect, Reconnect, Resume, RunExample
-from pytest_ddp._rank.body import SET_ASIDE
-from pytest_ddp._rank.link import Link
+from pytest_ddp._rank.link import SET_ASIDE, Link
 from pytest_ddp._rank.membership import Membership
 
 #: Runs the user's code as the test's call phase, and says how it ended.

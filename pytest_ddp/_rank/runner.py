@@ -20,10 +20,9 @@ from pytest_ddp._config.keys import CURRENT_ITEM, SHARED_TMP, WANDB_URL
 from pytest_ddp._protocol.replies import Phase, RankOutcome, RankWarning, Subtest
 from pytest_ddp._protocol.requests import Resume, RunBody, Setup, Teardown
 from pytest_ddp._rank import outcomes
-from pytest_ddp._rank.body import FixtureWatch, run_body
-from pytest_ddp._rank.collected import CollectedTests
+from pytest_ddp._rank.collection import CollectedTests
 from pytest_ddp._rank.isolation import Isolation
-from pytest_ddp._rank.link import Link
+from pytest_ddp._rank.link import FixtureWatch, Link, run_body
 from pytest_ddp._rank.membership import Membership
 
 _UNKNOWN_HYPOTHESIS = (

@@ -1,17 +1,29 @@
-"""A rank's life: join the group, answer the controller's requests, exit."""
+"""A rank's life: join the group, answer the controller's requests, exit.
 
+Stacks in reports end at this file's innermost frame, so the user's code must never call into it.
+"""
+
+import os as real_os
+import sys
+import threading
 import traceback
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 import pytest
 import torch
 
-from pytest_ddp._common.environment import replace_environ, update_environ
-from pytest_ddp._common.errors import summarize
+from pytest_ddp._common import cautions
+from pytest_ddp._common.environment import WANDB_ROOT, rank_environ, replace_environ, update_environ
+from pytest_ddp._common.errors import is_peer_loss, summarize, users_line
+from pytest_ddp._common.stacks import is_harness
 from pytest_ddp._common.unpatched import os, time
-from pytest_ddp._compat import exiting, plugins
+from pytest_ddp._compat import exiting, notices, plugins, stdlib
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._compat.coverage import RankCoverage
 from pytest_ddp._config.keys import CONTEXT
@@ -19,19 +31,30 @@ from pytest_ddp._debug.debugger import RankDebugger
 from pytest_ddp._probe.groups import guard_groups
 from pytest_ddp._probe.observer import stay_unobserved
 from pytest_ddp._probe.probe import Probe
-from pytest_ddp._protocol.channel import Channel
+from pytest_ddp._process.fork_server import OWNER_VARIABLE
+from pytest_ddp._protocol import pickling
+from pytest_ddp._protocol.channel import Channel, RankFds
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import Exit, Join, RunFunction, Setup, Teardown
-from pytest_ddp._protocol.streams import RankFds
-from pytest_ddp._rank.collected import CollectedTests
-from pytest_ddp._rank.executor import Executor
-from pytest_ddp._rank.interrupts import InterruptListener
-from pytest_ddp._rank.leftovers import Leftovers
-from pytest_ddp._rank.link import Link
+from pytest_ddp._rank import gpu, outcomes
+from pytest_ddp._rank.collection import CollectedTests
+from pytest_ddp._rank.isolation import Generators, Snapshot
+from pytest_ddp._rank.link import InterruptListener, Link, run_body
 from pytest_ddp._rank.membership import Membership
 from pytest_ddp._rank.runner import Runner
+from pytest_ddp._rules.hints import hint_for
 from pytest_ddp._sandbox import inside
+from pytest_ddp._wandb import client
 from pytest_ddp.checks import single_rank_world
+
+#: The seconds that they get after Ctrl-C. Those that are older than any test never get more, since
+#: what stops them may be a hook, such as `pytest_unconfigure`, that no rank calls.
+_BRIEF_WAIT = 2.0
+_TICK = 0.01
+_REMEDY = (
+    "Its work may be unfinished. Wait for it in the test or in a fixture's teardown, or start it "
+    "with daemon=True if it need not finish."
+)
 
 
 def run_and_exit(work: Callable[[], None], rank: int, channel: Channel) -> NoReturn:
@@ -104,6 +127,127 @@ def _adopt_settings(config: pytest.Config, join: Join) -> None:
         compat.set_basetemp(config, Path(join.basetemp))
 
 
+class Executor:
+    """Calls functions for `ddp_group`. State lasts from call to call, until the test ends."""
+
+    def __init__(
+        self,
+        link: Link,
+        membership: Membership,
+        variables: dict[str, str],
+        coverage: RankCoverage | None,
+    ) -> None:
+        self._link = link
+        self._membership = membership
+        self._own = {**variables, OWNER_VARIABLE: os.environ[OWNER_VARIABLE]}
+        self._coverage = coverage
+        self._baseline: Snapshot | None = None
+        self._environ: dict[str, str] = {}
+        self._cwd = ""
+        self._wandb = ExitStack()
+
+    @property
+    def in_test(self) -> bool:
+        return self._baseline is not None
+
+    def execute(self, request: RunFunction) -> None:
+        """Call the function, and answer with its result or its error."""
+        self._follow_driver(request)
+        if self._coverage is not None:
+            self._coverage.enter(request.test, "call")
+        # The driving test decides what a warning means, by its own filters.
+        with warnings.catch_warnings(record=True) as caught, cautions.strictness(False):
+            warnings.simplefilter("default")
+            self._membership.hide_barrier_warning()
+            try:
+                payload = self._link.run(lambda: self._call(request))
+                outcome = RankOutcome(self._link.rank, "passed", payload=payload)
+            except BaseException as error:
+                self._link.debugger.keep(error)
+                outcome = self._describe(error)
+        found = [outcomes.describe_warning(warning) for warning in caught]
+        self._link.answer(replace(self._link.interrupted() or outcome, warnings=found))
+
+    def end_test(self) -> None:
+        """Undo what the test's functions have changed, and answer the teardown."""
+        assert self._baseline is not None
+        self._wandb.close()
+        self._baseline.restore()
+        self._baseline, self._environ, self._cwd = None, {}, ""
+        health = self._membership.health(scope_ended=True)
+        self._link.answer(RankOutcome(self._link.rank, "passed", health=health))
+
+    def _call(self, request: RunFunction) -> bytes:
+        device = self._membership.context.device
+        forwarding = cautions.forwarded_to(partial(notices.note, "unchecked"))
+        with self._link.injecting(request.faults), forwarding, cautions.accepting(request.accept):
+            call = partial(_call, request.payload, device)
+            return run_body(call, self._link.probe, device, request.checks)
+
+    def _follow_driver(self, request: RunFunction) -> None:
+        """Take over what the driving test has changed since the last call."""
+        environ = inside.adapt_environ(rank_environ(request.environ, self._own, self._link.rank))
+        url = environ.get(WANDB_ROOT)
+        if other_server := url != self._environ.get(WANDB_ROOT):
+            self._wandb.close()
+        if self._baseline is None:
+            self._baseline = Snapshot.take()
+            Generators(self._link.rank).seed(request.test, request.seed)
+            replace_environ(environ)
+        else:
+            for name in self._environ.keys() - environ.keys():
+                os.environ.pop(name, None)
+            os.environ.update(environ.items() - self._environ.items())
+        if url and other_server:
+            self._wandb.enter_context(client.session(url))
+        if request.cwd != self._cwd:
+            real_os.chdir(request.cwd)  # In a sandbox, this one leads into the view.
+        self._environ, self._cwd = environ, request.cwd
+        sys.path[:0] = [entry for entry in request.sys_path if entry not in sys.path]
+
+    def _describe(self, error: BaseException) -> RankOutcome:
+        """Turn what the function raised into an outcome."""
+        rank = self._link.rank
+        if isinstance(error, pytest.xfail.Exception):
+            return RankOutcome(rank, "xfailed", error.msg or "")
+        if isinstance(error, pytest.skip.Exception):
+            return RankOutcome(rank, "skipped", error.msg or "")
+        described = traceback.TracebackException.from_exception(error)
+        described.stack[:] = [f for f in described.stack if not is_harness(f.filename)]
+        path, line = users_line(error) or ("", 0)
+        payload = b""
+        with suppress(Exception):
+            payload = pickling.dumps(error)
+        return RankOutcome(
+            rank,
+            "failed",
+            summarize(error),
+            path,
+            line,
+            details="".join(described.format()),
+            exception_name=type(error).__name__,
+            hint=hint_for(error),
+            at=self._link.ended_at,
+            peer_lost=is_peer_loss(error),
+            payload=payload,
+        )
+
+
+def _call(payload: bytes, device: torch.device) -> bytes:
+    """Call a pickled function, and return its pickled result."""
+    function, args, kwargs = pickling.loads_in_rank(payload)
+    result = function(*args, **kwargs)
+    gpu.finish_work(device)  # Another stream may still be writing the result.
+    try:
+        pickled: bytes = pickling.dumps(result)
+    except Exception as error:
+        raise TypeError(
+            f"the result, a {type(result).__name__}, cannot be sent to the test ({error}); "
+            "return plain data or tensors"
+        ) from None
+    return pickled
+
+
 def _answer_requests(link: Link, runner: Runner, executor: Executor) -> Exit:
     while not isinstance(request := link.next_request(), Exit):
         if isinstance(request, Setup):
@@ -115,3 +259,46 @@ def _answer_requests(link: Link, runner: Runner, executor: Executor) -> Exit:
         elif isinstance(request, Teardown):
             runner.tear_down_scopes(request)
     return request
+
+
+class Leftovers:
+    """The threads and child processes that are not daemons. Make it before the first test."""
+
+    def __init__(self, rank: int, channel: Channel) -> None:
+        self._rank, self._channel = rank, channel
+        self._older = {*exiting.running_threads(), *exiting.running_children()}
+
+    def finish(self, seconds: float) -> RankOutcome | None:
+        """Wait for them in an interpreter's order. Return a failure that names any which go on."""
+        began = time.monotonic()
+        if exiting.running_threads():
+            exiting.release_threads()
+            self._wait(exiting.running_threads, began, seconds)
+        if exiting.running_children() and self._older.issuperset(exiting.running_threads()):
+            exiting.release_children()
+            self._wait(exiting.running_children, began, seconds)
+        threads = [one for one in exiting.running_threads() if one not in self._older]
+        children = [one for one in exiting.running_children() if one not in self._older]
+        names = [f"thread {one.name!r}" for one in threads]
+        names += [f"child process {one.name!r}" for one in children]
+        if not names:
+            return None
+        waited = min(seconds, round(time.monotonic() - began))
+        summary = f"cut off {', '.join(names)}, still running {waited:g} s into the rank's exit"
+        details = "\n".join([*map(_describe, threads), _REMEDY])
+        return RankOutcome(self._rank, "failed", summary, details=details, at=time.time())
+
+    def _wait(self, running: Callable[[], Sequence[object]], began: float, seconds: float) -> None:
+        while left := running():
+            # The controller's next word is a second `Exit`, or its own end.
+            is_hurried = bool(self._channel.inbox) or self._channel.is_readable(0)
+            is_brief = is_hurried or self._older.issuperset(left)
+            if time.monotonic() - began >= (min(seconds, _BRIEF_WAIT) if is_brief else seconds):
+                return
+            time.sleep(_TICK)
+
+
+def _describe(thread: threading.Thread) -> str:
+    frame = stdlib.thread_frames().get(thread.ident or 0)
+    stack = "".join(traceback.format_stack(frame)) if frame else ""
+    return f"Thread {thread.name!r} was at:\n{stack}"

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from pytest_ddp._common.unpatched import time
 from pytest_ddp._gpu.leases import Lease
-from pytest_ddp._process.rank_process import RankProcess
+from pytest_ddp._process.client import RankProcess
 from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.replies import Draw, FaultFired, PropertyReached, RankOutcome, Subtest
 from pytest_ddp._protocol.requests import (

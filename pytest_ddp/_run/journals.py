@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from functools import partial
 
+from pytest_ddp._protocol.channel import Stream
 from pytest_ddp._protocol.requests import (
     Request,
     Resume,
@@ -14,7 +15,6 @@ from pytest_ddp._protocol.requests import (
     RunScript,
     Setup,
 )
-from pytest_ddp._protocol.streams import Stream
 from pytest_ddp._rules.recording import Collector
 from pytest_ddp._run.monitor import CollectiveMonitor
 from pytest_ddp.trace import Trace, events

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from pytest_ddp._common.clock import seconds as limit_clock
-from pytest_ddp._process.rank_process import RankProcess
+from pytest_ddp._process.client import RankProcess
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import (
     Request,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_ddp._common.stacks import Frame
-from pytest_ddp._process.rank_process import RankProcess
+from pytest_ddp._process.client import RankProcess
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.verdict import Verdict
 from pytest_ddp._protocol.watch import Watch

@@ -7,9 +7,9 @@ from signal import SIGKILL
 from pytest_ddp._common import stacks
 from pytest_ddp._common.text import describe_exit, name_ranks
 from pytest_ddp._common.unpatched import time
-from pytest_ddp._process.rank_process import RankProcess
+from pytest_ddp._process.client import RankProcess
+from pytest_ddp._protocol.channel import STACK_SIGNAL
 from pytest_ddp._protocol.replies import Origin, RankOutcome, RankWarning
-from pytest_ddp._protocol.streams import STACK_SIGNAL
 from pytest_ddp._rules.agreement import OpenCall
 from pytest_ddp._rules.explanation import call_name
 

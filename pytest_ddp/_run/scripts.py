@@ -15,9 +15,8 @@ from pytest_ddp._common import clock, stacks
 from pytest_ddp._common.environment import hash_seed, loopback_variables, rank_environ
 from pytest_ddp._common.text import describe_exit, label_lines
 from pytest_ddp._common.unpatched import os, time
-from pytest_ddp._process.assignments import RankAssignment
-from pytest_ddp._process.rank_process import RankProcess
-from pytest_ddp._process.rendezvous import hosted_store
+from pytest_ddp._process.assignments import RankAssignment, hosted_store
+from pytest_ddp._process.client import RankProcess
 from pytest_ddp._process.script_sources import ScriptSources
 from pytest_ddp._protocol.debugging import MayExit
 from pytest_ddp._protocol.encoding import Message

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from pytest_ddp._common import clock
-from pytest_ddp._process.rank_process import RankProcess
+from pytest_ddp._process.client import RankProcess
 from pytest_ddp._protocol.watch import Watch
 from pytest_ddp._rules.ledger import Ledger
 from pytest_ddp._rules.recording import Collector

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from pytest_ddp._common import clock
 from pytest_ddp._common.text import describe_exit
-from pytest_ddp._process.rank_process import RankProcess
+from pytest_ddp._process.client import RankProcess
 from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.replies import Draw, Failing, RankOutcome, Subtest
 from pytest_ddp._protocol.requests import AbortQueues, Choices, Interrupt

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from pytest_ddp._common import own_device
 from pytest_ddp._compat.torch import unpickling
 from pytest_ddp._probe.groups import Groups
-from pytest_ddp._rank.state import Snapshot
+from pytest_ddp._rank.isolation import Snapshot
 from pytest_ddp.strategies.support.on_ranks import device_or_default
 
 

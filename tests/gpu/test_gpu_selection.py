@@ -40,11 +40,11 @@ DRIVER = """
 STAND_INS = f"""
     from pytest_ddp._gpu.placement import Inventory
     from pytest_ddp._gpu import devices
-    from pytest_ddp._process import template
+    from pytest_ddp._process import fork_server
     from pytest_ddp._rank import gpu
 
     devices.take_inventory = lambda environ: Inventory({tuple(GPUS)})
-    template.probe_fork = lambda cuda: ""
+    fork_server.probe_fork = lambda cuda: ""
     gpu.bind = lambda device: None
 """
 PLACING = f"""

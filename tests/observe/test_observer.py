@@ -14,7 +14,7 @@ from harness import wait_for
 
 from pytest_ddp._common.stacks import Frame
 from pytest_ddp._probe import callers, scheduler
-from pytest_ddp._protocol.streams import Stream
+from pytest_ddp._protocol.channel import Stream
 from pytest_ddp.trace import events
 from pytest_ddp.trace.calls import BuildOrder, Call, GroupId, Model, TensorSpec
 from pytest_ddp.trace.journal import JournalReader, JournalWriter

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from pytest_ddp._config.launcher_reads import LauncherReads
+from pytest_ddp._config.launch import LauncherReads
 
 slow = pytest.mark.slow
 
@@ -94,7 +94,7 @@ def test_other_variables_are_not(reads):
 @slow
 def test_what_the_libraries_read(project):
     script = """
-        from pytest_ddp._config.launcher_reads import LauncherReads
+        from pytest_ddp._config.launch import LauncherReads
 
         (watch := LauncherReads()).start()
         import accelerate, hypothesis, torch._dynamo, torch.distributed.fsdp, transformers, wandb

@@ -6,8 +6,8 @@ import textwrap
 import pytest
 import torch
 
-from pytest_ddp._process.first_imports import first_imports
-from pytest_ddp._scripts.masked_errors import masked_error
+from pytest_ddp._process.script_sources import first_imports
+from pytest_ddp._rank.as_main import masked_error
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from simulated import WORLD, FakeClock, Ranks
 
-from pytest_ddp._protocol import orders
+from pytest_ddp._protocol import watch
 from pytest_ddp._protocol.watch import Stop
 from pytest_ddp._rules.moments import distinct_moments
 from pytest_ddp._rules.races import unordered_pairs
@@ -113,14 +113,14 @@ def test_a_loop_of_saves_is_folded():
 @pytest.mark.parametrize(
     "order",
     [
-        orders.FileOrder(Stop(0, "0123abcd", 2), Stop(11, "ffffffff", 0)),
-        orders.LateResult("0123abcd"),
-        orders.SeparateInterpreters(),
-        orders.SeparateInterpreters(same_seed=True),
+        watch.FileOrder(Stop(0, "0123abcd", 2), Stop(11, "ffffffff", 0)),
+        watch.LateResult("0123abcd"),
+        watch.SeparateInterpreters(),
+        watch.SeparateInterpreters(same_seed=True),
     ],
 )
 def test_an_order_is_known_by_its_code(order):
-    assert orders.parse(order.code) == order
+    assert watch.parse_order(order.code) == order
 
 
 def seconds_until_standstill(act):

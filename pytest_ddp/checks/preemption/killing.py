@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from pytest_ddp._common.process_trees import kill_together
-from pytest_ddp._process.rank_process import RankProcess
+from pytest_ddp._process.client import RankProcess
 from pytest_ddp._protocol.watch import Stop, Watch
 from pytest_ddp._rules.ledger import Ledger
 from pytest_ddp._rules.moments import Moment

@@ -12,7 +12,7 @@ from pytest_ddp._common.arguments import require_count
 from pytest_ddp._common.text import abbreviate_list, name_ranks
 from pytest_ddp._protocol.watch import Watch
 from pytest_ddp._pytest.handle import GroupHandle, driver_and_settings
-from pytest_ddp._pytest.progress import Progress
+from pytest_ddp._pytest.output import Progress
 from pytest_ddp._rules.moments import Moment, distinct_moments
 from pytest_ddp._rules.races import changes_files
 from pytest_ddp._rules.standstill import longest_stop

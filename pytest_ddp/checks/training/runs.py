@@ -8,7 +8,7 @@ from typing import Any
 from pytest_ddp._common.environment import WANDB_ROOT
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._pytest.handle import GroupHandle, driver_and_settings
-from pytest_ddp._pytest.progress import Progress
+from pytest_ddp._pytest.output import Progress
 from pytest_ddp._wandb.handle import WandbServer
 from pytest_ddp._wandb.records import WandbRun
 from pytest_ddp.checks.support.jobs import Job, JobRunner

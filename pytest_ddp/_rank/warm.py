@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from pytest_ddp._compat import exiting
-from pytest_ddp._process import template
+from pytest_ddp._process import fork_server
 from pytest_ddp._process.fork_server import ForkServer
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.processes import VARIABLES_READ_FILE
-from pytest_ddp._scripts import rank
+from pytest_ddp._rank import script
 
 
 def main(imports: str, cuda: str, fd: str, controller_pid: str, scratch: str) -> NoReturn:
@@ -29,9 +29,11 @@ def main(imports: str, cuda: str, fd: str, controller_pid: str, scratch: str) ->
     def prepare() -> str:
         threads = threading.enumerate()
         with _recording_reads() as names:
-            problem = template.warm_up(load)
+            problem = fork_server.warm_up(load)
         Path(scratch, VARIABLES_READ_FILE).write_text(json.dumps(sorted(names)))
-        return problem or template.lost_threads(threads) or template.probe_fork(cuda=bool(cuda))
+        return (
+            problem or fork_server.lost_threads(threads) or fork_server.probe_fork(cuda=bool(cuda))
+        )
 
     ForkServer(Channel.from_fd(int(fd)), int(controller_pid), _be_new_process).serve(
         scratch, prepare
@@ -46,7 +48,7 @@ def _be_new_process() -> NoReturn:
     torch.default_generator.manual_seed(random.SystemRandom().getrandbits(63))
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
-    rank.main()
+    script.main()
 
 
 @contextmanager

@@ -24,17 +24,15 @@ from pytest_ddp._common.unpatched import os, time
 from pytest_ddp._compat import notices
 from pytest_ddp._compat.coverage import RankCoverage
 from pytest_ddp._debug.debugger import RankDebugger
-from pytest_ddp._protocol.channel import Channel
+from pytest_ddp._protocol.channel import FDS_VARIABLE, STACK_SIGNAL, Channel, RankFds
 from pytest_ddp._protocol.debugging import MayExit
 from pytest_ddp._protocol.replies import FaultFired, RankOutcome, RankWarning
 from pytest_ddp._protocol.requests import RunScript
-from pytest_ddp._protocol.streams import FDS_VARIABLE, STACK_SIGNAL, RankFds
 from pytest_ddp._protocol.watch import GoOn
+from pytest_ddp._rank import as_main
+from pytest_ddp._rank.as_main import await_gloo_workers, is_clean_exit, masked_error
 from pytest_ddp._rules.hints import hint_for
 from pytest_ddp._sandbox import inside, wandb_account
-from pytest_ddp._scripts import as_main
-from pytest_ddp._scripts.gloo_workers import await_gloo_workers
-from pytest_ddp._scripts.masked_errors import is_clean_exit, masked_error
 
 if TYPE_CHECKING:
     from pytest_ddp._probe.probe import Probe

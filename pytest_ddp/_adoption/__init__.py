@@ -1,1 +1,0 @@
-"""Running tests that were written for other harnesses, with their bodies unedited."""
