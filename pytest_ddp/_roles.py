@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, cast
 
 import pytest
 
@@ -26,9 +26,8 @@ def running_session() -> pytest.Session | None:
 
 def controller(session: pytest.Session) -> "Controller":
     """Return the session's controller, which is made on first use."""
-    existing: Controller | None = session.config.pluginmanager.get_plugin(CONTROLLER_NAME)
-    if existing is not None:
-        return existing
+    if (existing := session.config.pluginmanager.get_plugin(CONTROLLER_NAME)) is not None:
+        return cast("Controller", existing)
     if not hasattr(os, "fork"):
         raise pytest.UsageError(
             "pytest-ddp starts ranks on POSIX systems only; use WSL, or deselect the tests "

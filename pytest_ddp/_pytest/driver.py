@@ -268,7 +268,7 @@ class Driver:
         """Keep a call's events for the report, and end the session if the user has quit in it."""
         __tracebackhide__ = True
         result = judged(result, settings)
-        prompts.keep_recording(self.item, result)
+        prompts.keep_recording(self.item, result.recording)
         CheckLog.of(self.item).add(settings, result.outcomes)
         if self._pool.onlookers.prompts.quit and result.verdict.status != "passed":
             pytest.exit(QUITTING)

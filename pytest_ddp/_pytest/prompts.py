@@ -33,7 +33,7 @@ from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.verdict import Verdict
 from pytest_ddp._pytest import reports
-from pytest_ddp._run.group import RequestResult
+from pytest_ddp._rules.recording import Recording
 
 QUITTING = "Quitting debugger"
 #: The seconds for which the terminal waits: for lower ranks that stop at the same line, for a rank
@@ -224,9 +224,9 @@ def _next_message(process: RankProcess, seconds: float) -> Message | None:
     return process.interrupts.inbox.popleft() if _has_message(process) else None
 
 
-def keep_recording(item: pytest.Item, result: RequestResult) -> None:
+def keep_recording(item: pytest.Item, new: Recording | None) -> None:
     """Keep the events of the test's latest failed step, or else of its latest step."""
-    kept, new = item.stash.get(RECORDING, None), result.recording
+    kept = item.stash.get(RECORDING, None)
     if new is not None and (kept is None or new.has_failed or not kept.has_failed):
         item.stash[RECORDING] = new
 

@@ -264,7 +264,7 @@ def _log_subtests(item: pytest.Item, result: RequestResult) -> None:
 
 
 def _add_records(item: pytest.Item, result: RequestResult) -> None:
-    keep_recording(item, result)
+    keep_recording(item, result.recording)
     for outcome in result.outcomes:
         if IS_REPEAT not in item.stash:
             plugins.add_suite_properties(item.config, outcome.suite_properties)

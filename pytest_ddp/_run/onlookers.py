@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from pytest_ddp._common.stacks import Frame
 from pytest_ddp._process.client import RankProcess
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.verdict import Verdict
 from pytest_ddp._protocol.watch import Watch
-from pytest_ddp._pytest.prompts import Prompts
 from pytest_ddp._rules.recording import Collector, Ending, Recording
 from pytest_ddp._run.journals import Journals
 from pytest_ddp._run.monitor import CollectiveMonitor
 from pytest_ddp._run.steering import Steering
+
+if TYPE_CHECKING:
+    from pytest_ddp._pytest.prompts import Prompts
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Onlookers:
     """How the user follows the ranks of every group, and of every script."""
 
     show_output: Callable[[Sequence[RankProcess]], None]
-    prompts: Prompts
+    prompts: "Prompts"
     #: All events are kept for a page, where otherwise only the last few are for the report.
     wants_timeline: bool
 

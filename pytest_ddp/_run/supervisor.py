@@ -5,6 +5,7 @@ import signal
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from pytest_ddp._common import clock
 from pytest_ddp._common.text import describe_exit
@@ -13,11 +14,13 @@ from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.replies import Draw, Failing, RankOutcome, Subtest
 from pytest_ddp._protocol.requests import AbortQueues, Choices, Interrupt
 from pytest_ddp._protocol.verdict import is_decisive
-from pytest_ddp._pytest.prompts import Prompts
 from pytest_ddp._run import post_mortem
 from pytest_ddp._run.limits import Deadline
 from pytest_ddp._run.monitor import CollectiveMonitor
 from pytest_ddp._run.policy import Action, WaitPolicy
+
+if TYPE_CHECKING:
+    from pytest_ddp._pytest.prompts import Prompts
 
 #: Seconds between two looks at the journals and the output.
 _TICK, _STEERED_TICK, _HURRIED_TICK = 0.05, 0.01, 0.002
@@ -48,7 +51,7 @@ class WhileWaiting:
     hurried: bool = False
     #: A rank may stop at a file access, and wait to be told to go on.
     has_stops: bool = False
-    prompts: Prompts | None = None
+    prompts: "Prompts | None" = None
 
 
 class RequestWaiter:
