@@ -21,6 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from pytest_ddp._common.containers import walk_leaves
 from pytest_ddp._common.stacks import users_place
 from pytest_ddp._compat.torch import passes
+from pytest_ddp._compat.torch.draws import Draw
 from pytest_ddp._probe import hooks
 from pytest_ddp._probe.parallelism import Parallelism
 from pytest_ddp._probe.recorders import Recorder, Subscription
@@ -202,14 +203,15 @@ class ForwardWatcher(Recorder):
                 if any(_carries(tensor, draw, first) for tensor in sent):
                     draw.shared_with.append(list(ranks))
 
-    def _note_draw(self, tensor: Tensor, state: object, is_like_another: bool) -> None:
+    def _note_draw(self, drawn: Draw) -> None:
         """A single number is left out: ranks may well share it, as to skip the same layer."""
+        tensor, numbers, state, is_like_another = drawn
         if tensor.numel() < 2 or self.loaders_at_work or passes.is_in_backward():
             return
         if not self.wants_samples():
             return
         draw = RandomDraw(users_place(), list(tensor.shape), str(hashing.key_of(state)))
-        self._recent.append((draw, tensor.detach().reshape(-1)[:_FIRST_NUMBERS].clone()))
+        self._recent.append((draw, numbers.detach().reshape(-1)[:_FIRST_NUMBERS].clone()))
         if self.forward is not None and len(self.forward.batch.draws) < _MOST_DRAWS:
             rows = {shape[0] for shape in self.forward.shapes}
             # One number for each layer or channel may be shared too; a mask for each row may not.

@@ -80,9 +80,8 @@ after_module: Hook[[nn.Module, tuple[Any, ...], Any]] = Hook(_modules)
 before_backward: Hook[[Any]] = Hook(_backward)
 after_backward: Hook[[]] = Hook(_backward)
 gradients_cleared: Hook[[]] = Hook(Shared(_patch_zero_grad))
-#: torch or NumPy has drawn this tensor, with its generator in this state. The flag says that the
-#: tensor was made like another, as by `randn_like`.
-after_draw: Hook[[Tensor, object, bool]] = Hook(Shared(lambda: draws.after_each_draw(after_draw)))
+#: torch or NumPy has drawn random numbers.
+after_draw: Hook[[draws.Draw]] = Hook(Shared(lambda: draws.after_each_draw(after_draw)))
 #: A collective is about to be made: its kind, its group's ranks, and the tensors of its first
 #: argument. The observer calls it for every collective, however the program spells that.
 before_collective: Hook[[str, tuple[int, ...], list[Tensor]]] = Hook()

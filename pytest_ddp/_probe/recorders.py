@@ -47,10 +47,10 @@ class Recorder:
         It does nothing in a fork of the rank, such as a loader's worker.
         """
 
-        def call(*args: Any, **kwargs: Any) -> None:
+        def call(*args: Any) -> None:
             if not self._has_failed and os.getpid() == self._pid:
                 try:
-                    method(*args, **kwargs)
+                    method(*args)
                 except notices.MOVED as error:
                     self._has_failed = True
                     for check in self._checks:
@@ -74,7 +74,7 @@ class Recorder:
         finally:
             self._attached.close()
             _running.remove(self)
-            self.guarded(self.finish)(is_complete=is_complete)
+            self.guarded(lambda: self.finish(is_complete=is_complete))()
             if is_complete:
                 had_group = had_group or groups_made() > made_before or dist.is_initialized()
                 self.guarded(self.journal.add)(

@@ -53,7 +53,7 @@ class ReplicaRecorder(Recorder):
 
     def subscriptions(self) -> Iterator[Subscription]:
         self._models.follow_construction()
-        for model in self._models.ddp_models():
+        for model in self._older_models:
             self._add_ddp_model(model)
         yield self._models.ddp_wrapped, self._add_ddp_model
         yield steps.before_update, self._before_update
@@ -140,8 +140,10 @@ class ReplicaRecorder(Recorder):
             rest = self._add_sharded(rest)
         outside = [parameter for parameter in rest if type(parameter) is nn.Parameter]
         ranks = next(iter(partners), self._data_ranks or range(dist.get_world_size()))
-        for name, parameter in name_parameters(outside).items() if outside else ():
-            self._add({name: parameter}.copy, ranks, Parallelism(), among=len(outside))
+        named = name_parameters(update.parameters) if outside else {}
+        for name, parameter in named.items():
+            if any(parameter is other for other in outside):
+                self._add({name: parameter}.copy, ranks, Parallelism(), among=len(outside))
 
     def _adopt_master_copies(self, update: steps.Update) -> bool:
         """An optimizer with as many loose elements as a DDP model trains holds its fp32 copies."""

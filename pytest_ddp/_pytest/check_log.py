@@ -156,9 +156,12 @@ class CheckLog:
             demand.is_settled |= check in compared or "unchecked" in settings.accept
             demand.reason = demand.reason or reasons.get(check, "")
         for notice in notices:
-            shown = {"bug": self._bugs, "alone": self._alone, "remark": self._remarks}
-            if notice.kind in shown:
-                shown[notice.kind].setdefault(notice.text, True)
+            if notice.kind == "alone":
+                self._alone[notice.text] = True
+            elif notice.kind in ("bug", "remark"):
+                (self._bugs if notice.kind == "bug" else self._remarks).setdefault(
+                    notice.text, True
+                )
             elif notice.kind == "unchecked" or (notice.kind == "off" and _wants(settings, notice)):
                 self._unchecked.setdefault(notice.text, True)
                 self._settle(settings, notice.setting)

@@ -82,8 +82,8 @@ def _partners_differ(records: Records) -> Iterator[Finding]:
                 f"tensor-parallel {pair} draw different random numbers where they must agree: "
                 f"{what} acts on values that both hold, at {found.module}",
                 cause="each has its own seed, although they compute one batch together",
-                remedy="give the ranks of a tensor-parallel group one seed: seed + the data-parallel "
-                "rank, and not the global rank",
+                remedy="give the ranks of a tensor-parallel group one seed: seed + the "
+                "data-parallel rank, and not the global rank",
                 where=found.draw.place if found.draw else "",
                 ranks=pair.ranks,
             )
@@ -154,8 +154,8 @@ def _workers_alike(rank: int, record: LoopRecord) -> Iterator[Finding]:
                     f"with the same random numbers, from {one.generator} ({epoch.place})",
                     cause="each worker has a copy of that generator in the same state, or gives it "
                     "the same seed",
-                    remedy="seed it in worker_init_fn from get_worker_info().seed, which differs by "
-                    "worker and by epoch",
+                    remedy="seed it in worker_init_fn from get_worker_info().seed, which differs "
+                    "by worker and by epoch",
                     where=epoch.place,
                     ranks=[rank],
                 )

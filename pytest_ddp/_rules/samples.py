@@ -11,8 +11,18 @@ from pytest_ddp.trace import Finding, Trace
 from pytest_ddp.trace.finding import LikelyCause
 from pytest_ddp.trace.records import Epoch, LoopRecord, TrainedBatch
 
-#: A shuffle may give fewer samples than this in the same order again by chance.
+#: A shuffle repeats an order of this many samples by chance once in 8! = 40,320 times.
 _LONG_ENOUGH = 8
+#: The share of two ranks' batches that must be alike. A few may be by design, as a warm-up's are.
+_MOST_BATCHES = 0.5
+#: At this chance, shared samples are no longer put down to a small range of values.
+_UNLIKELY = 1e-3
+#: Real data sets hold some duplicates, so a smaller share of equal samples is no fault.
+_NATURAL_SHARE = 0.05
+#: Fewer plain values than this, such as labels, are too often in the same order by chance.
+_SHORT = 4
+#: Two ranks read one sequence if this share of it is alike. The rest may be padding, or augmented.
+_ONE_SEQUENCE = 0.9
 _SHARD = (
     "give each data-parallel rank its own samples, with a DistributedSampler or by slicing the "
     "batch by rank"
@@ -159,7 +169,7 @@ def _repeating_workers(rank: int, record: LoopRecord) -> Iterator[Finding]:
                     "same-samples",
                     f"workers {first} and {second} of rank {rank} yield the same samples: {shared} "
                     f"of worker {first}'s {len(by_worker[first])} ({epoch.place})",
-                    cause="each worker has its own copy of the IterableDataset, and reads all of it",
+                    cause="each worker has its own copy of the IterableDataset, and reads it all",
                     remedy="in its __iter__, take this worker's share by get_worker_info()",
                     where=epoch.place,
                     ranks=[rank],
@@ -171,7 +181,7 @@ def _equal_inputs(pair: Partners, one: LoopRecord, two: LoopRecord) -> Iterator[
     both = zip(one.batches_of(pair.model), two.batches_of(pair.model), strict=False)
     real = [(a, b) for a, b in both if a.inputs.keys and not a.inputs.is_placeholder]
     equal = [a for a, b in real if _are_equal(a, b)]
-    if equal and 2 * len(equal) >= len(real):
+    if equal and len(equal) >= _MOST_BATCHES * len(real):
         yield Finding(
             "same-samples",
             f"{pair} train on the same samples: the model's inputs are equal in {len(equal)} of "
@@ -183,7 +193,7 @@ def _equal_inputs(pair: Partners, one: LoopRecord, two: LoopRecord) -> Iterator[
         )
     elif not any(not epoch.is_cut for epoch in one.epochs_of(pair.model)):
         overlapping = [a for a, b in real if _overlap_in_part(a, b, pair.size)]
-        if 2 * len(overlapping) > len(real):
+        if len(overlapping) > _MOST_BATCHES * len(real):
             yield Finding(
                 "same-samples",
                 f"{pair} train on the same samples: the model's inputs have rows in common in "
@@ -261,14 +271,6 @@ def _cause_of_one_order(earlier: Epoch, later: Epoch) -> LikelyCause:
     )
 
 
-#: The chance at which shared samples are no longer put down to a small range of values.
-_UNLIKELY = 1e-3
-#: Equal samples do occur in real data, but not this large a share of them.
-_NATURAL_SHARE = 0.05
-#: Fewer plain values than this may be in the same order by chance.
-_SHORT = 4
-
-
 def shared_samples(
     one: Sequence[int],
     other: Sequence[int],
@@ -287,7 +289,7 @@ def shared_samples(
     count, shared = min(len(one), len(other)), len(set(one) & set(other))
     in_place = sum(a == b for a, b in zip(one, other, strict=False))
     is_enough = shared > 1 and (are_varied or are_unique or count >= _SHORT)
-    if is_enough and in_place >= 0.9 * count and (shared > 2 or in_place == count):
+    if is_enough and in_place >= _ONE_SEQUENCE * count and (shared > 2 or in_place == count):
         return shared
     if not are_whole or (beyond := shared - padding) <= 0:
         return 0
@@ -304,6 +306,6 @@ def _chance_of(between: int, within: int) -> float:
     If both draw at random from one range, a repeat is as likely to be of either kind.
     """
     total = between + within
-    if total > 100:
+    if total > 100:  # From here the normal approximation is as good, and much quicker.
         return math.erfc((between - within - 1) / math.sqrt(2 * total)) / 2
     return float(sum(math.comb(total, count) for count in range(between, total + 1)) / 2**total)

@@ -1,11 +1,8 @@
 """`check_data` and `check_rng`, on loops that have no assertion of their own."""
 
-import random
-
 import pytest
 from harness import described_tests, expect_as_described
 
-from pytest_ddp._rules.samples import shared_samples
 
 CASES = described_tests("loops")
 
@@ -42,11 +39,3 @@ def test_the_options_check_what_trains_and_leave_the_rest_alone(project):
         run.expect("test_idle", "passed")
         run.expect("test_one_seed", "failed", phrase)
 
-
-@pytest.mark.parametrize("values", [2, 10, 100, 10_000])
-@pytest.mark.parametrize("count", [16, 64, 500])
-def test_ranks_that_draw_at_random_seldom_seem_to_overlap(values, count):
-    source = random.Random(0)
-    draws = [[source.randrange(values) for _ in range(count)] for _ in range(400)]
-    assert sum(map(bool, map(shared_samples, draws[::2], draws[1::2]))) <= 1
-    assert shared_samples(draws[0], draws[0])

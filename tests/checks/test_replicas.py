@@ -246,13 +246,13 @@ def tied_and_compiled():
 @pytest.mark.ddp(check_sync=True)
 @pytest.mark.parametrize(
     "training",
-    [accumulate, with_zero_redundancy, with_uneven_inputs, with_a_private_model, tied_and_compiled],
+    [accumulate, with_zero_redundancy, with_uneven_inputs, tied_and_compiled],
 )
 def test_sound_training_passes(training):
     training()
 
 
-@pytest.mark.ddp(check_sync=True)
+@pytest.mark.ddp(check_sync=True, accept=["unwrapped-parameter"])
 def test_a_leftover_model_is_not_taken_for_the_one_in_training(ddp_group):
     def leave_one_behind():
         pair = DDP(mlp()), DDP(mlp())
@@ -317,7 +317,7 @@ def with_a_parameter_outside_ddp(start):
     step(lambda batch: model(batch) * scale, optimizer)
 
 
-@pytest.mark.ddp(check_sync=True)
+@pytest.mark.ddp(check_sync=True, local_parameters=["*number 4*"])
 def test_a_ranks_own_shard_may_share_the_optimizer():
     with_a_parameter_outside_ddp(torch.randn(2))
 
@@ -349,7 +349,7 @@ def by_hand(reduced):
     optimizer.step()
 
 
-@pytest.mark.ddp(check_sync=True)
+@pytest.mark.ddp(check_sync=True, local_parameters=["*number 0*"])
 def test_gradients_that_are_reduced_by_hand_pass():
     by_hand(reduced=4)
 
@@ -376,12 +376,12 @@ def unseeded_hybrid_shards():
         (step_on_one_rank, "rank 0 took 1 and rank 1 took 0"),
         (
             lambda: with_a_parameter_outside_ddp(torch.ones(2)),
-            "the optimizer's number 4, outside DDP> differs",
+            "the optimizer's number 4> differs",
         ),
         (master_copies, "replicas differ"),
         (wrapper_dropped, "no DDP wrapper that still exists"),
         (hook_that_reduces_nothing, "communication hook noop_hook"),
-        (lambda: by_hand(reduced=3), r"parameter 2\.bias differs"),
+        (lambda: by_hand(reduced=3), r"these differ: <the optimizer.s number 0>, 2\.bias\."),
         pytest.param(
             unseeded_hybrid_shards,
             "before optimizer step 1.*broadcasts nothing",

@@ -192,9 +192,9 @@ def test_a_script_can_carry_the_observer_without_pytest(project):
         """
         import os, sys, threading
         import torch, torch.distributed as dist
-        from pytest_ddp._probe.observer import Observer
+        from pytest_ddp._probe.probe import Probe
 
-        observer = Observer(os.open("journal", os.O_WRONLY | os.O_CREAT), 0, 1)
+        observer = Probe(os.open("journal", os.O_WRONLY | os.O_CREAT), 0, 1).observer
         observer.start()
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         work = dist.all_reduce(torch.ones(2), async_op=True)

@@ -447,5 +447,7 @@ def test_sound_functions_and_scripts_are_checked(ddp_group, tmp_path):
         ddp_group.run(lambda: train(DataLoader(DATA, 8)) and None)
     (tmp_path / "train.py").write_text(SCRIPT)
     ddp_group.run_script(tmp_path / "train.py", "with a sampler")
-    with pytest.raises(RankError, match=r"train\.py:10\)\n.*no DistributedSampler"):
+    with pytest.raises(
+        RankError, match=r"train\.py:10\) \[same-samples\]\n.*no DistributedSampler"
+    ):
         ddp_group.run_script(tmp_path / "train.py")

@@ -12,11 +12,10 @@ import torch
 import torch.distributed as dist
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from pytest_ddp.checks.replicas.history_exchange import HistoryExchange
 
 from pytest_ddp import Fault, RankError
-from pytest_ddp._compat.torch import wrappers
-from pytest_ddp._probe.replicas import StepRecorder
+from pytest_ddp._probe.replicas import ReplicaRecorder
+from pytest_ddp._state import hashing
 from pytest_ddp.checks import (
     UncheckedWarning,
     assert_in_sync,
@@ -74,7 +73,7 @@ def test_trains(ddp):
 
 
 def test_idle(ddp):
-    """check_sync compared nothing; no optimizer stepped; filterwarnings"""
+    """check_sync compared nothing; no optimizer stepped; accept=["unchecked"]; [unchecked]"""
 
 
 @accepted
@@ -93,7 +92,7 @@ def test_idle_loop(ddp):
 
 
 def test_models_that_begin_unlike(ddp):
-    """check_sync compared nothing"""
+    """before optimizer step 1; [unwrapped-parameter]"""
     model = torch.nn.Linear(1, 1)
     model(torch.ones(1)).backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
@@ -391,19 +390,19 @@ def test_a_checks_world_of_one_leaves_the_diagnosis_on(ddp):
 
 @pytest.mark.parametrize(
     "place",
-    [(StepRecorder, "before_step"), (HistoryExchange, "submit")],
+    [(ReplicaRecorder, "_add_new_parameters"), (ReplicaRecorder, "finish")],
     ids=["in a step", "at the end"],
 )
 def test_our_bug(ddp, monkeypatch, place):
-    """a bug in pytest-ddp; KeyError: 'planted'; checks/monitor.py"""
-    monkeypatch.setattr(*place, lambda *_: {}["planted"])
+    """a bug in pytest-ddp; KeyError: 'planted'; _probe/recorders.py"""
+    monkeypatch.setattr(*place, lambda *_, **__: {}["planted"])
     train()
 
 
 @pytest.mark.ddp(check_data=True)
 def test_our_bug_in_a_forward_pass(ddp, monkeypatch):
-    """a bug in pytest-ddp has stopped check_data; loops/forwards.py"""
-    monkeypatch.setattr(keys, "samples_in", None)
+    """a bug in pytest-ddp has stopped check_data; _probe/forwards.py"""
+    monkeypatch.setattr(hashing, "samples_in", None)
     train()
 
 
@@ -411,6 +410,6 @@ def test_our_bug_in_a_forward_pass(ddp, monkeypatch):
 def test_our_bug_beside_an_expected_error(ddp_group):
     """a bug in pytest-ddp; 'NoneType' object is not callable"""
     group = ddp_group.using(fresh=True)
-    group.run(lambda: setattr(wrappers, "live", None))
+    group.run(lambda: setattr(ReplicaRecorder, "finish", None))
     with pytest.raises(RankError):
         group.using(check_sync=True).run(lambda: 1 / 0)

@@ -7,7 +7,7 @@ not use the BackendSelect key, so a kernel there sees them, and no other operato
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy
@@ -28,9 +28,20 @@ _LIKE_OPERATORS = ("rand_like", "randint_like", "randint_like.low_dtype", "randn
 
 _NUMPY_FUNCTIONS = ("beta", "binomial", "normal", "rand", "randint", "randn", "random", "uniform")
 
-#: It is given the first argument, the generator's state before the draw, and whether the call was
-#: of the `_like` kind.
-Listener = Callable[[Tensor, object, bool], None]
+
+class Draw(NamedTuple):
+    """One call that has drawn random numbers."""
+
+    #: The tensor that was filled, or else the one that gave the numbers their shape.
+    argument: Tensor
+    numbers: Tensor
+    #: The generator's state, which is equal for two draws of the same numbers.
+    state: object
+    #: The call was of the `_like` kind.
+    is_like_another: bool
+
+
+Listener = Callable[[Draw], None]
 _listeners: list[Listener] = []
 _libraries: list[torch.library.Library] = []
 _open_calls: list[str] = []
@@ -71,7 +82,8 @@ def _kernel(name: str) -> Callable[..., Any]:
             _open_calls.pop()
         if state is not None:
             for listener in _listeners:
-                listener(args[0], state, name in _LIKE_OPERATORS)
+                numbers = result[-1] if isinstance(result, tuple) else result
+                listener(Draw(args[0], numbers, state, name in _LIKE_OPERATORS))
         return result
 
     return hide_from_compiler(kernel)
@@ -98,7 +110,8 @@ def _watched_numpy(function: Callable[..., Any], listener: Listener) -> Callable
         if not torch.compiler.is_compiling() and isinstance(drawn, numpy.ndarray):
             state = numpy.random.get_state(legacy=False)["state"]
             parts = [numpy.asarray(part).tobytes() for part in state.values()]
-            listener(torch.tensor(drawn, dtype=torch.float32, device="cpu"), parts, False)
+            numbers = torch.tensor(drawn, dtype=torch.float32, device="cpu")
+            listener(Draw(numbers, numbers, parts, is_like_another=False))
         return drawn
 
     return draw

@@ -52,7 +52,6 @@ def _abort_one(backend: Any) -> None:
         backend.abort()
 
 
-
 _TIMEOUT = 10.0
 
 
