@@ -3,7 +3,6 @@
 import pytest
 from harness import described_tests, expect_as_described
 
-
 CASES = described_tests("loops")
 
 
@@ -38,4 +37,3 @@ def test_the_options_check_what_trains_and_leave_the_rest_alone(project):
         run = project.run(f"--ddp-check-{option}", "--ddp-strict")
         run.expect("test_idle", "passed")
         run.expect("test_one_seed", "failed", phrase)
-

@@ -29,7 +29,9 @@ SERIALS = itertools.count(1)
 
 
 def trace_of(*ranks):
-    return Trace([[e if isinstance(e, tuple) else events.Recorded(0, e) for e in own] for own in ranks])
+    return Trace(
+        [[e if isinstance(e, tuple) else events.Recorded(0, e) for e in own] for own in ranks]
+    )
 
 
 def codes(findings):
@@ -78,9 +80,13 @@ def test_each_model_has_its_own_finding_and_the_earliest_comes_first():
     assert codes(check_sync(trace_of(*ranks))) == ["unwrapped-parameter", "replicas-differ"]
 
 
-@pytest.mark.parametrize(("other", "shown"), [(1 + 1e-9, "1 on rank 0, 1.000000001 on"), (1.0, "bits")])
+@pytest.mark.parametrize(
+    ("other", "shown"), [(1 + 1e-9, "1 on rank 0, 1.000000001 on"), (1.0, "bits")]
+)
 def test_two_equal_numbers_are_never_shown_as_a_difference(other, shown):
-    (found,) = check_sync(trace_of(replica(0, "ab b", values=[1.0]), replica(1, "ac c", values=[other])))
+    (found,) = check_sync(
+        trace_of(replica(0, "ab b", values=[1.0]), replica(1, "ac c", values=[other]))
+    )
     assert shown in found.message
 
 
@@ -99,7 +105,9 @@ def test_two_equal_numbers_are_never_shown_as_a_difference(other, shown):
 )
 def test_a_layer_that_starts_apart_is_local_only_on_evidence(made, is_wrapped, is_local):
     ranks = (
-        [*replica(rank, f"{x}z z", 1, "expert.weight"), made, *replica(rank, "ab b") ][: None if is_wrapped else 4]
+        [*replica(rank, f"{x}z z", 1, "expert.weight"), made, *replica(rank, "ab b")][
+            : None if is_wrapped else 4
+        ]
         for rank, x in enumerate("xy")
     )
     trace = trace_of(*ranks)
@@ -200,7 +208,9 @@ def noise(state, **fields):
     ],
 )
 def test_ranks_that_draw_alike(draws, expected):
-    ranks = (loop([batch(10 * r + n, draws=[d]) for n, d in enumerate(draws)], size=3) for r in range(3))
+    ranks = (
+        loop([batch(10 * r + n, draws=[d]) for n, d in enumerate(draws)], size=3) for r in range(3)
+    )
     assert codes(check_rng(trace_of(*ranks))) == expected
 
 
@@ -240,6 +250,8 @@ def test_the_views_of_steps():
 
 
 def test_how_a_finding_reads():
-    finding = Finding("code", "it is wrong", details="a table", cause="why", remedy="how.", where="a.py:1")
+    finding = Finding(
+        "code", "it is wrong", details="a table", cause="why", remedy="how.", where="a.py:1"
+    )
     assert str(finding) == "it is wrong (a.py:1) [code]\na table\nCause: why.\nRemedy: how."
     assert str(Finding("code", "at a.py:1", where="a.py:1")) == "at a.py:1 [code]"
