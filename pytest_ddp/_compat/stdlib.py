@@ -1,14 +1,16 @@
 """Private parts of the standard library and of CPython: threads, `tempfile` and bytecode."""
 
 import dis
+import gc
 import selectors
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import thread as thread_pool
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
+from operator import methodcaller
 from types import CodeType, FrameType
 from typing import Any
 from unittest.mock import patch
@@ -39,10 +41,30 @@ def harmless_thread_ids() -> set[int | None]:
 
 def thread_frames() -> dict[int, FrameType]:
     """Return the innermost frame of each other thread that runs Python code, by ident."""
-    frames = sys._current_frames()
+    frames: dict[int, FrameType] = _without_collection(sys._current_frames)
     # With the caller's own, a reference cycle would keep all frames and their variables alive.
     frames.pop(threading.get_ident(), None)
+    frame: FrameType | None
+    for frame in frames.values():  # Once made, the callers' frames are safe to walk.
+        while frame is not None:
+            frame = _without_collection(partial(getattr, frame, "f_back"))
     return frames
+
+
+def _without_collection(make_frames: Callable[[], Any]) -> Any:
+    """Call a built-in function that makes frame objects for another thread.
+
+    In Python 3.11, making one can start the garbage collector. If a finalizer then lets that thread
+    leave the frame, the new object points at freed memory, and the process dies in
+    `PyFrame_GetBack`. No bytecode runs between these calls, so no thread sees the collector off.
+    """
+    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
+        return make_frames()
+    try:
+        return list(map(methodcaller("__call__"), (gc.disable, make_frames, gc.enable)))[1]
+    except BaseException:  # An audit hook has refused.
+        gc.enable()
+        raise
 
 
 def runs_a_job(frame: FrameType | None) -> bool:

@@ -1,5 +1,8 @@
 """On a torch whose private APIs have moved, only the tests that asked for a feature fail."""
 
+import subprocess
+import sys
+
 import pytest
 
 TESTS = """
@@ -68,3 +71,41 @@ def test_the_verdicts_stand(project, when):
             run.expect(f"test_synced[{again}]", "failed", "has turned off check_sync")
         assert "has turned off the rendezvous on loopback" in run.output
         run.expect("test_virtual", "failed", "has turned off virtual_devices")
+
+
+WALKS_A_BUSY_THREAD = """
+import gc, threading, time
+from pytest_ddp._compat import stdlib
+
+class Slow:
+    def __del__(self):
+        time.sleep(0.0001)  # It lets the other thread run, which leaves its frames.
+
+def descend(depth):
+    return descend(depth - 1) if depth else time.sleep(0)
+
+def descend_in_larger_frames(depth, a=1, b=2, c=3, d=4, e=5):
+    return descend_in_larger_frames(depth - 1) if depth else time.sleep(0)
+
+def work():
+    while True:
+        descend(20)
+        descend_in_larger_frames(20)
+
+threading.Thread(target=work, daemon=True).start()
+for threshold in [*range(3, 23)] * 50:
+    gc.collect(0)
+    cycle = Slow()
+    cycle.itself = cycle
+    del cycle
+    gc.set_threshold(threshold)
+    time.sleep(0)
+    for frame in stdlib.thread_frames().values():
+        stdlib.runs_a_job(frame)
+    assert gc.isenabled()
+"""
+
+
+def test_another_threads_stack_can_be_walked_while_garbage_is_collected():
+    run = subprocess.run([sys.executable, "-c", WALKS_A_BUSY_THREAD], timeout=120, check=False)
+    assert run.returncode == 0
