@@ -121,8 +121,8 @@ class ForwardWatcher(Recorder):
         """Hand on the passes that a backward pass has reached, each with the draws that fed it."""
         reached, self._reached = list(self._reached), {}
         for forward in reversed(reached):
-            fed = [one for one in self._loose if _may_feed(one, forward)]
-            forward.batch.draws[:0] = [_as_fed(one, forward) for one in fed]
+            fed = [loose for loose in self._loose if _may_feed(loose, forward)]
+            forward.batch.draws[:0] = [_as_fed(loose, forward) for loose in fed]
             for shared in forward.batch.shared_inputs:
                 shared.draws_before += len(fed)
             forward.batch.loss = self._loss
@@ -143,7 +143,7 @@ class ForwardWatcher(Recorder):
 
     def _begin(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         self._root, self._thread = module, threading.get_ident()
-        if not any(one.requires_grad for one in module.parameters()):
+        if not any(p.requires_grad for p in module.parameters()):
             return
         if not torch.is_grad_enabled():
             self._loose.clear()  # Noise for evaluation is often the same on all ranks, by design.
@@ -185,9 +185,9 @@ class ForwardWatcher(Recorder):
         known_form, model = self._models.get(module, (None, None))
         if model is not None and (known_form == form or model.is_wrapped):
             return model  # type: ignore[no-any-return]
-        ready = (one for one in module.parameters() if not nn.parameter.is_lazy(one))
+        ready = (p for p in module.parameters() if not nn.parameter.is_lazy(p))
         spread = Parallelism.of_module(module) if dist.is_initialized() else Parallelism()
-        shapes = hashing.key_of([list(one.shape) for one in ready], spread.wrapper, form[1])
+        shapes = hashing.key_of([list(p.shape) for p in ready], spread.wrapper, form[1])
         self._model_counts[shapes] += 1
         name = f"{shapes} {self._model_counts[shapes]}"
         model = TrainedModel(
@@ -228,8 +228,8 @@ def _may_feed(loose: _LooseDraw, forward: Forward) -> bool:
     if not forward.shapes or loose.draw.shape[0] != forward.shapes[0][0]:
         return False
     # Noise for the weights, or for their gradients, must be the same on all ranks.
-    alike = [one for one in forward.module.parameters() if list(one.shape) == loose.draw.shape]
-    own = {one.data_ptr() for one in alike if type(one) is nn.Parameter}
+    alike = [p for p in forward.module.parameters() if list(p.shape) == loose.draw.shape]
+    own = {p.data_ptr() for p in alike if type(p) is nn.Parameter}
     is_for_weights = loose.address in own or loose.is_without_gradients
     return not (alike and is_for_weights and loose.key not in forward.input_keys)
 

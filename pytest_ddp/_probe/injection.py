@@ -35,16 +35,14 @@ class _Injector:
     def __init__(self, pending: dict[int, Fault], tell: Callable[[int, str], None]) -> None:
         self._pending, self._tell = pending, tell
         self._pid = os.getpid()
-        self._steps_ended = 0
 
     def after_step(self, number: int) -> None:
-        self._steps_ended = number
         for fault in self._take_due(number, bad_numbers=False):
             signal.raise_signal(signal.Signals[str(fault.kind)])
 
     def after_backward(self) -> None:
-        step = self._steps_ended + 1
-        if not any(one.step == step and one.kind in BAD_NUMBERS for one in self._pending.values()):
+        step = steps.in_progress()
+        if not any(f.step == step and f.kind in BAD_NUMBERS for f in self._pending.values()):
             return
         if gradients := _finished_gradients():
             for fault in self._take_due(step, bad_numbers=True):
@@ -66,12 +64,12 @@ def _finished_gradients() -> list[torch.Tensor]:
     A bad number from before the reduction would reach every rank.
     """
     found = wrappers.live(Optimizer, DistributedDataParallel)
-    if not all(getattr(one, "require_backward_grad_sync", True) for one in found):
+    if not all(getattr(model, "require_backward_grad_sync", True) for model in found):
         return []
     gradients = []
     for optimizer in found:
         groups = vars(optimizer).get("param_groups", ())
-        own = (one.grad for group in groups for one in group["params"] if one.grad is not None)
-        shards = (one.to_local() if hasattr(one, "to_local") else one for one in own)
-        gradients += [one.detach() for one in shards if one.numel() and not one.is_sparse][:1]
+        own = (p.grad for group in groups for p in group["params"] if p.grad is not None)
+        shards = (grad.to_local() if hasattr(grad, "to_local") else grad for grad in own)
+        gradients += [shard.detach() for shard in shards if shard.numel() and not shard.is_sparse][:1]
     return gradients

@@ -92,14 +92,14 @@ class OpenEpoch:
 
     def finish(self) -> Epoch | None:
         """Return the record, unless too little shows that the epoch was trained on."""
-        trained, record = [one for one in self.batches if one.is_trained], self.record
+        trained, record = [batch for batch in self.batches if batch.is_trained], self.record
         if not trained or (len(trained) == 1 and not self.is_linked and self.length != 1):
             return None
         is_whole = self.has_ended or len(self.batches) == self.length
         record.is_finished = is_whole and self.sample_count < MOST_SAMPLES
         laps = [batch for batch, _ in itertools.groupby(self.trained_order)]
         record.is_replayed = len(trained) > 1 and laps[: 2 * len(trained)] == 2 * trained
-        record.samples.are_varied = all(one.samples.are_varied for one in trained)
+        record.samples.are_varied = all(batch.samples.are_varied for batch in trained)
         for batch in trained:
             note, count = batch.note, len(batch.samples.keys)
             record.samples.keys += batch.samples.keys
@@ -107,7 +107,7 @@ class OpenEpoch:
             record.workers += [note.worker if note else None] * count
             if note:
                 used = note.generators.items()
-                record.augmentations += [Augmentation(note.worker, *one) for one in used]
+                record.augmentations += [Augmentation(note.worker, *states) for states in used]
         return record
 
 
@@ -144,7 +144,7 @@ class LoaderWatcher:
 
     def next_batch(self, iterator: Any, take: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
-        own = (one for one in reversed(self.epochs) if one.iterator() is iterator)
+        own = (epoch for epoch in reversed(self.epochs) if epoch.iterator() is iterator)
         epoch = next(own, None) or self._begin(iterator, *loaders.dataset_and_sampler(iterator))
         self._forwards.loaders_at_work += 1
         try:
@@ -193,7 +193,7 @@ class LoaderWatcher:
             if epoch.iterator() is iterator:  # Persistent workers keep their iterator.
                 epoch.iterator = lambda: None
         idle = [e for e in self.epochs if not (e.is_open or e.was_taken)]
-        self.epochs = [one for one in self.epochs if one not in idle[:-_IDLE_EPOCHS]]
+        self.epochs = [epoch for epoch in self.epochs if epoch not in idle[:-_IDLE_EPOCHS]]
         length = None
         with suppress(TypeError, NotImplementedError):
             length = len(sampler)
@@ -211,7 +211,7 @@ class LoaderWatcher:
         if waiting:
             epoch.notes[key] = waiting
         samples = hashing.samples_in(columns, len(note.indices) or None if note else None)
-        shapes = [list(one.shape) for one in columns if hasattr(one, "shape")]
+        shapes = [list(column.shape) for column in columns if hasattr(column, "shape")]
         batch = self.newest[epoch] = LoadedBatch(epoch, samples, shapes, note)
         epoch.batches.append(batch)
         epoch.sample_count += max(1, len(samples.keys))
@@ -256,7 +256,7 @@ def describe_epoch(dataset: Any, index_sampler: Any) -> Epoch:
     if isinstance(sampler, data.DistributedSampler):
         names = ("rank", "num_replicas", "seed", "epoch")
         values = {name: getattr(sampler, name, None) for name in names}
-        epoch.settings = {name: one for name, one in values.items() if isinstance(one, int)}
+        epoch.settings = {name: value for name, value in values.items() if isinstance(value, int)}
     is_known = type(sampler) in _NEVER_REPEATING
     epoch.never_repeats = is_known and not getattr(sampler, "replacement", False)
     epoch.shuffles, epoch.pads_to = _shuffles(sampler), 1 if is_known else batch_size
@@ -268,9 +268,9 @@ def describe_epoch(dataset: Any, index_sampler: Any) -> Epoch:
 def whole_indices(dataset: Any, indices: Any) -> list[int]:
     """Translate indices to those of the data set below any `Subset`, if they are numbers."""
     try:
-        found = [int(one) for one in indices] if isinstance(indices, Iterable) else [int(indices)]
+        found = [int(index) for index in indices] if isinstance(indices, Iterable) else [int(indices)]
         while isinstance(dataset, data.Subset):
-            found, dataset = [int(dataset.indices[one]) for one in found], dataset.dataset
+            found, dataset = [int(dataset.indices[index]) for index in found], dataset.dataset
     except (LookupError, RuntimeError, TypeError, ValueError):
         return []
     return found

@@ -69,7 +69,7 @@ class LoopRecorder(ForwardWatcher):
         for epoch in reversed(self._loaders.epochs):
             equal = epoch.by_column.get(forward.input_keys[0], []) if forward.input_keys else []
             if equal:
-                waiting = (one for one in equal if not one.is_trained)
+                waiting = (batch for batch in equal if not batch.is_trained)
                 forward.notes.append((next(waiting, equal[-1]), True))
                 return
         newest = self._loaders.newest.values()
@@ -135,9 +135,9 @@ class LoopRecorder(ForwardWatcher):
 
     def on_module_end(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if self._is_checking():
-            for one in filter(tensors.is_sharded, args):
-                if all(is_replicated for _, is_replicated in mesh_groups(one)):
-                    self._add_shared_input(module, one, must_agree=True)
+            for shard in filter(tensors.is_sharded, args):
+                if all(is_replicated for _, is_replicated in mesh_groups(shard)):
+                    self._add_shared_input(module, shard, must_agree=True)
 
     def _is_checking(self) -> bool:
         is_shared = self.forward is not None and len(self.forward.model.model_ranks) > 1
@@ -145,7 +145,7 @@ class LoopRecorder(ForwardWatcher):
 
     def _add_shared_input(self, module: nn.Module, tensor: Tensor, *, must_agree: bool) -> None:
         assert self.forward is not None
-        names = (name for name, one in self.forward.module.named_modules() if one is module)
+        names = (name for name, child in self.forward.module.named_modules() if child is module)
         name, batch = next(names, "") or type(module).__name__, self.forward.batch
         digest = str(hashing.key_of(tensor))
         batch.shared_inputs.append(SharedInput(name, digest, must_agree, len(batch.draws)))
@@ -169,4 +169,4 @@ def _is_part_of(forward: Forward, batch: LoadedBatch) -> bool:
         return True
     alike = (shape for shape in batch.shapes if len(shape) == len(own))
     changes = [[(a, b) for a, b in zip(own, shape, strict=True) if a != b] for shape in alike]
-    return all(changes) and any(len(one) == 1 and 2 * one[0][0] <= one[0][1] + 1 for one in changes)
+    return all(changes) and any(len(dims) == 1 and 2 * dims[0][0] <= dims[0][1] + 1 for dims in changes)

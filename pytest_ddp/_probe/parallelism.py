@@ -37,14 +37,14 @@ class Parallelism:
     def of_module(cls, module: nn.Module) -> "Parallelism":
         """Describe a model that is a wrapper itself, or has its wrappers inside it."""
         kinds = tuple(replicas.wrapper_classes())
-        owners = [one for one in module.modules() if isinstance(one, kinds)]
+        owners = [part for part in module.modules() if isinstance(part, kinds)]
         return cls._under(owners, list(module.parameters()))
 
     @classmethod
     def _under(cls, owners: list[nn.Module], parameters: list[Tensor]) -> "Parallelism":
-        ddp = [one for one in owners if isinstance(one, DistributedDataParallel)]
+        ddp = [owner for owner in owners if isinstance(owner, DistributedDataParallel)]
         data_ranks = max(map(replicas.averaged_ranks, owners), key=len, default=[])
-        sharing = {rank for one in parameters for rank in _model_ranks(one, data_ranks)}
+        sharing = {rank for p in parameters for rank in _model_ranks(p, data_ranks)}
         return cls(
             wrapper="DDP" if ddp else "FSDP" if owners else "",
             hook=next(filter(None, map(replicas.communication_hook, ddp)), ""),
@@ -64,8 +64,8 @@ def owners_of(parameters: Iterable[Tensor], *classes: type) -> list[nn.Module]:
     """Return the modules of these classes that hold any of the parameters."""
     ids = set(map(id, parameters))
     # One whose constructor has failed, or has not yet run, lacks these.
-    modules = [one for one in replicas.live(*classes) if "_modules" in vars(one)]
-    return [one for one in modules if not ids.isdisjoint(map(id, one.parameters()))]
+    modules = [module for module in replicas.live(*classes) if "_modules" in vars(module)]
+    return [module for module in modules if not ids.isdisjoint(map(id, module.parameters()))]
 
 
 def mesh_groups(tensor: Any) -> list[tuple[dist.ProcessGroup, bool]]:
@@ -93,13 +93,13 @@ def name_parameters(
     owners = sorted(owners_of(parameters, nn.Module), key=lambda one: -len(list(one.modules())))
     names: dict[int, str] = {}
     for owner in owners:
-        if any(id(one) not in names for one in owner.parameters()):
+        if any(id(p) not in names for p in owner.parameters()):
             for entry in state_entries(owner, ["parameter"]):
                 names.setdefault(id(entry.value), entry.name)
     named: dict[str, Tensor] = {}
-    for number, one in enumerate(parameters):
-        name = names.get(id(one), fallback.format(number))
-        named[f"{name} (number {number})" if name in named else name] = one
+    for number, parameter in enumerate(parameters):
+        name = names.get(id(parameter), fallback.format(number))
+        named[f"{name} (number {number})" if name in named else name] = parameter
     return named
 
 
@@ -111,7 +111,7 @@ def replicas_on_meshes(
     Those are the DTensors that are replicated along it. Along a tensor-parallel dimension, so is
     any parameter that the plan left out. FSDP1's are shared where it does not shard them.
     """
-    dimensions = {name: dict(mesh_groups(one)) for name, one in parameters.items()}
+    dimensions = {name: dict(mesh_groups(p)) for name, p in parameters.items()}
     for group in dict.fromkeys(group for own in dimensions.values() for group in own):
         others = set(dist.get_process_group_ranks(group)) - {dist.get_rank()}
         is_tensor_parallel = others <= set(parallelism.model_ranks)

@@ -41,7 +41,7 @@ class Recorder:
     def finish(self, *, is_complete: bool) -> None:
         """Write what is left. Unless the code `is_complete`, reading a tensor may block."""
 
-    def guarded(self, method: Callable[..., None]) -> Callable[..., None]:
+    def guarded(self, method: Callable[..., None], errors: tuple[type[Exception], ...] = notices.MOVED) -> Callable[..., None]:
         """Return a function that ends the recording at an error, which would pass for the user's.
 
         It does nothing in a fork of the rank, such as a loader's worker.
@@ -51,7 +51,7 @@ class Recorder:
             if not self._has_failed and os.getpid() == self._pid:
                 try:
                     method(*args)
-                except notices.MOVED as error:
+                except errors as error:
                     self._has_failed = True
                     for check in self._checks:
                         notices.turn_off_check(check, error)
@@ -74,7 +74,7 @@ class Recorder:
         finally:
             self._attached.close()
             _running.remove(self)
-            self.guarded(lambda: self.finish(is_complete=is_complete))()
+            self.guarded(lambda: self.finish(is_complete=is_complete), (Exception,))()
             if is_complete:
                 had_group = had_group or groups_made() > made_before or dist.is_initialized()
                 self.guarded(self.journal.add)(

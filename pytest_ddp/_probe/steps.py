@@ -109,6 +109,11 @@ def counting_afresh() -> Iterator[None]:
         _calls.clear()
 
 
+def in_progress() -> int:
+    """Return the number of the first step that has not ended."""
+    return _counts[-1].step + (not _counts[-1].is_open)
+
+
 def journal_steps(journal: JournalWriter) -> Shared:
     """Return what writes an `OptimizerStepped` for each update, while anybody holds it."""
 

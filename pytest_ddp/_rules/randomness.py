@@ -172,7 +172,7 @@ def _epochs_alike(rank: int, record: LoopRecord) -> Iterator[Finding]:
             if (earlier.indices, earlier.samples.keys) == (later.indices, later.samples.keys):
                 continue
             used = [
-                {(one.generator, one.states) for one in e.augmentations} for e in (earlier, later)
+                {(use.generator, use.states) for use in e.augmentations} for e in (earlier, later)
             ]
             if earlier.indices != later.indices and len(used[0]) > 1 and used[0] == used[1]:
                 yield cause.finding(

@@ -153,7 +153,7 @@ def _cause_of_overlap(pair: Partners, own: Epoch, other: Epoch) -> LikelyCause:
 
 
 def _repeating_workers(rank: int, record: LoopRecord) -> Iterator[Finding]:
-    for epoch in (one for one in record.epochs if one.is_stream):
+    for epoch in (epoch for epoch in record.epochs if epoch.is_stream):
         by_worker: dict[int, list[int]] = {}
         for worker, key in zip(epoch.workers, epoch.samples.keys, strict=True):
             if worker is not None:
