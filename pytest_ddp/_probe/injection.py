@@ -71,5 +71,7 @@ def _finished_gradients() -> list[torch.Tensor]:
         groups = vars(optimizer).get("param_groups", ())
         own = (p.grad for group in groups for p in group["params"] if p.grad is not None)
         shards = (grad.to_local() if hasattr(grad, "to_local") else grad for grad in own)
-        gradients += [shard.detach() for shard in shards if shard.numel() and not shard.is_sparse][:1]
+        gradients += [shard.detach() for shard in shards if shard.numel() and not shard.is_sparse][
+            :1
+        ]
     return gradients

@@ -268,7 +268,9 @@ def describe_epoch(dataset: Any, index_sampler: Any) -> Epoch:
 def whole_indices(dataset: Any, indices: Any) -> list[int]:
     """Translate indices to those of the data set below any `Subset`, if they are numbers."""
     try:
-        found = [int(index) for index in indices] if isinstance(indices, Iterable) else [int(indices)]
+        found = (
+            [int(index) for index in indices] if isinstance(indices, Iterable) else [int(indices)]
+        )
         while isinstance(dataset, data.Subset):
             found, dataset = [int(dataset.indices[index]) for index in found], dataset.dataset
     except (LookupError, RuntimeError, TypeError, ValueError):

@@ -169,4 +169,6 @@ def _is_part_of(forward: Forward, batch: LoadedBatch) -> bool:
         return True
     alike = (shape for shape in batch.shapes if len(shape) == len(own))
     changes = [[(a, b) for a, b in zip(own, shape, strict=True) if a != b] for shape in alike]
-    return all(changes) and any(len(dims) == 1 and 2 * dims[0][0] <= dims[0][1] + 1 for dims in changes)
+    return all(changes) and any(
+        len(dims) == 1 and 2 * dims[0][0] <= dims[0][1] + 1 for dims in changes
+    )

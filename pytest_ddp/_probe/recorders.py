@@ -41,7 +41,9 @@ class Recorder:
     def finish(self, *, is_complete: bool) -> None:
         """Write what is left. Unless the code `is_complete`, reading a tensor may block."""
 
-    def guarded(self, method: Callable[..., None], errors: tuple[type[Exception], ...] = notices.MOVED) -> Callable[..., None]:
+    def guarded(
+        self, method: Callable[..., None], errors: tuple[type[Exception], ...] = notices.MOVED
+    ) -> Callable[..., None]:
         """Return a function that ends the recording at an error, which would pass for the user's.
 
         It does nothing in a fork of the rank, such as a loader's worker.
