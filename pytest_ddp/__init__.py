@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from pytest_ddp._common.modules import lazily
 
 if TYPE_CHECKING:
+    from pytest_ddp._cases.declaration import OldRelease as OldRelease
     from pytest_ddp._cases.handle import RegressionCase as RegressionCase
-    from pytest_ddp._cases.releases.release import OldRelease as OldRelease
     from pytest_ddp._common.arguments import Fault as Fault
     from pytest_ddp._common.errors import RankError as RankError
     from pytest_ddp._common.errors import RankFailure as RankFailure
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from pytest_ddp._rank.membership import RankContext as RankContext
     from pytest_ddp._run.scripts import ScriptResult as ScriptResult
     from pytest_ddp._virtual.devices import virtual_devices as virtual_devices
+    from pytest_ddp._wandb.handle import WandbArtifact as WandbArtifact
+    from pytest_ddp._wandb.handle import WandbRun as WandbRun
     from pytest_ddp._wandb.handle import WandbServer as WandbServer
-    from pytest_ddp._wandb.records import WandbArtifact as WandbArtifact
-    from pytest_ddp._wandb.records import WandbRun as WandbRun
 
 __all__, __getattr__ = lazily(__name__)

@@ -117,7 +117,7 @@ def pytest_collection_modifyitems(
     if any(SETTINGS in item.stash for item in items):
         problems = _launch_problem(config) or problems
     if "hypothesis" in sys.modules:
-        from pytest_ddp._hypothesis.tuning import tune_properties
+        from pytest_ddp._hypothesis.engine import tune_properties
 
         tune_properties(items)
     if problems and IS_RANK not in config.stash:

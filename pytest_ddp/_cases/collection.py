@@ -1,12 +1,17 @@
-"""After collection, this module checks the regression cases and adds their old releases."""
+"""Checking the regression cases after collection, and adding tests for their old releases."""
 
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
 
-from pytest_ddp._cases.declaration import Declaration, declaration_of, installed_version
-from pytest_ddp._cases.releases.release import OldRelease, requirements, shim_sources
+from pytest_ddp._cases.declaration import (
+    Declaration,
+    declaration_of,
+    installed_version,
+    requirements,
+    shim_sources,
+)
 from pytest_ddp._config.keys import MISSING_PACKAGE, OPTIONS
 from pytest_ddp._config.settings import SettingError
 
@@ -15,12 +20,13 @@ def prepare_cases(config: pytest.Config, items: list[pytest.Item]) -> list[str]:
     """Check the declarations, and add the tests for old releases. Return the problems found."""
     # Tests that share a marker share its problem, which is reported once.
     problems: dict[str, str] = {}
-    checker = _ConsistencyChecker()
+    seen: dict[tuple[Path, str, str], object] = {}
     for item in items:
         try:
             if (case := declaration_of(item)) is not None:
-                checker.check(item.path, case)
-                _note_unless_installed(item, case.package)
+                _check_case(case, item.path, seen)
+                if installed_version(case.package) is None:
+                    item.stash[MISSING_PACKAGE] = case.package
         except SettingError as error:
             problems.setdefault(str(error), f"{item.nodeid}: ddp_case marker: {error}")
     if problems or config.getoption("ddp_release_job"):
@@ -28,35 +34,21 @@ def prepare_cases(config: pytest.Config, items: list[pytest.Item]) -> list[str]:
     return _add_releases(config, items)
 
 
-class _ConsistencyChecker:
-    """Checks that, within a file, a name means one case and a pin means one `OldRelease`."""
-
-    def __init__(self) -> None:
-        self._cases: dict[tuple[Path, str], Declaration] = {}
-        self._releases: dict[tuple[Path, str], OldRelease] = {}
-
-    def check(self, path: Path, case: Declaration) -> None:
-        """Raise `SettingError` if a case conflicts with an earlier one, or has a bad release."""
-        if self._cases.setdefault((path, case.name), case) != case:
+def _check_case(case: Declaration, file: Path, seen: dict[tuple[Path, str, str], object]) -> None:
+    """Check that, within a file, a name means one case and a pin means one sound `OldRelease`."""
+    if seen.setdefault((file, "case", case.name), case) != case:
+        raise SettingError(f"two cases in this file are called {case.name!r}; give each a name=")
+    for release in case.releases:
+        pin = f"{case.package}=={release.version}"
+        if (file, "release", pin) not in seen:
+            # These raise if the release's needs or shims are malformed.
+            requirements(release)
+            shim_sources(release)
+        if seen.setdefault((file, "release", pin), release) != release:
             raise SettingError(
-                f"two cases in this file are called {case.name!r}; give each a name="
+                f"this file names {pin} with different needs or shims; define one OldRelease "
+                "for it, and use that in every marker"
             )
-        for release in case.releases:
-            pin = f"{case.package}=={release.version}"
-            if (path, pin) not in self._releases:
-                # These raise if the release's needs or shims are malformed.
-                requirements(release)
-                shim_sources(release)
-            if self._releases.setdefault((path, pin), release) != release:
-                raise SettingError(
-                    f"this file names {pin} with different needs or shims; define one OldRelease "
-                    "for it, and use that in every marker"
-                )
-
-
-def _note_unless_installed(item: pytest.Item, package: str) -> None:
-    if installed_version(package) is None:
-        item.stash[MISSING_PACKAGE] = package
 
 
 def _add_releases(config: pytest.Config, items: list[pytest.Item]) -> list[str]:

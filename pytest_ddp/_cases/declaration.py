@@ -1,20 +1,26 @@
-"""This module parses a `ddp_case` marker, and says what it claims of a given release.
+"""Parsing a `ddp_case` marker with its `OldRelease`s, and saying what it claims of a version.
 
 Each parser is given the name of the `argument` that it reads, for its `SettingError`.
 """
 
+import builtins
+import dis
+import inspect
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cache
 from importlib import metadata
+from types import CodeType
 from typing import Any, Literal
 
 import pytest
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from pytest_ddp._cases.releases.release import OldRelease
 from pytest_ddp._config import settings
 from pytest_ddp._config.settings import SettingError
 
@@ -27,6 +33,22 @@ _COMMIT = re.compile(r"\bg(it)?[0-9a-f]{3,}\b")
 
 #: What a declaration says of a release. Of "older" and "newer" ones it claims nothing.
 Status = Literal["affected", "fixed", "older", "newer"]
+Shim = Callable[[Any], object]
+
+
+@dataclass(frozen=True)
+class OldRelease:
+    """A release of a case's package, which `--ddp-releases` installs and runs the case on.
+
+    `needs` has the requirements that today's environment does not meet; pip adds no others.
+    `shims` maps a module's name to a function that is given that module once it is imported,
+    in every Python process of the run. A shim is sent as source, so it imports what it uses.
+    """
+
+    version: str
+    _: KW_ONLY
+    needs: Sequence[str] = ()
+    shims: Mapping[str, Shim] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -39,7 +61,7 @@ class VersionRanges:
         return " or ".join(map(str, self.ranges))
 
     def __contains__(self, version: Version) -> bool:
-        return any(each.contains(version, prereleases=True) for each in self.ranges)
+        return any(span.contains(version, prereleases=True) for span in self.ranges)
 
     def admits(self, version: Version) -> bool:
         """Like `in`, but 0.3.0.dev0 counts as 0.3.0 unless the ranges name a pre-release.
@@ -55,7 +77,7 @@ class VersionRanges:
 
     @property
     def _bounds(self) -> list[Version]:
-        return [Version(bound.version.removesuffix(".*")) for each in self.ranges for bound in each]
+        return [Version(bound.version.removesuffix(".*")) for span in self.ranges for bound in span]
 
 
 @dataclass(frozen=True)
@@ -124,13 +146,9 @@ def _parse_marker(arguments: Mapping[str, Any]) -> Declaration:
         raise SettingError(f"it lacks {' and '.join(missing)}; write, for example, {_EXAMPLE}")
     fixed = arguments.get("fixed")
     case = Declaration(
-        name=_parse_text("name", arguments["name"], r"\S.*", "one line of text"),
-        report=_parse_text(
-            "report", arguments["report"], r"https?://\S+", "the report's http(s) link"
-        ),
-        package=_parse_text(
-            "package", arguments["package"], r"\w[\w.-]*", "the name that pip installs"
-        ),
+        name=_parse_text(arguments, "name", r"\S.*", "one line of text"),
+        report=_parse_text(arguments, "report", r"https?://\S+", "the report's http(s) link"),
+        package=_parse_text(arguments, "package", r"\w[\w.-]*", "the name that pip installs"),
         affected=parse_ranges("affected", arguments["affected"]),
         fixed=None if fixed is None else _parse_version("fixed", fixed),
         releases=_parse_releases(arguments.get("releases", ())),
@@ -146,16 +164,14 @@ def _parse_marker(arguments: Mapping[str, Any]) -> Declaration:
 def parse_ranges(argument: str, value: object) -> VersionRanges:
     """Parse one range of versions, or a list of them."""
     entries = value if isinstance(value, list | tuple) and value else [value]
-    return VersionRanges(tuple(_parse_range(argument, each) for each in entries))
+    return VersionRanges(tuple(_parse_range(argument, entry) for entry in entries))
 
 
 def _parse_range(argument: str, value: object) -> SpecifierSet:
     """Parse a pip-style range. A bare "2.13" stands for every 2.13.x."""
     if isinstance(value, str) and value.strip(", ") and "===" not in value:
-        try:
+        with suppress(InvalidSpecifier):
             return SpecifierSet(f"=={value}.*" if re.fullmatch(r"[\d.]+", value) else value)
-        except InvalidSpecifier:
-            pass
     raise SettingError(
         f"{argument} must be a string with a version or a range, such as '2.13' or '>=1.5,<1.6', "
         f"got {value!r}"
@@ -164,10 +180,8 @@ def _parse_range(argument: str, value: object) -> SpecifierSet:
 
 def _parse_version(argument: str, value: object) -> Version:
     if isinstance(value, str):
-        try:
+        with suppress(InvalidVersion):
             return Version(value)
-        except InvalidVersion:
-            pass
     raise SettingError(
         f"{argument} must be a string with one version, such as '1.6', got {value!r}"
     )
@@ -192,9 +206,9 @@ def _parse_releases(value: object) -> tuple[OldRelease, ...]:
     return releases
 
 
-def _parse_text(argument: str, value: object, pattern: str, wanted: str) -> str:
-    """Return `value` if it matches `pattern`. `wanted` describes the pattern in the error."""
-    if not isinstance(value, str) or not re.fullmatch(pattern, value):
+def _parse_text(arguments: Mapping[str, Any], argument: str, pattern: str, wanted: str) -> str:
+    """Return an argument if it matches `pattern`. `wanted` describes the pattern in the error."""
+    if not isinstance(value := arguments[argument], str) or not re.fullmatch(pattern, value):
         raise SettingError(f"{argument} must be {wanted}, got {value!r}")
     return value
 
@@ -203,3 +217,51 @@ def _default_name(node: Any) -> str:
     """Return the name of the marked file, class or function, without `test_`."""
     name = node.path.stem if isinstance(node, pytest.File) else getattr(node, "originalname", None)
     return str(name or node.name).removeprefix("test_")
+
+
+def requirements(release: OldRelease) -> list[str]:
+    """Return a release's `needs`, normalized and sorted, or raise `SettingError`."""
+    needs = release.needs
+    if not isinstance(needs, list | tuple) or not all(isinstance(need, str) for need in needs):
+        raise SettingError(f"needs must be a list of strings, such as ['six<2'], got {needs!r}")
+    try:
+        return sorted({str(Requirement(need)) for need in needs})
+    except InvalidRequirement as error:
+        raise SettingError(f"needs must hold pip requirements, got {needs!r}: {error}") from None
+
+
+def shim_sources(release: OldRelease) -> dict[str, dict[str, str]]:
+    """Return the source of a release's shims by module name, or raise `SettingError`."""
+    shims = release.shims
+    if not isinstance(shims, Mapping) or not all(
+        isinstance(module, str) and re.fullmatch(r"\w+(\.\w+)*", module) for module in shims
+    ):
+        raise SettingError(f"shims must be a dict from module names to functions, got {shims!r}")
+    return {module: _shim_source(shim) for module, shim in shims.items()}
+
+
+def _shim_source(shim: Shim) -> dict[str, str]:
+    """Return a shim's name, file and text, for `startup` to compile in another process."""
+    try:
+        lines, start = inspect.getsourcelines(shim) if inspect.isfunction(shim) else ([""], 0)
+    except OSError:
+        lines, start = [""], 0
+    if not lines[0].lstrip().startswith("def "):
+        raise SettingError(f"a shim must be a plain function written with def, got {shim!r}")
+    code = shim.__code__
+    if outer_names := sorted({*code.co_freevars, *_global_names(code)} - vars(builtins).keys()):
+        raise SettingError(
+            f"the shim {code.co_name} uses {', '.join(outer_names)} from outside itself, but runs "
+            "without its file; import or define that inside the function"
+        )
+    # Blank lines keep the function at its own line numbers, for tracebacks.
+    text = "\n" * (start - 1) + textwrap.dedent("".join(lines))
+    return {"name": code.co_name, "path": code.co_filename, "text": text}
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    """Yield the global names that a function reads, those of nested functions included."""
+    yield from (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _global_names(constant)

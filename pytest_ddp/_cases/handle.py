@@ -1,9 +1,8 @@
-"""This module defines the value of the `ddp_case` fixture, for the pytest process and ranks."""
+"""The value of the `ddp_case` fixture, for the pytest process and for ranks."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import TracebackType
 from typing import Any
 
 import pytest
@@ -125,11 +124,7 @@ class Replay:
     """
 
     def __init__(
-        self,
-        item: pytest.Item,
-        case: Declaration,
-        version: Version,
-        symptom: Symptom,
+        self, item: pytest.Item, case: Declaration, version: Version, symptom: Symptom
     ) -> None:
         self._item, self._case, self._version, self._symptom = item, case, version, symptom
         self.error: Any = None
@@ -137,9 +132,7 @@ class Replay:
     def __enter__(self) -> "Replay":
         return self
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> bool:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         __tracebackhide__ = True
         if error is not None and not self._symptom.matches(error):
             return False

@@ -1,4 +1,4 @@
-"""These hooks add the options, the marker and the fixture of regression cases.
+"""The options, the marker and the fixture of regression cases.
 
 Every pytest run loads this module, so it imports the rest of the package only when a run needs it.
 """
@@ -18,7 +18,7 @@ from pytest_ddp._config.options import refuse
 
 if TYPE_CHECKING:
     from pytest_ddp._cases.handle import RegressionCase
-    from pytest_ddp._cases.reporting import CaseReporter
+    from pytest_ddp._cases.table import CaseReporter
 
 _REPORTER_NAME = "ddp-cases"
 _SHIPPED_CASES = Path(__file__).parents[1] / "regressions"
@@ -40,9 +40,9 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     config.pluginmanager.register(_ReportListener(config))
     if (job := config.getoption("ddp_release_job")) and IS_RANK not in config.stash:
-        from pytest_ddp._cases.releases.job import JobPlugin
+        from pytest_ddp._cases.releases.item import InnerSession
 
-        config.pluginmanager.register(JobPlugin(config, job))
+        config.pluginmanager.register(InnerSession(config, job))
 
 
 @pytest.hookimpl(trylast=True)
@@ -107,7 +107,7 @@ class _ReportListener:
 
 def _ensure_reporter(config: pytest.Config) -> "CaseReporter":
     """Return this run's `CaseReporter`, and register one if there is none yet."""
-    from pytest_ddp._cases.reporting import CaseReporter
+    from pytest_ddp._cases.table import CaseReporter
 
     reporter: CaseReporter | None = config.pluginmanager.get_plugin(_REPORTER_NAME)
     if reporter is None:

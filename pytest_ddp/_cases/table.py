@@ -1,19 +1,22 @@
-"""This module builds the closing table, which has a row for each case on each release."""
+"""The closing table, which has a row for each case on each release.
 
-from collections.abc import Iterable
+A test's rows travel in its reports, so that they also come home from xdist's workers.
+"""
+
+from collections.abc import Generator, Iterable
 from dataclasses import asdict, dataclass, field, replace
 
 import pytest
 from packaging.version import Version
 
-from pytest_ddp._cases.declaration import Declaration, installed_version
+from pytest_ddp._cases.declaration import Declaration, declaration_of, installed_version
 from pytest_ddp._cases.handle import NOT_REPRODUCED, OBSERVATION_PROPERTY, REPRODUCED
 from pytest_ddp._common.text import first_line, table
 
 #: The attribute of a report that holds its rows. They are plain data, which xdist carries.
 _ROWS_ATTRIBUTE = "ddp_case_rows"
 #: A `ReleaseItem` keeps the rows of its inner pytest under this key.
-RELEASE_ROWS = pytest.StashKey[list["Row"]]()
+RELEASE_ROWS = pytest.StashKey[list["CaseRow"]]()
 #: The result of a case whose bug did not show, by the status of the release.
 _RESULTS_WITHOUT_THE_BUG = {
     "fixed": "fixed",
@@ -23,7 +26,7 @@ _RESULTS_WITHOUT_THE_BUG = {
 
 
 @dataclass
-class Row:
+class CaseRow:
     """What is known of one case on one release. Each report has a part, and those are merged."""
 
     name: str
@@ -58,33 +61,19 @@ class Row:
             return _RESULTS_WITHOUT_THE_BUG[self.status]
         return f"skipped: {self.skipped[0] if self.skipped else 'no test replayed the bug'}"
 
-    def merge_in(self, other: "Row") -> None:
+    def merge_in(self, other: "CaseRow") -> None:
         """Add the entries of another row for the same case and release, without repeats."""
         for name in ("observations", "failed", "skipped", "notes"):
             setattr(self, name, list(dict.fromkeys(getattr(self, name) + getattr(other, name))))
 
 
-def blank_row(case: Declaration, version: Version | None) -> Row:
+def blank_row(case: Declaration, version: Version | None) -> CaseRow:
     """Return the row of a case on a release, before any test has run."""
     status = case.status(version) if version else ""
-    return Row(case.name, case.report, case.package, str(version or ""), status)
+    return CaseRow(case.name, case.report, case.package, str(version or ""), status)
 
 
-def row_for(item: pytest.Item, case: Declaration) -> Row:
-    """Return the row of a test on the installed release, with what its blocks have seen."""
-    row = blank_row(case, installed_version(case.package))
-    row.observations = [
-        str(value) for name, value in item.user_properties if name == OBSERVATION_PROPERTY
-    ]
-    return row
-
-
-def attach(report: pytest.TestReport, rows: Iterable[Row]) -> None:
-    """Store rows on a report, for `rows_of` to read in whichever process receives it."""
-    setattr(report, _ROWS_ATTRIBUTE, [asdict(row) for row in rows])
-
-
-def rows_of(report: pytest.TestReport) -> list[Row]:
+def rows_of(report: pytest.TestReport) -> list[CaseRow]:
     """Return a report's rows, with its failure or its skip filled in.
 
     The outcome is not final when the rows are attached, since other plugins may still change it. An
@@ -92,7 +81,7 @@ def rows_of(report: pytest.TestReport) -> list[Row]:
     """
     if str(report.outcome) == "rerun":
         return []
-    rows = [Row(**data) for data in getattr(report, _ROWS_ATTRIBUTE, ())]
+    rows = [CaseRow(**data) for data in getattr(report, _ROWS_ATTRIBUTE, ())]
     # The rows of an old release already name their failed tests, unless those never ran.
     blame_this_test = report.failed and not any(row.failed for row in rows)
     for row in rows:
@@ -103,16 +92,16 @@ def rows_of(report: pytest.TestReport) -> list[Row]:
     return rows
 
 
-def merged(rows: Iterable[Row]) -> list[Row]:
+def merged(rows: Iterable[CaseRow]) -> list[CaseRow]:
     """Combine the rows of each case and release into one, and sort them by case and version."""
-    found: dict[tuple[str, str, str, Version], Row] = {}
+    found: dict[tuple[str, str, str, Version], CaseRow] = {}
     for row in rows:
         key = row.name, row.report, row.package, Version(row.version or "0")
         found.setdefault(key, replace(row)).merge_in(row)
     return [found[key] for key in sorted(found)]
 
 
-def render(rows: Iterable[Row], *, links: bool) -> list[str]:
+def _render(rows: Iterable[CaseRow], *, links: bool) -> list[str]:
     """Return the lines of the table, and then its notes. `links` adds the bug reports' URLs."""
     rows = merged(rows)
     columns = 4 if links else 3
@@ -128,3 +117,41 @@ def _skip_reason(report: pytest.TestReport) -> str:
     if isinstance(report.longrepr, tuple):
         return report.longrepr[2].removeprefix("Skipped: ")
     return f"xfail {getattr(report, 'wasxfail', '')}"
+
+
+class CaseReporter:
+    """A pytest plugin that is registered only in a run that has regression cases."""
+
+    def __init__(self) -> None:
+        self._rows: list[CaseRow] = []
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """Attach the table's rows to the report of a case, or of an old release."""
+        report = yield
+        rows = item.stash.get(RELEASE_ROWS, []) if report.when == "call" else []
+        if (case := declaration_of(item)) is not None:
+            seen = [
+                str(value) for key, value in item.user_properties if key == OBSERVATION_PROPERTY
+            ]
+            rows = [replace(blank_row(case, installed_version(case.package)), observations=seen)]
+        if rows:
+            setattr(report, _ROWS_ATTRIBUTE, [asdict(row) for row in rows])
+        return report
+
+    def record(self, report: pytest.TestReport) -> None:
+        """Keep a report's rows for the table."""
+        self._rows.extend(rows_of(report))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(
+        self, terminalreporter: "pytest.TerminalReporter"
+    ) -> Generator[None]:
+        """Print the table after all other summaries. An inner pytest leaves it to the outer."""
+        yield
+        if self._rows and not terminalreporter.config.getoption("ddp_release_job"):
+            terminalreporter.write_sep("=", "regression cases")
+            for line in _render(self._rows, links=terminalreporter.verbosity > 0):
+                terminalreporter.write_line(line)

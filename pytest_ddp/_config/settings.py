@@ -11,7 +11,7 @@ from pytest_ddp._common.arguments import Fault
 from pytest_ddp._protocol import watch
 from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._protocol.watch import Order
-from pytest_ddp.strategies.launchers.environment import RankEnvironment
+from pytest_ddp.strategies.launchers import RankEnvironment
 from pytest_ddp.trace import Rule, codes
 
 BACKENDS = ("auto", "gloo", "nccl")

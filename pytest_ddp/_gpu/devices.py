@@ -1,4 +1,4 @@
-"""This module finds this machine's GPUs without initialising CUDA in this process."""
+"""Finding this machine's GPUs without initialising CUDA in this process."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""This module chooses a test's backend and devices from the GPUs that are available."""
+"""Choosing a test's backend and devices from the GPUs that are available."""
 
 from dataclasses import dataclass, replace
 

@@ -1,6 +1,10 @@
-"""Running Hypothesis's engine in the controller, with the settings of a property on the ranks."""
+"""Running Hypothesis's engine in the controller, with settings that work across processes.
 
-from collections.abc import Callable
+`describe` and `search` serve a property on the ranks. `tune_properties` adjusts any `@given` test
+that involves other processes.
+"""
+
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pytest
@@ -9,10 +13,12 @@ from hypothesis import strategies as st
 from hypothesis.database import DirectoryBasedExampleDatabase
 
 from pytest_ddp._compat import hypothesis as compat
-from pytest_ddp._compat.pytest import original_function
+from pytest_ddp._compat.pytest import function_scoped_homes, original_function, uses_fixture
+from pytest_ddp._config.keys import FIXTURES_MODULE, SETTINGS
 from pytest_ddp._protocol.replies import PropertyReached
 
 _PLAIN_SETTINGS = ("max_examples", "derandomize", "print_blob", "backend")
+_PER_TEST_FIXTURES = ("wandb_server", "ddp_tmp_path")
 
 
 def describe(call: compat.Invocation) -> PropertyReached:
@@ -76,3 +82,31 @@ def _settings(fields: dict[str, Any], parent: settings | None) -> settings:
         report_multiple_bugs=False,
         **changes,
     )
+
+
+def tune_properties(items: Iterable[pytest.Item]) -> None:
+    """Adjust the settings of each `@given` test that uses ranks or one of our fixtures."""
+    for item in items:
+        fixtures = (uses_fixture(item, name, FIXTURES_MODULE) for name in _PER_TEST_FIXTURES)
+        if isinstance(item, pytest.Function) and (SETTINGS in item.stash or any(fixtures)):
+            _tune(item)
+
+
+def _tune(item: pytest.Function) -> None:
+    """Drop the default deadline, the explain phase, and the health checks that do not apply."""
+    own = compat.own_settings(item.obj)
+    if own is None:
+        return
+    # `differing_executors` would fail a method that runs at several world sizes, since each size
+    # calls it on another instance.
+    suppressed = {*own.suppress_health_check, HealthCheck.too_slow, HealthCheck.differing_executors}
+    if function_scoped_homes(item) <= {FIXTURES_MODULE}:
+        # The only such fixtures are ours, which are meant to last for all of a test's examples.
+        suppressed.add(HealthCheck.function_scoped_fixture)
+    tuned = settings(
+        own,
+        deadline=compat.chosen_deadline(own),
+        phases=[phase for phase in own.phases if phase is not Phase.explain],
+        suppress_health_check=list(suppressed),
+    )
+    compat.replace_settings(item.obj, tuned)

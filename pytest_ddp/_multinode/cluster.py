@@ -5,20 +5,15 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from pytest_ddp._common.text import first_line
 from pytest_ddp._gpu.placement import Inventory
-from pytest_ddp._multinode.collected import Collected, differences
-from pytest_ddp._multinode.handshake import Handshake, HandshakeError, interface_of
-from pytest_ddp._process.assignments import (
-    RankAssignment,
-    launched_assignments,
-    launched_gpus,
-    listen_unix,
-)
+from pytest_ddp._multinode.handshake import Handshake, interface_of
+from pytest_ddp._multinode.secret import JoinError
+from pytest_ddp._process.assignments import RankAssignment, launched_assignments, launched_gpus
 from pytest_ddp._process.client import START_TIMEOUT, ForkServerClient, python_command
 from pytest_ddp._process.sources import Source, Sources
 from pytest_ddp._protocol.channel import Channel
@@ -39,6 +34,9 @@ from pytest_ddp._protocol.cluster import (
 _FINISH_TIMEOUT = 10.0
 #: The bridge reports a fault before it closes the agent's channel, so the report is already here.
 _FAULT_WAIT = 0.1
+#: By file: a digest of its text, then the names of its tests.
+Collected = Mapping[str, Sequence[str]]
+_MOST_SHOWN = 5
 
 
 class Cluster:
@@ -50,6 +48,7 @@ class Cluster:
         self.size = handshake.launch.size
         self.on_loopback = handshake.on_loopback
         self.host = "127.0.0.1" if self.on_loopback else handshake.host
+        #: What each agent said of itself, in order of rank.
         self._hellos: dict[int, Hello] = {}
         self._interface = ""
         self._bridge: subprocess.Popen[bytes] | None = None
@@ -92,21 +91,20 @@ class Cluster:
                 else:
                     server.close()
         if missing := [rank for rank in servers if rank not in self._hellos]:
-            raise HandshakeError(
+            raise JoinError(
                 f"process {', '.join(map(str, missing))} of {self.size} did not connect within "
                 f"{self._handshake.timeout:g} s. All processes of "
-                f"{self._handshake.launch.launcher} must run the "
-                "same pytest command and collect the same tests; if they are only slow, raise "
-                "--ddp-node-wait; if each should run on its own, pass --ddp-launcher=none"
-                f"{self._handshake.advice_on_secret}"
+                f"{self._handshake.launch.launcher} must run the same pytest command and collect "
+                "the same tests; if they are only slow, raise --ddp-node-wait; if each should run "
+                f"on its own, pass --ddp-launcher=none{self._handshake.advice_on_secret}"
             )
 
     def compare(self, collected: Collected, *, narrowed: bool) -> None:
         """Raise unless every agent has collected the same tests as this process."""
-        for rank, hello in sorted(self._hellos.items()):
-            if lines := differences(collected, hello.tests, narrowed=narrowed):
+        for rank, hello in self._hellos.items():
+            if lines := _differences(collected, hello.tests, narrowed=narrowed):
                 lines += [f"failed to collect {first_line(error)}" for error in hello.errors[:3]]
-                raise HandshakeError(
+                raise JoinError(
                     f"the processes collected different tests. Compared with process 0, "
                     f"{self._name(rank)}\n  " + "\n  ".join(lines) + "\n"
                     "Give every node the same files and packages, and test ids that depend on "
@@ -145,7 +143,7 @@ class Cluster:
             with listen_unix(own) as listener:
                 self._to_bridge.send(ServeStores(), [listener.fileno()])
         try:
-            yield [own, *(self._hellos[rank].store_socket for rank in sorted(self._hellos))]
+            yield [own, *(hello.store_socket for hello in self._hellos.values())]
         finally:
             self._to_bridge.send(DropStore(name))
 
@@ -185,14 +183,11 @@ class Cluster:
 
     @property
     def _nodes(self) -> list[str]:
-        return [
-            self._handshake.launch.node,
-            *(self._hellos[rank].node for rank in sorted(self._hellos)),
-        ]
+        return [self._handshake.launch.node, *(hello.node for hello in self._hellos.values())]
 
     @property
     def _visible(self) -> list[list[str]]:
-        return [[*self._own.inventory.gpus], *(self._hellos[r].gpus for r in sorted(self._hellos))]
+        return [[*self._own.inventory.gpus], *(hello.gpus for hello in self._hellos.values())]
 
     def _name(self, rank: int) -> str:
         return f"process {rank} on {self._hellos[rank].node}"
@@ -207,10 +202,10 @@ class Cluster:
         """Start the bridge process, and hand it the ports and the other end of each server."""
         with ExitStack() as stack:
             ends = [stack.enter_context(server.hand_over()) for server in servers]
-            listeners = [stack.enter_context(one) for one in self._handshake.listen()]
+            listeners = [stack.enter_context(listener) for listener in self._handshake.listen()]
             ours, theirs = socket.socketpair()
             self._to_bridge = Channel(ours)
-            fds = [one.fileno() for one in (stack.enter_context(theirs), *ends, *listeners)]
+            fds = [end.fileno() for end in (stack.enter_context(theirs), *ends, *listeners)]
             self._bridge = subprocess.Popen(
                 python_command("pytest_ddp._multinode.bridge", *map(str, fds)),
                 stdin=subprocess.DEVNULL,
@@ -235,13 +230,13 @@ class Cluster:
             elif isinstance(message, ConnectionFault):
                 self._faults[message.rank] = f", since {message.reason}"
             else:
-                raise HandshakeError(
+                raise JoinError(
                     "the process that accepts the others was killed or has failed; run again "
                     "with -s to see its error"
                 )
 
     def _note(self, joined: Joined) -> None:
-        self._hellos[joined.hello.rank] = joined.hello
+        self._hellos = dict(sorted({**self._hellos, joined.hello.rank: joined.hello}.items()))
         self._interface = self._interface or interface_of(joined.address)
         self.unshared |= set() if joined.ready.sees_probe else {joined.hello.rank}
         self._all_see_scratch &= joined.ready.sees_scratch
@@ -254,3 +249,15 @@ class Cluster:
             self._to_bridge.close()
             with suppress(subprocess.TimeoutExpired):
                 bridge.wait(_FINISH_TIMEOUT)
+
+
+def _differences(first: Collected, other: Collected, *, narrowed: bool) -> list[str]:
+    """List how `other` differs. If `first` was `narrowed`, as by --lf, `other` may have more."""
+    ours, theirs = ({name for file in c.values() for name in file[1:]} for c in (first, other))
+    lines = [f"lacks {name}" for name in sorted(ours - theirs)]
+    lines += [] if narrowed else [f"also has {name}" for name in sorted(theirs - ours)]
+    changed = [file for file in first if file in other and first[file][0] != other[file][0]]
+    lines += [f"has a different version of {file}" for file in changed]
+    if len(lines) > _MOST_SHOWN:
+        return [*lines[:_MOST_SHOWN], f"and {len(lines) - _MOST_SHOWN} more"]
+    return lines

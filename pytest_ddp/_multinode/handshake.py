@@ -1,7 +1,6 @@
 """How the processes of one launch find process 0."""
 
 import hashlib
-import ipaddress
 import itertools
 import re
 import socket
@@ -15,11 +14,16 @@ from typing import Any
 
 import psutil
 
+from pytest_ddp._common.socket_guard import is_loopback
 from pytest_ddp._config.launch import Launch
-from pytest_ddp._multinode.certificate import derive_credentials
-from pytest_ddp._multinode.gate import MESSAGE_TIMEOUT
-from pytest_ddp._multinode.secret import SECRET_VARIABLE, Secret
-from pytest_ddp._multinode.tls import PROOF_TIMEOUT, TlsChannel, TlsContext, WrongKey
+from pytest_ddp._multinode.secret import JoinError, Secret, derive_credentials
+from pytest_ddp._multinode.tls import (
+    MESSAGE_TIMEOUT,
+    PROOF_TIMEOUT,
+    TlsChannel,
+    TlsContext,
+    WrongKey,
+)
 from pytest_ddp._process.assignments import listen
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.cluster import Hello, JoinRefused, Welcome
@@ -29,10 +33,6 @@ _PORTS = range(20000, 32000)
 _PORT_TRIES = 8
 _RETRY_INTERVAL = 0.05
 _CONNECT_TIMEOUT = 10.0
-
-
-class HandshakeError(Exception):
-    """The processes of a launch could not join into one run."""
 
 
 class Handshake:
@@ -49,7 +49,7 @@ class Handshake:
         #: Gives the ports and the key in torchrun's store, so the secret has no part in it.
         self._public_name = hashlib.sha256(identity).hexdigest()
         self.credentials = derive_credentials(secret, self._public_name)
-        self._origin = secret.origin
+        self._remedy = secret.remedy
         self._say = say
         #: The first peer that had another key.
         self._wrong_key_at = ""
@@ -61,7 +61,7 @@ class Handshake:
 
         No name is resolved: a host's own name may be loopback there, and not elsewhere.
         """
-        return self.launch.on_one_node or _is_loopback(self.host)
+        return self.launch.on_one_node or is_loopback(self.host)
 
     @property
     def time_left(self) -> float:
@@ -76,7 +76,7 @@ class Handshake:
             except OSError as error:
                 problem = f"cannot listen on port {port} ({error.strerror}); export MASTER_PORT"
         if not listeners:
-            raise HandshakeError(problem)
+            raise JoinError(problem)
         if self.launch.has_store:
             self._store().set(f"pytest-ddp/{self._public_name}", str(listeners[0].getsockname()[1]))
         return listeners
@@ -97,14 +97,14 @@ class Handshake:
             except WrongKey:
                 refusals += 1
                 if refusals == (1 if self.launch.has_store else len(self._ports())):
-                    raise HandshakeError(
+                    raise JoinError(
                         f"process 0 on {self.host} has another key. {self._remedy}"
                     ) from None
                 self._wrong_key_at = self.host
             if not self.time_left:
                 break
             time.sleep(_RETRY_INTERVAL)
-        raise HandshakeError(
+        raise JoinError(
             f"process {self.launch.rank} did not find process 0 on {self.host} within "
             f"{self.timeout:g} s. All processes must run the same pytest command; if they are "
             f"only slow, raise --ddp-node-wait{self.advice_on_secret}"
@@ -126,52 +126,31 @@ class Handshake:
             return ""
         return f". A peer on {self._wrong_key_at} had another key. {self._remedy}"
 
-    @property
-    def _remedy(self) -> str:
-        if self._origin == SECRET_VARIABLE:
-            share = f"Export the same {SECRET_VARIABLE} to all processes"
-        else:
-            share = (
-                f"Copy {self._origin} from one node to all others, with mode 0600, or export one "
-                f"long random {SECRET_VARIABLE} to all processes"
-            )
-        return f"{share}. If that is done, the peer is of another launch; change MASTER_PORT"
-
     def _try(self, port: int, context: TlsContext, hello: Hello) -> tuple[Welcome, Channel] | None:
         """Introduce this agent at one port. Return None unless process 0 welcomes it there."""
-        if (channel := self._reach(port, context)) is None:
+        host = "127.0.0.1" if self.on_loopback else self.host
+        try:
+            channel = TlsChannel(socket.create_connection((host, port), _CONNECT_TIMEOUT), context)
+            channel.prove(min(self.time_left, PROOF_TIMEOUT))
+        except WrongKey:
+            raise
+        except OSError:
             return None
         channel.send(replace(hello, interface=interface_of(channel.own_address)))
         if isinstance(answer := channel.receive_within(MESSAGE_TIMEOUT), Welcome):
             return answer, channel
         channel.close()
         if isinstance(answer, JoinRefused):
-            raise HandshakeError(
+            raise JoinError(
                 f"process 0 refused this process, since {answer.reason}; give each process a rank "
                 "of its own, and each launch a MASTER_PORT of its own"
             )
         return None
 
-    def _reach(self, port: int, context: TlsContext) -> Channel | None:
-        """Connect to one port. Return None unless the listener proves that it is process 0."""
-        host = "127.0.0.1" if self.on_loopback else self.host
-        try:
-            channel = TlsChannel(socket.create_connection((host, port), _CONNECT_TIMEOUT), context)
-        except OSError:
-            return None
-        try:
-            channel.prove(min(self.time_left, PROOF_TIMEOUT))
-        except OSError as error:
-            channel.close()
-            if isinstance(error, WrongKey):
-                raise
-            return None
-        return channel
-
     def _ports(self) -> list[int]:
         """Return the launcher's port, or else some that are derived from the job's name."""
         first = int(self._public_name, 16)
-        derived = [_PORTS[(first + step) % len(_PORTS)] for step in range(_PORT_TRIES)]
+        derived = [_PORTS[(first + n) % len(_PORTS)] for n in range(_PORT_TRIES)]
         return [self.launch.port] if self.launch.port else derived
 
     def _published_ports(self) -> Iterator[int]:
@@ -191,7 +170,7 @@ def interface_of(address: str) -> str:
     """Return the name of the interface with this address; nothing for loopback."""
     plain = address.removeprefix("::ffff:")
     for name, addresses in psutil.net_if_addrs().items():
-        if not _is_loopback(plain) and any(one.address == plain for one in addresses):
+        if not is_loopback(plain) and any(entry.address == plain for entry in addresses):
             return name
     return ""
 
@@ -201,17 +180,10 @@ def _as_port(value: bytes) -> int:
     return int(value) if re.fullmatch(rb"\d{1,5}", value) and int(value) < 1 << 16 else 0
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 def _address_of(launch: Launch) -> str:
     """Return the address of process 0. Slurm's names for its nodes need not be host names."""
     if not launch.host:
-        raise HandshakeError(
+        raise JoinError(
             f"{launch.launcher} does not say where process 0 runs; export MASTER_ADDR to all "
             "processes, as with mpirun -x MASTER_ADDR=HOST"
         )

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NoReturn, TextIO
 import pytest
 
 from pytest_ddp import _roles
-from pytest_ddp._common.environment import without_launcher
+from pytest_ddp._common.environment import replace_environ, without_launcher
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config import markers
 from pytest_ddp._config.keys import OPTIONS, file_key, item_key
@@ -41,6 +41,7 @@ class LaunchedSession:
         self._launch = launch
         self._items: list[pytest.Item] = []
         self._errors: list[str] = []
+        #: Whether a file that could not be collected seems to use ranks.
         self._error_hides_use = False
         self._stderr = os.dup(2)  # pytest captures during collection, but not now.
         self._held_back = io.StringIO()
@@ -64,12 +65,10 @@ class LaunchedSession:
 
     def take_role(self, session: pytest.Session) -> bool:
         """Become the controller or an agent. Return False if the suite has no use for ranks."""
-        if not self._is_wanted():
+        if not (self._error_hides_use or any(map(markers.uses_ranks, self._items))):
             self._restore_terminal()
             return False
-        from pytest_ddp._common.environment import replace_environ
-        from pytest_ddp._multinode.handshake import HandshakeError
-        from pytest_ddp._multinode.secret import SecretError
+        from pytest_ddp._multinode.secret import JoinError
 
         # From here on each process is alone, and so are the ordinary tests in process 0.
         replace_environ(without_launcher(os.environ))
@@ -77,7 +76,7 @@ class LaunchedSession:
             self._be_agent(session)
         try:
             self._be_controller(session)
-        except (HandshakeError, SecretError) as error:
+        except JoinError as error:
             raise pytest.UsageError(f"ddp: {error}") from None
         return True
 
@@ -95,10 +94,6 @@ class LaunchedSession:
         if self._cluster is not None:
             self._cluster.finish(self._code)
 
-    def _is_wanted(self) -> bool:
-        """Say whether any test uses ranks, or seems to in a file that could not be collected."""
-        return self._error_hides_use or any(map(markers.uses_ranks, self._items))
-
     def _restore_terminal(self) -> None:
         """Print what was held back, and let pytest print again."""
         if (terminal := self._terminal) is not None:
@@ -115,10 +110,10 @@ class LaunchedSession:
         secret = take_secret()
         controller, option = _roles.controller(session), self._config.option
         _roles.start_template(session, controller.sources)
-        handshake = Handshake(
-            self._launch, secret, self._config.stash[OPTIONS].node_wait, self._say
+        wait = self._config.stash[OPTIONS].node_wait
+        self._cluster = Cluster(
+            Handshake(self._launch, secret, wait, self._say), controller.sources
         )
-        self._cluster = Cluster(handshake, controller.sources)
         self._cluster.assemble()
         if not self._errors or option.continue_on_collection_errors:
             narrowed = getattr(option, "lf", False)

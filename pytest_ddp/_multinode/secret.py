@@ -1,20 +1,33 @@
-"""The secret that the processes of a launch share: a variable, or else a file of the user's."""
+"""The secret that the processes of a launch share, and the TLS certificate that it gives.
 
+The secret is a variable, or else a file of the user's. Before Python 3.13, `ssl` cannot
+authenticate by a shared secret. So each process derives the same key from it, signs the same
+certificate with that, and trusts no other.
+"""
+
+import hashlib
 import os
 import secrets
 import stat
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 
-SECRET_VARIABLE = "PYTEST_DDP_SECRET"
-_OR_EXPORT = f"or export one long random {SECRET_VARIABLE} to all processes"
+from cryptography import x509
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from pytest_ddp._protocol.cluster import Credentials
+
+_VARIABLE = "PYTEST_DDP_SECRET"
+_OR_EXPORT = f"or export one long random {_VARIABLE} to all processes"
 _SHORTEST_KEY = 32
 
 
-class SecretError(Exception):
-    """There is no key file that is safe to use."""
+class JoinError(Exception):
+    """The processes of a launch cannot join into one run."""
 
 
 @dataclass(frozen=True)
@@ -25,11 +38,19 @@ class Secret:
     #: The variable's name, or the file's path.
     origin: str
 
+    @property
+    def remedy(self) -> str:
+        """What to do if another process has a different secret."""
+        share = f"Copy {self.origin} from one node to all others, with mode 0600, {_OR_EXPORT}"
+        if self.origin == _VARIABLE:
+            share = f"Export the same {_VARIABLE} to all processes"
+        return f"{share}. If that is done, the peer is of another launch; change MASTER_PORT"
+
 
 def take_secret() -> Secret:
     """Return the secret. The variable is removed, so that no test can print it into a report."""
-    if value := os.environ.pop(SECRET_VARIABLE, ""):
-        return Secret(os.fsencode(value), SECRET_VARIABLE)
+    if value := os.environ.pop(_VARIABLE, ""):
+        return Secret(os.fsencode(value), _VARIABLE)
     path = _config_folder() / "pytest-ddp" / "key"
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -38,7 +59,7 @@ def take_secret() -> Secret:
             _create(path)
         return Secret(_read(path), str(path))
     except OSError as error:
-        raise SecretError(
+        raise JoinError(
             f"cannot use the key file {path} ({error.strerror}); set XDG_CONFIG_HOME to a folder "
             f"of yours that all nodes share, {_OR_EXPORT}"
         ) from None
@@ -49,7 +70,7 @@ def _config_folder() -> Path:
         return Path(chosen)
     home = os.path.expanduser("~")
     if not (os.path.isabs(home) and os.path.isdir(home)):
-        raise SecretError(
+        raise JoinError(
             f"a launch keeps its key in the home folder, and {home} is no folder; set HOME or "
             f"XDG_CONFIG_HOME to a folder of yours that all nodes share, {_OR_EXPORT}"
         )
@@ -72,12 +93,12 @@ def _check_folder(folder: Path) -> None:
     """Refuse a folder in which another user could swap the key."""
     status = folder.stat()
     if status.st_uid not in (os.geteuid(), 0):
-        raise SecretError(
+        raise JoinError(
             f"the key's folder {folder} belongs to user {status.st_uid}; set XDG_CONFIG_HOME to a "
             f"folder of yours, {_OR_EXPORT}"
         )
     if status.st_mode & 0o022:
-        raise SecretError(
+        raise JoinError(
             f"other users may write the key's folder {folder} "
             f"(mode {stat.S_IMODE(status.st_mode):04o}); run chmod 700 on it, {_OR_EXPORT}"
         )
@@ -96,6 +117,30 @@ def _read(path: Path) -> bytes:
         problem = f"holds {len(key)} characters, and a key has at least {_SHORTEST_KEY}"
     else:
         return key
-    raise SecretError(
+    raise JoinError(
         f"the key file {path} {problem}; delete it to have a new one made, {_OR_EXPORT}"
+    )
+
+
+def derive_credentials(secret: Secret, launch_name: str) -> Credentials:
+    """Return credentials that are equal in all processes, since Ed25519 is deterministic."""
+    # scrypt makes it costly to guess a short secret from the certificate.
+    salt = f"pytest-ddp {launch_name}".encode()
+    key = Ed25519PrivateKey.from_private_bytes(
+        hashlib.scrypt(secret.value, salt=salt, n=1 << 14, r=8, p=1, dklen=32)
+    )
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "pytest-ddp")])
+    certificate = x509.CertificateBuilder(
+        issuer_name=name,
+        subject_name=name,
+        public_key=key.public_key(),
+        serial_number=1,
+        # Valid whatever a node's clock says.
+        not_valid_before=datetime(1970, 1, 1),
+        not_valid_after=datetime(9999, 12, 31),
+    ).sign(key, algorithm=None)
+    pem = serialization.Encoding.PEM
+    return Credentials(
+        certificate.public_bytes(pem).decode(),
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()),
     )

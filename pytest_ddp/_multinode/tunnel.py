@@ -17,6 +17,7 @@ SILENCE = 30.0
 _BEATS_PER_SILENCE = 10
 _CHUNK = 1 << 16
 _BACKLOG = 64
+_BUSY_WAIT = 0.01
 _DRAIN_TIMEOUT = 5.0
 
 
@@ -59,40 +60,36 @@ class Tunnel:
     def attach(self, name: str, connection: socket.socket) -> None:
         """Join a local socket to the one that the other end has attached under this name."""
         connection.settimeout(SEND_TIMEOUT)
+        if connection.family == socket.AF_INET:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._sockets[name] = connection
 
     def detach(self, name: str) -> None:
         if connection := self._sockets.pop(name, None):
             connection.close()
 
-    def wait(self, others: Iterable[int], timeout: float) -> set[int]:
+    def wait(self, others: Iterable[int | socket.socket], timeout: float) -> set[int]:
         """Wait for, and return, the readable descriptors among the tunnel's own and `others`."""
-        poller = select.poll()
-        own = () if self.congested else self._sockets.values()
-        for fd in (self._channel.fileno(), *others, *own):
-            poller.register(fd, select.POLLIN)
-        waiting = self._channel.inbox or self.congested
-        return {fd for fd, _ in poller.poll(min(timeout, 0.01 if waiting else timeout) * 1000)}
+        attached = () if self.congested else self._sockets.values()
+        if self._channel.inbox or self.congested:
+            timeout = min(timeout, _BUSY_WAIT)
+        return readable_among([self.fileno(), *others, *attached], timeout)
 
-    def readable(self, ready: set[int]) -> list[str]:
-        """Name the attached sockets that are among the `ready` descriptors."""
-        return [name for name, one in self._sockets.items() if one.fileno() in ready]
-
-    def forward(self, name: str, first: Callable[[], object] | None = None) -> None:
-        """Pass on what a readable socket holds. `first` may send what has to precede it."""
-        data = b""
-        with contextlib.suppress(OSError):
-            data = self._sockets[name].recv(_CHUNK)
-        if first is not None:
+    def forward(self, ready: set[int], first: Callable[[], object] = lambda: None) -> None:
+        """Pass on what the `ready` sockets hold. `first` may send what has to precede each read."""
+        for name in [name for name, local in self._sockets.items() if local.fileno() in ready]:
+            data = b""
+            with contextlib.suppress(OSError):
+                data = self._sockets[name].recv(_CHUNK)
             first()
-        self.send(StreamData(name, data))
-        if not data:
-            self.detach(name)
+            self.send(StreamData(name, data))
+            if not data:
+                self.detach(name)
 
     def drain(self, name: str) -> None:
         """Pass on all that is left in the socket of a process that has ended."""
-        while name in self._sockets and _is_readable(self._sockets[name]):
-            self.forward(name)
+        while name in self._sockets and (ready := readable_among([self._sockets[name]], 0)):
+            self.forward(ready)
         self.detach(name)
 
     def receive(self, ready: set[int]) -> Iterable[Message]:
@@ -144,7 +141,9 @@ class Tunnel:
                 return
 
 
-def _is_readable(connection: socket.socket) -> bool:
+def readable_among(files: Iterable[int | socket.socket], timeout: float) -> set[int]:
+    """Wait up to `timeout` seconds for any of `files`, and return the readable descriptors."""
     poller = select.poll()
-    poller.register(connection, select.POLLIN)
-    return bool(poller.poll(0))
+    for file in files:
+        poller.register(file, select.POLLIN)
+    return {fd for fd, _ in poller.poll(timeout * 1000)}

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from pytest_ddp._common.environment import torchrun_variables
 from pytest_ddp._common.unpatched import os, socket
-from pytest_ddp.strategies.launchers.environment import RankEnvironment
+from pytest_ddp.strategies.launchers import RankEnvironment
 
 #: The longest path of a Unix socket that every system takes.
 _LONGEST_ADDRESS = 100

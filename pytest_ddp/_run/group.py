@@ -36,7 +36,7 @@ from pytest_ddp._run.onlookers import Onlookers, record
 from pytest_ddp._run.state import Change, GroupState
 from pytest_ddp._run.steering import Steering
 from pytest_ddp._run.supervisor import Answers, RequestWaiter, WhileWaiting
-from pytest_ddp.strategies.launchers.environment import RankEnvironment
+from pytest_ddp.strategies.launchers import RankEnvironment
 from pytest_ddp.trace import Trace
 
 #: For the threads and child processes that sound tests have left running.

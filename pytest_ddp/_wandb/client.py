@@ -1,4 +1,4 @@
-"""This module points the process's wandb client at the mock server, and at nothing else."""
+"""Pointing this process's wandb client at the mock server, and at nothing else."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,7 +10,6 @@ from pytest_ddp._common.environment import (
     WANDB_QUIET,
     WANDB_ROOT,
     proxy_variables,
-    replace_environ,
     with_wandb_rank,
 )
 from pytest_ddp._common.unpatched import os
@@ -53,14 +52,21 @@ def connected(url: str, folder: Path, rank: int | None) -> Iterator[None]:
         Path(ours[name]).mkdir(exist_ok=True)
     if rank is not None:
         ours = with_wandb_rank(ours, rank)
-    saved = {name: value for name, value in os.environ.items() if _is_managed(name, ours)}
+
+    def swap_in(variables: dict[str, str]) -> dict[str, str]:
+        """Put these in the place of all that concern wandb, and return what was there."""
+        names = [name for name in os.environ if name in ours or name.startswith("WANDB_")]
+        replaced = {name: os.environ.pop(name) for name in names}
+        os.environ.update(variables)
+        return replaced
+
     compat.reset_client()
-    replace_environ(_unmanaged_variables(ours) | ours)
+    users_own = swap_in(ours)
     try:
         with session(url):
             yield
     finally:
-        replace_environ(_unmanaged_variables(ours) | saved)
+        swap_in(users_own)
 
 
 @contextmanager
@@ -78,12 +84,3 @@ def session(url: str) -> Iterator[None]:
             with suppress(RuntimeError):
                 send_command(url, "DELETE", "faults")
             compat.reset_client()
-
-
-def _is_managed(name: str, ours: dict[str, str]) -> bool:
-    """Return whether `connected` sets the user's variable of this name aside."""
-    return name in ours or name.startswith("WANDB_")
-
-
-def _unmanaged_variables(ours: dict[str, str]) -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not _is_managed(name, ours)}

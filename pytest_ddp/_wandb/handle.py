@@ -1,25 +1,72 @@
-"""This module defines `WandbServer`, the value of the `wandb_server` fixture.
+"""`WandbServer`, the value of the `wandb_server` fixture, and the records that it returns.
 
 It holds only a URL and does its work over HTTP, so it can be pickled and used in any process.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import dataclass, field
 from http.client import HTTPConnection
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from pytest_ddp._common.text import table
 from pytest_ddp._common.unpatched import time
 from pytest_ddp._compat import wandb as compat
 from pytest_ddp._config import settings
-from pytest_ddp._wandb.records import WandbRun, read_run, runs_table
-from pytest_ddp._wandb.server.faults import ROUTES
+from pytest_ddp.trace.finding import Finding, raise_unless_accepted
 
+_ROUTES = ("graphql", "file_stream", "upload")
 _REQUEST_TIMEOUT = 120.0
+_MOST_RUNS_SHOWN = 16
 _POLL_INTERVAL = 0.05
+_LOG_FROM_ONE_RANK = "call wandb.init on global rank 0 only"
+_SHARE = 'give every writer settings=wandb.Settings(mode="shared", x_primary=rank == 0)'
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class WandbArtifact:
+    """One committed version of an artifact."""
+
+    name: str
+    type: str
+    version: str
+    aliases: list[str]
+    metadata: dict[str, Any] = field(repr=False)
+    files: Mapping[str, bytes] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class WandbRun:
+    """A run as the server had it when `wandb_server.runs` was read."""
+
+    id: str
+    name: str
+    project: str
+    group: str | None
+    #: The rank that created the run; None if it was created outside the ranks.
+    rank: int | None
+    #: None until the run finishes. It stays None if the client died or gave up.
+    exit_code: int | None
+    entity: str = field(repr=False)
+    job_type: str | None = field(repr=False)
+    tags: list[str] = field(repr=False)
+    #: Every rank that opened the run. There can be several in shared mode, or after a resume.
+    ranks: list[int | None] = field(repr=False)
+    config: dict[str, Any] = field(repr=False)
+    summary: dict[str, Any] = field(repr=False)
+    history: list[dict[str, Any]] = field(repr=False)
+    #: The x-axis that `define_metric` gave each metric or pattern.
+    step_metrics: dict[str, str] = field(repr=False)
+    console: list[str] = field(repr=False)
+    #: Each alert has the keys "title", "text" and "level".
+    alerts: list[dict[str, str]] = field(repr=False)
+    files: Mapping[str, bytes] = field(repr=False)
+    artifacts: list[WandbArtifact] = field(repr=False)
+    used_artifacts: list[WandbArtifact] = field(repr=False)
 
 
 class WandbServer:
@@ -42,7 +89,7 @@ class WandbServer:
 
         A run is complete once its `finish()` has returned. To read a live run, use `wait_for`.
         """
-        return [read_run(data, self._download) for data in self._send("GET", "runs")]
+        return [_read_run(self.url, fields) for fields in send_command(self.url, "GET", "runs")]
 
     @property
     def lost_requests(self) -> list[str]:
@@ -51,26 +98,33 @@ class WandbServer:
         Either a fault turned it away and the client has not sent it again, or another writer of
         the same run overwrote it outside shared mode.
         """
-        return list(self._send("GET", "problems")["lost"])
+        return list(send_command(self.url, "GET", "problems")["lost"])
 
     @property
     def unanswered(self) -> list[str]:
         """The requests, fields and arguments that the server refused, or does not honour."""
-        return list(self._send("GET", "problems")["unanswered"])
+        return list(send_command(self.url, "GET", "problems")["unanswered"])
 
     def assert_single_run(self) -> WandbRun:
         """Return the only run, or fail with a table of which rank made which run.
 
-        It also fails if several writers of that run have overwritten each other's data.
+        It also fails if several writers of a run have overwritten each other's data.
         """
         __tracebackhide__ = True
-        runs = self.runs
-        if len(runs) == 1:
-            self._assert_nothing_overwritten(runs)
-            return runs[0]
-        remedy = "call wandb.init on global rank 0 only, or give the ranks' runs one group"
-        details = f"\n{runs_table(runs)}\nRemedy: {remedy}." if runs else ""
-        raise AssertionError(f"expected one W&B run, found {len(runs)}{details}")
+        runs, findings = self.runs, []
+        miscount = f"expected one W&B run, found {len(runs)}"
+        if not runs:
+            raise AssertionError(miscount)
+        shown = runs_table(runs)
+        if len(runs) > 1:
+            remedy = f"{_LOG_FROM_ONE_RANK}, or give the ranks' runs one group"
+            findings.append(Finding("several-wandb-runs", miscount, details=shown, remedy=remedy))
+        if losses := send_command(self.url, "GET", "problems")["overwritten"]:
+            problem = "the writers of one W&B run overwrote each other's data"
+            details, remedy = "\n".join([*losses, shown]), f"{_LOG_FROM_ONE_RANK}, or {_SHARE}"
+            findings.append(Finding("wandb-overwritten", problem, details=details, remedy=remedy))
+        raise_unless_accepted(findings)
+        return runs[0]
 
     def wait_for(self, condition: Callable[[], T], timeout: float = 30) -> T:
         """Call `condition` until it returns something true, and return that.
@@ -147,23 +201,13 @@ class WandbServer:
 
     def reset(self) -> None:
         """Forget all runs and faults."""
-        self._send("POST", "reset")
-
-    def _assert_nothing_overwritten(self, runs: list[WandbRun]) -> None:
-        __tracebackhide__ = True
-        if losses := self._send("GET", "problems")["overwritten"]:
-            problem = "found one W&B run, but its writers overwrote each other's data"
-            remedy = (
-                "Remedy: call wandb.init on global rank 0 only, or have every writer use shared "
-                'mode, with settings=wandb.Settings(mode="shared", x_primary=rank == 0).'
-            )
-            raise AssertionError("\n".join([problem, *losses, runs_table(runs), remedy]))
+        send_command(self.url, "POST", "reset")
 
     def _add_fault(
         self, route: str, times: int | None, rank: int | None, operation: str | None, **effect: Any
     ) -> None:
-        """Check a fault's arguments, and send it. `effect` has the other fields of a `Fault`."""
-        settings.one_of("route", route, ROUTES)
+        """Check a fault's arguments, and send it. `effect` is the rest of an `InjectedFault`."""
+        settings.one_of("route", route, _ROUTES)
         if times is not None and (not isinstance(times, int) or times < 1):
             raise ValueError(f"times must be at least 1, or None for always, got {times!r}")
         if rank is not None and (not isinstance(rank, int) or rank < 0):
@@ -171,13 +215,7 @@ class WandbServer:
         if operation is not None and route != "graphql":
             raise ValueError(f"operation={operation!r} needs the route 'graphql', got {route!r}")
         fault = {"route": route, "times": times, "rank": rank, "operation": operation, **effect}
-        self._send("POST", "faults", fault)
-
-    def _send(self, method: str, command: str, data: object = None) -> Any:
-        return send_command(self.url, method, command, data)
-
-    def _download(self, digest: str) -> bytes:
-        return _fetch(self.url, "GET", f"/blobs/{digest}")
+        send_command(self.url, "POST", "faults", fault)
 
 
 def send_command(url: str, method: str, command: str, data: object = None) -> Any:
@@ -204,3 +242,51 @@ def _fetch(url: str, method: str, path: str, body: bytes | None = None) -> bytes
             f"wandb_server answered {method} {path} with {response.status}: {content.decode()}"
         )
     return content
+
+
+class _Files(Mapping[str, bytes]):
+    """Maps file names to their contents, which are downloaded each time they are asked for."""
+
+    def __init__(self, url: str, digests: dict[str, str]) -> None:
+        self._url, self._digests = url, digests
+
+    def __getitem__(self, name: str) -> bytes:
+        return _fetch(self._url, "GET", f"/blobs/{self._digests[name]}")
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._digests
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._digests)
+
+    def __len__(self) -> int:
+        return len(self._digests)
+
+    def __repr__(self) -> str:
+        return f"<files {list(self._digests)}>"
+
+
+def _read_run(url: str, fields: dict[str, Any]) -> WandbRun:
+    """Build a `WandbRun` from the server's description of it."""
+
+    def with_files(owner: dict[str, Any]) -> dict[str, Any]:
+        return owner | {"files": _Files(url, owner["files"])}
+
+    fields["history"] = [json.loads(line) for line in fields["history"]]
+    for name in ("artifacts", "used_artifacts"):
+        fields[name] = [WandbArtifact(**with_files(artifact)) for artifact in fields[name]]
+    return WandbRun(**with_files(fields))
+
+
+def runs_table(runs: list[WandbRun]) -> str:
+    """Format the first runs as a table, for a failure message or a report."""
+    if not runs:
+        return "no run was created"
+    rows = []
+    for run in runs[:_MOST_RUNS_SHOWN]:
+        ranks = ", ".join("-" if rank is None else str(rank) for rank in run.ranks)
+        exit_code = "unfinished" if run.exit_code is None else str(run.exit_code)
+        logged = str(len(run.history))
+        rows.append((ranks, run.id, run.name, run.project, run.group or "-", logged, exit_code))
+    text = table(("rank", "run", "name", "project", "group", "rows", "exit code"), rows)
+    return text if len(rows) == len(runs) else f"{text}\n... and {len(runs) - len(rows)} more"

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pytest_ddp._common.arguments import require_count
-from pytest_ddp.strategies.outputs.gather_rules import find_faults
+from pytest_ddp.strategies.gather_rules import find_faults
 
 _MAX_FAULTS_SHOWN = 10
 

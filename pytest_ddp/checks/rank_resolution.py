@@ -12,9 +12,8 @@ from numbers import Integral
 from pytest_ddp._common.arguments import require_count
 from pytest_ddp._common.environment import replace_environ, without_launcher
 from pytest_ddp._common.text import first_line, table
-from pytest_ddp.strategies.launchers.catalog import LAUNCHERS, select_launchers
-from pytest_ddp.strategies.launchers.environment import RankEnvironment, launch_variants
-from pytest_ddp.strategies.launchers.placement import all_placements
+from pytest_ddp.strategies.launch_variables import LAUNCHERS, all_placements, select_launchers
+from pytest_ddp.strategies.launchers import RankEnvironment, launch_variants
 
 #: Every placement of up to this many ranks is tried. That is enough for the uneven and cyclic ones
 #: to tell the global rank from every other number in the environment.

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from pytest_ddp.strategies.support.on_ranks import device_or_default
+from pytest_ddp.strategies.support import device_or_default
 
 
 def own_device() -> torch.device:

@@ -22,8 +22,8 @@ from filelock import FileLock
 from harness import clean_environ, is_running, wait_for
 
 from pytest_ddp import OldRelease
-from pytest_ddp._cases.releases import cache, process, supervisor
-from pytest_ddp._cases.releases.release import shim_sources
+from pytest_ddp._cases.declaration import shim_sources
+from pytest_ddp._cases.releases import cache, supervisor
 from pytest_ddp._cases.releases.sandbox import open_sandbox
 from pytest_ddp._common import socket_guard
 
@@ -158,7 +158,7 @@ def test_an_install_survives_a_kill_and_a_race(tmp_path, monkeypatch):
 
     def record_and_run(*args):
         installs.append(args)
-        return process.run(*args)
+        return supervisor.run(*args)
 
     monkeypatch.setattr(cache, "run", record_and_run)
     with ThreadPoolExecutor(3) as threads:
@@ -170,10 +170,10 @@ def test_an_install_survives_a_kill_and_a_race(tmp_path, monkeypatch):
 
 def test_a_locked_or_unwritable_cache_gives_a_clear_error(tmp_path):
     held = FileLock(tmp_path / f"{cache._folder_name(['toy'])}.lock")
-    with held, pytest.raises(process.ReleaseError, match="another process has held"):
+    with held, pytest.raises(supervisor.ReleaseError, match="another process has held"):
         cache.install(tmp_path, ["toy"], timeout=0.05)
     (tmp_path / "file").touch()
-    with pytest.raises(process.ReleaseError, match="cannot write to the cache"):
+    with pytest.raises(supervisor.ReleaseError, match="cannot write to the cache"):
         cache.install(tmp_path / "file", ["toy"])
 
 
@@ -277,8 +277,8 @@ def test_a_shim_that_fails_stops_the_process():
 
 def test_no_process_outlives_a_supervised_command():
     daemon = "import subprocess as s; print(s.Popen(['sleep', '600'], start_new_session=True).pid)"
-    result = process.run([sys.executable, "-c", daemon], 120)
+    result = supervisor.run([sys.executable, "-c", daemon], 120)
     assert not psutil.pid_exists(int(result.output))
-    result = process.run(["sleep", "600"], 0.1)
+    result = supervisor.run(["sleep", "600"], 0.1)
     assert (result.code, result.ending) == (None, "did not end within 0.1 s")
-    assert process.run(["sh", "-c", "kill -9 $$"], 120).code == 128 + signal.SIGKILL
+    assert supervisor.run(["sh", "-c", "kill -9 $$"], 120).code == 128 + signal.SIGKILL

@@ -11,7 +11,7 @@ from pytest_ddp._common import own_device
 from pytest_ddp._compat.torch import unpickling
 from pytest_ddp._probe.groups import Groups
 from pytest_ddp._rank.isolation import Snapshot
-from pytest_ddp.strategies.support.on_ranks import device_or_default
+from pytest_ddp.strategies.support import device_or_default
 
 
 def as_if_on_a_gpu():

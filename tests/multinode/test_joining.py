@@ -13,14 +13,19 @@ import pytest
 from harness import wait_for
 
 from pytest_ddp._config.launch import Launch
-from pytest_ddp._multinode import gate as gate_module
+from pytest_ddp._multinode import tls
 from pytest_ddp._multinode.agent import Agent
-from pytest_ddp._multinode.certificate import derive_credentials
 from pytest_ddp._multinode.cluster import Cluster
-from pytest_ddp._multinode.gate import SPARE_PLACES, Gate
-from pytest_ddp._multinode.handshake import Handshake, HandshakeError
-from pytest_ddp._multinode.secret import Secret
-from pytest_ddp._multinode.tls import FRAME_LIMIT, PROOF_LIMIT, TlsChannel, TlsContext
+from pytest_ddp._multinode.handshake import Handshake
+from pytest_ddp._multinode.secret import JoinError, Secret, derive_credentials
+from pytest_ddp._multinode.tls import (
+    FRAME_LIMIT,
+    PROOF_LIMIT,
+    SPARE_PLACES,
+    Gate,
+    TlsChannel,
+    TlsContext,
+)
 from pytest_ddp._multinode.tunnel import TunnelLost
 from pytest_ddp._process.assignments import reserve_port
 from pytest_ddp._protocol.channel import FRAME_SIZES, Channel
@@ -141,7 +146,7 @@ def is_closed(connection):
 def test_a_stranger_cannot_join_and_keeps_nobody_out(handshake, accept, join, said, difference):
     joined = accept(first := handshake(0))
     for _ in range(2):
-        with pytest.raises(HandshakeError, match=r"process 0 on 127\.0\.0\.1 has another key"):
+        with pytest.raises(JoinError, match=r"process 0 on 127\.0\.0\.1 has another key"):
             join(handshake(1, **difference), replace(HELLO, node="stranger"))
     join(handshake(1))
     assert joined.result(PATIENCE) == [HELLO]
@@ -159,7 +164,7 @@ def test_an_agent_gives_up_only_if_all_of_a_jobs_ports_refuse_it(
     wait_for(lambda: agent.advice_on_secret or early.done())
     joined = accept(handshake(0, port=0, size=3))
     early.result(PATIENCE)
-    with pytest.raises(HandshakeError, match="has another key"):
+    with pytest.raises(JoinError, match="has another key"):
         join(handshake(2, port=0, size=3, secret=Secret(b"a third", "file")))
     join(handshake(2, port=0, size=3), last := replace(HELLO, rank=2))
     join(handshake(1, secret=OTHER_SECRET))
@@ -209,7 +214,7 @@ def test_the_open_store_and_the_ports_say_nothing_of_the_secret(
 def test_a_rank_joins_once(handshake, accept, join, rank, reason):
     joined = accept(handshake(0, size=3))
     join(handshake(1, size=3))
-    with pytest.raises(HandshakeError, match=reason):
+    with pytest.raises(JoinError, match=reason):
         join(handshake(rank, size=3), replace(HELLO, rank=rank, node="second"))
     join(handshake(2, size=3), last := replace(HELLO, rank=2))
     assert joined.result(PATIENCE) == [HELLO, last]
@@ -223,7 +228,7 @@ LONG_RECORD = b"\x16\x03\x03\x3f\xff" + bytes(PROOF_LIMIT)
     "data", [FRAME_SIZES.pack(2, 0) + b"{}", LONG_RECORD], ids=["frame", "TLS"]
 )
 def test_a_peer_with_no_key_is_closed(gate, dial, said, data, monkeypatch):
-    monkeypatch.setattr(gate_module, "PROOF_TIMEOUT", 10 * PATIENCE)
+    monkeypatch.setattr(tls, "PROOF_TIMEOUT", 10 * PATIENCE)
     (stranger := dial()).sendall(data)
     assert gate.admit(PATIENCE) is None
     for _ in range(3):
@@ -233,7 +238,7 @@ def test_a_peer_with_no_key_is_closed(gate, dial, said, data, monkeypatch):
 
 
 def test_a_silent_stranger_is_closed(gate, dial, monkeypatch):
-    monkeypatch.setattr(gate_module, "PROOF_TIMEOUT", -1)
+    monkeypatch.setattr(tls, "PROOF_TIMEOUT", -1)
     stranger = dial()
     assert [gate.admit(PATIENCE), gate.admit(0)] == [None, None]
     assert is_closed(stranger)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pytest_ddp._multinode.secret import SecretError, take_secret
+from pytest_ddp._multinode.secret import JoinError, take_secret
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to give a file away")
 
@@ -59,7 +59,7 @@ def test_the_variable_wins_and_is_hidden_from_tests(monkeypatch, tmp_path):
 def test_an_unsafe_key_is_refused(key, spoil, problem):
     take_secret()
     spoil(key)
-    with pytest.raises(SecretError, match=f"{problem}.*PYTEST_DDP_SECRET"):
+    with pytest.raises(JoinError, match=f"{problem}.*PYTEST_DDP_SECRET"):
         take_secret()
 
 
@@ -67,6 +67,6 @@ def test_an_unsafe_key_is_refused(key, spoil, problem):
 def test_no_usable_home(monkeypatch, tmp_path, name, path):
     (tmp_path / "file").touch()
     monkeypatch.setenv(name, str(tmp_path / path))
-    with pytest.raises(SecretError, match=f"{path}.*XDG_CONFIG_HOME.*PYTEST_DDP_SECRET"):
+    with pytest.raises(JoinError, match=f"{path}.*XDG_CONFIG_HOME.*PYTEST_DDP_SECRET"):
         take_secret()
     assert not (tmp_path / "absent").exists()

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pytest_ddp._multinode.stores import Stores
+from pytest_ddp._multinode.bridge import Stores
 from pytest_ddp._process.assignments import listen_unix
 from pytest_ddp._rank import remote_store
 from pytest_ddp._rank.remote_store import RemoteStore

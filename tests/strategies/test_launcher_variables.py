@@ -12,9 +12,8 @@ from hypothesis import find, given, settings
 
 from pytest_ddp._common.environment import without_launcher
 from pytest_ddp.strategies import RankEnvironment, rank_environments, resolve_rank
-from pytest_ddp.strategies.launchers.catalog import LAUNCHERS
-from pytest_ddp.strategies.launchers.environment import launch_variants
-from pytest_ddp.strategies.launchers.placement import all_placements
+from pytest_ddp.strategies.launch_variables import LAUNCHERS, all_placements
+from pytest_ddp.strategies.launchers import launch_variants
 
 RECORDED = json.loads((Path(__file__).parents[1] / "data/launcher-environments.json").read_text())
 GENERATED = {

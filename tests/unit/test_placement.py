@@ -7,7 +7,7 @@ import pytest
 from pytest_ddp._config.settings import Options, Settings, backends
 from pytest_ddp._gpu.placement import Inventory, place
 from pytest_ddp._process.assignments import launched_assignments, local_assignments
-from pytest_ddp.strategies.launchers.environment import RankEnvironment
+from pytest_ddp.strategies.launchers import RankEnvironment
 
 TWO = Inventory(("GPU-a", "GPU-b"), (2, 30, 1))
 ONE = replace(TWO, gpus=("GPU-a",))

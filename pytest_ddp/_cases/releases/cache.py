@@ -1,4 +1,4 @@
-"""This module installs old releases into a cache, with a folder for each set of requirements.
+"""Installing old releases into a cache, with a folder for each set of requirements.
 
 A folder gets its final name only once it is complete, so an interrupted install is never used.
 """
@@ -15,7 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from pytest_ddp._cases.releases.process import ReleaseError, run
+from pytest_ddp._cases.releases.supervisor import ReleaseError, run
 
 INSTALL_TIMEOUT = 900.0
 _PIP_ARGUMENTS = ("install", "--no-deps", "--no-input", "--disable-pip-version-check")
@@ -61,11 +61,8 @@ def _run_pip(folder: Path, requirements: Sequence[str], timeout: float) -> None:
         target = Path(staging, "site")
         pip = [sys.executable, "-m", "pip", *_PIP_ARGUMENTS, "--target", str(target), *requirements]
         result = run(pip, timeout)
-        if (
-            result.code != 0
-            and "invalid metadata" in result.output
-            and _OLD_PIP not in requirements
-        ):
+        is_too_old = result.code != 0 and "invalid metadata" in result.output
+        if is_too_old and _OLD_PIP not in requirements:
             old_pip = str(install(folder.parent, [_OLD_PIP], timeout))
             result = run(pip, timeout, environ={**os.environ, "PYTHONPATH": old_pip})
         if result.code != 0:

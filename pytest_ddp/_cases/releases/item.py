@@ -1,9 +1,15 @@
-"""In the outer pytest, one `ReleaseItem` stands for a file's cases on one old release."""
+"""Running a file's cases on one old release: the outer pytest's side, and the inner one's.
 
+In the outer pytest a `ReleaseItem` stands for them, and in the inner one `InnerSession` selects and
+records them. The two talk through JSON files: the job, and the results beside it.
+"""
+
+import json
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +17,26 @@ import pytest
 from packaging.version import Version
 
 from pytest_ddp._cases import table
-from pytest_ddp._cases.declaration import Declaration, declaration_of
-from pytest_ddp._cases.releases import cache, job
-from pytest_ddp._cases.releases.process import CommandResult, ReleaseError
-from pytest_ddp._cases.releases.release import OldRelease, requirements, shim_sources
-from pytest_ddp._cases.releases.sandbox import Sandbox, open_sandbox
+from pytest_ddp._cases.declaration import (
+    Declaration,
+    OldRelease,
+    declaration_of,
+    installed_version,
+    requirements,
+    shim_sources,
+)
+from pytest_ddp._cases.releases import cache
+from pytest_ddp._cases.releases.sandbox import open_sandbox
+from pytest_ddp._cases.releases.supervisor import IN_NAMESPACE, CommandResult, ReleaseError
+from pytest_ddp._common.text import first_line
 from pytest_ddp._config.keys import OPTIONS, item_key
 from pytest_ddp._config.settings import DEFAULT_TIMEOUT
+
+_RESULTS = ".results"
+_NO_NAMESPACE_NOTE = (
+    "This system grants no network namespace: old releases were kept to loopback only by a guard "
+    "on Python's sockets and by proxy variables, both of which native code can ignore."
+)
 
 
 def release_items(items: Sequence[pytest.Item]) -> list["ReleaseItem"]:
@@ -62,44 +81,44 @@ class ReleaseItem(pytest.Item):
         blank = [table.blank_row(case, version) for case in self.tests.values()]
         self.stash[table.RELEASE_ROWS] = table.merged(blank)
         try:
-            result, findings = self._run_inner_pytest(self._install())
+            folders = [cache.install(self._cache_folder(), [self.name])]
+            if needs := requirements(self._release):  # In a folder that other releases can share.
+                folders.append(cache.install(self._cache_folder(), needs))
         except ReleaseError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
-        rows = self.stash[table.RELEASE_ROWS] = table.merged([*blank, *findings.rows])
-        if result.code != 0 or findings.failures or not findings.rows:
-            pytest.fail(_describe_failure(result, findings), pytrace=False)
+        result, inner_rows, failures = self._run_inner_pytest(folders)
+        rows = self.stash[table.RELEASE_ROWS] = table.merged([*blank, *inner_rows])
+        if result.code != 0 or failures or not inner_rows:
+            cause = failures[0] if failures else f"pytest {result.ending}"
+            if missing := re.search(r"No module named '[\w.]+'", result.output):
+                cause += f"\n{missing[0]}: name what the release needs, in OldRelease(needs=[...])"
+            pytest.fail(f"{cause}\n\n{result.output}", pytrace=False)
         self.add_report_section("call", "stdout", result.output)
         if not any(row.observations for row in rows):
             pytest.skip(rows[0].result.removeprefix("skipped: "))
 
-    def _install(self) -> list[Path]:
-        """Install the release and its needs, and return their folders.
-
-        The needs have a folder of their own, so that other releases can share it.
-        """
-        folders = [cache.install(self._cache_folder(), [self.name])]
-        if needs := requirements(self._release):
-            folders.append(cache.install(self._cache_folder(), needs))
-        return folders
-
-    def _run_inner_pytest(self, folders: list[Path]) -> tuple[CommandResult, job.Findings]:
-        """Run this item's tests in a sandbox that has `folders` first on its path."""
+    def _run_inner_pytest(
+        self, folders: list[Path]
+    ) -> tuple[CommandResult, list[table.CaseRow], list[str]]:
+        """Run the tests with `folders` first on the path. Also return their rows and failures."""
         config, tests = self.config, list(self.tests)
         # This allows each test its full time limit, and one more for start-up.
         seconds = max(config.stash[OPTIONS].timeout or 0, DEFAULT_TIMEOUT) * (len(tests) + 1)
-        package, _, version = self.name.partition("==")
         with open_sandbox(folders, shim_sources(self._release)) as sandbox:
-            path = sandbox.scratch / "job.json"
-            job.write_job(path, job.Job(package, version, str(self.path), tests))
-            command = self._inner_command(sandbox, path)
+            job = sandbox.scratch / "job.json"
+            job.write_text(json.dumps([self.name, str(self.path), tests]))
+            command = self._inner_command(sandbox.scratch, job)
             result = sandbox.run(command, seconds, config.invocation_params.dir)
             self.add_report_section("call", "refused hosts", "\n".join(sandbox.refused_hosts))
-            return result, job.read_findings(path)
+            try:
+                rows, failures = json.loads(job.with_suffix(_RESULTS).read_text())
+            except (OSError, ValueError):  # The inner pytest has crashed.
+                rows, failures = [], []
+        return result, [table.CaseRow(**row) for row in rows], failures
 
-    def _inner_command(self, sandbox: Sandbox, job_path: Path) -> list[str]:
+    def _inner_command(self, scratch: Path, job: Path) -> list[str]:
         """Return the user's own pytest command, with every file that it writes redirected."""
-        scratch, plugins = sandbox.scratch, self.config.pluginmanager
-        ours = [f"--ddp-release-job={job_path}", f"--basetemp={scratch / 'pytest'}"]
+        ours = [f"--ddp-release-job={job}", f"--basetemp={scratch / 'pytest'}"]
         by_plugin = {
             "cacheprovider": [f"--override-ini=cache_dir={scratch / 'cache'}", "--lfnf=all"],
             "junitxml": [f"--junitxml={scratch / 'junit.xml'}"],
@@ -109,7 +128,7 @@ class ReleaseItem(pytest.Item):
             "pytest_cov": ["--no-cov"],
         }
         for plugin, arguments in by_plugin.items():
-            if plugins.has_plugin(plugin):
+            if self.config.pluginmanager.has_plugin(plugin):
                 ours += arguments
         theirs = [os.fspath(arg) for arg in self.config.invocation_params.args]
         end = theirs.index("--") if "--" in theirs else len(theirs)
@@ -125,9 +144,42 @@ class ReleaseItem(pytest.Item):
         return config.rootpath / ".pytest_cache" / "d" / "ddp-releases"
 
 
-def _describe_failure(result: CommandResult, findings: job.Findings) -> str:
-    """Give the inner pytest's first failure, a hint if a module is missing, and all its output."""
-    cause = findings.failures[0] if findings.failures else f"pytest {result.ending}"
-    if missing := re.search(r"No module named '[\w.]+'", result.output):
-        cause += f"\n{missing[0]}: name what the release needs, in OldRelease(needs=[...])"
-    return f"{cause}\n\n{result.output}"
+class InnerSession:
+    """A pytest plugin that limits the inner pytest to one job, and writes down its results."""
+
+    def __init__(self, config: pytest.Config, job: Path) -> None:
+        pin, file, self._tests = json.loads(job.read_text())
+        self._results = job.with_suffix(_RESULTS)
+        self._rows: list[dict[str, Any]] = []
+        #: One line for each test that failed.
+        self._failures: list[str] = []
+        package, _, version = pin.partition("==")
+        if (found := installed_version(package)) != Version(version):
+            raise pytest.UsageError(
+                f"{package} {found} hides the wanted release {version}, by coming earlier "
+                "on sys.path; take its folder out of pytest's pythonpath"
+            )
+        config.args[:] = [file]
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
+        """Keep exactly the job's tests, after every other plugin has changed the list."""
+        yield
+        found = {item_key(item): item for item in items}
+        if missing := [test for test in self._tests if test not in found]:
+            self._failures.append(
+                f"{missing[0]} was not collected on this release; a test needs the same name and "
+                "parameters on every release"
+            )
+        items[:] = [found[test] for test in self._tests if test in found]
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        notes = [] if IN_NAMESPACE in os.environ else [_NO_NAMESPACE_NOTE]
+        self._rows += [asdict(row) | {"notes": notes} for row in table.rows_of(report)]
+        if report.failed:
+            crash = getattr(report.longrepr, "reprcrash", None)
+            message = first_line(crash.message if crash else report.longreprtext)
+            self._failures.append(f"{report.nodeid.partition('::')[2]}: {message}")
+
+    def pytest_sessionfinish(self) -> None:
+        self._results.write_text(json.dumps([self._rows, self._failures]))

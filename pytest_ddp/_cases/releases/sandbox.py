@@ -1,4 +1,4 @@
-"""This module isolates an old release: it gets its own path and home folder, and no network."""
+"""Isolating an old release: it gets its own path and home folder, and no network."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_ddp._cases.releases import startup, supervisor
-from pytest_ddp._cases.releases.process import CommandResult, run
+from pytest_ddp._cases.releases.supervisor import CommandResult, run
 from pytest_ddp._common import socket_guard
 from pytest_ddp._common.environment import NOWHERE, proxy_variables, without_launcher
 
@@ -23,7 +23,7 @@ _DROPPED_PREFIXES = (
 
 
 @dataclass(frozen=True)
-class Sandbox:
+class ReleaseSandbox:
     """The folder and the environment in which commands run on an old release."""
 
     #: A temporary folder, which is removed with the sandbox.
@@ -41,7 +41,7 @@ class Sandbox:
 
 
 @contextmanager
-def open_sandbox(folders: Sequence[Path], shims: Mapping[str, object]) -> Iterator[Sandbox]:
+def open_sandbox(folders: Sequence[Path], shims: Mapping[str, object]) -> Iterator[ReleaseSandbox]:
     """Yield a sandbox whose Python processes import from `folders` first, and apply `shims`."""
     # This is not under pytest's basetemp, because Unix sockets in it must have short paths.
     scratch = tempfile.TemporaryDirectory(prefix="ddp-", ignore_cleanup_errors=True)
@@ -54,7 +54,7 @@ def open_sandbox(folders: Sequence[Path], shims: Mapping[str, object]) -> Iterat
         plan = {"folders": list(map(str, folders)), "shims": shims}
         (root / "startup" / startup.PLAN_FILE).write_text(json.dumps(plan))
         # The user's own proxy may be on loopback, where it would be a way out.
-        yield Sandbox(root, _environ(root, folders) | proxy_variables(NOWHERE))
+        yield ReleaseSandbox(root, _environ(root, folders) | proxy_variables(NOWHERE))
 
 
 def _environ(root: Path, folders: Sequence[Path]) -> dict[str, str]:

@@ -1,10 +1,12 @@
-"""This module executes GraphQL without a schema.
+"""Executing GraphQL without a schema.
 
-A schema would reject every field that a newer client adds. Instead, an object is a dict, and a
-field's value is either data or a function of the field's arguments. A field that an object lacks,
-and an argument that no function reads, are noted for the list of unanswered requests.
+graphql-core's executor needs a schema, which would reject every field that a newer client adds. So
+it only parses here. An object is a dict, and a field's value is either data or a *resolver*: a
+function of the field's `Arguments`. A field that an object lacks, and an argument that no resolver
+reads, are noted for the list of unanswered requests.
 """
 
+import json
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
@@ -13,13 +15,83 @@ import graphql
 from graphql import FieldNode, FragmentDefinitionNode, FragmentSpreadNode, SelectionSetNode
 from graphql.utilities import get_operation_ast, value_from_ast_untyped
 
-from pytest_ddp._wandb.server.arguments import Arguments
-from pytest_ddp._wandb.server.errors import RequestRefused, UnsupportedQuery
-
 Object = dict[str, Any]
 
 #: Maps a type to the interface that it implements, where the client's fragments name that.
 _INTERFACES = {"ArtifactSequence": "ArtifactCollection"}
+
+
+class RequestRefused(Exception):
+    """The request is at fault, and is answered with a 4xx status."""
+
+    def __init__(self, status: int, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+class UnsupportedQuery(Exception):
+    """A valid GraphQL request asks for something that this server does not implement."""
+
+
+class Arguments:
+    """The arguments of a field, or the entries of an input object, with a note of those read.
+
+    An input object among the values, also one in a list, is an `Arguments` in its turn.
+    """
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._values = {name: _tracked(value) for name, value in values.items()}
+        # The client relies on this one only to match a reply to its request, which HTTP does.
+        self._read = {"clientMutationId"}
+
+    def __getitem__(self, name: str) -> Any:
+        self._read.add(name)
+        return self._values[name]
+
+    def get(self, name: str) -> Any:
+        self._read.add(name)
+        return self._values.get(name)
+
+    def given(self, *names: str) -> dict[str, Any]:
+        """Return the values of those of `names` that are not null."""
+        return {name: value for name in names if (value := self.get(name)) is not None}
+
+    def decoded(self, name: str) -> list["Arguments"]:
+        """Parse a list of JSON texts, so that the entries of each are tracked too."""
+        self._values[name] = [Arguments(json.loads(text)) for text in self[name]]
+        return list(self._values[name])
+
+    def accept(self, *names: str) -> None:
+        """Count these as honoured, because no value of theirs could change an answer."""
+        self._read.update(names)
+
+    def decline(self, name: str) -> None:
+        """Count an argument as not honoured, although it has been read."""
+        self._read.discard(name)
+
+    def ignored(self) -> Iterator[str]:
+        """Yield the dotted name of each value that asks for something and has not been read."""
+        for name, value in self._values.items():
+            if name in self._read:
+                yield from (f"{name}.{inner}" for inner in _ignored_within(value))
+            elif value not in (None, "", []):
+                yield name
+
+
+def _tracked(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_tracked(item) for item in value]
+    if value is graphql.Undefined:  # A variable that was not sent.
+        return None
+    return Arguments(value) if isinstance(value, dict) else value
+
+
+def _ignored_within(value: Any) -> Iterator[str]:
+    if isinstance(value, Arguments):
+        yield from value.ignored()
+    elif isinstance(value, list):
+        for item in value:
+            yield from _ignored_within(item)
 
 
 @lru_cache(maxsize=256)
@@ -30,7 +102,7 @@ def _parse(query: str) -> graphql.DocumentNode:
         raise RequestRefused(400, f"the query is not GraphQL: {error.message}") from None
 
 
-class Operation:
+class GraphqlOperation:
     """One GraphQL query or mutation, parsed from the JSON body of a request."""
 
     def __init__(self, request: dict[str, Any]) -> None:
@@ -101,7 +173,7 @@ class Operation:
         if name not in parent:
             self._unknown_fields.add(path + name)
             return None
-        value, arguments = parent[name], Arguments(self._arguments(fields[0]))
+        value, arguments = parent[name], self._arguments(fields[0])
         if fields[0].arguments:
             self._calls.append((path + name, arguments))
         if callable(value):
@@ -135,14 +207,12 @@ class Operation:
         self._unknown_directives |= conditions.keys() - {"include", "skip"}
         return bool(conditions.get("include", True)) and not conditions.get("skip")
 
-    def _arguments(self, node: Any) -> dict[str, Any]:
+    def _arguments(self, node: Any) -> Arguments:
         """Return the arguments of a field or a directive, with the variables filled in."""
-        return {
-            argument.name.value: _undefined_to_none(
-                value_from_ast_untyped(argument.value, self._variables)
-            )
-            for argument in node.arguments or ()
-        }
+        given = node.arguments or ()
+        return Arguments(
+            {pair.name.value: value_from_ast_untyped(pair.value, self._variables) for pair in given}
+        )
 
 
 def connection(nodes: Sequence[Object | None]) -> Object:
@@ -155,21 +225,6 @@ def paginate(nodes: Sequence[Object | None], arguments: Arguments) -> Object:
     start = int(arguments.get("after") or 0)
     page = nodes[start:][: arguments.get("first")]
     end = start + len(page)
-    return {
-        "totalCount": len(nodes),
-        "edges": [{"node": node, "cursor": str(n)} for n, node in enumerate(page, start + 1)],
-        "pageInfo": {
-            "__typename": "PageInfo",
-            "endCursor": str(end),
-            "hasNextPage": end < len(nodes),
-        },
-    }
-
-
-def _undefined_to_none(value: Any) -> Any:
-    """Replace `graphql.Undefined`, the value of a variable that was not sent, at any depth."""
-    if isinstance(value, dict):
-        return {key: _undefined_to_none(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_undefined_to_none(item) for item in value]
-    return None if value is graphql.Undefined else value
+    edges = [{"node": node, "cursor": str(n)} for n, node in enumerate(page, start + 1)]
+    info = {"__typename": "PageInfo", "endCursor": str(end), "hasNextPage": end < len(nodes)}
+    return {"totalCount": len(nodes), "edges": edges, "pageInfo": info}

@@ -1,12 +1,17 @@
-"""This module holds the server's record of one run, and merges what its writers send."""
+"""The server's record of one run, and how it merges what the run's writers send.
+
+Outside shared mode, W&B addresses a streamed line by its offset alone. Two clients that open one
+run both count from the same offset, so each overwrites the other's lines (wandb/wandb#10349). In
+shared mode, each client has an id and offsets of its own, and lines are kept in order of arrival.
+"""
 
 import json
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from pytest_ddp._wandb.server.errors import RequestRefused
-from pytest_ddp._wandb.server.lines import Line, Lines, Writer
+from pytest_ddp._wandb.server.executor import RequestRefused
 
 # The files whose lines the client sends through file_stream.
 HISTORY = "wandb-history.jsonl"
@@ -16,13 +21,42 @@ CONSOLE = "output.log"
 
 #: The entries of a file_stream request. `uploaded` only repeats what the uploads have shown.
 _STREAM_ENTRIES = ("files", "complete", "exitcode", "preempting", "uploaded")
+_ROW = "1 history row"
 
 # The client sends each `define_metric` as a protobuf MetricRecord, with fields keyed by number.
 _METRIC_NAME, _METRIC_GLOB, _STEP_METRIC_NAME, _STEP_METRIC_INDEX = "1", "2", "4", "5"
 
 
+class Writer(NamedTuple):
+    """A client that streams to a run."""
+
+    #: None if the client is not in a rank.
+    rank: int | None
+    #: The id that the client sends in shared mode. It is empty in any other mode.
+    client_id: str
+
+
+class Line(NamedTuple):
+    """One streamed line, and the rank that sent it."""
+
+    text: str
+    rank: int | None
+
+
+class StreamedFile(dict[tuple[str, int], Line]):
+    """The lines of a file, by their writer's `client_id` and offset. So a retry adds nothing."""
+
+    def ordered(self) -> list[Line]:
+        """Return the lines by offset or, if any came in shared mode, in order of arrival."""
+        is_shared = any(client_id for client_id, _ in self)
+        return [self[address] for address in (self if is_shared else sorted(self))]
+
+    def texts(self) -> list[str]:
+        return [line.text for line in self.ordered()]
+
+
 @dataclass(eq=False)
-class Run:
+class StoredRun:
     """Everything that the server knows of one run. Several clients may write to it."""
 
     #: The server's own id for the run, which W&B calls its storage id.
@@ -50,13 +84,11 @@ class Run:
     logged_artifacts: list[str] = field(default_factory=list)
     used_artifacts: list[str] = field(default_factory=list)
     #: The lines of the history, of the system events and of the console, by file name.
-    lines: dict[str, Lines] = field(
-        default_factory=lambda: {name: Lines() for name in (HISTORY, EVENTS, CONSOLE)}
+    lines: dict[str, StreamedFile] = field(
+        default_factory=lambda: {name: StreamedFile() for name in (HISTORY, EVENTS, CONSOLE)}
     )
-    #: The number of history rows lost, by the rank that sent them and the rank that overwrote them.
-    overwritten: Counter[tuple[int | None, int | None]] = field(default_factory=Counter)
-    #: What else was overwritten, such as "the summary's loss", by the same two ranks.
-    overwritten_values: dict[tuple[int | None, int | None, str], None] = field(default_factory=dict)
+    #: How often a rank's data was overwritten: by that rank, the one that won, and what was lost.
+    _losses: Counter[tuple[int | None, int | None, str]] = field(default_factory=Counter)
     #: The ranks that have opened the run and have not finished it.
     _live_ranks: set[int | None] = field(default_factory=set)
     #: The writer that gave the exit code, if others had the run open then.
@@ -107,16 +139,30 @@ class Run:
 
     def _note_loss(self, loser: Writer, winner: Writer, what: str) -> None:
         if not winner.client_id:
-            self.overwritten_values[loser.rank, winner.rank, what] = None
+            self._losses[loser.rank, winner.rank, what] += 1
 
     def _store_line(self, writer: Writer, name: str, offset: int, text: str) -> None:
         if name == SUMMARY:
             self._note_lost_summary(writer, text)
             self.set_summary(writer, text, alone=not writer.client_id)
         elif name in self.lines:
-            previous = self.lines[name].put(writer, offset, text)
+            lines, address = self.lines[name], (writer.client_id, offset)
+            previous, lines[address] = lines.get(address), Line(text, writer.rank)
             if name == HISTORY and previous and not _is_same_row(previous.text, text):
-                self.overwritten[previous.rank, writer.rank] += 1
+                self._losses[previous.rank, writer.rank, _ROW] += 1
+
+    def describe_losses(self) -> Iterator[str]:
+        """Say which rows and values were lost because the run had several writers, rows first."""
+        for loss in sorted(self._losses, key=lambda loss: loss[2] != _ROW):
+            loser, winner, what = loss
+            if what == _ROW and self._losses[loss] > 1:
+                what = f"{self._losses[loss]} history rows"
+            sender = "" if loser is None else f" from rank {loser}"
+            other = "a client outside the ranks" if winner is None else f"rank {winner}"
+            yield (
+                f"file_stream{sender}: {what} of {self.id}, overwritten by {other}, "
+                "because the run has several writers and is not in shared mode"
+            )
 
     def lines_until(self, step: float) -> list[Line]:
         """Return the lines of the history up to and including a step."""
@@ -125,7 +171,7 @@ class Run:
 
     def restart_from(self, lines: list[Line]) -> None:
         """Make these lines the whole history, and their last values the summary."""
-        self.lines[HISTORY].replace_all(lines)
+        self.lines[HISTORY] = StreamedFile({("", n): line for n, line in enumerate(lines)})
         self._summaries = {None: {k: v for row in self.history for k, v in row.items()}}
 
     def set_config(self, writer: object, text: str, *, alone: bool) -> None:
@@ -135,6 +181,11 @@ class Run:
     def set_summary(self, writer: object, text: str, *, alone: bool) -> None:
         """Set a writer's part of the summary. With `alone`, drop the parts of the others."""
         _set_latest(self._summaries, writer, _json_object(SUMMARY, text), alone)
+
+    @property
+    def uploaded(self) -> dict[str, str]:
+        """The digest of each file that has arrived, in the order of their announcement."""
+        return {name: digest for name, digest in self.files.items() if digest is not None}
 
     @property
     def raw_config(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""This module applies the `filters` and the `order` of `wandb.Api().runs`."""
+"""The `filters` and the `order` of `wandb.Api().runs`."""
 
 import json
 import math
@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from datetime import datetime, timezone
 from typing import Any
 
-from pytest_ddp._wandb.server.errors import UnsupportedQuery
-from pytest_ddp._wandb.server.runs import Run
+from pytest_ddp._wandb.server.executor import UnsupportedQuery
+from pytest_ddp._wandb.server.runs import StoredRun
 
 _OPERATORS: dict[str, Callable[[Any, Any], object]] = {
     "$eq": operator.eq,
@@ -28,7 +28,7 @@ _NEGATIONS = {"$ne": "$eq", "$nin": "$in"}
 _FIELDS = {"displayname": "displayName", "group": "groupName", "jobtype": "jobType", "tags": "tags"}
 
 
-def search(runs: Iterable[Run], filters: str | None, order: str | None) -> list[Run]:
+def search(runs: Iterable[StoredRun], filters: str | None, order: str | None) -> list[StoredRun]:
     """Return the runs that match MongoDB-style `filters`, in an `order` such as "-config.lr".
 
     `runs` must be in order of creation, which is also the default order.
@@ -54,11 +54,11 @@ def _sort_key(value: Any) -> tuple[int, Any]:
     return (3, value) if isinstance(value, str) else (4, json.dumps(value, sort_keys=True))
 
 
-def _matches(run: Run, filters: dict[str, Any]) -> bool:
+def _matches(run: StoredRun, filters: dict[str, Any]) -> bool:
     return all(_meets_condition(run, key, wanted) for key, wanted in filters.items())
 
 
-def _meets_condition(run: Run, key: str, wanted: Any) -> bool:
+def _meets_condition(run: StoredRun, key: str, wanted: Any) -> bool:
     """Return whether a run meets one entry of a filter."""
     if key == "$and":
         return all(_matches(run, part) for part in wanted)
@@ -121,7 +121,7 @@ def _look_up(value: Any, path: str) -> Any:
     return _MISSING
 
 
-def _field_value(run: Run, key: str) -> Any:
+def _field_value(run: StoredRun, key: str) -> Any:
     """Return a run's value for a key such as "state" or "config.lr", or `_MISSING`."""
     head, _, rest = key.partition(".")
     head = head.replace("_", "").lower()

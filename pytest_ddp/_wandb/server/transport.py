@@ -1,4 +1,7 @@
-"""This module serves the mock's `App` over HTTP on loopback, with a thread for each connection."""
+"""Serving the mock's `App` over HTTP on loopback, with a thread for each connection.
+
+`http.server` parses the request line and the headers, but leaves reading the body to its user.
+"""
 
 import contextlib
 import re
@@ -12,8 +15,8 @@ import zlib
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from pytest_ddp._wandb.server.app import App, Reply, Request
-from pytest_ddp._wandb.server.errors import RequestRefused
+from pytest_ddp._wandb.server.app import App, HttpReply, HttpRequest
+from pytest_ddp._wandb.server.executor import RequestRefused
 
 #: The size in bytes of the largest request body, and so of the largest file.
 MAX_BODY = 256 << 20
@@ -98,7 +101,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_GET = do_PUT = do_DELETE = do_PATCH = do_CONNECT = do_POST
 
-    def _read_request(self) -> Request:
+    def _read_request(self) -> HttpRequest:
         """Read a request, or refuse it if it is malformed or meant for another server."""
         path = self.path.partition("?")[0]
         if self.command == "CONNECT" or not path.startswith("/"):
@@ -117,7 +120,7 @@ class _Handler(BaseHTTPRequestHandler):
         # A client on another machine comes through a relay there, which has a port of its own.
         if re.fullmatch(r"127\.0\.0\.1:\d+", host):
             url = f"http://{host}{self.server.root}"
-        return Request(self.command, path.removeprefix(self.server.root), body, url, client_id)
+        return HttpRequest(self.command, path.removeprefix(self.server.root), body, url, client_id)
 
     def _read_body(self) -> bytes:
         """Read a body that may be chunked or gzipped, and refuse it if it exceeds `MAX_BODY`."""
@@ -143,7 +146,7 @@ class _Handler(BaseHTTPRequestHandler):
             raise ValueError("its length is not what the header says")
         return data
 
-    def _apply_fault(self, reply: Reply) -> bool:
+    def _apply_fault(self, reply: HttpReply) -> bool:
         """Apply a fault's delay and disconnection. Return whether a client is left to answer."""
         assert reply.fault is not None
         self.server.stopping.wait(reply.fault.delay)
@@ -157,7 +160,7 @@ class _Handler(BaseHTTPRequestHandler):
             return False
         return True
 
-    def _send(self, reply: Reply) -> None:
+    def _send(self, reply: HttpReply) -> None:
         self.send_response_only(reply.status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(reply.body)))

@@ -12,7 +12,7 @@ from pytest_ddp._common.containers import walk_leaves
 from pytest_ddp._state.compare import Gap, Tolerance, rms
 from pytest_ddp._state.state_entries import comparable_values
 from pytest_ddp._state.tensors import dtype_and_shape
-from pytest_ddp._wandb.records import WandbRun
+from pytest_ddp._wandb.handle import WandbRun
 from pytest_ddp.checks.support.failures import LikelyCause
 from pytest_ddp.checks.training.runs import ObservedRun
 

@@ -9,8 +9,7 @@ from pytest_ddp._common.environment import WANDB_ROOT
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._pytest.handle import GroupHandle, driver_and_settings
 from pytest_ddp._pytest.output import Progress
-from pytest_ddp._wandb.handle import WandbServer
-from pytest_ddp._wandb.records import WandbRun
+from pytest_ddp._wandb.handle import WandbRun, WandbServer
 from pytest_ddp.checks.support.jobs import Job, JobRunner
 from pytest_ddp.checks.training import messages
 from pytest_ddp.checks.training.in_rank import rank_file

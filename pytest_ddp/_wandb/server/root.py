@@ -1,4 +1,4 @@
-"""This module lists the top-level GraphQL fields, from which every query and mutation starts.
+"""The top-level GraphQL fields, from which every query and mutation starts.
 
 W&B's API also calls a project a "model", and a run a "bucket".
 """
@@ -6,31 +6,30 @@ W&B's API also calls a project a "model", and a run a "bucket".
 from collections.abc import Callable
 from functools import partial
 
-from pytest_ddp._wandb.server import artifact_fields, artifact_mutations, run_fields, run_mutations
-from pytest_ddp._wandb.server.arguments import Arguments
-from pytest_ddp._wandb.server.caller import Caller, project_info
-from pytest_ddp._wandb.server.executor import Object, connection, paginate
-from pytest_ddp._wandb.server.runs import Run
+from pytest_ddp._wandb.server import artifact_api, run_api
+from pytest_ddp._wandb.server.executor import Arguments, Object, connection, paginate
+from pytest_ddp._wandb.server.objects import Caller, project_info
+from pytest_ddp._wandb.server.runs import StoredRun
 from pytest_ddp._wandb.server.search import search
 from pytest_ddp._wandb.server.store import DEFAULT_PROJECT, ENTITY
 
 Mutation = Callable[[Caller, Arguments], Object]
 
 _MUTATIONS: dict[str, Mutation] = {
-    "upsertBucket": run_mutations.upsert_bucket,
-    "rewindRun": run_mutations.rewind,
-    "createRunFiles": run_mutations.create_files,
-    "markRunFilesUploaded": run_mutations.mark_files_uploaded,
-    "notifyScriptableRunAlert": run_mutations.alert,
-    "createArtifact": artifact_mutations.create,
-    "createArtifactManifest": artifact_mutations.create_manifest,
-    "updateArtifactManifest": artifact_mutations.update_manifest,
-    "createArtifactFiles": artifact_mutations.create_files,
-    "commitArtifact": artifact_mutations.commit,
-    "updateArtifact": artifact_mutations.update,
-    "addAliases": artifact_mutations.add_aliases,
-    "deleteAliases": artifact_mutations.delete_aliases,
-    "useArtifact": artifact_mutations.use,
+    "upsertBucket": run_api.upsert_bucket,
+    "rewindRun": run_api.rewind,
+    "createRunFiles": run_api.create_files,
+    "markRunFilesUploaded": run_api.mark_files_uploaded,
+    "notifyScriptableRunAlert": run_api.alert,
+    "createArtifact": artifact_api.create,
+    "createArtifactManifest": artifact_api.create_manifest,
+    "updateArtifactManifest": artifact_api.update_manifest,
+    "createArtifactFiles": artifact_api.create_files,
+    "commitArtifact": artifact_api.commit,
+    "updateArtifact": artifact_api.update,
+    "addAliases": artifact_api.add_aliases,
+    "deleteAliases": artifact_api.delete_aliases,
+    "useArtifact": artifact_api.use,
 }
 #: The user who is logged in, whatever the API key.
 _VIEWER = {
@@ -80,11 +79,7 @@ def mutations(caller: Caller) -> Object:
 
 def queries(caller: Caller) -> Object:
     """Return the root object of queries."""
-
-    def artifact(arguments: Arguments) -> Object | None:
-        found = caller.store.artifacts.get(arguments["id"])
-        return artifact_fields.optional_artifact_object(caller, found)
-
+    artifacts = caller.store.artifacts
     return {
         "viewer": _VIEWER,
         "serverInfo": _SERVER_INFO,
@@ -97,8 +92,8 @@ def queries(caller: Caller) -> Object:
         },
         "project": partial(_project, caller),
         "model": partial(_project, caller),
-        "artifact": artifact,
-        "clientIDMapping": lambda args: artifact_fields.client_id_mapping(caller, args["clientID"]),
+        "artifact": lambda args: artifact_api.artifact_object(caller, artifacts.get(args["id"])),
+        "clientIDMapping": lambda args: artifact_api.client_id_mapping(caller, args["clientID"]),
         "__type": lambda args: _introspect(args["name"]),
     }
 
@@ -120,9 +115,9 @@ def _project(caller: Caller, arguments: Arguments) -> Object | None:
     def run(args: Arguments) -> Object | None:
         args.accept("missingOk")
         found = caller.store.find_run(entity, name, args["name"])
-        return run_fields.run_object(caller, found) if found else None
+        return run_api.run_object(caller, found) if found else None
 
-    def matching(args: Arguments) -> list[Run]:
+    def matching(args: Arguments) -> list[StoredRun]:
         own = [r for r in caller.store.runs.values() if (r.entity, r.project) == (entity, name)]
         return search(own, args.get("filters"), args.get("order"))
 
@@ -134,7 +129,7 @@ def _project(caller: Caller, arguments: Arguments) -> Object | None:
         "bucket": run,
         "runCount": lambda args: len(matching(args)),
         "runs": lambda args: paginate(
-            [run_fields.run_object(caller, r) for r in matching(args)], args
+            [run_api.run_object(caller, r) for r in matching(args)], args
         ),
-        **artifact_fields.project_fields(caller, entity, name),
+        **artifact_api.project_fields(caller, entity, name),
     }

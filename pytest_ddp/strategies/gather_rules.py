@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pytest_ddp.strategies.outcome import CORRECT, Outcome
+from pytest_ddp.strategies.values import CORRECT, Outcome
 
 _SAME_STRUCTURE = "return the same structure on every replica"
 _MAKE_TENSOR = "return a tensor on the input's device"

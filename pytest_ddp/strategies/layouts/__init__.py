@@ -1,1 +1,0 @@
-"""The `checkpoint_layouts` strategy: activation checkpoints, and what DDP does with them."""

@@ -1,1 +1,0 @@
-"""The `saved_checkpoints` strategy: ways to save and load a model, and which of them work."""
