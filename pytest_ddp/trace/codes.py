@@ -23,6 +23,9 @@ _JOBS: tuple[str, ...] = ()
 #: From the diagnosis, for faults after which the ranks can go on.
 _DIAGNOSIS: tuple[str, ...] = ()
 
+#: From `wandb_server.assert_single_run`.
+_WANDB = ("several-wandb-runs", "wandb-overwritten")
+
 #: After these the ranks cannot go on, so no test can accept them.
 FATAL: tuple[str, ...] = ()
 
@@ -32,4 +35,4 @@ RULE_RAISED = "rule-raised"
 #: A check that the test asked for has compared nothing, or less than it was asked to.
 UNCHECKED = "unchecked"
 
-ACCEPTABLE = (*_TRAINING, *_ASSERTIONS, *_JOBS, *_DIAGNOSIS, RULE_RAISED, UNCHECKED)
+ACCEPTABLE = (*_TRAINING, *_ASSERTIONS, *_JOBS, *_DIAGNOSIS, *_WANDB, RULE_RAISED, UNCHECKED)

@@ -22,7 +22,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_ddp._cases.releases import supervisor
 from pytest_ddp._common.linux import adopt_orphans
 from pytest_ddp._common.process_trees import kill_descendants
 from pytest_ddp._common.text import describe_exit
@@ -71,7 +70,7 @@ def run(
         json.dump([command, environ, cwd and str(cwd), offline], arguments_file)
         arguments_file.seek(0)
         process = subprocess.Popen(
-            [sys.executable, "-m", supervisor.__name__, str(arguments_file.fileno())],
+            [sys.executable, "-m", __name__, str(arguments_file.fileno())],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,

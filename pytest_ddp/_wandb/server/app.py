@@ -25,7 +25,7 @@ from pytest_ddp._wandb.server.executor import (
     RequestRefused,
     UnsupportedQuery,
 )
-from pytest_ddp._wandb.server.objects import MISSING, Caller
+from pytest_ddp._wandb.server.objects import MISSING, Caller, checked_name
 from pytest_ddp._wandb.server.runs import CONSOLE, HISTORY, StoredRun, Writer
 from pytest_ddp._wandb.server.store import Artifact, Store
 
@@ -174,7 +174,7 @@ class App:
             apply = partial(self._stream, run, Writer(caller.rank, request.client_id), body)
             return _Action("file_stream", _describe_file_stream(run, body), apply)
         if request.method == "PUT" and (match := _UPLOAD.fullmatch(path)):
-            owner, name = match[1](unquote(match[2]))
+            owner, name = match[1], checked_name(unquote(match[2]))
             return _Action("upload", name, lambda: caller.store.upload(owner, name, request.body))
         raise RequestRefused(404, "there is no such route in the mock server")
 
