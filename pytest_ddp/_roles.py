@@ -58,10 +58,10 @@ def anticipate_rank_templates(module: pytest.Module) -> None:
         and threading.current_thread() is threading.main_thread()
         and source_shows_use(module.path)
     ):
-        from pytest_ddp._process import clean_template
+        from pytest_ddp._process.sources import start_early
 
         config.stash[_ANTICIPATED] = True
-        clean_template.start_early(config)
+        start_early(config)
 
 
 def start_controller(session: pytest.Session) -> None:

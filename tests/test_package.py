@@ -37,7 +37,7 @@ ALLOWED = {
     "_wandb": SHARED,
     "_hypothesis": SHARED,
     "_cases": SHARED,
-    "_run": SIDES | {"_gpu", "_pytest", "strategies"},
+    "_run": SIDES | {"strategies"},
     "_pytest": SIDES | {"_run", "_explore", "_gpu", "_multinode", "strategies", ""},
     "_explore": SIDES | {"_run", "_pytest", "checks", "_state"},
     "_debug": BASE | {"_protocol"},
@@ -69,6 +69,10 @@ def modules():
     return [(p.relative_to(root).parts[0].removesuffix(".py"), p) for p in root.rglob("*.py")]
 
 
+def module_name(path):
+    return ".".join(path.relative_to(REPOSITORY).with_suffix("").parts)
+
+
 def test_imports_point_one_way():
     wrong = [
         f"{path} imports {name}"
@@ -92,20 +96,27 @@ def test_the_rules_import_no_library_and_private_modules_stay_in_compat():
             )
 
 
+def test_starting_and_supervising_ranks_needs_no_pytest(project):
+    own = [path for part, path in modules() if part == "_run"]
+    assert not any("pytest" in imports_of(path) for path in own)
+    code = f"import sys, {', '.join(map(module_name, own))}; assert 'pytest' not in sys.modules"
+    run = project.command(sys.executable, "-c", code, env={"PYTHONPATH": str(REPOSITORY)})
+    assert run.returncode == 0, run.stdout
+
+
 def test_no_two_messages_share_the_name_by_which_they_are_decoded():
     names = [
         name
         for _, path in modules()
-        for name in re.findall(r"(?m)^class (\w+)\((?:Message|Request)\):", path.read_text())
+        for name in re.findall(
+            r"(?m)^class (\w+)\((?:Message|Request|RunUsersCode)\):", path.read_text()
+        )
     ]
     assert len(names) == len(set(names)) > 40
 
 
 def test_no_module_is_part_of_an_import_cycle():
-    def name_of(path):
-        return ".".join(path.relative_to(REPOSITORY).with_suffix("").parts)
-
-    graph = {name_of(path): set(imports_of(path)) for _, path in modules()}
+    graph = {module_name(path): set(imports_of(path)) for _, path in modules()}
     graphlib.TopologicalSorter(graph).prepare()
 
 

@@ -1,8 +1,8 @@
-"""Which tests use ranks, and with what settings. The controller and spawned ranks both run it."""
+"""Which tests use ranks, with what settings and time limit. Spawned ranks work that out too."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pytest
@@ -19,6 +19,7 @@ from pytest_ddp._config.keys import (
     SETTINGS,
 )
 from pytest_ddp._config.settings import (
+    DEFAULT_TIMEOUT,
     SettingError,
     Settings,
     id_suffix,
@@ -142,3 +143,30 @@ def _variants(item: pytest.Item) -> list[Settings]:
             )
         arguments = merged(arguments, marker.kwargs)
     return variants(item.config.stash[OPTIONS], arguments, driven=drives_ranks(item))
+
+
+@dataclass(frozen=True)
+class TimeLimit:
+    """The seconds that a test has."""
+
+    seconds: float = DEFAULT_TIMEOUT
+    #: False under pytest-timeout's `func_only`.
+    covers_fixtures: bool = True
+
+    @property
+    def for_fixtures(self) -> float:
+        """The seconds for setting its fixtures up, and again for tearing them down."""
+        return self.seconds if self.covers_fixtures else max(self.seconds, DEFAULT_TIMEOUT)
+
+
+def time_limit(item: pytest.Item, settings: Settings | None) -> TimeLimit:
+    """Return the limit from our marker or option, else pytest-timeout's, else the default.
+
+    `settings` is None for an ordinary test, in whose teardown idle ranks may end a wider scope.
+    """
+    if settings is None:
+        return TimeLimit(item.config.stash[OPTIONS].timeout or DEFAULT_TIMEOUT)
+    if settings.timeout is not None:
+        return TimeLimit(settings.timeout + settings.extra_seconds)
+    limit = TimeLimit(*plugins.timeout_of(item) or ())
+    return replace(limit, seconds=limit.seconds + settings.extra_seconds)

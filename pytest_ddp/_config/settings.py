@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from pytest_ddp._common.arguments import Fault
 from pytest_ddp._protocol import watch
+from pytest_ddp._protocol.requests import RunUsersCode
 from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._protocol.watch import Order
 from pytest_ddp.strategies.launchers import RankEnvironment
@@ -37,6 +38,7 @@ _OTHER_SPELLINGS = {"gpu": "cuda"}
 _SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 T = TypeVar("T")
+R = TypeVar("R", bound=RunUsersCode)
 
 
 class SettingError(ValueError):
@@ -96,9 +98,12 @@ class Settings:
         """Whether the run has the user's own W&B settings. In a sandbox that takes both flags."""
         return self.allow_wandb and (self.sandbox is None or self.allow_network)
 
-    @property
-    def faults_to_send(self) -> list[list[Any]]:
-        return [[fault.kind, fault.step, fault.rank] for fault in self.inject]
+    def instruct(self, request: R) -> R:
+        """Return the request, with what these settings ask of the user's code in a rank."""
+        faults = [[fault.kind, fault.step, fault.rank] for fault in self.inject]
+        return replace(
+            request, checks=self.checks, faults=faults, accept=list(self.accept), seed=self.seed
+        )
 
     @property
     def checks(self) -> dict[str, list[str]]:

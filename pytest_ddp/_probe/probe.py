@@ -88,14 +88,16 @@ class Probe:
             yield
 
     @contextmanager
-    def injecting(self, sent: Sequence[list[Any]], tell: Callable[[int], None]) -> Iterator[None]:
-        """Fire a request's faults within the block. `tell` gets each one's position first."""
+    def injecting(
+        self, sent: Sequence[list[Any]], before_each: Callable[[], None]
+    ) -> Iterator[None]:
+        """Fire a request's faults within the block. Each is written to the journal first."""
         __tracebackhide__ = True
         faults = [Fault(kind, step=step, rank=rank) for kind, step, rank in sent]
 
         def announce(position: int, kind: str) -> None:
-            self._journal.write(events.FaultInjected(now(), kind))
-            tell(position)
+            self._journal.write(events.FaultInjected(now(), kind, position))
+            before_each()
 
         with injecting(faults, self._rank, announce):
             yield

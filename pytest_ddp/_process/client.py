@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
@@ -222,6 +222,23 @@ class ForkServerClient:
                 kill_process_group(child.pid)
 
 
+def spawn_clean_server(
+    environ: Mapping[str, str], modules: Sequence[str] = (), *, cuda: bool = False
+) -> ForkServerClient:
+    """Start a server in a new interpreter, without waiting. See `fork_server.main`."""
+    server, arguments = ForkServerClient(), (" ".join(modules), "cuda" if cuda else "")
+    server.spawn_server(python_command("pytest_ddp._process.fork_server", *arguments), environ)
+    return server
+
+
+def close_all(servers: Collection[ForkServerClient]) -> None:
+    """End these servers side by side."""
+    for server in servers:
+        server.ask_to_stop()
+    for server in servers:
+        server.close()
+
+
 def _reaped(pid: int) -> bool:
     try:
         return os.waitpid(pid, os.WNOHANG)[0] != 0
@@ -254,7 +271,7 @@ class RankProcess:
     ) -> None:
         self.rank = rank
         self.server = server
-        self.killed = False
+        self._is_killed = False
         #: It belongs to another of a launcher's processes, and so can be passed no descriptor.
         self.is_remote = False
         with ExitStack() as ours, ExitStack() as theirs:
@@ -277,10 +294,15 @@ class RankProcess:
 
     @property
     def alive(self) -> bool:
-        return self.child.code is None and not self.killed and not self.requests.is_closed()
+        return self.child.code is None and not self._is_killed and not self.requests.is_closed()
 
     def signal(self, number: int, after: float = 0.0) -> None:
         self.server.signal(self.child, number, after)
+
+    def kill(self) -> None:
+        """Kill it, and count it as dead from now on."""
+        self.signal(signal.SIGKILL)
+        self._is_killed = True
 
     def close(self) -> None:
         self._descriptors.close()

@@ -15,8 +15,7 @@ from pathlib import Path
 
 from pytest_ddp._common.modules import modules_in
 from pytest_ddp._common.unpatched import os
-from pytest_ddp._process import clean_template
-from pytest_ddp._process.client import ForkServerClient
+from pytest_ddp._process.client import ForkServerClient, close_all, spawn_clean_server
 from pytest_ddp._protocol.processes import VARIABLES_READ_FILE
 
 #: The least number of warm servers that are kept. Each takes as much memory as its imports.
@@ -79,7 +78,8 @@ class ScriptSources:
     """Starts the processes of scripts, and owns the servers that do so."""
 
     def __init__(self) -> None:
-        self._cold: ForkServerClient | None = None
+        #: They start new interpreters. All but the last have been killed.
+        self._cold: list[ForkServerClient] = []
         #: The most recently used is last.
         self._warm: list[_WarmServer] = []
 
@@ -97,22 +97,13 @@ class ScriptSources:
         imports = first_imports(argv, cwd, search_path)
         if may_fork and imports.has_torch and (servers := self._warm_up(imports, environs, cuda)):
             return [(server, None) for server in servers]
-        if self._cold is None or not self._cold.check():
-            self._close_cold()
-            self._cold = clean_template.start(os.environ, forks=False, cuda=False)
-        return [(self._cold, _command("script"))] * len(environs)
+        if not (self._cold and self._cold[-1].check()):
+            self._cold.append(spawn_clean_server(os.environ))
+        return [(self._cold[-1], _command("script"))] * len(environs)
 
     def close(self) -> None:
-        for server in self._warm:
-            server.client.ask_to_stop()
-        while self._warm:
-            self._warm.pop().client.close()
-        self._close_cold()
-
-    def _close_cold(self) -> None:
-        if self._cold is not None:
-            self._cold.close()
-            self._cold = None
+        close_all([*(server.client for server in self._warm), *self._cold])
+        self._warm, self._cold = [], []
 
     def _warm_up(
         self, imports: FirstImports, environs: Sequence[Mapping[str, str]], cuda: bool

@@ -1,11 +1,14 @@
 """Where ranks come from. In order of preference:
 
 - the template, a fork of the controller after collection;
-- if collection has read a launcher's variable, a template for each rank (`rank_templates`);
+- if collection has read a launcher's variable, a template for each rank: a fork of the clean
+  template that collects once with that rank's variables, and then forks it as often as needed;
 - the clean template, a new interpreter with torch loaded, whose forks collect again;
 - new interpreters, which import torch and collect again.
 """
 
+import random
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -30,8 +33,14 @@ from pytest_ddp._config.keys import (
 )
 from pytest_ddp._gpu import devices
 from pytest_ddp._gpu.placement import Inventory
-from pytest_ddp._process import clean_template, fork_server
-from pytest_ddp._process.client import ForkServerClient, RankProcess, python_command
+from pytest_ddp._process import fork_server
+from pytest_ddp._process.client import (
+    ForkServerClient,
+    RankProcess,
+    close_all,
+    python_command,
+    spawn_clean_server,
+)
 from pytest_ddp._process.script_sources import ScriptSources
 from pytest_ddp._protocol.processes import BeTemplate
 from pytest_ddp._protocol.requests import CollectionStart, Recollect
@@ -39,6 +48,11 @@ from pytest_ddp._sandbox import wandb_account
 
 #: It changes with each lease, and code that reads it as it is imported is no better off for a fork.
 _NOT_IN_KEY = "CUDA_VISIBLE_DEVICES"
+_RANK_MODULE = "pytest_ddp._rank.main"
+#: With one hash seed, parameters that come from a set pair up across the ranks.
+_HASH_SEED = {"PYTHONHASHSEED": str(random.SystemRandom().getrandbits(31))}
+#: A clean template that was started while collection still went on. Whoever uses it takes it out.
+_STARTED_EARLY = pytest.StashKey[list[ForkServerClient]]()
 
 
 @dataclass(frozen=True)
@@ -55,53 +69,12 @@ class Source:
     args: list[str] | None
     basetemp: Path | None
     relay_port: int = 0
+    #: A folder on this machine that only this user can enter. It lasts as long as the server.
+    scratch: str = ""
 
     def start(self, rank: int, variables: dict[str, str]) -> RankProcess:
         environ = variables if self.environ is None else rank_environ(self.environ, variables, rank)
         return RankProcess(rank, self.server, self.command, environ, self.cwd)
-
-
-class RankTemplates:
-    """Starts a template for each distinct set of variables, and keeps it for the whole run."""
-
-    def __init__(self) -> None:
-        self._servers: dict[frozenset[tuple[str, str]], ForkServerClient] = {}
-        #: Why some rank has no template, and so collects again whenever it is replaced.
-        self.problem = ""
-
-    def find(self, variables: Mapping[str, str]) -> ForkServerClient | None:
-        """Return the template for these variables, unless there is none or it has been killed."""
-        server = self._servers.get(_key(variables))
-        if server is not None and not server.check() and not server.fork_problem:
-            self._servers.pop(_key(variables)).close()
-            return None
-        return server
-
-    def start(
-        self,
-        variables: Mapping[str, str],
-        parent: ForkServerClient,
-        environ: Mapping[str, str],
-        cwd: str,
-        request: BeTemplate,
-    ) -> None:
-        """Start the template for these variables, without waiting for it."""
-        server = self._servers[_key(variables)] = ForkServerClient()
-        server.start_below(parent, environ, cwd, request)
-
-    def is_usable(self, server: ForkServerClient) -> bool:
-        """Wait until a template has collected, and say whether ranks can be forked from it."""
-        server.await_ready()
-        if server.fork_problem:
-            self.problem = self.problem or server.fork_problem
-            server.close()
-        return not server.fork_problem
-
-    def close(self) -> None:
-        for server in self._servers.values():
-            server.ask_to_stop()
-        while self._servers:
-            self._servers.popitem()[1].close()
 
 
 class Sources:
@@ -121,12 +94,15 @@ class Sources:
         self._by_seed: dict[str, Sources] = {}
         self._is_for_repeats = False
         #: A clean template that has been started, and not yet waited for.
-        self._starting: ForkServerClient | None = None
-        self._spawn_command = python_command(clean_template.RANK_MODULE)
+        self._starting: list[ForkServerClient] = []
+        self._spawn_command = python_command(_RANK_MODULE)
         self._warm: Source | None = None
         self._clean: Source | None = None
         #: Set if each rank must import the user's code with its own variables.
-        self.rank_templates: RankTemplates | None = None
+        self.has_rank_templates = False
+        #: Why some rank has no template, and so collects again whenever it is replaced.
+        self.template_problem = ""
+        self._templates: dict[frozenset[tuple[str, str]], ForkServerClient] = {}
         self.scripts = ScriptSources()
         #: For the header.
         self.description = "spawned" if self._method == "spawn" else "forked"
@@ -150,8 +126,8 @@ class Sources:
     @property
     def forks(self) -> bool:
         """Whether ranks are forks of a template, which know all tests without collecting."""
-        if self.rank_templates is not None:
-            return not self.rank_templates.problem and self.clean().command is None
+        if self.has_rank_templates:
+            return not self.template_problem and self.clean().command is None
         return self._warm is not None and self._warm.server.check()
 
     def start_template(
@@ -164,7 +140,7 @@ class Sources:
         if self._method == "auto":
             problem = fork_server.lost_threads(self._config.stash[EARLY_THREADS])
         if not problem and (reads := self._config.stash[READS]).reads:
-            self.rank_templates = RankTemplates()
+            self.has_rank_templates = True
             self.description = f"import with their own variables ({reads.describe()})"
             return
         problem = problem or self._fork_template(prepare, become_rank)
@@ -184,41 +160,48 @@ class Sources:
         if (key := str(variable)) not in self._by_seed:
             own = self._by_seed[key] = Sources(self._session, self._environ | variable)
             own._cwd, own._is_for_repeats = self._cwd, True
-            own.rank_templates = None if self._method == "spawn" else RankTemplates()
-            own._starting = own._start_clean()
+            own.has_rank_templates = self._method != "spawn"
+            own._starting = [own._start_clean()]
         self._by_seed[key]._cover(self._config.stash[CURRENT_ITEM])
         return self._by_seed[key]
 
     def _cover(self, item: pytest.Item) -> None:
         """Let the templates know this test and all that are marked for exploring, and no more."""
-        if self.rank_templates is not None and all(one.path != item.path for one in self._tests):
-            self.rank_templates.close()
-            marked = (one for one in self._session.items if SETTINGS in one.stash)
-            self._tests = [item, *(one for one in marked if one.stash[SETTINGS].explore)]
+        if self.has_rank_templates and all(test.path != item.path for test in self._tests):
+            self._close_templates()
+            marked = (test for test in self._session.items if SETTINGS in test.stash)
+            self._tests = [item, *(test for test in marked if test.stash[SETTINGS].explore)]
 
     def prepare(self, rank: int, variables: dict[str, str]) -> bool:
         """Start this rank's template if it needs one. Say whether `for_rank` would not wait."""
-        templates, clean = self.rank_templates, self.best()
-        if templates is None or clean.command is not None:
+        clean, key = self.best(), _key(variables)
+        if not self.has_rank_templates or clean.command is not None:
             return True
-        if (server := templates.find(variables)) is not None:
-            return server.is_ready or not server.alive
+        if (server := self._templates.get(key)) is not None:
+            if server.check() or server.fork_problem:
+                return server.is_ready or not server.alive
+            server.close()  # It has been killed.
         tests = self._tests or [item for item in self._session.items if SETTINGS in item.stash]
         request = BeTemplate(
             recollect(self._config, rank_arguments(self._config), tests),
             bool(self.inventory.gpus),
-            tempfile.mkdtemp(dir=clean.server.scratch) if self._is_for_repeats else "",
+            tempfile.mkdtemp(dir=clean.scratch) if self._is_for_repeats else "",
         )
         environ = rank_environ(clean.environ or {}, variables, rank)
-        templates.start(variables, clean.server, environ, clean.cwd, request)
+        server = self._templates[key] = ForkServerClient()
+        server.start_below(clean.server, environ, clean.cwd, request)
         return False
 
     def for_rank(self, rank: int, variables: dict[str, str]) -> Source:
         """Return the quickest source of a rank with these variables."""
         self.prepare(rank, variables)
-        templates, source = self.rank_templates, self.best()
-        if templates and (server := templates.find(variables)) and templates.is_usable(server):
-            return replace(source, server=server, args=None, cwd=self._cwd)
+        source = self.best()
+        if (server := self._templates.get(_key(variables))) is not None:
+            server.await_ready()
+            if not server.fork_problem:
+                return replace(source, server=server, args=None, cwd=self._cwd)
+            self.template_problem = self.template_problem or server.fork_problem
+            server.close()
         return source
 
     def best(self) -> Source:
@@ -234,14 +217,15 @@ class Sources:
             self._clean = None
         if self._clean is None:
             forks = self._method != "spawn"
-            server, self._starting = self._starting, None
-            server = server or clean_template.take_early(self._config) or self._start_clean()
+            early = self._starting or self._config.stash.get(_STARTED_EARLY, [])
+            server = early.pop() if early else self._start_clean()
             server.await_ready()
-            environ = {**clean_template.HASH_SEED, **self._environ}
+            environ = {**_HASH_SEED, **self._environ}
             command = None if forks and not server.fork_problem else self._spawn_command
             folder = str(self._config.invocation_params.dir)
+            args = rank_arguments(self._config)
             self._clean = Source(
-                server, command, environ, folder, rank_arguments(self._config), self.basetemp
+                server, command, environ, folder, args, self.basetemp, scratch=server.scratch
             )
         return self._clean
 
@@ -249,18 +233,18 @@ class Sources:
         self.scripts.close()
         while self._by_seed:
             self._by_seed.popitem()[1].close()
-        if self._starting is not None:
-            self._starting.close()
-        if self.rank_templates is not None:
-            self.rank_templates.close()
-        for source in (self._warm, self._clean):
-            if source is not None:
-                source.server.close()
-        self._warm = self._clean = self._starting = None
+        self._close_templates()
+        sources = (source for source in (self._warm, self._clean) if source is not None)
+        close_all([*self._starting, *(source.server for source in sources)])
+        self._warm, self._clean, self._starting = None, None, []
+
+    def _close_templates(self) -> None:
+        close_all(self._templates.values())
+        self._templates.clear()
 
     def _start_clean(self) -> ForkServerClient:
-        forks, cuda = self._method != "spawn", bool(self.inventory.gpus)
-        return clean_template.start(self._environ, forks=forks, cuda=cuda)
+        forks = self._method != "spawn"
+        return _start_clean_template(self._environ, forks=forks, cuda=bool(self.inventory.gpus))
 
     def _fork_template(self, prepare: Callable[[], None], become_rank: Callable[[], object]) -> str:
         """Fork it and try it out. Return what is wrong with it, if anything."""
@@ -273,6 +257,7 @@ class Sources:
         server = ForkServerClient()
         self._warm = Source(server, None, self._environ, self._cwd, None, self.basetemp)
         server.fork_server(warm_up, become_rank)
+        self._warm = replace(self._warm, scratch=server.scratch)
         if server.fork_problem:
             self.close()
         return server.fork_problem
@@ -311,6 +296,25 @@ def recollect(config: pytest.Config, args: list[str], wanted: Iterable[pytest.It
         tests=tests_by_function(i for i in config.stash[COLLECTED] if file_key(i) in files),
     )
     return replace(request, start=start)
+
+
+def start_early(config: pytest.Config) -> None:
+    """Let the clean template import torch on another core, while collection goes on."""
+    environ = os.environ.copy()
+    cuda = bool(devices.take_inventory(environ).gpus)
+    unused = config.stash[_STARTED_EARLY] = [_start_clean_template(environ, forks=True, cuda=cuda)]
+    config.add_cleanup(lambda: close_all(unused))
+
+
+def _start_clean_template(
+    environ: Mapping[str, str], *, forks: bool, cuda: bool
+) -> ForkServerClient:
+    """Start it, without waiting. Unless it `forks`, it only starts other interpreters."""
+    modules = [_RANK_MODULE, "pytest_ddp._rank.worker"]
+    if "wandb" in sys.modules:  # It is slow to import, and reads no rank meanwhile.
+        modules.append("wandb")
+    environ = rank_environ({**_HASH_SEED, **environ}, {}, 0)
+    return spawn_clean_server(environ, modules if forks else (), cuda=cuda)
 
 
 def _key(variables: Mapping[str, str]) -> frozenset[tuple[str, str]]:

@@ -100,6 +100,12 @@ class Channel:
                 self.pump()
         return self.inbox.popleft() if self.inbox else None
 
+    def drain(self) -> deque[Message]:
+        """Take in all that has arrived, without waiting, and return `inbox`."""
+        while not self.at_eof and self.is_readable(0):
+            self.pump()
+        return self.inbox
+
     def is_readable(self, timeout: float) -> bool:
         return bool(self._poller.poll(timeout * 1000))
 

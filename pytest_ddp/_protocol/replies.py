@@ -113,14 +113,6 @@ class RankOutcome(Message):
 
 
 @dataclass(frozen=True)
-class FaultFired(Message):
-    """The fault at this position of the request's list is about to fire."""
-
-    position: int
-    rank: int
-
-
-@dataclass(frozen=True)
 class Subtest(Message):
     """A subtest has ended."""
 

@@ -1,7 +1,6 @@
 """What the controller says to a rank.
 
-A rank answers each `Request` with one `RankOutcome` that bears the request's id. The time between
-the two is a step.
+A rank answers each `Request` with one `RankOutcome` that bears the request's id.
 """
 
 from dataclasses import dataclass, field
@@ -15,11 +14,23 @@ from pytest_ddp._protocol.watch import Watch
 
 @dataclass(frozen=True)
 class Request(Message):
-    """Base of the messages that begin a step."""
+    """Base of the messages that a rank must answer."""
 
-    #: Counts the steps of a group of ranks, from 0 for its `Join`. All ranks get the same.
+    #: Counts the requests of a group of ranks, from 0 for its `Join`. All ranks get the same.
     id: int = field(default=0, kw_only=True)
     watch: Watch | None = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunUsersCode(Request):
+    """Base of the requests that begin the user's code. `Settings.instruct` fills its fields in."""
+
+    #: As `Settings.checks` gives them.
+    checks: dict[str, list[str]] = field(default_factory=dict)
+    #: The kind, the step and the rank of each fault to inject.
+    faults: list[list[Any]] = field(default_factory=list)
+    accept: list[str] = field(default_factory=list)
+    seed: str = "rank"
 
 
 @dataclass(frozen=True)
@@ -73,27 +84,18 @@ class Join(Request):
 
 
 @dataclass(frozen=True)
-class Setup(Request):
+class Setup(RunUsersCode):
     """Set up the fixtures of the test that `item_key` names so."""
 
     test: str
     #: Empty if the ranks share no file system.
     shared_tmp: str
     wandb_url: str = ""
-    #: As `Settings.seed` gives it.
-    seed: str = "rank"
-    #: As `Settings.checks` gives them.
-    checks: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class RunBody(Request):
+class RunBody(RunUsersCode):
     """Run the body of the test that was set up."""
-
-    #: As `Settings.checks` gives them.
-    checks: dict[str, list[str]] = field(default_factory=dict)
-    #: The kind, the step and the rank of each fault to inject.
-    faults: list[list[Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -105,22 +107,18 @@ class Teardown(Request):
 
 
 @dataclass(frozen=True)
-class RunFunction(Request):
+class RunFunction(RunUsersCode):
     """Call a pickled function, in the surroundings of the test that drives the ranks."""
 
     test: str
     environ: dict[str, str]
     cwd: str
     sys_path: list[str]
-    checks: dict[str, list[str]]
-    faults: list[list[Any]]
-    seed: str
-    accept: list[str]
     payload: bytes = b""
 
 
 @dataclass(frozen=True)
-class RunScript(Request):
+class RunScript(RunUsersCode):
     """The only request to a script's process. Its answer comes as the process begins to exit."""
 
     test: str
@@ -128,15 +126,12 @@ class RunScript(Request):
     argv: list[str]
     world_size: int
     check_collectives: bool
-    checks: dict[str, list[str]]
-    faults: list[list[Any]]
     coverage: dict[str, Any] | None
     debugger: DebuggerOptions
     sandbox: Sandbox | None
-    accept: list[str]
     #: The file through which the script's processes find each other.
-    store: str = ""
-    rank: int = 0
+    store: str
+    rank: int
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,6 @@ from pytest_ddp._protocol.verdict import Verdict
 from pytest_ddp._pytest import remote, reports
 from pytest_ddp._pytest.check_log import CheckLog
 from pytest_ddp._pytest.driver import Driver
-from pytest_ddp._pytest.hosts import Hosts
-from pytest_ddp._pytest.output import Output
 from pytest_ddp._pytest.pool import Pool
 from pytest_ddp._pytest.prompts import HAD_POST_MORTEM
 from pytest_ddp._pytest.remote import VERDICT, RemoteTest
@@ -36,11 +34,10 @@ class Controller:
 
     def __init__(self, session: pytest.Session) -> None:
         self._session = session
-        self._hosts = Hosts(session)
+        self._pool = Pool(session)
+        self._hosts = self._pool.hosts
         self.sources = self._hosts.sources
-        self._output = Output(session.config, self.sources.basetemp)
-        self._pool = Pool(session, self._hosts, self._output)
-        self.driver = Driver(session.config, self._pool, self._hosts, self._output)
+        self.driver = Driver(session.config, self._pool)
         self._running: RemoteTest | None = None
         self._next_settings: Settings | None = None
         self._header: list[str] = []
@@ -79,7 +76,7 @@ class Controller:
                 compat.restore_phases(item)
                 plugins.keep_snapshots(item)
             CheckLog.forget(item)
-            self._pool.late_failures.log()
+            self._pool.log_late_failures()
 
     @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_protocol")
     def pytest_runtest_protocol_unforked(
@@ -103,9 +100,7 @@ class Controller:
             if placeable and item.config.stash[READS].may_change_marks:
                 compat.hide_marks(item, ("skip", "skipif", "xfail"))  # The ranks apply their own.
             alike = self._next_settings == item.stash[SETTINGS]
-            self._running = RemoteTest(
-                item, self._pool, self._hosts, self._output, next_is_alike=alike
-            )
+            self._running = RemoteTest(item, self._pool, next_is_alike=alike)
             compat.replace_phases(item, self._running.setup, self._running.call)
         else:
             self._pool.await_exits()
@@ -205,16 +200,14 @@ class Controller:
         finally:
             # Ranks write their coverage as they exit, and pytest-cov reads it right after this.
             self._pool.close()
-            self._pool.late_failures.log()
-            if (templates := self.sources.rank_templates) and templates.problem:
-                self._add_to_summary(f"ddp: ranks collected again each time ({templates.problem})")
+            self._pool.log_late_failures()
+            if problem := self.sources.template_problem:
+                line = f"ddp: ranks collected again each time ({problem})"
+                self._header.append(line)  # An xdist worker sends this list on.
+                self._session.config.stash.setdefault(SUMMARY_LINES, []).append(line)
 
     def pytest_unconfigure(self) -> None:
         self._pool.close()
-
-    def _add_to_summary(self, line: str) -> None:
-        self._header.append(line)  # An xdist worker sends this list on.
-        self._session.config.stash.setdefault(SUMMARY_LINES, []).append(line)
 
     def _sizes_by_placement(self) -> dict[str, set[int]]:
         """Map each description of a backend and devices to the world sizes that will use it."""
@@ -233,7 +226,7 @@ class Controller:
         if (cluster := self._hosts.cluster) and (losses := cluster.losses()):
             self._session.shouldfail = losses
         for group, keep in self._pool.lend_for_teardown(nextitem):
-            verdicts.append(remote.tear_down(item, group, Teardown(keep), self._pool, self._output))
+            verdicts.append(remote.tear_down(item, group, Teardown(keep), self._pool))
         return verdicts
 
 

@@ -12,31 +12,30 @@ import pytest
 from pytest_ddp._common import cautions
 from pytest_ddp._common.arguments import describe_unfired
 from pytest_ddp._common.errors import RankError, RankFailure, RankTraceback
-from pytest_ddp._common.text import name_ranks
+from pytest_ddp._common.text import label_lines, name_ranks
 from pytest_ddp._common.unpatched import mocks_lifted, os
-from pytest_ddp._compat import coverage
 from pytest_ddp._compat.torch import unpickling
 from pytest_ddp._config.keys import CURRENT_ITEM, OPTIONS, READS, SETTINGS, STEERING
+from pytest_ddp._config.markers import time_limit
 from pytest_ddp._config.settings import DEFAULT_TIMEOUT, SettingError, Settings, override, variants
-from pytest_ddp._process.assignments import local_assignments
 from pytest_ddp._process.client import RankProcess
 from pytest_ddp._protocol import pickling
 from pytest_ddp._protocol.replies import RankOutcome
-from pytest_ddp._protocol.requests import RunFunction, RunScript, Teardown
+from pytest_ddp._protocol.requests import RunFunction, Teardown
 from pytest_ddp._protocol.verdict import Verdict
 from pytest_ddp._pytest import prompts, reports
 from pytest_ddp._pytest.check_log import CheckLog
-from pytest_ddp._pytest.hosts import Hosts
-from pytest_ddp._pytest.output import Output
+from pytest_ddp._pytest.hosts import PooledGroup
+from pytest_ddp._pytest.output import REPORT_LIMIT
 from pytest_ddp._pytest.pool import Pool, StartFailed
 from pytest_ddp._pytest.prompts import QUITTING, debugger_options
 from pytest_ddp._pytest.sandboxes import coverage_in
-from pytest_ddp._run.group import RankGroup, RequestResult
+from pytest_ddp._run import scripts
+from pytest_ddp._run.group import GroupState
 from pytest_ddp._run.judge import judged
-from pytest_ddp._run.limits import Deadline, time_limit
-from pytest_ddp._run.scripts import OnFailure, Script, ScriptJob, ScriptResult, run_script
-from pytest_ddp._run.state import GroupState
+from pytest_ddp._run.scripts import OnFailure, RunSpec, Script, ScriptResult
 from pytest_ddp._run.steering import Steering
+from pytest_ddp._run.supervisor import Deadline, RequestResult
 from pytest_ddp._sandbox import inside
 
 _MAX_GROUPS = 4
@@ -47,14 +46,12 @@ FunctionCall = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 class Driver:
     """Does the work of `ddp_group`. A test keeps a group for each of its settings."""
 
-    def __init__(self, config: pytest.Config, pool: Pool, hosts: Hosts, output: Output) -> None:
-        self._config = config
-        self._pool, self._hosts, self._output = pool, hosts, output
-        self._coverage = coverage.describe(config)
+    def __init__(self, config: pytest.Config, pool: Pool) -> None:
+        self._config, self._pool, self._hosts = config, pool, pool.hosts
         #: What the project's modules hold, if a rank's own imports may have given other values.
         self._constants = pickling.module_constants() if config.stash[READS].reads else {}
         #: The current test's groups; the most recently used is last.
-        self._groups: dict[Settings, RankGroup] = {}
+        self._groups: dict[Settings, PooledGroup] = {}
         #: What went wrong after the current test's functions: a call left open, or a rank's death.
         self._leftovers: list[Verdict] = []
 
@@ -108,19 +105,11 @@ class Driver:
         __tracebackhide__ = True
         payload, cwd = _pickled(call, self._constants), os.getcwd()
         with inside.left(), mocks_lifted():
-            request = RunFunction(
-                self.item.nodeid,
-                self.environ_for(settings),
-                cwd,
-                list(sys.path),
-                settings.checks,
-                settings.faults_to_send,
-                settings.seed,
-                list(settings.accept),
-                payload,
-            )
+            environ = self.environ_for(settings)
+            request = RunFunction(self.item.nodeid, environ, cwd, list(sys.path), payload)
             steering = steering or self._steering_of_test(settings)
-            return self._noted(settings, self._step(settings, request, steering, may_debug))
+            result = self._ask(settings, settings.instruct(request), steering, may_debug)
+            return self._noted(settings, judged(result, settings))
 
     def run_script(
         self, settings: Settings, script: Script, steering: Steering | None = None, *, check: bool
@@ -138,14 +127,14 @@ class Driver:
             if raises(verdict) and steering is None:
                 self._debug(ranks, verdict)
 
-        results, step = self.launch_script(settings, script, steering, debug)
-        self._judge_call(settings, step, is_raised=raises(step.verdict))
-        if raises(step.verdict):
-            raise_rank_error(step)
-        if step.verdict.status == "passed":
-            for warning in reports.distinct_warnings(step.outcomes):
+        processes, result = self.launch_script(settings, script, steering, debug)
+        self._judge_call(settings, result, is_raised=raises(result.verdict))
+        if raises(result.verdict):
+            raise_rank_error(result)
+        if result.verdict.status == "passed":
+            for warning in reports.distinct_warnings(result.outcomes):
                 _issue(settings, str(warning.message))
-        return results
+        return processes
 
     def launch_script(
         self,
@@ -156,51 +145,31 @@ class Driver:
     ) -> tuple[list[ScriptResult], RequestResult]:
         """Run a script in a new process for each rank, and return what came of it."""
         __tracebackhide__ = True
-        script = replace(script, cwd=inside.folder_on_disk(script.cwd))
+        script, config = replace(script, cwd=inside.folder_on_disk(script.cwd)), self._config
         with inside.left(), mocks_lifted():
-            return self._launch_script(settings, script, steering, on_failure)
-
-    def _launch_script(
-        self, settings: Settings, script: Script, steering: Steering | None, on_failure: OnFailure
-    ) -> tuple[list[ScriptResult], RequestResult]:
-        __tracebackhide__ = True
-        steering = steering or self._steering_of_test(settings)
-        # While exploring, only the one run that is meant to has different hash seeds.
-        seeds = settings.hash_seeds or ("same" if steering else "")
-        self._make_room(settings)
-        request = RunScript(
-            self.item.nodeid,
-            script.argv,
-            settings.world_size,
-            settings.check_collectives,
-            settings.checks,
-            settings.faults_to_send,
-            coverage_in(settings.sandbox, self._coverage),
-            debugger_options(self._config),
-            settings.sandbox,
-            list(settings.accept),
-        )
-        may_fork = not settings.fresh and self._config.stash[OPTIONS].start_method != "spawn"
-        seconds = time_limit(self.item, settings).seconds
-        lease = self._pool.lease(self._hosts.require(settings, driven=True).gpus)
-        with closing(lease) if lease else nullcontext():
-            gpus = lease.gpus if lease else ()
-            assignments = local_assignments(settings.world_size, settings.env, gpus)
-            job = ScriptJob(
-                request,
-                assignments,
-                self.environ_for(settings),
-                script.environ,
-                script.cwd,
-                seconds,
-                may_fork,
-                steering,
-                seeds,
-                self._pool.onlookers,
-                on_failure,
-            )
-            results, step = run_script(self._hosts.sources.scripts, job)
-        return results, self._noted(settings, step)
+            self._make_room(settings)
+            lease = self._pool.lease(self._hosts.require(settings, driven=True).gpus)
+            with closing(lease) if lease else nullcontext():
+                spec = RunSpec(
+                    settings,
+                    seconds=time_limit(self.item, settings).seconds,
+                    gpus=lease.gpus if lease else (),
+                    environ=self.environ_for(settings),
+                    steering=steering or self._steering_of_test(settings),
+                    sources=self._hosts.sources.scripts,
+                    may_fork=not settings.fresh and config.stash[OPTIONS].start_method != "spawn",
+                    name=self.item.nodeid,
+                    coverage=coverage_in(settings.sandbox, self._hosts.coverage),
+                    onlookers=self._pool.onlookers,
+                    debugger=debugger_options(config),
+                    on_failure=on_failure,
+                    alarms=(pytest.fail.Exception,),  # pytest-timeout's
+                )
+                processes, result = scripts.run(script, spec)
+            for process in processes:
+                sys.stdout.write(label_lines(process.rank, process.stdout[-REPORT_LIMIT:]))
+                sys.stderr.write(label_lines(process.rank, process.stderr[-REPORT_LIMIT:]))
+            return processes, self._noted(settings, result)
 
     def environ_for(self, settings: Settings) -> dict[str, str]:
         """Return the running test's variables, as a run with these settings gets them."""
@@ -245,7 +214,7 @@ class Driver:
 
     def _debug(self, ranks: Sequence[RankProcess], verdict: Verdict) -> None:
         if self._config.getoption("usepdb", False) and prompts.error_would_escape():
-            prompts.open_post_mortem(self._pool.onlookers.prompts, self.item, ranks, verdict)
+            prompts.open_post_mortem(self._pool.prompts, self.item, ranks, verdict)
 
     def _judge_call(self, settings: Settings, result: RequestResult, *, is_raised: bool) -> None:
         """Fail the test, and not by a `RankError`, if the call did less than it was asked to.
@@ -267,10 +236,9 @@ class Driver:
     def _noted(self, settings: Settings, result: RequestResult) -> RequestResult:
         """Keep a call's events for the report, and end the session if the user has quit in it."""
         __tracebackhide__ = True
-        result = judged(result, settings)
-        prompts.keep_recording(self.item, result.recording)
+        reports.keep_recording(self.item, result)
         CheckLog.of(self.item).add(settings, result.outcomes)
-        if self._pool.onlookers.prompts.quit and result.verdict.status != "passed":
+        if self._pool.prompts.quit and result.verdict.status != "passed":
             pytest.exit(QUITTING)
         return result
 
@@ -279,7 +247,7 @@ class Driver:
         is_wanted = settings.explore or self._config.stash[OPTIONS].replay_order is not None
         return self.item.stash.get(STEERING, None) if is_wanted else None
 
-    def _give_back(self, group: RankGroup) -> None:
+    def _give_back(self, group: PooledGroup) -> None:
         if group.is_reusable or group.has_open_calls:
             verdict = group.tear_down(Teardown(0), DEFAULT_TIMEOUT).verdict
             if verdict.status == "failed":
@@ -293,7 +261,7 @@ class Driver:
             if len(self._groups) >= _MAX_GROUPS or (on_gpus and group.kind.gpus):
                 self._give_back(self._groups.pop(key))
 
-    def _step(
+    def _ask(
         self, settings: Settings, request: RunFunction, steering: Steering | None, may_debug: bool
     ) -> RequestResult:
         __tracebackhide__ = True
@@ -306,12 +274,12 @@ class Driver:
                 self.item, settings, driven=True
             )
         except StartFailed as failure:
-            self._finish_step(key, failure.group)
+            self._finish_call(key, failure.group)
             return failure.result
         group.steering = steering
         try:
-            result = group.step(request, Deadline.after(seconds))
-            if result.verdict.status == "failed" and (note := group.history.note()):
+            result = group.ask(request, Deadline.after(seconds))
+            if result.verdict.status == "failed" and (note := group.note_on_earlier_tests()):
                 print(note, file=sys.stderr)  # Not in the error, whose text a test may match.
             if may_debug:
                 self._debug(group.ranks, result.verdict)
@@ -321,12 +289,12 @@ class Driver:
             stacks = reports.describe(group.cut_short(seconds).verdict, self._config.rootpath)
             pytest.fail(f"{timeout}\n{''.join(map(str, stacks))}", pytrace=False)
         finally:
-            self._finish_step(key, group)
+            self._finish_call(key, group)
 
-    def _finish_step(self, key: Settings, group: RankGroup) -> None:
+    def _finish_call(self, key: Settings, group: PooledGroup) -> None:
         """Show the ranks' output, and keep the group for the test's next call if it is sound."""
         group.steering = None
-        out, err = self._output.collect(group.ranks)
+        out, err = self._pool.output.collect(group.ranks)
         sys.stdout.write(out)
         sys.stderr.write(err)
         if group.state is GroupState.READY:
@@ -364,7 +332,7 @@ def _pickled(call: FunctionCall, constants: pickling.Constants) -> bytes:
 
 
 def raise_rank_error(result: RequestResult) -> NoReturn:
-    """Raise for a failed step, from the first rank's own exception where that can be unpickled."""
+    """Raise for a failure, from the first rank's own exception where that can be unpickled."""
     __tracebackhide__ = True
     verdict = result.verdict
     by_rank = {outcome.rank: outcome for outcome in result.outcomes}

@@ -3,7 +3,7 @@
 import itertools
 import re
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,29 +14,96 @@ from pytest_ddp._compat import coverage
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import CURRENT_ITEM, OPTIONS, SETTINGS
 from pytest_ddp._config.settings import Settings
+from pytest_ddp._gpu.leases import Lease
 from pytest_ddp._gpu.placement import Placement, place
 from pytest_ddp._multinode.cluster import Cluster
-from pytest_ddp._process.assignments import RankAssignment, local_assignments, reserve_port
+from pytest_ddp._process.assignments import local_assignments, reserve_port
 from pytest_ddp._process.sources import Source, Sources, recollect
-from pytest_ddp._protocol.requests import Join, Recollect
+from pytest_ddp._protocol.requests import Join, Recollect, Teardown
+from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._pytest.prompts import debugger_options
 from pytest_ddp._pytest.sandboxes import coverage_in
-from pytest_ddp._run.group import GroupKind, RankGroup
+from pytest_ddp._run.group import GroupState, RankGroup
+from pytest_ddp._run.supervisor import Onlookers, RequestResult
+from pytest_ddp.strategies.launchers import RankEnvironment
+
+_MOST_NAMED = 10
+
+
+@dataclass(frozen=True)
+class GroupKind:
+    """What two tests must have in common to share ranks."""
+
+    world_size: int
+    backend: str
+    #: How many GPUs the ranks use between them.
+    gpus: int
+    env: RankEnvironment | None
+    init: bool
+    check_collectives: bool
+    #: For `ddp_group`, whose functions should not see the fixtures of other tests.
+    driven: bool
+    #: One rank for each of a launcher's processes, rather than all on this machine.
+    spread: bool
+    #: As in `Settings`.
+    hash_seeds: str = ""
+    sandbox: Sandbox | None = None
+    #: As in `Join`. It holds the user's key.
+    wandb_variables: dict[str, str | None] = field(default_factory=dict, repr=False)
+
+
+class PooledGroup(RankGroup):
+    """A group that is lent to tests."""
+
+    def __init__(self, kind: GroupKind, onlookers: Onlookers, *, single_use: bool) -> None:
+        super().__init__(onlookers)
+        self.kind = kind
+        #: It is started for one test, and serves no other.
+        self.single_use = single_use
+        self.lease: Lease | None = None
+        #: The collection nodes, outermost first, whose fixtures the ranks hold.
+        self.held: list[Any] = []
+        #: The tests that it has been lent to; the current or most recent one is last.
+        self.tests: list[pytest.Item] = []
+
+    @property
+    def is_reusable(self) -> bool:
+        return self.state is GroupState.READY and not self.single_use
+
+    def tear_down(self, request: Teardown, seconds: float) -> RequestResult:
+        result = super().tear_down(request, seconds)
+        del self.held[request.keep :]
+        return result
+
+    def note_on_earlier_tests(self) -> str:
+        """Name the tests before the latest, one of which may be why it fails. Empty if none."""
+        if not (earlier := self.tests[-2::-1]):
+            return ""
+        names = ", ".join(test.nodeid for test in earlier[:_MOST_NAMED])
+        more = f" and {len(earlier) - _MOST_NAMED} more" if earlier[_MOST_NAMED:] else ""
+        return (
+            f"These ranks had run other tests, the latest first: {names}{more}. If this test "
+            "passes on its own, one of those left state behind; ddp(fresh=True) gives a test "
+            "new ranks."
+        )
 
 
 class Hosts:
-    """Chooses the machines, the backend and the devices for a test.
+    """Chooses the machines, the backend and the devices for a test, and starts its ranks there.
 
     A `driven` test takes `ddp_group`, and runs outside its ranks.
     """
 
     def __init__(self, session: pytest.Session) -> None:
-        self._options = session.config.stash[OPTIONS]
+        self._session, self._options = session, session.config.stash[OPTIONS]
         #: Where this machine's ranks come from.
         self.sources = Sources(session)
         #: Set if a launcher has started pytest several times.
         self.cluster: Cluster | None = None
-        self._folder_numbers = itertools.count()
+        #: How ranks measure coverage, if they do.
+        self.coverage = coverage.describe(session.config)
+        self._folder_numbers, self._group_numbers = itertools.count(), itertools.count()
+        self._lasting_port: socket.socket | None = None
 
     def place(self, settings: Settings, *, driven: bool) -> Placement:
         """Say on what a test would run, or why it cannot."""
@@ -82,7 +149,7 @@ class Hosts:
         if cluster and kind.spread and not cluster.unshared.isdisjoint(range(kind.world_size)):
             return ""
         name = re.sub(r"\W", "_", item.name)[:30]
-        base = sources.basetemp or Path(sources.best().server.scratch)
+        base = sources.basetemp or Path(sources.best().scratch)
         base = Path(kind.sandbox.basetemp) if kind.sandbox else base
         return str(base / f"ddp-shared-{next(self._folder_numbers)}-{name}")
 
@@ -90,46 +157,33 @@ class Hosts:
         """Functions are pickled, and drawn environments imitate nodes, so both stay local."""
         return None if driven or settings.env else self.cluster
 
+    def close(self) -> None:
+        if self._lasting_port is not None:
+            self._lasting_port.close()
+        self.sources.close()
 
-@dataclass(frozen=True)
-class _Plan:
-    """Who each rank is, where each comes from, and where they meet."""
-
-    assignments: list[RankAssignment]
-    #: None for a rank on this machine whose source depends on its variables.
-    sources: list[Source | None]
-    #: For each rank, as in `Join.store`.
-    stores: list[str | list[Any]]
-
-
-class Starter:
-    """Starts the processes of each new group."""
-
-    def __init__(self, session: pytest.Session, hosts: Hosts) -> None:
-        self._session = session
-        self._hosts = hosts
-        self._numbers = itertools.count()
-        self._lasting_port: socket.socket | None = None
-        self._coverage = coverage.describe(session.config)
-
-    def start(self, group: RankGroup) -> None:
-        """Start the ranks, without waiting for them."""
-        kind, number = group.kind, next(self._numbers)
-        port, own = self._reserve_port(group), self._sources_by_rank(group)
-        plan = (self._spread if kind.spread else self._local)(group, number, own)
-        all_variables = [
-            a.variables | self._rendezvous(group, a.rank, port) for a in plan.assignments
-        ]
-        for rank, variables in enumerate(all_variables):
-            if plan.sources[rank] is None:  # First for all, so that they collect side by side.
-                own[rank].prepare(rank, variables)
+    def start(self, group: PooledGroup) -> None:
+        """Start the group's ranks, and tell each who it is. It does not wait for them."""
+        kind, number = group.kind, next(self._group_numbers)
+        ranks, cluster = range(kind.world_size), self.cluster if kind.spread else None
+        if cluster:
+            assignments = cluster.assignments(kind.world_size, on_gpus=kind.gpus > 0)
+        else:
+            gpus = group.lease.gpus if group.lease else ()
+            assignments = local_assignments(kind.world_size, kind.env, gpus)
+        port, variables = self._reserve_port(group), []
+        for assignment in assignments:
+            # By these, the user's own `init_process_group` finds the other ranks.
+            rendezvous = loopback_variables(port, store_is_hosted=False)
+            if cluster and not cluster.on_loopback:
+                rendezvous = cluster.rendezvous(assignment.rank, port)
+            variables.append(assignment.variables | rendezvous)
+        sources = self._sources_of_ranks(kind, variables)
+        stores = self._stores(group, f"store-{number}", sources[0])
         joins = []
-        for rank, (assignment, variables) in enumerate(
-            zip(plan.assignments, all_variables, strict=True)
-        ):
-            source = plan.sources[rank] or own[rank].for_rank(rank, variables)
+        for rank, source, assignment in zip(ranks, sources, assignments, strict=True):
             base = Path(kind.sandbox.basetemp) if kind.sandbox else source.basetemp
-            group.ranks.append(source.start(rank, variables))
+            group.ranks.append(source.start(rank, variables[rank]))
             group.ranks[-1].is_remote = kind.spread and rank > 0
             joins.append(
                 Join(
@@ -140,11 +194,11 @@ class Starter:
                     backend=kind.backend,
                     init=kind.init,
                     check_collectives=kind.check_collectives,
-                    variables=variables,
-                    store=plan.stores[rank],
+                    variables=variables[rank],
+                    store=stores[rank],
                     relay_port=source.relay_port,
                     basetemp=str(base / f"ddp-{number}-rank{rank}") if base else None,
-                    coverage=coverage_in(kind.sandbox, self._coverage),
+                    coverage=coverage_in(kind.sandbox, self.coverage),
                     recollect=self._recollect(source, group.single_use),
                     debugger=debugger_options(self._session.config),
                     sandbox=kind.sandbox,
@@ -153,50 +207,35 @@ class Starter:
             )
         group.send_joins(joins)
 
-    def close(self) -> None:
-        if self._lasting_port is not None:
-            self._lasting_port.close()
+    def _sources_of_ranks(self, kind: GroupKind, variables: list[dict[str, str]]) -> list[Source]:
+        """Return where each rank comes from. Under a launcher, only rank 0 is on this machine."""
+        remote = self.cluster.sources[: kind.world_size - 1] if self.cluster and kind.spread else []
+        local = [self.sources] * (kind.world_size - len(remote))
+        if kind.hash_seeds:
+            local = [self.sources.with_hash_seed(kind.hash_seeds, n) for n in range(len(local))]
+        if kind.env:  # A library may read its rank as it is imported, which the template has done.
+            return [sources.clean() for sources in local]
+        for rank, sources in enumerate(local):  # First for all, so that they collect side by side.
+            sources.prepare(rank, variables[rank])
+        return [*(own.for_rank(rank, variables[rank]) for rank, own in enumerate(local)), *remote]
 
-    def _sources_by_rank(self, group: RankGroup) -> list[Sources]:
-        seeds, sources = group.kind.hash_seeds, self._hosts.sources
-        ranks = range(group.kind.world_size)
-        return [sources.with_hash_seed(seeds, rank) if seeds else sources for rank in ranks]
+    def _stores(self, group: PooledGroup, name: str, first: Source) -> list[str | list[Any]]:
+        """Return where each rank meets the others, as in `Join.store`."""
+        cluster, size = self.cluster, group.kind.world_size
+        if cluster and group.kind.spread and not cluster.can_meet_at_a_file:
+            sockets = group.resources.enter_context(cluster.store(name))
+            return [[path, name] for path in sockets[:size]]
+        file = Path(first.scratch, name)
+        group.resources.callback(file.unlink, missing_ok=True)
+        return [str(file)] * size
 
-    def _reserve_port(self, group: RankGroup) -> int:
+    def _reserve_port(self, group: PooledGroup) -> int:
         """Return the group's MASTER_PORT. Templates may have read it, and then it never changes."""
-        if self._hosts.sources.rank_templates is None and not group.kind.hash_seeds:
+        if not (self.sources.has_rank_templates or group.kind.hash_seeds):
             holder = group.resources.enter_context(reserve_port())
         else:
             holder = self._lasting_port = self._lasting_port or reserve_port()
         return int(holder.getsockname()[1])
-
-    def _local(self, group: RankGroup, number: int, own: list[Sources]) -> _Plan:
-        """Plan ranks that are all on this machine, and meet through a file."""
-        kind = group.kind
-        # A library may read its rank as it is imported, which the template has already done.
-        sources = [one.clean() if kind.env else None for one in own]
-        store = _store_file(group, number, sources[0] or own[0].best())
-        gpus = group.lease.gpus if group.lease else ()
-        assignments = local_assignments(kind.world_size, kind.env, gpus)
-        return _Plan(assignments, sources, [store] * kind.world_size)
-
-    def _spread(self, group: RankGroup, number: int, own: list[Sources]) -> _Plan:
-        """Plan a rank for each of a launcher's processes."""
-        cluster, size = self._hosts.cluster, group.kind.world_size
-        assert cluster is not None
-        sources = [None, *cluster.sources[: size - 1]]
-        assignments = cluster.assignments(size, on_gpus=group.kind.gpus > 0)
-        if cluster.can_meet_at_a_file:
-            return _Plan(assignments, sources, [_store_file(group, number, own[0].best())] * size)
-        sockets = group.resources.enter_context(cluster.store(name := f"store-{number}"))
-        return _Plan(assignments, sources, [[path, name] for path in sockets[:size]])
-
-    def _rendezvous(self, group: RankGroup, rank: int, port: int) -> dict[str, str]:
-        """Return the variables by which the user's own `init_process_group` finds the others."""
-        cluster = self._hosts.cluster
-        if cluster is None or cluster.on_loopback or not group.kind.spread:
-            return loopback_variables(port, store_is_hosted=False)
-        return cluster.rendezvous(rank, port)
 
     def _recollect(self, source: Source, single_use: bool) -> Recollect | None:
         """Say what a rank that lacks the controller's tests must collect."""
@@ -210,10 +249,3 @@ class Starter:
             or item is config.stash.get(CURRENT_ITEM, None)
         ]
         return recollect(config, source.args, wanted)
-
-
-def _store_file(group: RankGroup, number: int, source: Source) -> str:
-    """Name a file for the group to meet at, in a folder that only this user can enter."""
-    path = Path(source.server.scratch, f"store-{number}")
-    group.resources.callback(path.unlink, missing_ok=True)
-    return str(path)

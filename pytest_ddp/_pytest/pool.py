@@ -1,6 +1,7 @@
-"""Keeping groups of ranks between tests."""
+"""Keeping groups of ranks between tests, and reporting what goes wrong in them meanwhile."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -8,29 +9,28 @@ import pytest
 
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import OPTIONS, SETTINGS
+from pytest_ddp._config.markers import time_limit
 from pytest_ddp._config.settings import DEFAULT_TIMEOUT, Settings
 from pytest_ddp._gpu.leases import GpuLocks, Lease, LeaseError
 from pytest_ddp._process.client import START_TIMEOUT
 from pytest_ddp._protocol.requests import Teardown
 from pytest_ddp._pytest import reports
-from pytest_ddp._pytest.hosts import Hosts, Starter
+from pytest_ddp._pytest.hosts import GroupKind, Hosts, PooledGroup
 from pytest_ddp._pytest.output import Output
 from pytest_ddp._pytest.prompts import Prompts
-from pytest_ddp._run.group import GroupKind, RankGroup, RequestResult
-from pytest_ddp._run.limits import Deadline, time_limit
-from pytest_ddp._run.onlookers import Onlookers
-from pytest_ddp._run.state import GroupState
+from pytest_ddp._run.group import GroupState
+from pytest_ddp._run.supervisor import Deadline, Onlookers, RequestResult
 
 _MAX_IDLE_GROUPS = 4
 #: After Ctrl-C every process should be gone within three seconds.
 _HURRIED_TIMEOUT = 0.5
-_NOTE = "This happened after the test had ended. It was the last one to run on these ranks."
+_LATE_NOTE = "This happened after the test had ended. It was the last one to run on these ranks."
 
 
 class StartFailed(Exception):
     """New ranks could not connect. The group must still be given back."""
 
-    def __init__(self, group: RankGroup, result: RequestResult) -> None:
+    def __init__(self, group: PooledGroup, result: RequestResult) -> None:
         self.group = group
         self.result = result
 
@@ -38,39 +38,40 @@ class StartFailed(Exception):
 class Pool:
     """Lends groups to tests, and owns them until their processes are gone."""
 
-    def __init__(self, session: pytest.Session, hosts: Hosts, output: Output) -> None:
-        self._hosts = hosts
-        self._output = output
-        self._starter = Starter(session, hosts)
-        self.late_failures = LateFailures(output)
-        self.onlookers = Onlookers(
-            output.follow, Prompts(session), bool(session.config.stash[OPTIONS].timeline)
-        )
+    def __init__(self, session: pytest.Session) -> None:
         self._options = session.config.stash[OPTIONS]
+        self.hosts, self.prompts = Hosts(session), Prompts(session)
+        self.output = Output(session.config, self.hosts.sources.basetemp)
+        self.onlookers = Onlookers(
+            self.output.follow, self.prompts.serve, bool(self._options.timeline)
+        )
+        #: The reports of what went wrong in ranks while no test ran on them.
+        self._late_failures: list[tuple[pytest.Item, pytest.TestReport]] = []
         self._gpu_locks = GpuLocks(self._options.lease_dir)
         #: The most recently used is last.
-        self._idle: list[RankGroup] = []
-        self._lent: list[RankGroup] = []
+        self._idle: list[PooledGroup] = []
+        self._lent: list[PooledGroup] = []
         #: Started for the next test, and not yet waited for.
-        self._spare: RankGroup | None = None
+        self._spare: PooledGroup | None = None
         #: Ranks take as long to exit as to start, so the next group starts meanwhile.
-        self._exiting: list[RankGroup] = []
+        self._exiting: list[PooledGroup] = []
         self._is_hurried = False
 
-    def acquire(self, item: pytest.Item, settings: Settings, *, driven: bool) -> RankGroup:
+    def acquire(self, item: pytest.Item, settings: Settings, *, driven: bool) -> PooledGroup:
         """Return a sound group for a test, which must `give_back` it."""
         __tracebackhide__ = True
-        kind = self._hosts.require(settings, driven=driven)
+        kind = self.hosts.require(settings, driven=driven)
         # Without a journal, nobody knows what calls the test has left open.
         single_use = not settings.check_collectives or settings.env is not None
         single_use |= settings.fresh or settings.sandbox is not None
         if not single_use and (group := self._take_idle(kind)):
             self._lent.append(group)
-            group.history.add(item)
+            if group.tests[-1] is not item:
+                group.tests.append(item)
             self.await_exits()
             return group
         group = (single_use and self._take_spare(kind)) or self._start(kind, single_use=single_use)
-        group.history.add(item)
+        group.tests.append(item)
         seconds = max(time_limit(item, settings).seconds, START_TIMEOUT)
         result = group.await_joins(Deadline.after(seconds))
         self.await_exits()
@@ -78,17 +79,17 @@ class Pool:
             raise StartFailed(group, result)
         return group
 
-    def start_spare(self, like: RankGroup) -> None:
+    def start_spare(self, like: PooledGroup) -> None:
         """Start the ranks of the next `fresh` test while this one runs, if they are cheap to hold.
 
         Ranks that collect again are told of one test only, and so cannot be started ahead.
         """
         kind = like.kind
-        is_cheap = not (kind.gpus or kind.spread or kind.env) and self._hosts.sources.forks
+        is_cheap = not (kind.gpus or kind.spread or kind.env) and self.hosts.sources.forks
         if is_cheap and self._spare is None and 2 * kind.world_size <= self._options.max_world_size:
-            self._spare = self._started(RankGroup(kind, self.onlookers, single_use=True))
+            self._spare = self._started(PooledGroup(kind, self.onlookers, single_use=True))
 
-    def give_back(self, group: RankGroup) -> None:
+    def give_back(self, group: PooledGroup) -> None:
         """Keep the group for another test if it is fit for one, and else dismiss it."""
         self._lent.remove(group)
         group.steering = None
@@ -113,7 +114,7 @@ class Pool:
         while self._exiting:
             self._bury(self._exiting.pop())
 
-    def lend_for_teardown(self, next_item: pytest.Item | None) -> list[tuple[RankGroup, int]]:
+    def lend_for_teardown(self, next_item: pytest.Item | None) -> list[tuple[PooledGroup, int]]:
         """Lend out the idle groups whose fixtures end here, with how many nodes each keeps."""
         due, next_chain = [], next_item.listchain() if next_item else []
         # During an ordinary test no lease can give way, and that test may itself start pytest.
@@ -151,28 +152,56 @@ class Pool:
             for group in groups:
                 self._shut_down(group, hurried=hurried)
         finally:
-            self._starter.close()
-            self._hosts.sources.close()
+            self.hosts.close()
 
-    def _start(self, kind: GroupKind, *, single_use: bool) -> RankGroup:
+    def log_late_failures(self) -> None:
+        """Hand pytest what has gone wrong while no test ran. Call it between tests."""
+        while self._late_failures:
+            item, report = self._late_failures.pop(0)
+            if hasattr(item.config, "workerinput"):
+                # xdist takes a test's reports only while that test is running.
+                failure = pytest.CollectReport(item.nodeid, "failed", report.longreprtext, [])
+                item.config.hook.pytest_collectreport(report=failure)
+            else:
+                item.ihook.pytest_runtest_logreport(report=report)
+
+    def _keep_late_failure(self, group: PooledGroup, result: RequestResult) -> None:
+        """Make a failure one more error in the teardown of the group's last test.
+
+        Plain pytest would die with such a process, or fail as it ends.
+        """
+        if not group.tests:
+            return
+        item, (out, err) = group.tests[-1], self.output.collect(group.ranks)
+        for warning in reports.distinct_warnings(result.outcomes):
+            compat.record_warning(item, warning)
+        if result.verdict.status == "failed":
+            verdict = replace(result.verdict, notes=[*result.verdict.notes, _LATE_NOTE])
+            report = reports.standalone_report(item, "teardown", verdict)
+            texts = {"stdout": out, "stderr": err}
+            report.sections += [(f"Captured {key} teardown", t) for key, t in texts.items() if t]
+            self._late_failures.append((item, report))
+
+    def _start(self, kind: GroupKind, *, single_use: bool) -> PooledGroup:
         __tracebackhide__ = True
-        group = RankGroup(kind, self.onlookers, single_use=single_use)
-        if not kind.spread:  # Under a launcher, the scheduler has given the GPUs to this job.
-            group.lease = self.lease(kind.gpus)
+        group = PooledGroup(kind, self.onlookers, single_use=single_use)
+        # Under a launcher, the scheduler has given the GPUs to this job.
+        if not kind.spread and (lease := self.lease(kind.gpus)):
+            group.lease = group.resources.enter_context(closing(lease))
         self._lent.append(self._started(group))
         return group
 
-    def _started(self, group: RankGroup) -> RankGroup:
+    def _started(self, group: PooledGroup) -> PooledGroup:
         """Start the group's ranks. If that fails, give back all that it has taken."""
         __tracebackhide__ = True
         try:
-            self._starter.start(group)
+            self.hosts.start(group)
         except BaseException:
             group.close(timeout=0)
             raise
         return group
 
-    def _shut_down(self, group: RankGroup, *, hurried: bool = False) -> None:
+    def _shut_down(self, group: PooledGroup, *, hurried: bool = False) -> None:
         """Tear down the fixtures that the group still holds, and end its processes."""
         was_sound = group.state in (GroupState.READY, GroupState.RETIRED) and not hurried
         if group.state is GroupState.INTERRUPTED:
@@ -180,24 +209,24 @@ class Pool:
         if group.held:
             result = group.tear_down(Teardown(0), _HURRIED_TIMEOUT if hurried else DEFAULT_TIMEOUT)
             if was_sound:
-                self.late_failures.add(group, result)
+                self._keep_late_failure(group, result)
         if hurried:
             group.close(_HURRIED_TIMEOUT)
         else:
             group.dismiss(judged=True)
             self._bury(group)
 
-    def _bury(self, group: RankGroup) -> None:
+    def _bury(self, group: PooledGroup) -> None:
         """Wait for dismissed ranks to end, and take note if they do not end well."""
         try:
             if self._is_hurried:
                 group.hurry()
             if result := group.await_exit():
-                self.late_failures.add(group, result)
+                self._keep_late_failure(group, result)
         finally:
             group.close()
 
-    def _take_spare(self, kind: GroupKind) -> RankGroup | None:
+    def _take_spare(self, kind: GroupKind) -> PooledGroup | None:
         spare, self._spare = self._spare, None
         if spare is not None and spare.kind == kind and spare.is_intact:
             self._lent.append(spare)
@@ -207,7 +236,7 @@ class Pool:
         return None
 
     def _lease(self, count: int) -> Lease:
-        gpus, wait = self._hosts.sources.inventory.gpus, self._options.gpu_wait
+        gpus, wait = self.hosts.sources.inventory.gpus, self._options.gpu_wait
         if lease := self._gpu_locks.take(gpus, count, 0):
             return lease
         # Nobody waits while it holds GPUs, or two runs could wait for each other.
@@ -218,7 +247,7 @@ class Pool:
 
         def announce() -> None:
             holders = self._gpu_locks.holders(gpus)
-            self._output.say(f"ddp: waiting up to {wait:g} s for {wanted}: {holders}")
+            self.output.say(f"ddp: waiting up to {wait:g} s for {wanted}: {holders}")
 
         if lease := self._gpu_locks.take(gpus, count, wait, announce):
             return lease
@@ -227,7 +256,7 @@ class Pool:
             f"(see {self._options.lease_dir}); raise --ddp-gpu-wait"
         )
 
-    def _take_idle(self, kind: GroupKind) -> RankGroup | None:
+    def _take_idle(self, kind: GroupKind) -> PooledGroup | None:
         group = next((group for group in self._idle if group.kind == kind), None)
         if group is None:
             return None
@@ -245,37 +274,3 @@ class Pool:
 def shared_depth(chain: Sequence[Any], other: Sequence[Any]) -> int:
     """Count the nodes, from the session inwards, that two chains have in common."""
     return sum(ours is theirs for ours, theirs in zip(chain, other, strict=False))
-
-
-class LateFailures:
-    """Keeps the reports until no test is in progress."""
-
-    def __init__(self, output: Output) -> None:
-        self._output = output
-        self._reports: list[tuple[pytest.Item, pytest.TestReport]] = []
-
-    def add(self, group: RankGroup, result: RequestResult) -> None:
-        """Take note of a step that belongs to no test's phase."""
-        item = group.history.latest
-        if item is None:
-            return
-        out, err = self._output.collect(group.ranks)
-        for warning in reports.distinct_warnings(result.outcomes):
-            compat.record_warning(item, warning)
-        if result.verdict.status == "failed":
-            verdict = replace(result.verdict, notes=[*result.verdict.notes, _NOTE])
-            report = reports.standalone_report(item, "teardown", verdict)
-            texts = {"stdout": out, "stderr": err}
-            report.sections += [(f"Captured {key} teardown", t) for key, t in texts.items() if t]
-            self._reports.append((item, report))
-
-    def log(self) -> None:
-        """Hand the reports to pytest. Call it between tests."""
-        while self._reports:
-            item, report = self._reports.pop(0)
-            if hasattr(item.config, "workerinput"):
-                # xdist takes a test's reports only while that test is running.
-                failure = pytest.CollectReport(item.nodeid, "failed", report.longreprtext, [])
-                item.config.hook.pytest_collectreport(report=failure)
-            else:
-                item.ihook.pytest_runtest_logreport(report=report)

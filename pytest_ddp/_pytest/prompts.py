@@ -5,7 +5,6 @@ no deadlock is declared.
 """
 
 import inspect
-import signal
 import termios
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,7 +16,7 @@ from pytest_ddp._common.stacks import is_pytests, is_users
 from pytest_ddp._common.text import label_lines
 from pytest_ddp._common.unpatched import os, time
 from pytest_ddp._compat import plugins, stdlib
-from pytest_ddp._config.keys import CURRENT_ITEM, IS_REPEAT, OPTIONS, RECORDING
+from pytest_ddp._config.keys import CURRENT_ITEM, IS_REPEAT, OPTIONS
 from pytest_ddp._process.client import RankProcess
 from pytest_ddp._protocol.debugging import (
     DebuggerOptions,
@@ -33,7 +32,6 @@ from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.verdict import Verdict
 from pytest_ddp._pytest import reports
-from pytest_ddp._rules.recording import Recording
 
 QUITTING = "Quitting debugger"
 #: The seconds for which the terminal waits: for lower ranks that stop at the same line, for a rank
@@ -59,10 +57,11 @@ class Prompts:
         #: The rank that is stepping, and how much it had printed at its last prompt.
         self._stepping: tuple[RankProcess, int] | None = None
 
-    def serve(self, ranks: Sequence[RankProcess], *, may_stop: bool = True) -> None:
-        """Answer every rank that asks for a prompt, and return when none does."""
+    def serve(self, ranks: Sequence[RankProcess], may_stop: bool) -> RankOutcome | None:
+        """Answer ranks until none asks for a prompt. If the user quits now, return `quit`."""
         if not any(map(_has_message, ranks)):
-            return
+            return None
+        had_quit = self.quit is not None
         with self._at_the_terminal() as problem:
             if not (problem or self._stepping):
                 _await_message(ranks[0], _TOGETHER)
@@ -79,6 +78,7 @@ class Prompts:
                     process.interrupts.send(PromptRefused(refusal))
                 elif self._lend(process, wish) == "stepping":
                     _await_message(process, _STEP)
+        return None if had_quit else self.quit
 
     def post_mortem(
         self,
@@ -178,8 +178,7 @@ def _grant_prompt(process: RankProcess) -> Leaving:
         with suppress(KeyboardInterrupt):
             if _next_message(process, _LEAVE) is not None:
                 return "quit"
-        process.signal(signal.SIGKILL)  # It is busy with a command, or reads in its own way.
-        process.killed = True
+        process.kill()  # It is busy with a command, or reads in its own way.
         process.server.wait_for_exit([process.child], _LEAVE)
         return "quit"
     return left.how if isinstance(left, PromptLeft) else "continued"
@@ -204,10 +203,7 @@ def _problem_with(process: RankProcess) -> str:
 
 
 def _has_message(process: RankProcess) -> bool:
-    channel = process.interrupts
-    while not channel.inbox and not channel.at_eof and channel.is_readable(0):
-        channel.pump()
-    return bool(channel.inbox)
+    return bool(process.interrupts.drain())
 
 
 def _await_message(process: RankProcess, seconds: float) -> None:
@@ -222,13 +218,6 @@ def _await_message(process: RankProcess, seconds: float) -> None:
 def _next_message(process: RankProcess, seconds: float) -> Message | None:
     _await_message(process, seconds)
     return process.interrupts.inbox.popleft() if _has_message(process) else None
-
-
-def keep_recording(item: pytest.Item, new: Recording | None) -> None:
-    """Keep the events of the test's latest failed step, or else of its latest step."""
-    kept = item.stash.get(RECORDING, None)
-    if new is not None and (kept is None or new.has_failed or not kept.has_failed):
-        item.stash[RECORDING] = new
 
 
 def open_post_mortem(

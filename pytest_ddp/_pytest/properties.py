@@ -1,9 +1,8 @@
 """Taking paused ranks through a property's examples, and shrinking the one that fails."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import pytest
 from hypothesis import reject
@@ -15,16 +14,17 @@ from pytest_ddp._config.keys import SETTINGS
 from pytest_ddp._hypothesis import engine
 from pytest_ddp._hypothesis.choices import ChoiceMaker
 from pytest_ddp._protocol.replies import (
-    Draw,
     ExampleEnded,
     ExampleLine,
     PropertyReached,
     RankOutcome,
 )
-from pytest_ddp._protocol.requests import Choices, RunExample
+from pytest_ddp._protocol.requests import RunExample
 from pytest_ddp._protocol.verdict import Cause, Verdict
-from pytest_ddp._run.group import RequestResult
-from pytest_ddp._run.limits import Deadline
+from pytest_ddp._run.supervisor import RequestResult
+
+if TYPE_CHECKING:
+    from pytest_ddp._pytest.remote import RemoteTest
 
 _SHRINK_TIME = 60.0
 #: While shrinking, an example is given up after this long, plus ten times the first failure's time.
@@ -34,26 +34,6 @@ _UNEVEN_DRAWS = (
     "draw on every rank."
 )
 _HEADING = re.compile(r"^(Falsifying example|Failing test case)")
-
-
-class PausedRanks(Protocol):
-    """The ranks of a test that is paused at a property."""
-
-    item: pytest.Item
-    deadline: Deadline
-
-    def restore(self) -> Verdict | None:
-        """Get sound ranks to the property, whatever the last example did; or say why not."""
-
-    def run_example(
-        self,
-        example: RunExample,
-        deadline: Deadline,
-        answer_draw: Callable[[Draw], Choices],
-        *,
-        hurried: bool,
-    ) -> RequestResult:
-        """Run one example on all ranks."""
 
 
 class _Falsified(Exception):
@@ -81,7 +61,7 @@ class _Failure:
 class PropertyRun:
     """One run of one `@given` function: its explicit examples, the search, and the shrinking."""
 
-    def __init__(self, paused: PausedRanks, reached: PropertyReached, identity: str) -> None:
+    def __init__(self, paused: "RemoteTest", reached: PropertyReached, identity: str) -> None:
         self._paused = paused
         self._property = reached
         self._identity = identity
@@ -180,7 +160,7 @@ class PropertyRun:
         deadline = replace(
             paused.deadline, at=min(paused.deadline.at, clock.seconds() + self._example_seconds)
         )
-        answer_draw = maker.answer if maker is not None else lambda draw: Choices([])
+        answer_draw = None if maker is None else maker.answer
         result = paused.run_example(example, deadline, answer_draw, hurried=hurried)
         self._count += 1
         if engine.is_verbose(self._property):
@@ -214,7 +194,7 @@ def _is_rejection(verdict: Verdict) -> bool:
     return verdict.status == "skipped" and origins <= {"rejected", "expected"}
 
 
-def _own_failure(paused: PausedRanks, summary: str) -> Verdict:
+def _own_failure(paused: "RemoteTest", summary: str) -> Verdict:
     """Return a failure of all ranks that the controller, and no rank, has found."""
     ranks = list(range(paused.item.stash[SETTINGS].world_size))
     return Verdict("failed", [Cause(ranks, RankOutcome(0, "failed", summary))])

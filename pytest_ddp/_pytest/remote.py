@@ -1,6 +1,5 @@
 """A test that runs on ranks: each of the controller's phases asks the ranks, and waits."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from urllib.parse import urlsplit
@@ -13,9 +12,9 @@ from pytest_ddp._common.arguments import describe_unfired
 from pytest_ddp._compat import plugins
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import FIXTURES_MODULE, IS_REPEAT, SETTINGS, STEERING, item_key
-from pytest_ddp._protocol.replies import Draw, Phase, PropertyReached, RankOutcome, XfailMark
+from pytest_ddp._config.markers import time_limit
+from pytest_ddp._protocol.replies import Phase, PropertyReached, RankOutcome, XfailMark
 from pytest_ddp._protocol.requests import (
-    Choices,
     Request,
     Resume,
     RunBody,
@@ -26,13 +25,13 @@ from pytest_ddp._protocol.requests import (
 from pytest_ddp._protocol.verdict import Cause, Verdict, mark_of_all_ranks
 from pytest_ddp._pytest import reports
 from pytest_ddp._pytest.check_log import CheckLog
-from pytest_ddp._pytest.hosts import Hosts
+from pytest_ddp._pytest.hosts import PooledGroup
 from pytest_ddp._pytest.output import Output
 from pytest_ddp._pytest.pool import Pool, StartFailed, shared_depth
-from pytest_ddp._pytest.prompts import keep_recording, open_post_mortem
-from pytest_ddp._run.group import RankGroup, RequestResult
+from pytest_ddp._pytest.prompts import open_post_mortem
 from pytest_ddp._run.judge import judged
-from pytest_ddp._run.limits import Deadline, time_limit
+from pytest_ddp._run.policy import AnswerDraw
+from pytest_ddp._run.supervisor import Deadline, RequestResult
 
 #: The ranks' verdict on the phase that is about to be reported.
 VERDICT = pytest.StashKey[Verdict]()
@@ -42,15 +41,13 @@ _GRAVEST_FIRST = ("failed", "xfailed", "skipped", "stopped", "passed")
 class RemoteTest:
     """One run of one ddp test, from its setup to its teardown."""
 
-    def __init__(
-        self, item: pytest.Item, pool: Pool, hosts: Hosts, output: Output, *, next_is_alike: bool
-    ) -> None:
+    def __init__(self, item: pytest.Item, pool: Pool, *, next_is_alike: bool) -> None:
         self.item = item
         #: The next test runs on ranks with the same settings.
         self._next_is_alike = next_is_alike
         self.deadline = Deadline.after(0)
-        self._pool, self._hosts, self._output = pool, hosts, output
-        self._group: RankGroup | None = None
+        self._pool, self._settings = pool, item.stash[SETTINGS]
+        self._group: PooledGroup | None = None
         #: The marker that covers any failure, also of a rank that can no longer report one.
         self._xfail: XfailMark | None = None
         self._resources = ExitStack()
@@ -65,7 +62,7 @@ class RemoteTest:
         __tracebackhide__ = True
         for text in plugins.lost_results(self.item):
             cautions.issue(text)
-        limit = time_limit(self.item, self.item.stash[SETTINGS])
+        limit = time_limit(self.item, self._settings)
         verdict = self._set_up(limit.for_fixtures)
         if not limit.covers_fixtures:
             self.deadline = Deadline.after(limit.seconds)
@@ -74,12 +71,10 @@ class RemoteTest:
     def call(self) -> None:
         """Take the place of the test's body, and run each property that the ranks come to."""
         __tracebackhide__ = True
-        request: Request = RunBody(
-            self.item.stash[SETTINGS].checks, self.item.stash[SETTINGS].faults_to_send
-        )
+        request: Request = self._settings.instruct(RunBody())
         while True:
             self._path.append(request)
-            result = self._step("call", request)
+            result = self._ask("call", request)
             verdict = self._run_property(result) if result.said(PropertyReached) else result.verdict
             if verdict is not None:
                 self._conclude("call", self._unless_fault_missed(verdict))
@@ -90,13 +85,13 @@ class RemoteTest:
         self,
         example: RunExample,
         deadline: Deadline,
-        answer_draw: Callable[[Draw], Choices],
+        answer_draw: AnswerDraw | None,
         *,
         hurried: bool,
     ) -> RequestResult:
         """Run one example of the property that the ranks are at."""
         assert self._group is not None
-        result = self._group.run_example(example, deadline, answer_draw, hurried=hurried)
+        result = self._group.ask(example, deadline, answer_draw, hurried=hurried)
         self._last_example = result
         result = self._noted(result)
         _add_records(self.item, result)
@@ -110,15 +105,15 @@ class RemoteTest:
         if last is None or self._group.mend(last):
             return None
         group, self._group = self._group, None
-        add_to_report(self.item, "call", group, group.abandon(), self._output)
-        verdict = tear_down(self.item, group, Teardown(0), self._pool, self._output)
+        add_to_report(self.item, "call", group, group.abandon(), self._pool.output)
+        verdict = tear_down(self.item, group, Teardown(0), self._pool)
         outcomes = (cause.outcome for cause in verdict.causes)
         if any(o.status == "failed" and not (o.peer_lost or o.fatal) for o in outcomes):
             return verdict
         verdict = self._set_up(None)
         for request in self._path:
             if verdict.status == "passed":
-                result = self._step("call", request)
+                result = self._ask("call", request)
                 verdict = _unless_all_paused(result) or result.verdict
         return None if verdict.status == "passed" else verdict
 
@@ -133,16 +128,16 @@ class RemoteTest:
             key = item_key(nextitem)
             request = Teardown(keep, None if key == item_key(self.item) else key)
         with self._resources:
-            return tear_down(self.item, group, request, self._pool, self._output)
+            return tear_down(self.item, group, request, self._pool)
 
     def _set_up(self, seconds: float | None) -> Verdict:
         """Get ranks, and set the fixtures up in them. `seconds` starts the test's clock."""
         __tracebackhide__ = True
         item = self.item
         try:
-            self._group = self._pool.acquire(item, item.stash[SETTINGS], driven=False)
+            self._group = self._pool.acquire(item, self._settings, driven=False)
         except StartFailed as failure:
-            add_to_report(item, "setup", failure.group, failure.result, self._output)
+            add_to_report(item, "setup", failure.group, failure.result, self._pool.output)
             self._pool.give_back(failure.group)
             return failure.result.verdict
         self._group.held = item.listchain()
@@ -152,10 +147,10 @@ class RemoteTest:
         if seconds is not None:
             self.deadline = Deadline.after(seconds)
         if self._setup is None:
-            folder = self._hosts.new_shared_folder(item, self._group.kind)
-            settings, url = item.stash[SETTINGS], self._host_wandb_server()
-            self._setup = Setup(item_key(item), folder, url, settings.seed, settings.checks)
-        result = self._step("setup", self._setup)
+            folder = self._pool.hosts.new_shared_folder(item, self._group.kind)
+            request = Setup(item_key(item), folder, self._host_wandb_server())
+            self._setup = self._settings.instruct(request)
+        result = self._ask("setup", self._setup)
         self._xfail = mark_of_all_ranks(result.outcomes)
         if text := reports.differing_parameters(result.outcomes):
             place = str(item.path), (item.location[1] or 0) + 1
@@ -171,7 +166,7 @@ class RemoteTest:
         run = PropertyRun(self, result.said(PropertyReached)[0], identity)
         verdict = _unless_all_paused(result) or run.run()
         if verdict is not None and self._group is not None and self._group.state.is_paused:
-            add_to_report(self.item, "call", self._group, self._group.abandon(), self._output)
+            add_to_report(self.item, "call", self._group, self._group.abandon(), self._pool.output)
         return verdict
 
     def _host_wandb_server(self) -> str:
@@ -181,55 +176,56 @@ class RemoteTest:
         from pytest_ddp._wandb.hosting import hosted
 
         url = self._resources.enter_context(hosted(self.item))
-        if cluster := self._hosts.cluster:
+        if cluster := self._pool.hosts.cluster:
             cluster.relay_to(urlsplit(url).port or 0)
             self._resources.callback(cluster.relay_to, 0)  # Any program may get the port next.
         return url
 
-    def _step(self, when: Phase, request: Request) -> RequestResult:
+    def _ask(self, when: Phase, request: Request) -> RequestResult:
         assert self._group is not None
-        result = self._noted(self._group.step(request, self.deadline))
-        add_to_report(self.item, when, self._group, result, self._output)
+        result = self._noted(self._group.ask(request, self.deadline))
+        add_to_report(self.item, when, self._group, result, self._pool.output)
         return result
 
     def _noted(self, result: RequestResult) -> RequestResult:
         """Run the rules on the result, and keep what is judged only once the test has passed."""
-        result = judged(result, self.item.stash[SETTINGS])
+        result = judged(result, self._settings)
         self._fired_faults |= result.fired_faults
-        CheckLog.of(self.item).add(self.item.stash[SETTINGS], result.outcomes)
+        CheckLog.of(self.item).add(self._settings, result.outcomes)
         return result
 
     def _unless_fault_missed(self, verdict: Verdict) -> Verdict:
         """Fail a test that has passed without one of its injected faults."""
-        settings = self.item.stash[SETTINGS]
-        size = settings.world_size
-        text = describe_unfired(settings.inject, self._fired_faults, size, ended_well=True)
+        faults, size = self._settings.inject, self._settings.world_size
+        text = describe_unfired(faults, self._fired_faults, size, ended_well=True)
         if verdict.status != "passed" or not text:
             return verdict
         return Verdict("failed", [Cause([0], RankOutcome(0, "failed", text, origin="diagnosis"))])
 
     def _conclude(self, when: Phase, verdict: Verdict) -> None:
         __tracebackhide__ = True
-        if verdict.status == "failed" and self._group and (note := self._group.history.note()):
+        if (
+            verdict.status == "failed"
+            and self._group
+            and (note := self._group.note_on_earlier_tests())
+        ):
             verdict = replace(verdict, notes=[*verdict.notes, f"\n{note}"])
         if self._xfail and verdict.status == "failed" and when == "call":
             verdict = replace(verdict, xfail=self._xfail)
         if self._group is not None:
-            open_post_mortem(self._pool.onlookers.prompts, self.item, self._group.ranks, verdict)
+            open_post_mortem(self._pool.prompts, self.item, self._group.ranks, verdict)
         conclude(self.item, verdict)
 
 
-def tear_down(
-    item: pytest.Item, group: RankGroup, request: Teardown, pool: Pool, output: Output
-) -> Verdict:
+def tear_down(item: pytest.Item, group: PooledGroup, request: Teardown, pool: Pool) -> Verdict:
     """Tear fixtures down as part of `item`'s teardown, and give the group back."""
     seconds = time_limit(item, item.stash.get(SETTINGS, None)).for_fixtures
     result = group.tear_down(request, seconds)
-    add_to_report(item, "teardown", group, result, output)
-    open_post_mortem(pool.onlookers.prompts, item, group.ranks, result.verdict)
+    add_to_report(item, "teardown", group, result, pool.output)
+    open_post_mortem(pool.prompts, item, group.ranks, result.verdict)
     if group.held and not group.is_reusable:
         # Only now is it known that these ranks will be replaced.
-        rest = tear_down(item, group, Teardown(0), pool, output)
+        rest = tear_down(item, group, Teardown(0), pool)
         return min(result.verdict, rest, key=lambda one: _GRAVEST_FIRST.index(one.status))
     pool.give_back(group)
     return result.verdict
@@ -245,7 +241,7 @@ def conclude(item: pytest.Item, verdict: Verdict) -> None:
 
 
 def add_to_report(
-    item: pytest.Item, when: Phase, group: RankGroup, result: RequestResult, output: Output
+    item: pytest.Item, when: Phase, group: PooledGroup, result: RequestResult, output: Output
 ) -> None:
     """Make the ranks' output, logs, properties and warnings the test's own."""
     out, err = output.collect(group.ranks)
@@ -264,7 +260,7 @@ def _log_subtests(item: pytest.Item, result: RequestResult) -> None:
 
 
 def _add_records(item: pytest.Item, result: RequestResult) -> None:
-    keep_recording(item, result.recording)
+    reports.keep_recording(item, result)
     for outcome in result.outcomes:
         if IS_REPEAT not in item.stash:
             plugins.add_suite_properties(item.config, outcome.suite_properties)
@@ -276,7 +272,7 @@ def _add_records(item: pytest.Item, result: RequestResult) -> None:
 
 
 def _unless_all_paused(result: RequestResult) -> Verdict | None:
-    """Return the verdict on a step after which the ranks cannot run a property together."""
+    """Return the verdict on a request after which the ranks cannot run a property together."""
     verdict, names = result.verdict, [reached.name for reached in result.said(PropertyReached)]
     if len(names) == len(result.outcomes) and len(set(names)) == 1:
         return None if verdict.status == "passed" else verdict

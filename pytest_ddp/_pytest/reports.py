@@ -17,9 +17,10 @@ from pytest_ddp._common.text import (
 )
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import pytest as compat
+from pytest_ddp._config.keys import RECORDING
 from pytest_ddp._protocol.replies import Phase, RankOutcome, Subtest
 from pytest_ddp._protocol.verdict import Cause, Verdict, merge
-from pytest_ddp._run.group import RequestResult
+from pytest_ddp._run.supervisor import RequestResult
 
 
 def raise_for(verdict: Verdict) -> None:
@@ -168,3 +169,10 @@ def _warning_class(classes: list[list[str]]) -> type[Warning]:
         if isinstance(kind, type) and issubclass(kind, Warning):
             return kind
     return Warning
+
+
+def keep_recording(item: pytest.Item, result: RequestResult) -> None:
+    """Keep the events of the test's latest failed request, or else of its latest request."""
+    kept, new = item.stash.get(RECORDING, None), result.recording
+    if new is not None and (kept is None or new.has_failed or not kept.has_failed):
+        item.stash[RECORDING] = new

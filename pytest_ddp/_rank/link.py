@@ -24,7 +24,7 @@ from pytest_ddp._probe.callers import site_of
 from pytest_ddp._probe.probe import Probe
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.encoding import Message
-from pytest_ddp._protocol.replies import Draw, Failing, FaultFired, RankOutcome
+from pytest_ddp._protocol.replies import Draw, Failing, RankOutcome
 from pytest_ddp._protocol.requests import (
     AbortQueues,
     Choices,
@@ -227,8 +227,8 @@ class Link:
             self.ended_at = time.time()
 
     def injecting(self, faults: list[list[Any]]) -> AbstractContextManager[None]:
-        """Fire a request's faults within the block, and tell the controller of each."""
-        return self.probe.injecting(faults, lambda number: self.tell(FaultFired(number, self.rank)))
+        """Fire a request's faults within the block."""
+        return self.probe.injecting(faults, _flush_output)
 
     def interrupted(self) -> RankOutcome | None:
         """Return the outcome of this step if the controller cut it short."""
@@ -253,9 +253,7 @@ class Link:
 
     def tell(self, message: Message) -> None:
         """Send a message, after any output that is still buffered."""
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(Exception):
-                stream.flush()
+        _flush_output()
         with self.interrupts.shielded():
             self._channel.send(message)
 
@@ -265,6 +263,12 @@ class Link:
             self._channel.send(draw)
             answer = self._channel.receive()
         return answer if isinstance(answer, Choices) else Choices([])
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
 
 
 def run_body(

@@ -26,7 +26,7 @@ from pytest_ddp._compat.coverage import RankCoverage
 from pytest_ddp._debug.debugger import RankDebugger
 from pytest_ddp._protocol.channel import FDS_VARIABLE, STACK_SIGNAL, Channel, RankFds
 from pytest_ddp._protocol.debugging import MayExit
-from pytest_ddp._protocol.replies import FaultFired, RankOutcome, RankWarning
+from pytest_ddp._protocol.replies import RankOutcome, RankWarning
 from pytest_ddp._protocol.requests import RunScript
 from pytest_ddp._protocol.watch import GoOn
 from pytest_ddp._rank import as_main
@@ -150,7 +150,7 @@ class _ScriptRank:
         if request.debugger.post_mortem:
             probe.observer.keep_frames()
             self._debugger.call_frames = probe.observer.frames_of
-        self._hooks.enter_context(probe.injecting(request.faults, self._tell_of_fault))
+        self._hooks.enter_context(probe.injecting(request.faults, self._save_coverage))
         self._hooks.enter_context(probe.running_body(request.checks))
 
     def _meet_through_a_file(self) -> None:
@@ -186,10 +186,10 @@ class _ScriptRank:
             self._debugger.handle(message)
         self._may_exit.set()
 
-    def _tell_of_fault(self, position: int) -> None:
-        if self._coverage is not None:  # It writes out what a kill would lose.
+    def _save_coverage(self) -> None:
+        """Write out what a kill would lose."""
+        if self._coverage is not None:
             self._coverage.enter(self._request.test, "call")
-        self._channel.send(FaultFired(position, self._request.rank))
 
     def _exit_at_once(self, status: int) -> NoReturn:
         """Take the place of `os._exit`, with which many scripts avoid a slow or failing exit."""

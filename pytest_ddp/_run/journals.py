@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 from pytest_ddp._protocol.channel import Stream
@@ -13,6 +13,7 @@ from pytest_ddp._protocol.requests import (
     RunExample,
     RunFunction,
     RunScript,
+    RunUsersCode,
     Setup,
 )
 from pytest_ddp._rules.recording import Collector
@@ -37,6 +38,9 @@ class Journals:
         self._of_test: Collector | None = None
         self._current: Collector | None = None
         self._is_setup = False
+        #: The position of each injected fault that has fired in the user's code, with the rank.
+        self.fired_faults: set[tuple[int, int]] = set()
+        self._expects_faults = False
 
     @property
     def wants_files(self) -> bool:
@@ -44,6 +48,8 @@ class Journals:
 
     def begin_request(self, request: Request) -> None:
         self._is_setup, self._current = isinstance(request, Setup), None
+        if isinstance(request, RunUsersCode):
+            self.fired_faults, self._expects_faults = set(), bool(request.faults)
         if isinstance(request, Setup | RunFunction | RunScript) and request.checks:
             self._current = Collector(len(self.readers), all_calls="rules" in request.checks)
         elif isinstance(request, RunBody | Resume):
@@ -56,9 +62,8 @@ class Journals:
     def end_request(self, monitor: CollectiveMonitor | None) -> Trace | None:
         """Return the trace that has ended with this request, if any. `monitor` misses no event."""
         if monitor is None:
-            for read in self.readers:
-                deque(read(), maxlen=0)
-        elif self._current is not None:
+            self.drain()
+        elif self._current is not None or self._expects_faults:
             monitor.catch_up({})
         if self._current is None or self._is_setup:
             return None
@@ -67,6 +72,20 @@ class Journals:
             self._of_test = None
         return ended.trace()
 
+    def drain(self) -> None:
+        """Read all that has been written, for ranks that no monitor reads."""
+        for read in self.readers:
+            deque(read(), maxlen=0)
+
+    def _noting_faults(self, rank: int, news: Iterable[events.Event]) -> Iterator[events.Event]:
+        for event in news:
+            if isinstance(event, events.FaultInjected) and event.position is not None:
+                self.fired_faults.add((event.position, rank))
+            yield event
+
     def _read(self, rank: int, stream: Stream, reader: JournalReader) -> Iterable[events.Event]:
-        news = itertools.chain.from_iterable(map(reader.read, stream.chunks(whole_lines=True)))
+        chunks = stream.chunks(whole_lines=True)
+        news: Iterable[events.Event] = itertools.chain.from_iterable(map(reader.read, chunks))
+        if self._expects_faults:
+            news = self._noting_faults(rank, news)
         return news if self._current is None else self._current.tap(rank, news)

@@ -11,7 +11,7 @@ from pytest_ddp._config.settings import Settings
 from pytest_ddp._protocol.replies import Notice, RankOutcome
 from pytest_ddp._protocol.verdict import Cause, Verdict
 from pytest_ddp._rules import randomness, replicas, samples
-from pytest_ddp._run.group import RequestResult
+from pytest_ddp._run.supervisor import RequestResult
 from pytest_ddp.trace import Finding, Rule, Trace, events
 from pytest_ddp.trace.codes import RULE_RAISED, UNCHECKED
 from pytest_ddp.trace.finding import render

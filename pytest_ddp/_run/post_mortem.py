@@ -45,9 +45,7 @@ def exit_outcome(process: RankProcess, deadline: float) -> RankOutcome:
     in_time = process.server.wait_for_exit(
         [process.child], deadline - time.monotonic() - _EXIT_TICK
     )
-    while not channel.at_eof and channel.is_readable(0):
-        channel.pump()
-    for message in channel.inbox:
+    for message in channel.drain():
         said = message if isinstance(message, RankOutcome) else said
     code = process.child.code
     if code is None or not in_time or (code == -SIGKILL and said and time.monotonic() >= deadline):

@@ -262,6 +262,8 @@ class FaultInjected(NamedTuple):
 
     time: int
     kind: str
+    #: Its place in the test's `inject=`; None for one that a check injects.
+    position: int | None = None
 
 
 class SignalHandled(NamedTuple):

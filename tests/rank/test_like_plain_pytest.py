@@ -339,9 +339,9 @@ def test_a_timeout_of_zero_is_no_limit(project):
     project.write(
         "conftest.py",
         """
-        from pytest_ddp._run import limits
+        from pytest_ddp._config import markers
 
-        limits.TimeLimit.__init__.__defaults__ = (0.2, True)
+        markers.TimeLimit.__init__.__defaults__ = (0.2, True)
         """,
     )
     project.write(

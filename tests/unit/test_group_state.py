@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 from simulated import FakeClock
 
-from pytest_ddp._run import state
-from pytest_ddp._run.limits import Deadline
+from pytest_ddp._run import group
+from pytest_ddp._run.group import Change, GroupState
 from pytest_ddp._run.policy import Action, WaitPolicy
-from pytest_ddp._run.state import Change, GroupState
+from pytest_ddp._run.supervisor import Deadline
 
 
 def after(*changes, start=GroupState.READY):
@@ -57,7 +57,7 @@ def test_ranks_that_are_unfit_never_run_another_test(start):
 
 def test_every_state_is_reachable_and_written_down():
     assert reachable_from(GroupState.READY) == set(GroupState)
-    assert all(f"\n{each.name} " in state.__doc__ for each in GroupState)
+    assert all(f"\n{each.name} " in group.__doc__ for each in GroupState)
 
 
 def test_a_change_that_cannot_happen_is_refused():

@@ -17,8 +17,8 @@ from pytest_ddp._pytest import reports, sandboxes
 from pytest_ddp._pytest.driver import FunctionCall
 from pytest_ddp._pytest.handle import GroupHandle, driver_and_settings, named_script
 from pytest_ddp._rules.explanation import OPT_OUT
-from pytest_ddp._run.group import RequestResult
 from pytest_ddp._run.steering import Steering
+from pytest_ddp._run.supervisor import RequestResult
 from pytest_ddp._state import shards
 from pytest_ddp.trace.events import OptimizerStepped
 
