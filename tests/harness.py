@@ -93,6 +93,11 @@ def with_fsdp_marked(names):
 expects_unchecked = pytest.mark.filterwarnings("default::pytest_ddp.checks.UncheckedWarning")
 
 
+def codes_in(report):
+    """Return the codes of a report's findings, in their order."""
+    return re.findall(r"(?m) \[([a-z-]+)\]$", str(report))
+
+
 class Project:
     def __init__(self, path):
         self.path = path

@@ -28,6 +28,7 @@ from pytest_ddp._compat import pytest as compat
 from pytest_ddp._compat.coverage import RankCoverage
 from pytest_ddp._config.keys import CONTEXT
 from pytest_ddp._debug.debugger import RankDebugger
+from pytest_ddp._probe import single_rank_world
 from pytest_ddp._probe.groups import guard_groups
 from pytest_ddp._probe.observer import stay_unobserved
 from pytest_ddp._probe.probe import Probe
@@ -45,7 +46,6 @@ from pytest_ddp._rank.runner import Runner
 from pytest_ddp._rules.hints import hint_for
 from pytest_ddp._sandbox import inside
 from pytest_ddp._wandb import client
-from pytest_ddp.checks import single_rank_world
 
 #: The seconds that they get after Ctrl-C. Those that are older than any test never get more, since
 #: what stops them may be a hook, such as `pytest_unconfigure`, that no rank calls.

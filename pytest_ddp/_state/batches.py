@@ -50,13 +50,6 @@ def copy_rows(batch: Any, start: int, stop: int) -> Any:
     return map_columns(batch, cut)
 
 
-def split_rows(row_count: int, parts: int) -> list[range]:
-    """Divide the rows into consecutive ranges. Each of the first takes one row of the remainder."""
-    each, remainder = divmod(row_count, parts)
-    starts = [part * each + min(part, remainder) for part in range(parts + 1)]
-    return [range(starts[part], starts[part + 1]) for part in range(parts)]
-
-
 def _children(value: Any) -> Children:
     return None if _is_column(value) else children_of(value)
 

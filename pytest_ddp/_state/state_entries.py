@@ -83,7 +83,7 @@ def comparable(value: Any) -> Tensor | str:
 
 def state_entries(
     obj: object,
-    kinds: Collection[EntryKind],
+    kinds: Collection[str],
     *,
     replicated_only: bool = False,
     by_value: bool = False,

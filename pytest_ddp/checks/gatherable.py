@@ -4,6 +4,7 @@ from typing import Any
 
 from pytest_ddp._common.arguments import require_count
 from pytest_ddp.strategies.gather_rules import find_faults
+from pytest_ddp.trace.finding import Finding, raise_unless_accepted
 
 _MAX_FAULTS_SHOWN = 10
 
@@ -24,8 +25,8 @@ def assert_gatherable(output: Any, *other_replicas: Any, batch_size: int | None 
     if not faults:
         return
     verb = "raise on" if any(fault.error for fault in faults) else "silently corrupt"
-    lines = [f"DataParallel's gather would {verb} this output:"]
-    lines += [f"  {fault}" for fault in faults[:_MAX_FAULTS_SHOWN]]
+    lines = [f"  {fault}" for fault in faults[:_MAX_FAULTS_SHOWN]]
     if len(faults) > _MAX_FAULTS_SHOWN:
         lines.append(f"  and {len(faults) - _MAX_FAULTS_SHOWN} more")
-    raise AssertionError("\n".join(lines))
+    message = f"DataParallel's gather would {verb} this output"
+    raise_unless_accepted([Finding("not-gatherable", message, details="\n".join(lines))])

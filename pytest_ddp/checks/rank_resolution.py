@@ -6,14 +6,15 @@ No process is started. The function is called here, once for each process of eac
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from numbers import Integral
+from typing import NamedTuple
 
 from pytest_ddp._common.arguments import require_count
 from pytest_ddp._common.environment import replace_environ, without_launcher
 from pytest_ddp._common.text import first_line, table
 from pytest_ddp.strategies.launch_variables import LAUNCHERS, all_placements, select_launchers
 from pytest_ddp.strategies.launchers import RankEnvironment, launch_variants
+from pytest_ddp.trace.finding import Finding, LikelyCause, raise_unless_accepted
 
 #: Every placement of up to this many ranks is tried. That is enough for the uneven and cyclic ones
 #: to tell the global rank from every other number in the environment.
@@ -24,8 +25,7 @@ _LARGE_PLACEMENTS = ((12,), (6, 6), (1,) * 12)
 _RANK_SUFFIXES = ("RANK", "PROCID", "LOCALID", "NODEID")
 
 
-@dataclass(frozen=True)
-class _Counterexample:
+class _Counterexample(NamedTuple):
     """A launch in which the function did not return the global rank in every process."""
 
     launch: RankEnvironment
@@ -59,8 +59,9 @@ def assert_resolves_rank(
     finally:
         replace_environ(original)
     if counterexamples:
-        errors = (one for one in counterexamples[0].answers if isinstance(one, BaseException))
-        raise AssertionError(_report(fn, counterexamples)) from next(errors, None)
+        errors = (a for a in counterexamples[0].answers if isinstance(a, BaseException))
+        finding = _report(getattr(fn, "__name__", repr(fn)), counterexamples)
+        raise_unless_accepted([finding], from_error=next(errors, None))
 
 
 def _launches(name: str, max_nodes: int | None, only_determined: bool) -> Iterator[RankEnvironment]:
@@ -101,26 +102,21 @@ def _is_rank(answer: object, rank: int) -> bool:
     return isinstance(answer, Integral) and not isinstance(answer, bool) and int(answer) == rank
 
 
-def _report(fn: Callable[[], object], counterexamples: list[_Counterexample]) -> str:
-    """Show the first counterexample in full, each other one in a line, and then a remedy."""
-    first, *others = counterexamples
-    name, summary = getattr(fn, "__name__", repr(fn)), LAUNCHERS[first.launch.launcher].summary
-    paragraphs = [
-        f"{name}() is not the global rank under {summary}: {first.launch!r}",
-        _table_of_processes(first),
+def _report(name: str, counterexamples: list[_Counterexample]) -> Finding:
+    """Show the first counterexample in full, and each other one in a line."""
+    (launch, answers), *others = counterexamples
+    processes = [
+        (str(process.rank), str(process.node_rank), _show(answer), _rank_variables(process.env))
+        for process, answer in zip(launch.ranks, answers, strict=True)
     ]
+    tables = [table(("Rank", "Node", "Returned", "Rank variables"), processes)]
     if others:
         rows = [(repr(other.launch), _list_answers(other.answers)) for other in others]
-        paragraphs.append(table(("Also wrong under", "Returned, in rank order"), rows))
-    return "\n\n".join([*paragraphs, _remedy(counterexamples)])
-
-
-def _table_of_processes(counterexample: _Counterexample) -> str:
-    rows = [
-        (str(process.rank), str(process.node_rank), _show(answer), _rank_variables(process.env))
-        for process, answer in zip(counterexample.launch.ranks, counterexample.answers, strict=True)
-    ]
-    return table(("Rank", "Node", "Returned", "Rank variables"), rows)
+        tables.append(table(("Also wrong under", "Returned, in rank order"), rows))
+    summary = LAUNCHERS[launch.launcher].summary
+    message = f"{name}() is not the global rank under {summary}: {launch!r}"
+    details = "\n" + "\n\n".join(tables) + "\n"
+    return _likely_cause(counterexamples).finding("wrong-rank", message, details)
 
 
 def _rank_variables(environ: Mapping[str, str]) -> str:
@@ -135,30 +131,32 @@ def _show(answer: object) -> str:
 
 def _list_answers(answers: list[object]) -> str:
     return ", ".join(
-        type(one).__name__ if isinstance(one, BaseException) else _show(one) for one in answers
+        type(a).__name__ if isinstance(a, BaseException) else _show(a) for a in answers
     )
 
 
-def _remedy(counterexamples: list[_Counterexample]) -> str:
+def _likely_cause(counterexamples: list[_Counterexample]) -> LikelyCause:
     """Recognise the usual mistakes from the wrong answers."""
-    first = counterexamples[0]
-    if not first.launch.determines_rank:
-        return (
-            "These variables do not determine the rank. Export RANK in each process, "
-            "or ask the framework once it has set up its process group."
+    launch, answers = counterexamples[0]
+    if not launch.determines_rank:
+        return LikelyCause(
+            "these variables do not determine the rank",
+            "export RANK in each process, or ask the framework once it has made its process group",
         )
-    if first.answers == [str(rank) for rank in range(len(first.answers))]:
-        return "It returns text, which never equals 0; convert it with int()."
-    if first.answers == [process.local_rank for process in first.launch.ranks]:
-        return "It returns the local rank, which starts at 0 on every node. Read RANK first."
-    is_constant = all(
-        one.answers == [first.answers[0]] * len(one.answers) for one in counterexamples
-    )
+    if answers == [str(rank) for rank in range(len(answers))]:
+        text = "the variable is not converted. It returns text, which never equals 0"
+        return LikelyCause(text, "convert it with int()")
+    if answers == [process.local_rank for process in launch.ranks]:
+        text = "it ignores the node. It returns the local rank, which starts at 0 on every node"
+        return LikelyCause(text, "read RANK first")
+    is_constant = all(answer == answers[0] for wrong in counterexamples for answer in wrong.answers)
     # A function that only lacks support for some launchers would still be right under torchrun.
-    if is_constant and any(one.launch.launcher == "torchrun" for one in counterexamples):
-        return "It gave every process the same answer. Read os.environ in each call, with no cache."
-    return (
-        "Ask the innermost launcher first: RANK; OMPI_COMM_WORLD_RANK, PMI_RANK or "
+    if is_constant and any(wrong.launch.launcher == "torchrun" for wrong in counterexamples):
+        text = "it gave every process the same answer"
+        return LikelyCause(text, "read os.environ in each call, with no cache")
+    return LikelyCause(
+        "it does not read this launcher's variable, or reads an outer launcher's first",
+        "ask the innermost launcher first: RANK; OMPI_COMM_WORLD_RANK, PMI_RANK or "
         "JSM_NAMESPACE_RANK; LOCAL_RANK; and only then SLURM_PROCID, which children inherit. "
-        "Use launchers= to leave out those that you do not support."
+        "Use launchers= to leave out those that you do not support",
     )

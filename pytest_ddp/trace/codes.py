@@ -15,7 +15,21 @@ _TRAINING = (
 )
 
 #: From the other functions of `pytest_ddp.checks` that are called on the ranks, or with no ranks.
-_ASSERTIONS: tuple[str, ...] = ()
+_ASSERTIONS = (
+    "wrong-gradient",
+    "single-process-fails",
+    "unfair-comparison",
+    "inexact-shards",
+    "unread-samples",
+    "uneven-shards",
+    "state-not-restored",
+    "random-state-not-restored",
+    "several-writers",
+    "no-writer",
+    "unknown-writer",
+    "not-gatherable",
+    "wrong-rank",
+)
 
 #: From the checks that run a whole job several times, and from `explore`.
 _JOBS: tuple[str, ...] = ()

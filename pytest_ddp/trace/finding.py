@@ -73,8 +73,13 @@ def render(findings: Iterable[Finding]) -> str:
     return "\n\n".join(map(str, findings))
 
 
-def raise_unless_accepted(findings: Iterable[Finding]) -> None:
-    """Raise one `AssertionError` for all the findings whose codes the test does not accept."""
+def raise_unless_accepted(
+    findings: Iterable[Finding], from_error: BaseException | None = None
+) -> None:
+    """Raise one `AssertionError` for all the findings whose codes the test does not accept.
+
+    `from_error` is an error of the user's code that led to them, whose traceback is then shown too.
+    """
     __tracebackhide__ = True
     if unaccepted := [finding for finding in findings if not cautions.accepts(finding.code)]:
-        raise AssertionError(render(unaccepted))
+        raise AssertionError(render(unaccepted)) from from_error

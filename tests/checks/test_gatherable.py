@@ -16,7 +16,7 @@ def test_the_check_lists_every_place():
     with pytest.raises(AssertionError) as caught:
         assert_gatherable({"name": "a", "loss": torch.ones(()), "log": {"lr": 0.1}})
     assert str(caught.value).splitlines() == [
-        "DataParallel's gather would raise on this output:",
+        "DataParallel's gather would raise on this output [not-gatherable]",
         "  silently wrong: output['name'] is a str, which becomes '<map object at ...>'; "
         "leave it out of forward's output",
         "  TypeError: output['log']['lr'] is a float, not a tensor; "

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from harness import expects_unchecked
+from harness import codes_in, expects_unchecked
 from PIL import Image
 from torch.utils.data import (
     BatchSampler,
@@ -105,6 +105,20 @@ def test_allowances():
     assert_partitions(DataLoader(range(5), sampler=own_shard(range(5))), equal_steps=False)
     with pytest.raises(AssertionError, match="nothing shares"):
         assert_partitions(DataLoader(DATA, 12), exact=False)
+
+
+def test_all_independent_faults_are_listed():
+    with pytest.raises(AssertionError) as caught:
+        assert_partitions(lambda epoch: loader(range(7)))
+    assert codes_in(caught.value) == ["inexact-shards", "same-order"]
+
+
+@pytest.mark.ddp(accept=["inexact-shards"])
+def test_it_goes_on_past_an_accepted_fault():
+    assert_partitions(loader(range(7)))
+    with pytest.raises(AssertionError) as caught:
+        assert_partitions(lambda epoch: loader(range(7)))
+    assert codes_in(caught.value) == ["same-order"]
 
 
 @expects_unchecked

@@ -34,7 +34,7 @@ def test_the_report_names_the_launch_and_its_variables():
         assert_resolves_rank(first_of("RANK", *MPI, "SLURM_PROCID", "LOCAL_RANK"))
     lines = str(caught.value).splitlines()
     assert lines[0].startswith("get_rank() is not the global rank under a batch script in which")
-    assert lines[0].endswith("RankEnvironment('sbatch-lightning', (2,))")
+    assert lines[0].endswith("RankEnvironment('sbatch-lightning', (2,)) [wrong-rank]")
     assert lines[4].split()[:4] == ["1", "0", "0", "LOCAL_RANK=1"]
     assert "SLURM_PROCID=0" in lines[4]
     assert "only then SLURM_PROCID" in lines[-1]

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from harness import codes_in
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -50,19 +51,19 @@ class Trainer:
         extras["average"] = self.average.shadow
         torch.save(parts | extras, path / f"{dist.get_rank()}.pt")
 
-    def load(self, path, forget=None):
+    def load(self, path, forget=()):
         saved = torch.load(path / f"{dist.get_rank()}.pt")
-        for name in {"model", "optimizer", "scheduler"} - {forget}:
+        for name in {"model", "optimizer", "scheduler"} - set(forget):
             getattr(self, name).load_state_dict(saved[name])
-        if forget != "position":
+        if "position" not in forget:
             self.position = self.start = saved["position"]
-        if forget != "average":
+        if "average" not in forget:
             self.average.shadow = saved["average"]
-        if forget != "generator":
+        if "generator" not in forget:
             torch.set_rng_state(saved["generator"])
 
 
-def check(forget=None, step=Trainer.step, **options):
+def check(*forget, step=Trainer.step, **options):
     assert_resumes(Trainer, step, Trainer.save, lambda t, path: t.load(path, forget), **options)
 
 
@@ -83,8 +84,23 @@ def test_a_complete_checkpoint():
     ],
 )
 def test_a_checkpoint_that_lacks_something(forget, message):
-    with pytest.raises(AssertionError, match=f"(?s){message}"):
+    with pytest.raises(AssertionError, match=f"(?s){message}") as caught:
         check(forget)
+    lost = "random-state-not-restored" if forget == "generator" else "state-not-restored"
+    assert codes_in(caught.value) == [lost]
+
+
+def test_each_thing_that_is_lost_is_a_finding():
+    with pytest.raises(AssertionError, match=r"(?s)is missing.*attribute position") as caught:
+        check("optimizer", "position", "generator")
+    assert codes_in(caught.value) == [*["state-not-restored"] * 2, "random-state-not-restored"]
+
+
+@pytest.mark.ddp(accept=["random-state-not-restored"])
+def test_accepting_lost_generators_hides_nothing_else():
+    check("generator")
+    with pytest.raises(AssertionError, match=r"step for 0\.weight is missing"):
+        check("generator", "optimizer")
 
 
 def test_training_that_never_repeats_is_not_blamed_on_the_checkpoint():

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from harness import expects_unchecked, with_fsdp_marked
+from harness import codes_in, expects_unchecked, with_fsdp_marked
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
@@ -142,6 +142,13 @@ def test_broken(name):
     make_model, loss, wrap, cause = BROKEN[name]
     with pytest.raises(AssertionError, match=cause):
         assert_matches_single_process(make_model, loss, make_batch(), wrap=wrap)
+
+
+@pytest.mark.ddp(world_size=2, accept=["replicas-differ"])
+def test_it_goes_on_past_replicas_that_started_apart():
+    with pytest.raises(AssertionError, match="never reduced") as caught:
+        assert_matches_single_process(mlp, mean, make_batch(), wrap=lambda model: model)
+    assert codes_in(caught.value) == ["wrong-gradient"]
 
 
 @pytest.mark.parametrize("reason", UNFAIR)

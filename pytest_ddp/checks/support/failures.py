@@ -1,6 +1,5 @@
 """Building the AssertionError that a check raises, and the class of its warnings."""
 
-from pytest_ddp._common.cautions import UncheckedWarning as UncheckedWarning
 from pytest_ddp.trace.finding import LikelyCause as LikelyCause
 
 

@@ -9,7 +9,7 @@ from pytest_ddp._common import cautions
 from pytest_ddp._common.text import abbreviate_list
 from pytest_ddp._probe.parallelism import Parallelism
 from pytest_ddp._state.state_entries import matches_any
-from pytest_ddp.checks.gradients.causes import explain_common_factor
+from pytest_ddp.checks.gradient_faults import explain_common_factor
 from pytest_ddp.checks.support.failures import LikelyCause, failure
 from pytest_ddp.checks.training.messages import Difference
 from pytest_ddp.checks.training.runs import CHECK, ObservedRun

@@ -1,10 +1,12 @@
 """`assert_matches_single_process` checks that several ranks compute the gradients of one.
 
-It runs a first `Trial` at the tolerance of the parameters' dtypes. A gap that this finds may still
-be rounding, for two reasons: autocast and communication hooks compute in dtypes that the parameters
-do not show, and an input right at the kink of a ReLU can fall on either side of it. So a second
-trial decides, from slightly different weights, and with each gradient at the tolerance of the
-least precise dtype on its own path. A real fault shows in both.
+It runs a first trial at the tolerance of the parameters' dtypes. A gap that this finds may still be
+rounding, for two reasons: autocast and communication hooks compute in dtypes that the parameters do
+not show, and an input right at the kink of a ReLU can fall on either side of it. So a second trial
+decides, from slightly different weights, and with each gradient at the tolerance of the least
+precise dtype on its own path. A real fault shows in both.
+
+`gradient_trials` runs a trial, and `gradient_faults` judges it.
 """
 
 from collections.abc import Callable, Iterable
@@ -21,11 +23,12 @@ from pytest_ddp._state import batches
 from pytest_ddp._state.compare import Tolerance, least_precise
 from pytest_ddp._state.state_entries import as_patterns
 from pytest_ddp._state.tensors import dtype_name
-from pytest_ddp.checks.gradients.inputs import CHECK, TrialInputs
-from pytest_ddp.checks.gradients.replica_run import trace_precision
-from pytest_ddp.checks.gradients.trial import Finding, Trial
-from pytest_ddp.checks.support import world_size
-from pytest_ddp.checks.support.peers import Peers
+from pytest_ddp.checks.gradient_faults import Trial, judge
+from pytest_ddp.checks.gradient_trials import CHECK, TrialRunner
+from pytest_ddp.checks.peers import Peers, nothing_compared
+from pytest_ddp.trace.finding import raise_unless_accepted
+
+__tracebackhide__ = True
 
 
 def assert_matches_single_process(
@@ -50,56 +53,47 @@ def assert_matches_single_process(
     The batch is split between the members of `data_group`; by default, between all ranks but those
     that the wrapped model makes tensor-parallel.
     """
-    __tracebackhide__ = True
     peers = Peers.of(CHECK)
     require_function(f"{CHECK}: make_model", make_model)
     require_function(f"{CHECK}: wrap", wrap)
     require_count(f"{CHECK}: steps", steps)
     require_tolerance(f"{CHECK}: rtol", rtol)
-    batch = _broadcast_batch(peers, batch)
+    batch, patterns = _broadcast_batch(peers, batch), as_patterns(ignore)
     if data_group is not None:
         Peers.of(CHECK, data_group)
-    inputs = TrialInputs(
-        peers,
-        make_model,
-        wrap,
-        loss,
-        reference or loss,
-        batch,
-        steps,
-        as_patterns(ignore),
-        rtol,
-        data_group,
+    runner = TrialRunner(
+        peers, make_model, wrap, loss, reference or loss, batch, steps, patterns, rtol, data_group
     )
-    trial = Trial(inputs)
-    if finding := trial.first_finding():
-        _decide_by_second_trial(inputs, trial, finding)
-    is_divided = len(trial.replica.split.rows) > 1 or trial.replica.parallelism.tensor_parallel
-    if not is_divided and reference is None:
-        world_size.nothing_compared(
+    trial = runner.run()
+    if trial.first_mismatches():
+        trial = _deciding_trial(trial, runner.run_second())
+    raise_unless_accepted(judge(trial), from_error=trial.error)
+    if len(trial.row_counts) == 1 and not trial.parallelism.tensor_parallel and reference is None:
+        nothing_compared(
             f"{CHECK} compared one process with itself, since one rank had the whole batch and the "
             "whole model",
             "run it on at least 2 data-parallel or tensor-parallel ranks",
         )
 
 
-def _decide_by_second_trial(inputs: TrialInputs, first_trial: Trial, first: Finding) -> None:
-    """Fail unless the first trial's gap was rounding. Say so if it took a wider tolerance."""
-    __tracebackhide__ = True
-    precision = trace_precision(inputs)
-    first_trial.free_models()
-    if second := Trial(inputs, precision).first_finding():
-        raise second.error
-    if not first.may_be_rounding:
-        raise first.error
-    own_dtypes = first_trial.replica.dtypes
-    widened = [name for name, dtype in precision.dtypes.items() if dtype != own_dtypes[name]]
-    if set(widened) & set(first.names) and inputs.rtol is None:
-        dtype = least_precise(precision.dtypes[name] for name in widened)
+def _deciding_trial(first: Trial, second: Trial) -> Trial:
+    """Return the second, unless only the first has a gap that is too wide for any rounding.
+
+    If it took a wider tolerance to pass, say so.
+    """
+    if second.first_mismatches():
+        return second
+    mismatches = first.first_mismatches()
+    if not all(mismatch.may_be_rounding for mismatch in mismatches):
+        return first
+    widened = [name for name, dtype in second.dtypes.items() if dtype != first.dtypes[name]]
+    if second.rtol is None and any(mismatch.name in widened for mismatch in mismatches):
+        dtype = least_precise(second.dtypes[name] for name in widened)
         cautions.remark(
             f"{CHECK} widened its tolerance to {100 * Tolerance.for_dtype(dtype).relative:.3g}% "
             f"for {abbreviate_list(widened)}, whose gradients pass through {dtype_name(dtype)}"
         )
+    return second
 
 
 def _broadcast_batch(peers: Peers, batch: Any) -> Any:
@@ -107,11 +101,10 @@ def _broadcast_batch(peers: Peers, batch: Any) -> Any:
 
     Ranks are seeded differently, so a random batch would otherwise differ between them.
     """
-    __tracebackhide__ = True
     own = batches.columns(batch)
     on_cpu = [column.detach().cpu() if isinstance(column, Tensor) else column for column in own]
     received = iter(peers.broadcast(on_cpu))
-    if len(set(peers.gather(len(own)).values())) > 1:
+    if not peers.agree_on(len(own)):
         raise ValueError(
             f"{CHECK}: batch has a different structure on some ranks; pass the same containers "
             "and keys on every rank"

@@ -1,1 +1,0 @@
-"""The check that the ranks' loaders divide a data set between them."""

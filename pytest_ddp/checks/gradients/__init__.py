@@ -1,1 +1,0 @@
-"""The check that training on several ranks gives the gradients of a single process."""
