@@ -42,7 +42,7 @@ ALLOWED = {
     "_explore": SIDES | {"_run", "_pytest", "checks", "_state"},
     "_debug": BASE | {"_protocol"},
     "_timeline": SIDES,
-    "_rank": SIDES | IN_RANK | {"checks"},
+    "_rank": SIDES | IN_RANK,
     "regressions": {"", "checks", "strategies"},
 }
 

@@ -38,9 +38,10 @@ def single_rank_world() -> Iterator[None]:
     distributed before, such as a teacher, needs its peers, and has them during its forward pass.
     """
     found = wrappers.live(DeviceMesh, *wrappers.wrapper_classes())
-    illusion = _Illusion([one for one in found if isinstance(one, DeviceMesh)])
+    illusion = _Illusion([mesh for mesh in found if isinstance(mesh, DeviceMesh)])
     with ExitStack() as stack:
-        for model in (one for one in found if isinstance(one, nn.Module)):
+        # Not `hooks.after_module`: that comes before a wrapper's own hooks, which need the peers.
+        for model in (wrapper for wrapper in found if isinstance(wrapper, nn.Module)):
             stack.enter_context(model.register_forward_pre_hook(illusion.pause, prepend=True))
             stack.enter_context(model.register_forward_hook(illusion.resume, always_call=True))
         stack.callback(illusion.pause)

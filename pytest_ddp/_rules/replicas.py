@@ -31,6 +31,10 @@ _NOTHING_COMPARED = (
     "model, or leave check_sync off"
 )
 _SEVERAL_WORLDS = "the processes made several default groups, whose ranks cannot be told apart"
+SAME_SETTINGS = (
+    "give the optimizer the same settings on every rank; if a scheduler follows a metric, "
+    "all_reduce that metric first"
+)
 _IF_LOCAL = "If it is meant to differ, as an expert or a shard is, name it in local_parameters=."
 
 _Samples = Mapping[str, ParameterSample]
@@ -389,8 +393,7 @@ def _cause(divergence: _Divergence) -> LikelyCause:
             return LikelyCause(
                 f"the optimizer's {name} is {value} on rank {rank} and {other_value} on rank "
                 f"{other_rank}",
-                "give the optimizer the same settings on every rank; if a scheduler follows a "
-                "metric, all_reduce that metric first",
+                SAME_SETTINGS,
             )
     return LikelyCause(
         "equal weights and gradients gave different updates, so the optimizers differ in their "

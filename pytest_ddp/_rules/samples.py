@@ -23,6 +23,10 @@ _NATURAL_SHARE = 0.05
 _SHORT = 4
 #: Two ranks read one sequence if this share of it is alike. The rest may be padding, or augmented.
 _ONE_SEQUENCE = 0.9
+ORDERED_DIFFERENTLY = LikelyCause(
+    "the ranks shuffle, split or list the data differently before each takes its share",
+    "sort any list of files, and give samplers and random splits the same seed on all ranks",
+)
 _SHARD = (
     "give each data-parallel rank its own samples, with a DistributedSampler or by slicing the "
     "batch by rank"
@@ -146,10 +150,7 @@ def _cause_of_overlap(pair: Partners, own: Epoch, other: Epoch) -> LikelyCause:
             f"num_replicas={own.settings.get('num_replicas')}",
             "pass the rank and the size of the data-parallel group, and not those of a node",
         )
-    return LikelyCause(
-        "the ranks shuffle, split or list the data differently before each takes its share",
-        "sort any list of files, and give random splits the same seed on all ranks",
-    )
+    return ORDERED_DIFFERENTLY
 
 
 def _repeating_workers(rank: int, record: LoopRecord) -> Iterator[Finding]:

@@ -3,18 +3,19 @@
 Users keep training state in dicts, lists, dataclasses and trainer objects of their own. Containers
 are searched in full. An object with a `state_dict()` is usually read through that. Of any other
 object, only the attributes that look like training state are taken, and not its paths or handles;
-or else, `by_value`, all of it.
+or else, `by_value`, all of it, read the way that `pickle` reads it. So no object is compared by
+its repr, and one that `pickle` cannot read is marked as `Unreadable`.
 """
 
 import datetime
 import decimal
 import enum
 import fractions
-import functools
 import pathlib
 import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, ValuesView
+from contextlib import suppress
 from dataclasses import dataclass, is_dataclass
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -32,6 +33,20 @@ from pytest_ddp._common.text import without_addresses
 from pytest_ddp._compat.torch import loaders
 from pytest_ddp._state import tensors
 from pytest_ddp._state.loader_state import preserved
+
+#: Types whose repr shows all of a value, and nothing else.
+_PLAIN = (
+    type(None), type(...), bool, int, float, complex, str, bytes, range, slice, type, enum.Enum,
+    pathlib.PurePath, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal,
+    fractions.Fraction, uuid.UUID, torch.dtype, torch.layout, torch.memory_format, numpy.dtype,
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands for an object whose value cannot be found out."""
+
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -62,6 +77,10 @@ def contents_of(
         yield _append_path(name, path), value
 
 
+def is_plain(value: object) -> bool:
+    return isinstance(value, _PLAIN)
+
+
 def join_names(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
@@ -84,7 +103,7 @@ def _normalize(obj: object, by_value: bool) -> object:
     if isinstance(obj, torch.Generator):
         return obj.get_state()
     if isinstance(obj, Set):
-        return sorted(obj, key=lambda one: without_addresses(repr(one)))
+        return sorted(obj, key=lambda item: without_addresses(repr(item)))
     if isinstance(obj, torch.device):
         return obj.type  # The index differs from rank to rank.
     if not by_value and loaders.is_loaders_iterator(obj):
@@ -95,19 +114,14 @@ def _normalize(obj: object, by_value: bool) -> object:
     return obj
 
 
-def _normalize_child(obj: object, by_value: bool) -> object:
-    """Like `_normalize`, but an empty container, which has no leaves, becomes one."""
-    is_empty = by_value and type(obj) in (dict, list, tuple) and not obj
-    return f"an empty {type(obj).__name__}" if is_empty else _normalize(obj, by_value)
-
-
 def _normalized_children(obj: Any, by_value: bool) -> Children:
+    def normalize(child: Any) -> object:
+        # An empty container has no leaves, so it would go unnoticed.
+        is_empty = by_value and type(child) in (dict, list, tuple) and not child
+        return f"an empty {type(child).__name__}" if is_empty else _normalize(child, by_value)
+
     children = _children(obj, by_value)
-    return (
-        None
-        if children is None
-        else ((k, _normalize_child(child, by_value)) for k, child in children)
-    )
+    return None if children is None else ((key, normalize(child)) for key, child in children)
 
 
 def _children(obj: Any, by_value: bool) -> Children:
@@ -133,9 +147,7 @@ def _state_of_object(obj: Any) -> Mapping[Any, Any] | None:
     if isinstance(obj, SimpleNamespace) or type(obj).__name__ == "Namespace":
         return attributes
     # A trainer's own `state_dict` is not trusted, since it may be the code that forgets something.
-    # A scheduler holds its optimizer too, but it is not a trainer.
-    holds_trained = any(isinstance(value, nn.Module | Optimizer) for value in attributes.values())
-    if hasattr(obj, "state_dict") and (isinstance(obj, LRScheduler) or not holds_trained):
+    if hasattr(obj, "state_dict") and not _is_trainer(obj):
         return _state_dict_of(obj)
     return _state_in_attributes(attributes)
 
@@ -143,20 +155,20 @@ def _state_of_object(obj: Any) -> Mapping[Any, Any] | None:
 def _value_of_object(obj: Any) -> Mapping[Any, Any]:
     """Return all that makes up an object: its `state_dict()`, or else all of its attributes."""
     if not hasattr(obj, "state_dict"):
-        return parts_of(obj)
+        return _pickled_parts(obj)
     try:
         state = _state_dict_of(obj)
     except Exception as error:
         reason = f"a {type(obj).__name__} whose state_dict() raised {summarize(error)}"
         state = {"state_dict": Unreadable(reason)}
-    attributes: dict[str, Any] = (
-        {} if isinstance(obj, LRScheduler) else getattr(obj, "__dict__", {})
-    )
-    if not any(isinstance(value, nn.Module | Optimizer) for value in attributes.values()):
+    if not _is_trainer(obj):
         return state
     # A trainer's models are read directly, for their gradients and under the rule for buffers.
-    held = {name: value for name, value in attributes.items() if _is_state(value)}
-    memory = {_memory_of(one) for _, part in contents_of(held) for one in _tensors_of(part)}
+    held = {name: value for name, value in vars(obj).items() if _is_state(value)}
+    modules = [part for _, part in contents_of(held) if isinstance(part, nn.Module)]
+    memory = {
+        _memory_of(t) for module in modules for t in (*module.parameters(), *module.buffers())
+    }
     rest = {
         name: value
         for name, value in contents_of(state, by_value=True)
@@ -165,10 +177,10 @@ def _value_of_object(obj: Any) -> Mapping[Any, Any]:
     return {**held, "": rest} if rest else held
 
 
-def _tensors_of(part: object) -> list[Tensor]:
-    if isinstance(part, nn.Module):
-        return [*part.parameters(), *part.buffers()]
-    return []
+def _is_trainer(obj: object) -> bool:
+    """Tell whether an object holds a module or an optimizer, and is not a scheduler."""
+    attributes = {} if isinstance(obj, LRScheduler) else getattr(obj, "__dict__", {})
+    return any(isinstance(value, nn.Module | Optimizer) for value in attributes.values())
 
 
 def _memory_of(tensor: Tensor) -> int:
@@ -210,7 +222,7 @@ def _as_possible_state(value: object) -> PossibleState | None:
     if isinstance(value, int | float):
         return PossibleState(value)
     attributes = getattr(value, "__dict__", {})
-    held = {name: one for name, one in attributes.items() if _holds_only_tensors(one)}
+    held = {name: part for name, part in attributes.items() if _holds_only_tensors(part)}
     return PossibleState(held) if held else None
 
 
@@ -223,26 +235,7 @@ def _holds_only_tensors(value: object) -> bool:
     return all(isinstance(leaf, Tensor) for _, leaf in walk_leaves(value, children))
 
 
-#: Types whose repr shows all of a value, and nothing else.
-_PLAIN = (
-    type(None), type(...), bool, int, float, complex, str, bytes, range, slice, type, enum.Enum,
-    pathlib.PurePath, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal,
-    fractions.Fraction, uuid.UUID, torch.dtype, torch.layout, torch.memory_format, numpy.dtype,
-)  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Unreadable:
-    """Stands for an object whose value cannot be found out."""
-
-    reason: str
-
-
-def is_plain(value: object) -> bool:
-    return isinstance(value, _PLAIN)
-
-
-def parts_of(obj: Any) -> Mapping[str, Any]:
+def _pickled_parts(obj: Any) -> Mapping[str, Any]:
     """Return the named parts that make up the value of an object which is not a container."""
     if isinstance(obj, ModuleType | BuiltinFunctionType):
         return {"__name__": obj.__name__}
@@ -252,20 +245,19 @@ def parts_of(obj: Any) -> Mapping[str, Any]:
         return {"__name__": obj.__qualname__, "__defaults__": obj.__defaults__, **_captured(obj)}
     if isinstance(obj, re.Pattern):
         return {"pattern": obj.pattern, "flags": obj.flags}
-    if isinstance(obj, functools.partial):
+    if isinstance(obj, partial):
         return {"func": obj.func, "args": obj.args, "keywords": obj.keywords}
     try:
         reduced = obj.__reduce_ex__(4)
     except Exception as error:
-        return {
-            "": Unreadable(f"a {type(obj).__name__}, which cannot be read ({summarize(error)})")
-        }
+        reason = f"a {type(obj).__name__}, which cannot be read ({summarize(error)})"
+        return {"": Unreadable(reason)}
     if isinstance(reduced, str):  # The name of a global.
         return {"__name__": reduced}
     padded: Any = (*reduced, None, None, None)
     _, arguments, state, items, pairs = padded[:5]
     rest = {
-        "__args__": [one for one in arguments if not isinstance(one, type)],
+        "__args__": [argument for argument in arguments if not isinstance(argument, type)],
         "__items__": [*(items or ()), *(pairs or ())],
     }
     present = {name: parts for name, parts in rest.items() if parts}
@@ -282,13 +274,8 @@ def _named_state(state: Any) -> Mapping[str, Any]:
 
 def _captured(function: FunctionType) -> dict[str, Any]:
     """Return the variables of a closure, which is where a lambda keeps its settings."""
-
-    def pairs() -> Iterator[tuple[str, Any]]:
-        cells = function.__closure__ or ()
-        for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
-            try:
-                yield name, cell.cell_contents
-            except ValueError:  # The variable has no value yet.
-                yield name, None
-
-    return dict(pairs())
+    variables = dict.fromkeys(function.__code__.co_freevars)
+    for name, cell in zip(variables, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable has no value yet.
+            variables[name] = cell.cell_contents
+    return variables

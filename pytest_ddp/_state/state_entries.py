@@ -2,7 +2,8 @@
 
 A model gives an entry for each parameter, gradient and buffer. An optimizer gives one for each
 setting and for each state of each parameter. Names leave out the prefixes that wrappers add, so
-a model has the same entries with and without DDP.
+a model has the same entries with and without DDP. A check's `ignore=` takes patterns of these
+names, such as "head.*".
 """
 
 import dataclasses
@@ -121,7 +122,8 @@ def state_entries(
 def comparable_values(obj: object) -> dict[str, Tensor | str]:
     """Take any object apart, and return each of its values, gradients aside, by its label."""
     kinds = [kind for kind in get_args(EntryKind) if kind != "gradient"]
-    return {one.label: comparable(one.value) for one in state_entries(obj, kinds, by_value=True)}
+    entries = state_entries(obj, kinds, by_value=True)
+    return {entry.label: comparable(entry.value) for entry in entries}
 
 
 def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -180,7 +182,7 @@ def _optimizer_entries(
     state = (optimizer if replicated_only else getattr(optimizer, "optim", optimizer)).state
     for number, group in enumerate(optimizer.param_groups):
         group_name = join_names(prefix, f"param_groups[{number}]")
-        settings = {key: one for key, one in group.items() if key not in ("params", "param_names")}
+        settings = {key: group[key] for key in group if key not in ("params", "param_names")}
         for setting_name, value in contents_of(settings, group_name):
             yield StateEntry("optimizer setting", setting_name, value)
         given_names = group.get("param_names", ())

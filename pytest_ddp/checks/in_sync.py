@@ -18,6 +18,7 @@ from pytest_ddp._common import cautions
 from pytest_ddp._common.arguments import require_tolerance
 from pytest_ddp._common.text import abbreviate_list, first_line, group_ranks, name_ranks
 from pytest_ddp._probe.parallelism import Parallelism
+from pytest_ddp._rules.replicas import SAME_SETTINGS
 from pytest_ddp._rules.unreduced import explain_unreduced
 from pytest_ddp._state import tensors
 from pytest_ddp._state.compare import Gap, is_close
@@ -290,11 +291,7 @@ def _explain_update(
     if (gradient := differences.get("gradient")) and gradient.cause:
         return gradient.cause
     if setting := differences.get("optimizer setting"):
-        return LikelyCause(
-            setting.text,
-            "give the optimizer the same settings on every rank; if a scheduler follows a metric, "
-            "all_reduce that metric first",
-        )
+        return LikelyCause(setting.text, SAME_SETTINGS)
     if state := differences.get("optimizer state"):
         return LikelyCause(
             f"the optimizers have different histories: {state.text}",

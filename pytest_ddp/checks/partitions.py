@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from pytest_ddp._common.arguments import require_count
 from pytest_ddp._common.text import abbreviate_list, group_ranks, name_ranks
+from pytest_ddp._rules.samples import ORDERED_DIFFERENTLY
 from pytest_ddp._state.loader_state import preserved
 from pytest_ddp.checks.epoch_samples import EpochSamples, loader_for_epoch, read_epoch, shuffles
 from pytest_ddp.checks.peers import Peers, nothing_compared
@@ -36,10 +37,6 @@ _UNSHARDED = LikelyCause(
     "give the DataLoader a DistributedSampler, or make an IterableDataset yield only this rank's "
     "and this worker's samples. If each rank already holds a shard of its own, pass the whole "
     "data set as dataset=",
-)
-_ORDERED_DIFFERENTLY = LikelyCause(
-    "the ranks shuffle, split or list the data differently before each takes its shard",
-    "sort any list of files, and give samplers and random splits the same seed on all ranks",
 )
 _REPEATED_BY_WORKERS = LikelyCause(
     "the shards do not overlap, but a rank reads its shard several times, as happens when every "
@@ -148,7 +145,7 @@ def _other_orders(indices: dict[int, dict[int, int]]) -> Iterator[Finding]:
                 f"the ranks' data sets differ: one sample has index {first[moved[0]]} on rank "
                 f"{first_rank} and {other[moved[0]]} on rank {rank}"
             )
-            yield _ORDERED_DIFFERENTLY.finding("same-samples", message, ranks=(first_rank, rank))
+            yield ORDERED_DIFFERENTLY.finding("same-samples", message, ranks=(first_rank, rank))
 
 
 def _miscounted(samples: EpochSamples, epoch: int) -> Iterator[Finding]:
@@ -189,4 +186,4 @@ def _classify(
     if not unread and surplus.total() < one_step and surplus.keys() <= expected.keys():
         return "inexact-shards", _PADDED
     are_disjoint = not unread and sum(map(len, shards)) == len(expected)
-    return "same-samples", _REPEATED_BY_WORKERS if are_disjoint else _ORDERED_DIFFERENTLY
+    return "same-samples", _REPEATED_BY_WORKERS if are_disjoint else ORDERED_DIFFERENTLY

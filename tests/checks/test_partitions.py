@@ -107,6 +107,12 @@ def test_allowances():
         assert_partitions(DataLoader(DATA, 12), exact=False)
 
 
+def test_a_shuffle_may_repeat_its_order_by_chance():
+    assert_partitions(lambda epoch: with_epoch(epoch // 20))
+    with pytest.raises(AssertionError, match="the same order"):
+        assert_partitions(lambda epoch: with_epoch(epoch // 21))
+
+
 def test_all_independent_faults_are_listed():
     with pytest.raises(AssertionError) as caught:
         assert_partitions(lambda epoch: loader(range(7)))
