@@ -339,6 +339,7 @@ def explain_common_factor(
     if len(factors) < len(multiples):
         return None
     factor = factors[0]
+    # Each of two factors may be off by the tolerance.
     if not all(math.isclose(other, factor, rel_tol=2 * rtol) for other in factors):
         return None
     for times, in_words in _suspect_factors(*sizes):

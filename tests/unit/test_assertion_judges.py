@@ -78,7 +78,7 @@ def test_the_tolerance_of_each_dtype(dtype, relative, floor, share, expected):
 
 
 @pytest.mark.parametrize(
-    ("size", "noise", "fails"), [(4, 0, True), (3, 0, False), (4, 5e-4, False)]
+    ("size", "noise", "fails"), [(4, 0, True), (3, 0, False), (4, 1.9e-4, True), (4, 2.1e-4, False)]
 )
 def test_a_clean_multiple_of_a_tiny_gradient_is_no_rounding(size, noise, fails):
     tiny, got = 1e-7 * RIGHT[:size], 2e-7 * (RIGHT + noise * NOISE)[:size]
@@ -103,6 +103,21 @@ def test_references_that_disagree_make_the_comparison_unfair(gap, code):
     made = trial({"w": (RIGHT + NOISE, RIGHT)})
     made.steps[0].pairs[1] = {"w": GradientPair(Gap.between(RIGHT + NOISE, RIGHT * (1 + gap)))}
     assert codes(gradient_faults.judge(made)) == [code]
+
+
+@pytest.mark.parametrize(
+    ("factors", "elements", "is_common"),
+    [([3, 3.005], 2, True), ([3, 3.007], 2, False), ([3], 1, False), ([2], 1, True)],
+)
+def test_when_gradients_share_a_factor(factors, elements, is_common):
+    facts = {"sizes": (2, 2), "rtol": 1e-3, "parallelism": Parallelism(), "rescales": False}
+    cause = gradient_faults.explain_common_factor(factors, element_count=elements, **facts)
+    assert (cause is not None) == is_common
+
+
+def test_the_closest_that_a_factor_must_fit():
+    assert Gap.between(RIGHT + 0.9e-6 * NOISE, RIGHT).factor(0)
+    assert Gap.between(RIGHT + 1.1e-6 * NOISE, RIGHT).factor(0) is None
 
 
 def test_a_bad_start_and_an_unfair_step_hide_no_wrong_gradient():
