@@ -18,12 +18,12 @@ EXPORTS = {
         saved_checkpoints""",
 }
 FIXTURES = "ddp ddp_case ddp_group ddp_tmp_path wandb_server"
-OPTIONS = """allow-network allow-wandb
+OPTIONS = """accept allow-network allow-wandb
     all backend check-data check-rng check-sync debug-rank device explore explore-limit
     fresh gpu-wait launcher lease-dir max-world-size node-wait only-release release-cache releases
     replay-order require-gpus seed share-gpu start-method strict timeline timeout world-size"""
 MARKERS = {
-    "ddp": """allow_network allow_wandb
+    "ddp": """accept allow_network allow_wandb local_parameters rules
         backend check_collectives check_data check_rng check_sync device env explore
         explore_limit fresh init inject seed timeout world_size""",
     "ddp_case": "affected fixed name package releases report",
@@ -34,6 +34,9 @@ MARKERS = {
 def test_no_public_name_is_gone(request):
     for module, names in EXPORTS.items():
         assert set(names.split()) <= set(module.__all__)
+    assert {"record", "run", "run_script", "using", "world_size"} <= set(
+        dir(pytest_ddp.GroupHandle)
+    )
     requester = request.node if pytest.version_tuple >= (8, 1) else request.node.nodeid
     for name in FIXTURES.split():
         assert request._fixturemanager.getfixturedefs(name, requester), name

@@ -13,7 +13,7 @@ from pytest_ddp._cases.declaration import (
     shim_sources,
 )
 from pytest_ddp._config.keys import MISSING_PACKAGE, OPTIONS
-from pytest_ddp._config.settings import SettingError
+from pytest_ddp._config.values import SettingError
 
 
 def prepare_cases(config: pytest.Config, items: list[pytest.Item]) -> list[str]:

@@ -21,8 +21,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from pytest_ddp._config import settings
-from pytest_ddp._config.settings import SettingError
+from pytest_ddp._config import values
+from pytest_ddp._config.values import SettingError
 
 MARKER = "ddp_case"
 _REQUIRED = ("report", "package", "affected")
@@ -141,7 +141,7 @@ def declaration_of(item: pytest.Item) -> Declaration | None:
 def _parse_marker(arguments: Mapping[str, Any]) -> Declaration:
     """Check a marker's merged arguments, and raise `SettingError` at the first bad one."""
     for name in arguments:
-        settings.one_of("each argument", name, _ARGUMENTS)
+        values.one_of("each argument", name, _ARGUMENTS)
     if missing := [name for name in _REQUIRED if name not in arguments]:
         raise SettingError(f"it lacks {' and '.join(missing)}; write, for example, {_EXAMPLE}")
     fixed = arguments.get("fixed")

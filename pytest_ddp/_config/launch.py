@@ -20,7 +20,7 @@ from typing import Any
 from pytest_ddp._common import modules, stacks
 from pytest_ddp._common.environment import RANK_VARIABLES, changes_since, without_launcher
 from pytest_ddp._common.text import abbreviate_list
-from pytest_ddp._config.settings import SettingError
+from pytest_ddp._config.values import SettingError
 
 #: Slurm numbers its batch, extern and interactive steps from here up. Newer releases print those
 #: numbers as signed, so that an interactive step is -6.

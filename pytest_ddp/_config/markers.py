@@ -18,15 +18,9 @@ from pytest_ddp._config.keys import (
     OWN_LABEL,
     SETTINGS,
 )
-from pytest_ddp._config.settings import (
-    DEFAULT_TIMEOUT,
-    SettingError,
-    Settings,
-    id_suffix,
-    merged,
-    require_known_option_codes,
-    variants,
-)
+from pytest_ddp._config.options import accepted_codes
+from pytest_ddp._config.settings import DEFAULT_TIMEOUT, Settings, id_suffix, merged, variants
+from pytest_ddp._config.values import SettingError, require_known_codes
 
 _VARIANT = pytest.StashKey[tuple[int, str]]()
 
@@ -50,8 +44,12 @@ def settle(config: pytest.Config, items: list[pytest.Item]) -> list[str]:
             _settle(item)
         except SettingError as error:
             problems.setdefault(str(error), f"{item.nodeid}: ddp marker: {error}")
+    has_rules = bool(config.stash[OPTIONS].accept) and any(
+        settings.rules for settings in _settings_of(config.stash[COLLECTED])
+    )
     try:
-        require_known_option_codes(config.stash[OPTIONS], _settings_of(config.stash[COLLECTED]))
+        for source, codes in accepted_codes(config).items():
+            require_known_codes(source, codes, has_rules=has_rules)
     except SettingError as error:
         problems["option"] = str(error)
     return list(problems.values())

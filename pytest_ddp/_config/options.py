@@ -1,56 +1,38 @@
-"""Declaring and reading the command-line options and their ini keys, and refusing bad ones."""
+"""Declaring the options and their ini keys, and reading them in the ways that people type them.
+
+pytest hands over an ini file's value with its quotes, brackets and trailing comment, and refuses
+a TOML value of another type than the key's. So values are taken raw, and tidied here.
+"""
 
 import os
 import re
 from argparse import ArgumentError
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 from pytest_ddp._compat import pytest as compat
-from pytest_ddp._config import settings, values
+from pytest_ddp._config import values
 from pytest_ddp._config.keys import IS_RANK, LAUNCH, LAUNCH_PROBLEM, OPTIONS
 from pytest_ddp._config.launch import Launch, detect, has_terminal
-from pytest_ddp._config.settings import Options, SettingError
+from pytest_ddp._config.settings import CUMULATIVE, OPTION_FIELDS, Options
+from pytest_ddp._config.values import SettingError
 
-_VALUES = {
-    "world-size": ("N[,N...]", "ranks per test; several sizes run each test at each (default: 2)"),
-    "backend": ("auto|gloo|nccl", "auto is NCCL if every rank can have a GPU, else Gloo"),
-    "timeout": ("SECONDS", "time limit per test, 0 for none (default: pytest-timeout's, else 300)"),
-    "seed": (
-        "rank|same|off",
-        "how each test seeds the ranks' generators (default: rank, each its own)",
-    ),
-    "accept": ("CODE[,CODE...]", "the codes of findings that fail no test"),
-    "explore-limit": ("N", f"the most orders to try for a test (default: {Options.explore_limit})"),
-    "replay-order": ("CODE", "run each test again, under the order that a report on a race names"),
-    "debug-rank": ("N", "the only rank that stops at a breakpoint, and that --pdb enters"),
-    "timeline": ("FOLDER", "write a page of what all ranks did there, for each test that fails"),
-    "start-method": ("auto|fork|spawn", "auto forks ranks from a warm template where it is safe"),
-    "max-world-size": ("N", "the largest world size to accept (default: 64)"),
-    "device": ("auto|cpu|cuda", "where ddp.device is; cuda with Gloo gives Gloo CUDA tensors"),
-    "gpu-wait": ("SECONDS", "how long to wait for GPUs that other runs hold (default: 1800)"),
-    "lease-dir": ("FOLDER", f"where runs on a host lease GPUs (default: {Options.lease_dir})"),
-    "launcher": ("auto|env|none", "auto follows torchrun, srun and mpirun; env follows RANK"),
-    "node-wait": ("SECONDS", "how long a launcher's processes wait for each other (default: 120)"),
-    "release-cache": ("FOLDER", "where old releases are installed (default: in pytest's cache)"),
+#: By the option's name after `--ddp-`, the field of `Options` and its declaration.
+_OPTIONS = {
+    declared.option or field.replace("_", "-"): (field, declared)
+    for field, declared in OPTION_FIELDS.items()
 }
-_FLAGS = {
-    "fresh": "give every test processes of its own",
-    "check-sync": "fail a test whose DDP replicas differ after an optimizer step",
-    "check-data": "fail a test whose ranks or workers train on the same samples, or in one order",
-    "check-rng": "fail a test whose ranks or workers train on the same random numbers",
-    "explore": "run each test that passes again, under other legal orders of its ranks",
-    "allow-network": "let the runs that a check repeats or kills connect to other hosts",
-    "allow-wandb": "give ranks and scripts your W&B key and mode, in place of logging offline",
-    "all": "run every test on ranks, except those with the no_ddp marker",
-    "strict": "fail a test in which a check compared nothing, or a feature turned itself off",
-    "require-gpus": "fail a test that lacks GPUs, and do not skip it or move it to the CPU",
-    "share-gpu": "put several ranks on one GPU where there are too few",
-    "releases": "also run each regression case on the old releases that it names, installing them",
-}
+_NUMBER_TYPES: dict[str, Callable[[str], float]] = {"N": int, "SECONDS": float}
+_YES = ("true", "yes", "on", "1")
+_NO = ("false", "no", "off", "0", "none", "null", "")
+#: A quoted text, in which `#` and `;` are ordinary characters, or else a comment.
+_QUOTED_OR_COMMENT = re.compile(r"""(?<!\w)("[^"\n]*"|'[^'\n]*')|(?<!\S)[#;].*""")
+_QUOTED = re.compile(r"""(["'])(.*)\1""")
 _CLASH = (
     "a conftest or another plugin has an option that clashes with pytest-ddp's {}; "
     "rename it, or turn pytest-ddp off with `-p no:ddp`"
@@ -61,31 +43,51 @@ def declare(parser: pytest.Parser) -> None:
     """Add each option, and an ini key of the same name."""
     group = parser.getgroup("ddp", "tests on several torch.distributed ranks")
     with _explaining_clash():
-        for name, (metavar, text) in _VALUES.items():
-            group.addoption(f"--ddp-{name}", metavar=metavar, help=text)
-            parser.addini(values.key(name), text, default=None)
-        for name, text in _FLAGS.items():
-            group.addoption(f"--ddp-{name}", action="store_true", help=text)
-            parser.addini(values.key(name), text, type="bool", default=False)
+        for name, (field, declared) in _OPTIONS.items():
+            option, text = f"--ddp-{name}", declared.help
+            if declared.metavar:
+                action = "append" if field in CUMULATIVE else "store"
+                group.addoption(option, action=action, metavar=declared.metavar, help=text)
+                parser.addini(_key(name), text, default=None)
+            else:
+                group.addoption(option, action="store_true", help=text)
+                parser.addini(_key(name), text, type="bool", default=False)
 
 
 def read(config: pytest.Config) -> None:
     """Put the options, and the launch if there is one, into the stash."""
     try:
-        mode = settings.one_of(*values.text(config, "launcher", "auto"), settings.LAUNCHER_MODES)
-        launch = None if IS_RANK in config.stash else _detect(config, mode)
+        given = {field: _value(config, name) for name, (field, _) in _OPTIONS.items()}
+        options = Options(**{field: value for field, value in given.items() if value is not None})
+        launch = None if IS_RANK in config.stash else _detect(config, options.launcher)
         if launch is not None:
             config.stash[LAUNCH] = launch
-        config.stash[OPTIONS] = _read(config, launch)
+        config.stash[OPTIONS] = _with_sizes(config, options, launch)
+        _require_writable(*_text(config, "timeline"), options.timeline)
     except SettingError as error:
         raise pytest.UsageError(str(error)) from None
 
 
 def any_is_set(config: pytest.Config) -> bool:
     """Say whether the command line or the ini file gives any option of the plugin."""
-    given = (config.getoption(values.key(name)) is not None for name in _VALUES)
-    in_file = (compat.ini_value(config, values.key(name))[0] is not None for name in _VALUES)
-    return any(given) or any(in_file) or any(values.flag(config, name) for name in _FLAGS)
+
+    def is_given(key: str) -> bool:
+        return config.getoption(key) is not None or compat.ini_value(config, key)[0] is not None
+
+    return any(
+        is_given(_key(name)) if declared.metavar else _flag(config, name)
+        for name, (_, declared) in _OPTIONS.items()
+    )
+
+
+def accepted_codes(config: pytest.Config) -> dict[str, tuple[str, ...]]:
+    """Return the codes that the ini key and the option accept, by those names. They add up."""
+    given = config.getoption("ddp_accept")
+    texts = {"ddp_accept": _ini_items(config, "accept"), "--ddp-accept": given}
+    return {
+        source: values.finding_codes(source, _joined(items or ()))
+        for source, items in texts.items()
+    }
 
 
 def explain_clashes(parser: pytest.Parser, manager: pytest.PytestPluginManager) -> None:
@@ -119,7 +121,7 @@ def _require_own_destinations(parser: pytest.Parser) -> None:
 
     pytest 9.2 notices both at once, and older releases later or never.
     """
-    ours = {values.key(name): f"--ddp-{name}" for name in (*_VALUES, *_FLAGS)}
+    ours = {_key(name): f"--ddp-{name}" for name in _OPTIONS}
     seen: set[str] = set()
     for destination, spellings in compat.options_by_destination(parser):
         clashing = {ours.get(destination, ""), *spellings}.intersection(ours.values())
@@ -147,66 +149,111 @@ def refuse(config: pytest.Config, marker: str, problems: str) -> None:
     config.hook.pytest_collectreport(report=report)
 
 
-def _read(config: pytest.Config, launch: Launch | None) -> Options:
-    source, text = values.text(config, "max-world-size", str(Options.max_world_size))
-    limit = max(
-        launch.size if launch else 1, settings.world_size(source, settings.number(text, int))
-    )
-    sizes = settings.world_sizes(*values.text(config, "world-size", "2"), limit)
+def _value(config: pytest.Config, name: str) -> Any:
+    """Return the value of the option `--ddp-NAME` or of its ini key; None for the default."""
+    declared = _OPTIONS[name][1]
+    if name == "accept":
+        return sum(accepted_codes(config).values(), ())
+    if not declared.metavar:
+        return _flag(config, name)
+    if declared.metavar == "FOLDER":
+        return _folder(config, name)
+    source, items = _items(config, name)
+    if items == [""]:
+        return None
+    text, kind = _joined(items), _NUMBER_TYPES.get(declared.metavar)
+    return declared.parse(source, values.number(text, kind) if kind else text)
+
+
+def _with_sizes(config: pytest.Config, options: Options, launch: Launch | None) -> Options:
+    """Check the world sizes against their limit. A launcher's size wins over the ini file's."""
+    limit, sizes = max(launch.size if launch else 1, options.max_world_size), options.world_sizes
+    values.require_within_limit(_items(config, "world-size")[0], max(sizes), limit)
     launched = (launch.size,) if launch and not config.getoption("ddp_world_size") else sizes
-    most_orders = values.text(config, "explore-limit", str(Options.explore_limit))
-    return Options(
-        world_sizes=launched,
-        driven_sizes=launched if launch and launch.on_one_node else sizes,
-        backends=settings.backends(*values.text(config, "backend", "auto")),
-        timeout=_seconds(config, "timeout", settings.time_limit),
-        seed=settings.one_of(*values.text(config, "seed", "rank"), settings.SEED_MODES),
-        accept=settings.finding_codes(*values.text(config, "accept", "")),
-        explore=values.flag(config, "explore"),
-        explore_limit=settings.count(most_orders[0], settings.number(most_orders[1], int)),
-        replay_order=settings.order(*values.text(config, "replay-order", "")),
-        debug_rank=settings.rank(*values.text(config, "debug-rank", "")),
-        timeline=_timeline_folder(config),
-        allow_network=values.flag(config, "allow-network"),
-        allow_wandb=values.flag(config, "allow-wandb"),
-        all_tests=values.flag(config, "all"),
-        strict=values.flag(config, "strict"),
-        start_method=settings.one_of(
-            *values.text(config, "start-method", "auto"), settings.START_METHODS
-        ),
-        fresh=values.flag(config, "fresh"),
-        max_world_size=limit,
-        check_sync=values.flag(config, "check-sync"),
-        check_data=values.flag(config, "check-data"),
-        check_rng=values.flag(config, "check-rng"),
-        device=settings.one_of(*values.text(config, "device", "auto"), settings.DEVICES),
-        require_gpus=values.flag(config, "require-gpus"),
-        share_gpu=values.flag(config, "share-gpu"),
-        gpu_wait=_seconds(config, "gpu-wait") or Options.gpu_wait,
-        node_wait=_seconds(config, "node-wait") or Options.node_wait,
-        lease_dir=values.folder(config, "lease-dir") or Options.lease_dir,
-        releases=values.flag(config, "releases"),
-        release_cache=values.folder(config, "release-cache"),
-    )
+    driven = launched if launch and launch.on_one_node else sizes
+    return replace(options, world_sizes=launched, driven_sizes=driven, max_world_size=limit)
 
 
-def _timeline_folder(config: pytest.Config) -> str:
+def _require_writable(source: str, text: str, folder: str) -> None:
     """Refuse a folder that cannot be made now, and not when a test has failed."""
-    if folder := values.folder(config, "timeline"):
-        source, text = values.text(config, "timeline", "")
-        existing = next(
-            path for path in (Path(folder), *Path(folder).parents) if os.path.lexists(path)
-        )
+    if folder:
+        existing = next(filter(os.path.lexists, (Path(folder), *Path(folder).parents)))
         if not (existing.is_dir() and os.access(existing, os.W_OK)):
             raise SettingError(
                 f"{source} must be a folder that can be written to, got {text!r}, and {existing} "
                 "is not one; name another"
             )
-    return folder
 
 
-def _seconds(
-    config: pytest.Config, name: str, read: Callable[[str, object], float] = settings.seconds
-) -> float | None:
-    source, text = values.text(config, name, "")
-    return read(source, settings.number(text, float)) if text else None
+def _key(name: str) -> str:
+    """Return the ini key of the option `--ddp-NAME`."""
+    return "ddp_" + name.replace("-", "_")
+
+
+def _text(config: pytest.Config, name: str) -> tuple[str, str]:
+    """Return the option or the ini key that gave a value, and its words."""
+    source, items = _items(config, name)
+    return source, _joined(items)
+
+
+def _joined(items: Iterable[str]) -> str:
+    return re.sub("[\"']", "", ",".join(items))
+
+
+def _flag(config: pytest.Config, name: str) -> bool:
+    if config.getoption(_key(name)):
+        return True
+    source, word = _text(config, name)
+    if word.lower() not in (*_YES, *_NO, "y", "t", "n", "f"):
+        raise SettingError(f"{source} must be true or false, got {word!r}")
+    return word.lower() in (*_YES, "y", "t")
+
+
+def _folder(config: pytest.Config, name: str) -> str | None:
+    """Return an absolute path, or None if no folder is named. Nothing is made yet.
+
+    A relative path in an ini file starts from pytest's root folder.
+    """
+    source, items = _items(config, name)
+    path = "\n".join(items)
+    if path.lower() in _NO:
+        return None
+    if path.lower() in _YES or "\n" in path or path.startswith("{"):
+        raise SettingError(
+            f"{source} must be the path of one folder, got {', '.join(path.splitlines())!r}; "
+            f"write a path such as build/{name}, or false for none"
+        )
+    start = config.invocation_params.dir if source.startswith("--") else config.rootpath
+    # No shell has expanded `~` and variables in an ini file, or after `=`.
+    expanded = os.path.expanduser(os.path.expandvars(path))
+    if unset := re.search(r"\$\{?([A-Za-z_]\w*)", expanded):
+        raise SettingError(f"{source} is {path!r}, but {unset[1]} is not set; set it, or drop it")
+    return os.path.abspath(start / expanded)
+
+
+def _items(config: pytest.Config, name: str) -> tuple[str, list[str]]:
+    """Return the setting's source, and the items of its value. One that is not set has [""]."""
+    if isinstance(value := config.getoption(_key(name)), str):
+        return f"--ddp-{name}", _split(value)
+    return _key(name), _ini_items(config, name)
+
+
+def _ini_items(config: pytest.Config, name: str) -> list[str]:
+    value, is_from_file = compat.ini_value(config, _key(name))
+    if is_from_file and config.inipath and config.inipath.suffix != ".toml":
+        value = _QUOTED_OR_COMMENT.sub(lambda found: found[1] or "", str(value))
+    return _split(value)
+
+
+def _split(value: object) -> list[str]:
+    if isinstance(value, list):
+        return [str(item) for item in value]
+    typed = "" if value is None else _unquoted(str(value))
+    if typed[:1] + typed[-1:] in ("[]", "()"):
+        return [_unquoted(item) for item in typed[1:-1].split(",") if item.strip()]
+    return [typed]
+
+
+def _unquoted(typed: str) -> str:
+    found = _QUOTED.fullmatch(typed.strip())
+    return found[2] if found else typed.strip()

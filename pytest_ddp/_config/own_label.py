@@ -61,7 +61,7 @@ def _uses_plugin(item: pytest.Item) -> bool:
         compat.uses_fixture(item, name, FIXTURES_MODULE) for name in (*FIXTURES, "wandb_server")
     ):
         return True
-    has_our_arguments = (one.kwargs.keys() & MARKER_ARGUMENTS for one in item.iter_markers("ddp"))
+    has_our_arguments = (mark.kwargs.keys() & MARKER_ARGUMENTS for mark in item.iter_markers("ddp"))
     return any(has_our_arguments) or item.get_closest_marker("ddp_case") is not None
 
 

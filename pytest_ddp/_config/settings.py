@@ -1,76 +1,127 @@
-"""Options and marker arguments: what they may be, and which one wins."""
+"""The one table of settings, and which of an option and a marker wins.
 
-import difflib
-import math
-import string
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+Each setting is a field that `_setting` declares. A field of `Settings` is an argument of the `ddp`
+marker and of `ddp_group.using`. One of `Options` is an option `--ddp-NAME` and an ini key
+`ddp_NAME`. One of `_Shared` is all of these.
+"""
+
+# ruff: noqa: RUF009  (`_setting` returns a `dataclasses.field`)
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from pytest_ddp._common.arguments import Fault
-from pytest_ddp._protocol import watch
+from pytest_ddp._config import values
+from pytest_ddp._config.values import SettingError
 from pytest_ddp._protocol.requests import RunUsersCode
 from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._protocol.watch import Order
 from pytest_ddp.strategies.launchers import RankEnvironment
-from pytest_ddp.trace import Rule, codes
+from pytest_ddp.trace import Rule
 
-BACKENDS = ("auto", "gloo", "nccl")
-DEVICES = ("auto", "cpu", "cuda")
-LAUNCHER_MODES = ("auto", "env", "none")
-SEED_MODES = ("rank", "same", "off")
-START_METHODS = ("auto", "fork", "spawn")
 DEFAULT_TIMEOUT = 300.0
-DEFAULT_EXPLORE_LIMIT = 50
-MARKER_ARGUMENTS = (
-    "world_size", "backend", "device", "timeout", "fresh", "init", "env", "check_sync",
-    "check_collectives", "inject", "seed", "explore", "explore_limit", "check_data", "check_rng",
-    "allow_network", "allow_wandb", "accept", "rules", "local_parameters",
-)  # fmt: skip
 #: The checks that watch an unchanged test.
 CHECKS = ("check_sync", "check_data", "check_rng")
 #: The arguments whose values add up, from the option and the widest marker to `using`.
 CUMULATIVE = ("accept", "rules", "local_parameters")
 _NAMEABLE = frozenset([*CHECKS, "rules", "check_collectives", "explore"])
-_PERMISSIONS = ("allow_network", "allow_wandb")
-_DEVICE_BACKENDS = ("cpu:gloo", "cuda:gloo", "cuda:nccl")
-_OTHER_SPELLINGS = {"gpu": "cuda"}
-_SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
-T = TypeVar("T")
 R = TypeVar("R", bound=RunUsersCode)
 
 
-class SettingError(ValueError):
-    """A setting that cannot be used. The message has the problem, the value and a remedy."""
+@dataclass(frozen=True)
+class Declaration:
+    """How a setting is read, and what `--help` says of its option."""
+
+    #: A function of `values`. An option's text becomes a number first if its `metavar` says so.
+    parse: Callable[[str, Any], Any]
+    #: Empty for a flag.
+    metavar: str = ""
+    help: str = ""
+    #: The option's name, where that is not the field's.
+    option: str = ""
+
+
+def _setting(
+    default: Any,
+    parse: Callable[[str, Any], Any],
+    metavar: str = "",
+    help: str = "",
+    *,
+    option: str = "",
+    compare: bool = True,
+) -> Any:
+    declaration = Declaration(parse, metavar, help.format(default=default), option)
+    return field(default=default, compare=compare, metadata={Declaration: declaration})
+
+
+def _flag(help: str, option: str = "") -> Any:
+    return _setting(False, values.flag, help=help, option=option)
+
+
+def _choice(words: str, help: str) -> Any:
+    """Declare a setting that is one of these words. The first is its default."""
+    allowed = tuple(words.split("|"))
+    return _setting(allowed[0], partial(values.one_of, allowed=allowed), words, help)
+
+
+def _folder(default: str, help: str) -> Any:
+    return _setting(default, lambda source, path: path, "FOLDER", help)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Shared:
+    """The settings that an option gives every test, and a marker one test."""
+
+    device: str = _choice(
+        "auto|cpu|cuda", "where ddp.device is; cuda with Gloo gives Gloo CUDA tensors"
+    )
+    #: Infinite if the limit is turned off.
+    timeout: float | None = _setting(
+        None,
+        values.time_limit,
+        "SECONDS",
+        "time limit per test, 0 for none (default: pytest-timeout's, else 300)",
+    )
+    fresh: bool = _flag("give every test processes of its own")
+    seed: str = _choice(
+        "rank|same|off", "how each test seeds the ranks' generators (default: rank, each its own)"
+    )
+    check_sync: bool = _flag("fail a test whose DDP replicas differ after an optimizer step")
+    check_data: bool = _flag(
+        "fail a test whose ranks or workers train on the same samples, or in one order"
+    )
+    check_rng: bool = _flag("fail a test whose ranks or workers train on the same random numbers")
+    accept: tuple[str, ...] = _setting(
+        (), values.finding_codes, "CODE[,CODE...]", "the codes of findings that fail no test"
+    )
+    explore: bool = _flag("run each test that passes again, under other legal orders of its ranks")
+    explore_limit: int = _setting(
+        50, values.count, "N", "the most orders to try for a test (default: {default})"
+    )
+    allow_network: bool = _flag("let the runs that a check repeats or kills connect to other hosts")
+    allow_wandb: bool = _flag(
+        "give ranks and scripts your W&B key and mode, in place of logging offline"
+    )
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(_Shared):
     """How one test runs."""
 
-    world_size: int
-    backend: str
-    #: Infinite if the limit is turned off.
-    timeout: float | None = None
-    fresh: bool = False
-    init: bool = True
-    check_collectives: bool = True
-    check_sync: bool = False
-    check_data: bool = False
-    check_rng: bool = False
-    device: str = "auto"
-    env: RankEnvironment | None = None
-    inject: tuple[Fault, ...] = ()
-    seed: str = "rank"
-    explore: bool = False
-    explore_limit: int = DEFAULT_EXPLORE_LIMIT
-    allow_network: bool = False
-    allow_wandb: bool = False
-    accept: tuple[str, ...] = ()
+    #: A marker may list several of these two, and the test then runs with each.
+    world_size: int = _setting(2, partial(values.each, parse=values.count))
+    backend: str = _setting("auto", partial(values.each, parse=values.backend))
+    init: bool = _setting(True, values.flag)
+    env: RankEnvironment | None = _setting(None, values.environment)
+    check_collectives: bool = _setting(True, values.flag)
+    inject: tuple[Fault, ...] = _setting((), values.faults)
     #: Not compared, since a user's rule need not be hashable.
-    rules: tuple[Rule, ...] = field(default=(), compare=False)
-    local_parameters: tuple[str, ...] = ()
+    rules: tuple[Rule, ...] = _setting((), values.rules, compare=False)
+    local_parameters: tuple[str, ...] = _setting((), values.texts)
+
     #: Set for a run whose whole trace is wanted, although it may have no rules.
     is_recorded: bool = False
     #: Set for a run that a check repeats or kills, which also gets new processes.
@@ -117,45 +168,85 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(_Shared):
     """What the command line and the ini file say."""
 
-    world_sizes: tuple[int, ...] = (2,)
+    world_sizes: tuple[int, ...] = _setting(
+        (2,),
+        values.world_sizes,
+        "N[,N...]",
+        "ranks per test; several sizes run each test at each (default: 2)",
+        option="world-size",
+    )
     #: For `ddp_group`, whose ranks are all on one node however many a launcher has.
     driven_sizes: tuple[int, ...] = (2,)
-    backends: tuple[str, ...] = ("auto",)
-    timeout: float | None = None
-    start_method: str = "auto"
-    fresh: bool = False
-    max_world_size: int = 64
-    check_sync: bool = False
-    check_data: bool = False
-    check_rng: bool = False
-    device: str = "auto"
-    seed: str = "rank"
-    explore: bool = False
-    explore_limit: int = DEFAULT_EXPLORE_LIMIT
-    allow_network: bool = False
-    allow_wandb: bool = False
-    accept: tuple[str, ...] = ()
-    #: The one order to force, in place of exploring.
-    replay_order: Order | None = None
-    #: The only rank that gets a debugger's prompt.
-    debug_rank: int | None = None
-    #: The folder for the timelines of failed tests, if they are wanted.
-    timeline: str = ""
-    #: Every test runs on ranks, unless it has the `no_ddp` marker.
-    all_tests: bool = False
-    strict: bool = False
-    require_gpus: bool = False
-    share_gpu: bool = False
-    gpu_wait: float = 1800.0
-    node_wait: float = 120.0
-    #: Regression cases also run on their old releases, which are kept in this folder if given.
-    releases: bool = False
-    release_cache: str = ""
+    max_world_size: int = _setting(
+        64, values.count, "N", "the largest world size to accept (default: {default})"
+    )
+    backends: tuple[str, ...] = _setting(
+        ("auto",),
+        values.backends,
+        "auto|gloo|nccl",
+        "auto is NCCL if every rank can have a GPU, else Gloo",
+        option="backend",
+    )
+    start_method: str = _choice(
+        "auto|fork|spawn", "auto forks ranks from a warm template where it is safe"
+    )
+    all_tests: bool = _flag("run every test on ranks, except those with the no_ddp marker", "all")
+    strict: bool = _flag(
+        "fail a test in which a check compared nothing, or a feature turned itself off"
+    )
+    replay_order: Order | None = _setting(
+        None,
+        values.order,
+        "CODE",
+        "run each test again, under the order that a report on a race names",
+    )
+    debug_rank: int | None = _setting(
+        None, values.rank, "N", "the only rank that stops at a breakpoint, and that --pdb enters"
+    )
+    timeline: str = _folder(
+        "", "write a page of what all ranks did there, for each test that fails"
+    )
+    require_gpus: bool = _flag(
+        "fail a test that lacks GPUs, and do not skip it or move it to the CPU"
+    )
+    share_gpu: bool = _flag("put several ranks on one GPU where there are too few")
+    gpu_wait: float = _setting(
+        1800.0,
+        values.seconds,
+        "SECONDS",
+        "how long to wait for GPUs that other runs hold (default: {default:g})",
+    )
     #: Not below TMPDIR, which schedulers give each job its own of.
-    lease_dir: str = "/tmp/pytest-ddp-gpus"
+    lease_dir: str = _folder(
+        "/tmp/pytest-ddp-gpus", "where runs on a host lease GPUs (default: {default})"
+    )
+    launcher: str = _choice(
+        "auto|env|none", "auto follows torchrun, srun and mpirun; env follows RANK"
+    )
+    node_wait: float = _setting(
+        120.0,
+        values.seconds,
+        "SECONDS",
+        "how long a launcher's processes wait for each other (default: {default:g})",
+    )
+    releases: bool = _flag(
+        "also run each regression case on the old releases that it names, installing them"
+    )
+    release_cache: str = _folder(
+        "", "where old releases are installed (default: in pytest's cache)"
+    )
+
+
+def _declarations(table: type[_Shared]) -> dict[str, Declaration]:
+    own_first = sorted(fields(table), key=lambda each: each.kw_only is True)
+    return {each.name: each.metadata[Declaration] for each in own_first if each.metadata}
+
+
+#: By the name of the field.
+MARKER_ARGUMENTS, OPTION_FIELDS = _declarations(Settings), _declarations(Options)
 
 
 def variants(
@@ -165,22 +256,9 @@ def variants(
     chosen = parse_arguments(arguments, options.max_world_size)
     sizes = chosen.pop("world_size", options.driven_sizes if driven else options.world_sizes)
     backends = chosen.pop("backend", options.backends)
-    names = (
-        *CHECKS,
-        *_PERMISSIONS,
-        "timeout",
-        "fresh",
-        "device",
-        "seed",
-        "explore",
-        "explore_limit",
-    )
-    shared = {name: getattr(options, name) for name in names}
-    shared["named"] = _NAMEABLE.intersection(chosen)
-    _require_known_codes("accept", chosen.get("accept", ()), has_rules=bool(chosen.get("rules")))
-    chosen["accept"] = options.accept + chosen.get("accept", ())
+    defaults = Settings(**{each.name: getattr(options, each.name) for each in fields(_Shared)})
     return [
-        _coherent(Settings(size, backend, **shared | chosen))
+        _applied(defaults, chosen | {"world_size": size, "backend": backend})
         for backend in backends
         for size in sizes
     ]
@@ -196,26 +274,22 @@ def override(settings: Settings, arguments: Mapping[str, Any], limit: int) -> Se
                 "to run at several, put the list in the test's ddp marker"
             )
         chosen[name] = chosen[name][0]
-    named = _NAMEABLE.intersection(chosen)
-    has_rules = bool(settings.rules or chosen.get("rules"))
-    _require_known_codes("accept", chosen.get("accept", ()), has_rules=has_rules)
-    chosen |= {name: getattr(settings, name) + chosen.get(name, ()) for name in CUMULATIVE}
-    chosen |= {"named": settings.named | named, "named_by_using": named}
-    return _coherent(replace(settings, **chosen))
+    return replace(_applied(settings, chosen), named_by_using=_NAMEABLE.intersection(chosen))
 
 
 def merged(wider: Mapping[str, Any], closer: Mapping[str, Any]) -> dict[str, Any]:
     """Return the arguments of two markers together. The closer wins, unless their values add up."""
-    added = {
-        n: [*_listed(wider[n]), *_listed(closer[n])]
-        for n in CUMULATIVE
-        if n in wider and n in closer
-    }
+    both = (name for name in CUMULATIVE if name in wider and name in closer)
+    added = {name: values.listed(wider[name]) + values.listed(closer[name]) for name in both}
     return {**wider, **closer, **added}
 
 
-def _coherent(settings: Settings) -> Settings:
-    """Return the settings if they do not contradict each other."""
+def _applied(wider: Settings, chosen: dict[str, Any]) -> Settings:
+    """Return the settings with parsed arguments applied, if they do not contradict each other."""
+    sums = {name: getattr(wider, name) + chosen.get(name, ()) for name in CUMULATIVE}
+    values.require_known_codes("accept", chosen.get("accept", ()), has_rules=bool(sums["rules"]))
+    named = wider.named | _NAMEABLE.intersection(chosen)
+    settings = replace(wider, **chosen | sums, named=named)
     if settings.env is not None and settings.env.world_size != settings.world_size:
         raise SettingError(
             f"world_size is {settings.world_size}, but env={settings.env!r} has "
@@ -243,228 +317,15 @@ def id_suffix(settings: Settings, among: list[Settings]) -> str:
 
 def parse_arguments(arguments: Mapping[str, Any], limit: int) -> dict[str, Any]:
     """Check a marker's arguments. `world_size` and `backend` come back as tuples."""
-    parsers: dict[str, Callable[[str, Any], Any]] = {
-        "world_size": lambda name, value: _each(name, value, lambda v: world_size(name, v, limit)),
-        "backend": lambda name, value: _each(name, value, lambda v: backend(name, v)),
-        "timeout": time_limit,
-        "fresh": _flag,
-        "init": _flag,
-        "check_collectives": _flag,
-        **dict.fromkeys(CHECKS, _flag),
-        "device": lambda name, value: one_of(name, value, DEVICES),
-        "env": _environment,
-        "inject": _faults,
-        "seed": lambda name, value: one_of(name, value, SEED_MODES),
-        "explore": _flag,
-        "explore_limit": count,
-        **dict.fromkeys(_PERMISSIONS, _flag),
-        "accept": finding_codes,
-        "rules": _rules,
-        "local_parameters": _texts,
-    }
-    for name in arguments.keys() - parsers.keys():
+    for name in arguments.keys() - MARKER_ARGUMENTS.keys():
         raise SettingError(
-            f"unknown argument {name!r}{_did_you_mean(name, parsers)}; "
-            f"the arguments are {', '.join(parsers)}"
+            f"unknown argument {name!r}{values.did_you_mean(name, MARKER_ARGUMENTS)}; "
+            f"the arguments are {', '.join(MARKER_ARGUMENTS)}"
         )
-    parsed = {name: parsers[name](name, value) for name, value in arguments.items()}
+    parsed = {name: MARKER_ARGUMENTS[name].parse(name, value) for name, value in arguments.items()}
+    for size in parsed.get("world_size", ()):
+        values.require_within_limit("world_size", size, limit)
     if env := parsed.get("env"):
-        parsed.setdefault("world_size", (world_size("the size of env", env.world_size, limit),))
+        values.require_within_limit("the size of env", env.world_size, limit)
+        parsed.setdefault("world_size", (env.world_size,))
     return parsed
-
-
-def world_sizes(source: str, text: str, limit: int) -> tuple[int, ...]:
-    """Read a list of world sizes. Here and below, `source` names the setting in an error."""
-    return _each(source, _split(text), lambda v: world_size(source, number(v, int), limit))
-
-
-def backends(source: str, text: str) -> tuple[str, ...]:
-    """Read a list of backends, in which the parts that name a device make one together."""
-    words = _split(text)
-    compound = ",".join(word for word in words if ":" in word)
-    return _each(source, [compound if ":" in w else w for w in words], lambda v: backend(source, v))
-
-
-def backend(source: str, value: object) -> str:
-    """Read a backend, or one for each type of device, as in torch's `cpu:gloo,cuda:nccl`."""
-    if not (isinstance(value, str) and ":" in value):
-        return one_of(source, value, BACKENDS)
-    parts = sorted(part.strip() for part in value.lower().split(","))
-    devices = {part.partition(":")[0] for part in parts}
-    if not set(parts) <= set(_DEVICE_BACKENDS) or len(devices) < len(parts):
-        raise SettingError(
-            f"{source} must give each device one backend, out of {', '.join(_DEVICE_BACKENDS)}; "
-            f"got {value!r}"
-        )
-    return ",".join(parts)
-
-
-def count(source: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-        raise SettingError(f"{source} must be a whole number of at least 1, got {value!r}")
-    return value
-
-
-def rank(source: str, text: str) -> int | None:
-    """Read the number of a rank, if one is given."""
-    if text and not text.strip().isdecimal():
-        raise SettingError(f"{source} must be the number of a rank, from 0, got {text!r}")
-    return int(text) if text else None
-
-
-def order(source: str, code: str) -> Order | None:
-    """Read the code of an order, if one is given."""
-    found = watch.parse_order(code)
-    if code and found is None:
-        raise SettingError(
-            f"{source} must be the code of an order, got {code!r}; copy it from the last line of "
-            "the report on a race"
-        )
-    return found
-
-
-def world_size(source: str, value: object, limit: float = math.inf) -> int:
-    value = count(source, value)
-    if value > limit:
-        raise SettingError(
-            f"{source} is {value}, past the limit of {limit} ranks; if this machine can take "
-            f"that many processes, pass --ddp-max-world-size={value}"
-        )
-    return value
-
-
-def seconds(source: str, value: object) -> float:
-    """Read a time above zero: a number of seconds, or a text such as `30s`, `2m` or `1h`."""
-    read = _as_seconds(value)
-    if read is None or not 0 < read < math.inf:
-        raise SettingError(f"{source} must be a number of seconds above 0, got {value!r}")
-    return read
-
-
-def time_limit(source: str, value: object) -> float:
-    """Read a time as `seconds` does. Zero turns the limit off, as it does for pytest-timeout."""
-    read = _as_seconds(value)
-    if read is None or not 0 <= read < math.inf:
-        raise SettingError(
-            f"{source} must be a number of seconds, or 0 for no limit, got {value!r}"
-        )
-    return read or math.inf
-
-
-def _as_seconds(value: object) -> float | None:
-    if isinstance(value, str):
-        text = value.strip().lower()
-        amount = text.rstrip(string.ascii_lowercase)
-        factor, read = _SECONDS_PER_UNIT.get(text[len(amount) :] or "s"), number(amount, float)
-        return None if factor is None or isinstance(read, str) else read * factor
-    return float(value) if isinstance(value, int | float) and not isinstance(value, bool) else None
-
-
-def one_of(source: str, value: object, allowed: tuple[str, ...]) -> str:
-    """Return the allowed word that `value` spells, in any letter case."""
-    word = value.strip().lower() if isinstance(value, str) else ""
-    word = _OTHER_SPELLINGS.get(word, word)
-    if word not in allowed:
-        raise SettingError(
-            f"{source} must be one of {', '.join(allowed)}, "
-            f"got {value!r}{_did_you_mean(str(value).lower(), allowed)}"
-        )
-    return word
-
-
-def number(text: str, kind: Callable[[str], float]) -> float | str:
-    """Return the number in `text`, or the text itself for the next check to quote."""
-    try:
-        return kind(text)
-    except ValueError:
-        return text
-
-
-def finding_codes(source: str, value: object) -> tuple[str, ...]:
-    """Read the codes to accept. Each text may hold several."""
-    return tuple(code for text in _texts(source, value) for code in text.replace(",", " ").split())
-
-
-def require_known_option_codes(options: Options, tests: Iterable[Settings]) -> None:
-    has_rules = bool(options.accept) and any(settings.rules for settings in tests)
-    _require_known_codes("--ddp-accept", options.accept, has_rules=has_rules)
-
-
-def _require_known_codes(source: str, accepted: Iterable[str], *, has_rules: bool) -> None:
-    """A user's rule does not declare its codes, so beside one only a likely typo is refused."""
-    for code in accepted:
-        if code in codes.FATAL:
-            raise SettingError(
-                f"{source} cannot take {code!r}, since the ranks cannot go on after that fault; "
-                "expect it with pytest.raises(RankError) around ddp_group.run, or with xfail"
-            )
-        is_typo = difflib.get_close_matches(code.lower(), codes.ACCEPTABLE, cutoff=0.85)
-        if code not in codes.ACCEPTABLE and (is_typo or not has_rules):
-            nearest = difflib.get_close_matches(code.lower(), codes.ACCEPTABLE, n=1, cutoff=0)[0]
-            raise SettingError(
-                f"{source} has the unknown code {code!r} (did you mean {nearest!r}?); a report "
-                "shows each finding's code in brackets. A code of your own needs its rule in rules="
-            )
-
-
-def _listed(value: object) -> list[Any]:
-    if isinstance(value, list | tuple | set | frozenset):
-        return list(value)
-    return [] if value is None else [value]
-
-
-def _texts(source: str, value: object) -> tuple[str, ...]:
-    if not all(isinstance(text, str) for text in _listed(value)):
-        raise SettingError(f"{source} must be a list of strings, got {value!r}")
-    return tuple(_listed(value))
-
-
-def _rules(source: str, value: object) -> tuple[Rule, ...]:
-    if not all(map(callable, _listed(value))):
-        raise SettingError(
-            f"{source} must be a list of functions that take a trace and yield findings, got "
-            f"{value!r}; pass each uncalled"
-        )
-    return tuple(_listed(value))
-
-
-def _flag(source: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise SettingError(f"{source} must be True or False, got {value!r}")
-    return value
-
-
-def _environment(source: str, value: object) -> RankEnvironment | None:
-    if value is not None and not isinstance(value, RankEnvironment):
-        raise SettingError(
-            f"{source} must be a RankEnvironment, such as "
-            f"pytest_ddp.strategies.RankEnvironment('srun', [2, 2]), got {value!r}"
-        )
-    return value
-
-
-def _faults(source: str, value: object) -> tuple[Fault, ...]:
-    faults = tuple(value) if isinstance(value, list | tuple) else () if value is None else (value,)
-    if not all(isinstance(fault, Fault) for fault in faults):
-        raise SettingError(
-            f"{source} must be a Fault or a list of them, such as "
-            f"pytest_ddp.Fault('SIGTERM', step=3, rank=1), got {value!r}"
-        )
-    return faults
-
-
-def _each(source: str, value: object, parse: Callable[[Any], T]) -> tuple[T, ...]:
-    """Parse one value or each of a list, and drop repeats."""
-    values = value if isinstance(value, list | tuple | range) else [value]
-    if not values:
-        raise SettingError(f"{source} needs at least one value, got {value!r}")
-    return tuple(dict.fromkeys(map(parse, values)))
-
-
-def _split(text: str) -> list[str]:
-    return text.replace(",", " ").split() or [text]
-
-
-def _did_you_mean(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1)
-    return f" (did you mean {close[0]!r}?)" if close else ""

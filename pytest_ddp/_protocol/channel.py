@@ -211,3 +211,11 @@ class Stream:
 
     def close(self) -> None:
         self._file.close()
+
+
+def take_descriptors() -> tuple[list[int], Channel]:
+    """Return the descriptors that this process was started with, and the first as a channel."""
+    fds = list(map(int, os.environ.pop(FDS_VARIABLE).split()))
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    return fds, Channel.from_fd(fds[0])

@@ -56,6 +56,10 @@ class RankWarning(Message):
     path: str
     line: int
 
+    @classmethod
+    def of_plugin(cls, text: str) -> "RankWarning":
+        return cls(text, [["pytest", "PytestWarning"]], __file__, 1)
+
 
 @dataclass(frozen=True)
 class Notice(Message):

@@ -17,7 +17,8 @@ from pytest_ddp._common.unpatched import mocks_lifted, os
 from pytest_ddp._compat.torch import unpickling
 from pytest_ddp._config.keys import CURRENT_ITEM, OPTIONS, READS, SETTINGS, STEERING
 from pytest_ddp._config.markers import time_limit
-from pytest_ddp._config.settings import DEFAULT_TIMEOUT, SettingError, Settings, override, variants
+from pytest_ddp._config.settings import DEFAULT_TIMEOUT, Settings, override, variants
+from pytest_ddp._config.values import SettingError
 from pytest_ddp._process.client import RankProcess
 from pytest_ddp._protocol import pickling
 from pytest_ddp._protocol.replies import RankOutcome

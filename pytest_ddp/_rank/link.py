@@ -24,7 +24,7 @@ from pytest_ddp._probe.callers import site_of
 from pytest_ddp._probe.probe import Probe
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.encoding import Message
-from pytest_ddp._protocol.replies import Draw, Failing, RankOutcome
+from pytest_ddp._protocol.replies import Draw, Failing, RankOutcome, RankWarning
 from pytest_ddp._protocol.requests import (
     AbortQueues,
     Choices,
@@ -35,7 +35,7 @@ from pytest_ddp._protocol.requests import (
     Teardown,
 )
 from pytest_ddp._protocol.watch import GoOn
-from pytest_ddp._rank import gpu, outcomes
+from pytest_ddp._rank import gpu
 from pytest_ddp._rank.membership import Membership
 
 T = TypeVar("T")
@@ -232,8 +232,9 @@ class Link:
 
     def interrupted(self) -> RankOutcome | None:
         """Return the outcome of this step if the controller cut it short."""
-        place = self.interrupts.interrupted_at
-        return None if place is None else outcomes.stopped(self.rank, place)
+        if (place := self.interrupts.interrupted_at) is None:
+            return None
+        return RankOutcome(self.rank, "stopped", f"stopped at {place}" if place else "stopped")
 
     def answer(self, outcome: RankOutcome) -> None:
         """End the current step."""
@@ -246,7 +247,7 @@ class Link:
             if texts and cautions.is_strict() and outcome.status == "passed":
                 summary = f"--ddp-strict: {texts.pop(0)}"
                 outcome = replace(outcome, status="failed", summary=summary, fatal=True)
-            warnings = [*warnings, *map(outcomes.notice, texts)]
+            warnings = [*warnings, *map(RankWarning.of_plugin, texts)]
         if not isinstance(self._request, Join | Teardown | Exit):  # Those are left to a test.
             outcome = replace(outcome, notices=notices.take())
         self.tell(replace(outcome, request_id=self._request.id, warnings=warnings))

@@ -21,7 +21,12 @@ from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import CONTROLLER_NAME
 from pytest_ddp._process import fork_server
 from pytest_ddp._process.fork_server import ForkServer
-from pytest_ddp._protocol.channel import FDS_VARIABLE, STACK_SIGNAL, Channel, RankFds
+from pytest_ddp._protocol.channel import (
+    STACK_SIGNAL,
+    Channel,
+    RankFds,
+    take_descriptors,
+)
 from pytest_ddp._protocol.processes import BeTemplate, ForkServerReady
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import Join
@@ -64,7 +69,7 @@ def prepare_template(session: pytest.Session, tests: CollectedTests | None = Non
 def run_forked(session: pytest.Session) -> NoReturn:
     """Be a rank in a fork of a template."""
     exiting.forget_inherited()
-    fds, channel = _descriptors()
+    fds, channel = take_descriptors()
     _NewRank(fds, channel, channel.receive()).work(session, session.config.stash[_TESTS])
 
 
@@ -72,7 +77,7 @@ def main() -> NoReturn:
     """Collect again, and then be a rank or the template of one."""
     exiting.forget_inherited()
     coverage.stop_inherited()
-    fds, channel = _descriptors()
+    fds, channel = take_descriptors()
     request = channel.receive()
     if isinstance(request, BeTemplate):
         _RankTemplate(channel, request).run()
@@ -89,14 +94,6 @@ def main() -> NoReturn:
     problem = collect_again(recollect, take_over)
     channel.send(RankOutcome(new_rank.join.rank, "failed", problem, at=time.time(), fatal=True))
     os._exit(1)
-
-
-def _descriptors() -> tuple[list[int], Channel]:
-    """Return the descriptors that this process was started with, and the first as a channel."""
-    fds = list(map(int, os.environ.pop(FDS_VARIABLE).split()))
-    for fd in fds:
-        os.set_inheritable(fd, False)
-    return fds, Channel.from_fd(fds[0])
 
 
 class _NewRank:

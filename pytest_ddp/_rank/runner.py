@@ -12,12 +12,13 @@ from typing import Any
 import pytest
 
 from pytest_ddp._common.environment import with_port
+from pytest_ddp._common.errors import text_of, users_line
 from pytest_ddp._common.unpatched import time
 from pytest_ddp._compat import notices, plugins
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._compat.coverage import RankCoverage
 from pytest_ddp._config.keys import CURRENT_ITEM, SHARED_TMP, WANDB_URL
-from pytest_ddp._protocol.replies import Phase, RankOutcome, RankWarning, Subtest
+from pytest_ddp._protocol.replies import Phase, RankOutcome, RankWarning, Subtest, XfailMark
 from pytest_ddp._protocol.requests import Resume, RunBody, Setup, Teardown
 from pytest_ddp._rank import outcomes
 from pytest_ddp._rank.collection import CollectedTests
@@ -29,6 +30,7 @@ _UNKNOWN_HYPOTHESIS = (
     "@given cannot run on ranks with this release of Hypothesis, which has no {}; "
     "upgrade pytest-ddp, or drive the ranks through ddp_group"
 )
+_UNITTEST_MARK = XfailMark("unittest.expectedFailure", strict=True)
 
 
 class Runner(compat.HooksOnly):
@@ -95,7 +97,8 @@ class Runner(compat.HooksOnly):
         try:
             compat.raise_late_errors(config)
         except Exception as error:
-            outcome = outcomes.from_error(self._link.rank, error)
+            path, line = users_line(error.__cause__) or ("", 0)
+            outcome = replace(outcomes.failure(self._link.rank, error), path=path, line=line)
         self._finish(outcome)
 
     @pytest.hookimpl(tryfirst=True)
@@ -148,9 +151,7 @@ class Runner(compat.HooksOnly):
         context = compat.subtest_context(report)
         if context is None or self._item is None or self._link.interrupted():
             return
-        outcome = outcomes.from_report(
-            self._link.rank, self._item, report, self._last_error, time.time()
-        )
+        outcome = _from_report(self._link.rank, self._item, report, self._last_error, time.time())
         if outcome.status == "failed" and not outcome.expected:
             self._failed_subtests.append(outcome)
             if self._item.config.option.usepdb:
@@ -216,7 +217,7 @@ class Runner(compat.HooksOnly):
         outcome = self._link.interrupted()
         if outcome is None:
             report = item.ihook.pytest_runtest_makereport(item=item, call=call)
-            outcome = outcomes.from_report(
+            outcome = _from_report(
                 self._link.rank,
                 item,
                 report,
@@ -267,3 +268,64 @@ class Runner(compat.HooksOnly):
 def _without_torchs_echo(text: str) -> str:
     """Drop the lines in which torch logs a failed collective, as well as raising for it."""
     return "".join(line for line in text.splitlines(True) if "c10d_logger.py" not in line)
+
+
+def _from_report(
+    rank: int,
+    item: pytest.Item,
+    report: pytest.TestReport,
+    error: BaseException | None,
+    at: float,
+    *,
+    is_example: bool = False,
+) -> RankOutcome:
+    """Turn pytest's report into an outcome.
+
+    The effect of an xfail marker is undone, since that is judged on the merged result.
+    """
+    mark = compat.xfail_mark(item)
+    if report.when == "call" and _expects_failure(item):
+        if isinstance(error, pytest.xfail.Exception):
+            return RankOutcome(
+                rank, "failed", "failed as expected", xfail=_UNITTEST_MARK, expected=True
+            )
+        if isinstance(error, pytest.fail.Exception) and text_of(error) == "Unexpected success":
+            return RankOutcome(rank, "passed", xfail=_UNITTEST_MARK)
+        if report.failed and is_example:
+            return replace(
+                _failure(rank, report, error), at=at, xfail=_UNITTEST_MARK, expected=True
+            )
+    if report.passed or (error is None and str(report.longrepr).startswith("[XPASS(strict)]")):
+        # A fixture may have added a marker, which pytest itself looks for only later.
+        mark = mark or (compat.pending_xfail_mark(item) if report.when == "setup" else None)
+        return RankOutcome(rank, "passed", xfail=mark)
+    if isinstance(error, pytest.xfail.Exception):
+        return RankOutcome(rank, "xfailed", error.msg or "")
+    if isinstance(report.longrepr, tuple):
+        path, line, reason = report.longrepr
+        return RankOutcome(rank, "skipped", reason.removeprefix("Skipped: "), path, line)
+    failure = _failure(rank, report, error)
+    return replace(failure, at=at, xfail=mark, expected=report.skipped)
+
+
+def _expects_failure(item: pytest.Item) -> bool:
+    owners = (getattr(item, "cls", None), getattr(item, "obj", None))
+    return compat.is_unittest(item) and any(
+        getattr(owner, "__unittest_expecting_failure__", False) for owner in owners
+    )
+
+
+def _failure(rank: int, report: pytest.TestReport, error: BaseException | None) -> RankOutcome:
+    """Describe a failure in the words of pytest's own report."""
+    outcome = outcomes.failure(rank, error, with_traceback=False)
+    if (crash := getattr(report.longrepr, "reprcrash", None)) is not None:
+        path, line = users_line(error) or (crash.path, crash.lineno)
+        outcome = replace(outcome, summary=crash.message, path=path, line=line)
+    elif isinstance(error, pytest.FixtureLookupError):
+        outcome = replace(outcome, summary=f"fixture {error.argname!r} not found")
+    return replace(
+        outcome,
+        summary=outcome.summary or str(report.longrepr),
+        details=compat.serialize_longrepr(report),
+        origin="exit" if isinstance(error, pytest.exit.Exception) else "",
+    )

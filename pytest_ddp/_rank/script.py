@@ -17,21 +17,25 @@ from inspect import currentframe
 from typing import TYPE_CHECKING, NoReturn
 
 from pytest_ddp._common import cautions
-from pytest_ddp._common.errors import is_peer_loss, summarize, users_line
+from pytest_ddp._common.errors import users_line
 from pytest_ddp._common.modules import after_import
 from pytest_ddp._common.text import describe_exit
-from pytest_ddp._common.unpatched import os, time
+from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import notices
 from pytest_ddp._compat.coverage import RankCoverage
 from pytest_ddp._debug.debugger import RankDebugger
-from pytest_ddp._protocol.channel import FDS_VARIABLE, STACK_SIGNAL, Channel, RankFds
+from pytest_ddp._protocol.channel import (
+    STACK_SIGNAL,
+    Channel,
+    RankFds,
+    take_descriptors,
+)
 from pytest_ddp._protocol.debugging import MayExit
 from pytest_ddp._protocol.replies import RankOutcome, RankWarning
 from pytest_ddp._protocol.requests import RunScript
 from pytest_ddp._protocol.watch import GoOn
-from pytest_ddp._rank import as_main
+from pytest_ddp._rank import as_main, outcomes
 from pytest_ddp._rank.as_main import await_gloo_workers, is_clean_exit, masked_error
-from pytest_ddp._rules.hints import hint_for
 from pytest_ddp._sandbox import inside, wandb_account
 
 if TYPE_CHECKING:
@@ -40,12 +44,10 @@ if TYPE_CHECKING:
 
 def main() -> NoReturn:
     """Run the script that the controller names, in a new interpreter or a fork of a warm one."""
-    fds = RankFds(*map(int, os.environ.pop(FDS_VARIABLE).split()))
-    for fd in fds:
-        os.set_inheritable(fd, False)
+    descriptors, channel = take_descriptors()
+    fds = RankFds(*descriptors)
     faulthandler.enable(2)
     faulthandler.register(STACK_SIGNAL, fds.stacks)
-    channel = Channel.from_fd(fds.requests)
     request = channel.receive()
     if not isinstance(request, RunScript):
         os._exit(1)
@@ -237,20 +239,9 @@ def _describe_status(status: object) -> str:
 
 
 def _outcome(rank: int, error: BaseException, where: str) -> RankOutcome:
-    at = time.time()
-    if isinstance(error, SystemExit):
-        summary = _describe_status(error.code) + where
-        return RankOutcome(rank, "failed", summary, at=at, peer_lost=is_peer_loss(error))
-    path, line = users_line(error) or ("", 0)
-    details = "".join(traceback.format_exception(error))
-    return RankOutcome(
-        rank,
-        "failed",
-        summarize(error) + where,
-        path,
-        line,
-        details=details,
-        hint=hint_for(error),
-        at=at,
-        peer_lost=is_peer_loss(error),
-    )
+    outcome = outcomes.failure(rank, error)
+    if isinstance(error, SystemExit):  # Python shows no traceback for it.
+        outcome = replace(
+            outcome, summary=_describe_status(error.code), path="", line=0, details=""
+        )
+    return replace(outcome, summary=outcome.summary + where)

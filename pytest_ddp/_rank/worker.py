@@ -20,8 +20,7 @@ import torch
 
 from pytest_ddp._common import cautions
 from pytest_ddp._common.environment import WANDB_ROOT, rank_environ, replace_environ, update_environ
-from pytest_ddp._common.errors import is_peer_loss, summarize, users_line
-from pytest_ddp._common.stacks import is_harness
+from pytest_ddp._common.errors import summarize
 from pytest_ddp._common.unpatched import os, time
 from pytest_ddp._compat import exiting, notices, plugins, stdlib
 from pytest_ddp._compat import pytest as compat
@@ -43,7 +42,6 @@ from pytest_ddp._rank.isolation import Generators, Snapshot
 from pytest_ddp._rank.link import InterruptListener, Link, run_body
 from pytest_ddp._rank.membership import Membership
 from pytest_ddp._rank.runner import Runner
-from pytest_ddp._rules.hints import hint_for
 from pytest_ddp._sandbox import inside
 from pytest_ddp._wandb import client
 
@@ -212,25 +210,10 @@ class Executor:
             return RankOutcome(rank, "xfailed", error.msg or "")
         if isinstance(error, pytest.skip.Exception):
             return RankOutcome(rank, "skipped", error.msg or "")
-        described = traceback.TracebackException.from_exception(error)
-        described.stack[:] = [f for f in described.stack if not is_harness(f.filename)]
-        path, line = users_line(error) or ("", 0)
-        payload = b""
+        outcome = replace(outcomes.failure(rank, error), at=self._link.ended_at)
         with suppress(Exception):
-            payload = pickling.dumps(error)
-        return RankOutcome(
-            rank,
-            "failed",
-            summarize(error),
-            path,
-            line,
-            details="".join(described.format()),
-            exception_name=type(error).__name__,
-            hint=hint_for(error),
-            at=self._link.ended_at,
-            peer_lost=is_peer_loss(error),
-            payload=payload,
-        )
+            outcome = replace(outcome, payload=pickling.dumps(error))
+        return outcome
 
 
 def _call(payload: bytes, device: torch.device) -> bytes:

@@ -49,7 +49,7 @@ def exit_outcome(process: RankProcess, deadline: float) -> RankOutcome:
         said = message if isinstance(message, RankOutcome) else said
     code = process.child.code
     if code is None or not in_time or (code == -SIGKILL and said and time.monotonic() >= deadline):
-        warning = RankWarning(_SLOW_EXIT, [["pytest", "PytestWarning"]], __file__, 1)
+        warning = RankWarning.of_plugin(_SLOW_EXIT)
         said = said or RankOutcome(process.rank, "passed")
         return replace(said, warnings=[*said.warnings, warning])
     if said is not None and (code == 0 or said.status == "failed"):

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from pytest_ddp._common.text import table
 from pytest_ddp._common.unpatched import time
 from pytest_ddp._compat import wandb as compat
-from pytest_ddp._config import settings
+from pytest_ddp._config import values
 from pytest_ddp.trace.finding import Finding, raise_unless_accepted
 
 _ROUTES = ("graphql", "file_stream", "upload")
@@ -133,7 +133,7 @@ class WandbServer:
         AssertionError.
         """
         __tracebackhide__ = True
-        deadline = time.monotonic() + settings.seconds("timeout", timeout)
+        deadline = time.monotonic() + values.seconds("timeout", timeout)
         while True:
             try:
                 if value := condition():
@@ -173,7 +173,7 @@ class WandbServer:
         operation: str | None = None,
     ) -> None:
         """Hold back the replies to the next `times` requests for `seconds`."""
-        self._add_fault(route, times, rank, operation, delay=settings.seconds("seconds", seconds))
+        self._add_fault(route, times, rank, operation, delay=values.seconds("seconds", seconds))
 
     def disconnect(
         self,
@@ -207,7 +207,7 @@ class WandbServer:
         self, route: str, times: int | None, rank: int | None, operation: str | None, **effect: Any
     ) -> None:
         """Check a fault's arguments, and send it. `effect` is the rest of an `InjectedFault`."""
-        settings.one_of("route", route, _ROUTES)
+        values.one_of("route", route, _ROUTES)
         if times is not None and (not isinstance(times, int) or times < 1):
             raise ValueError(f"times must be at least 1, or None for always, got {times!r}")
         if rank is not None and (not isinstance(rank, int) or rank < 0):

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+UNKNOWN_CODE = "the unknown code 'same_sample' (did you mean 'same-samples'?)"
+
 
 def refused(run, message):
     assert run.code == pytest.ExitCode.USAGE_ERROR, run.output
@@ -24,6 +26,8 @@ def refused(run, message):
         ("--ddp-start-method=frok", "did you mean 'fork'?"),
         ("-oddp_world_size=1.5", "ddp_world_size must be a whole number of at least 1, got '1.5'"),
         ("-oddp_fresh=maybe", "ddp_fresh"),
+        ("--ddp-debug-rank=-1", "--ddp-debug-rank must be the number of a rank, from 0, got '-1'"),
+        ("--ddp-accept=unchecked,same_sample", f"--ddp-accept has {UNKNOWN_CODE}"),
     ],
 )
 def test_bad_option(project, option, message):
@@ -37,6 +41,11 @@ def test_bad_option(project, option, message):
         ("wordl_size=2", "unknown argument 'wordl_size' (did you mean 'world_size'?)"),
         ("world_size=[2, 0]", "world_size must be a whole number of at least 1, got 0"),
         ("4", "it takes keyword arguments only, got 4"),
+        ("accept=['same_sample']", f"accept has {UNKNOWN_CODE}"),
+        ("accept='same_sample', rules=[print]", f"accept has {UNKNOWN_CODE}"),
+        ("accept=True", "accept must be a list of strings, got True"),
+        ("rules=['check_sync']", "rules must be a list of functions that take a trace"),
+        ("local_parameters=[1]", "local_parameters must be a list of strings, got [1]"),
     ],
 )
 def test_bad_marker(project, arguments, message):
@@ -54,6 +63,34 @@ def test_bad_marker_under_xdist(project):
     assert run.code not in (0, 5)
     assert "unknown argument 'size'" in run.output
     assert "INTERNALERROR" not in run.output
+
+
+def test_an_unknown_code_in_the_ini_file(project):
+    project.write("pytest.ini", "[pytest]\nddp_accept =\n  unchecked\n  same_sample")
+    project.write("test_it.py", "def test_it(ddp): pass")
+    refused(project.run("--ddp-accept=same-order"), f"ddp_accept has {UNKNOWN_CODE}")
+
+
+def test_the_option_takes_the_code_of_a_rule_of_any_collected_test(project):
+    project.write(
+        "test_it.py",
+        "import pytest\ndef test_a(): pass\n@pytest.mark.ddp(rules=[print])\ndef test_b(): pass",
+    )
+    project.run("--ddp-accept=my-own", "-k", "test_a").expect_all_passed()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"accept": ["same_sample"]}, f"accept has {UNKNOWN_CODE}"),
+        ({"accept": ["my-own"]}, "accept has the unknown code 'my-own'"),
+        ({"rules": [None]}, "rules must be a list of functions"),
+        ({"local_parameters": 3}, "local_parameters must be a list of strings, got 3"),
+    ],
+)
+def test_bad_arguments_of_using(ddp_group, arguments, message):
+    with pytest.raises(pytest.UsageError, match=re.escape(f"ddp_group.using: {message}")):
+        ddp_group.using(**arguments)
 
 
 def test_both_fixtures_at_once(project):

@@ -5,7 +5,7 @@ import math
 import pytest
 from harness import REPOSITORY
 
-from pytest_ddp._config import settings
+from pytest_ddp._config import settings, values
 
 OWN_LABEL = "[pytest]\nmarkers = ddp: tests that start their own processes\n"
 LABELLED = """
@@ -89,13 +89,13 @@ def test_options_as_people_type_them():
     typed = {"backend": "NCCL", "device": "GPU", "timeout": "2 min"}
     expected = {"backend": ("nccl",), "device": "cuda", "timeout": 120}
     assert settings.parse_arguments(typed, 2) == expected
-    assert [settings.time_limit("it", text) for text in ("30s", "1.5h", "0")] == [
+    assert [values.time_limit("it", text) for text in ("30s", "1.5h", "0")] == [
         30,
         5400,
         math.inf,
     ]
-    with pytest.raises(settings.SettingError, match="got '30 parsecs'"):
-        settings.seconds("it", "30 parsecs")
+    with pytest.raises(values.SettingError, match="got '30 parsecs'"):
+        values.seconds("it", "30 parsecs")
 
 
 def test_a_temporary_folder_that_cannot_be_made(project):

@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import pytest
 from _pytest.config import _prepareconfig
+from harness import REPOSITORY
 
 from pytest_ddp._config import options
 from pytest_ddp._config.keys import OPTIONS
+from pytest_ddp._config.settings import MARKER_ARGUMENTS
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -111,3 +113,39 @@ def test_folders(read, tmp_path, monkeypatch):
 def test_what_is_refused(read, line, message):
     with pytest.raises(pytest.UsageError, match=message):
         read(line)
+
+
+@pytest.mark.parametrize(
+    "codes",
+    [
+        "same-samples same-dropout",
+        "same-samples, Same-Dropout  # both are known",
+        "[same-samples] [same-dropout]",
+        """["same-samples", 'same-dropout',]""",
+        "(same-samples, same-dropout)",
+        "\n  same-samples  # ours\n  ; same-order\n  same-dropout",
+        '[\n  "same-samples",\n  "same-dropout",\n  ]',
+    ],
+)
+def test_codes_to_accept_in_an_ini_file(read, codes):
+    assert read(f"ddp_accept = {codes}").accept == ("same-samples", "same-dropout")
+
+
+@pytest.mark.parametrize(("name", "header"), TOML_FILES)
+@pytest.mark.parametrize("codes", ['["same-samples", "same-order"]', '"same-samples, same-order"'])
+def test_codes_to_accept_in_toml(read, name, header, codes):
+    accepted = read(f"ddp_accept = {codes}", name=name, header=header).accept
+    assert accepted == ("same-samples", "same-order")
+
+
+def test_codes_to_accept_add_up(read):
+    given = ["--ddp-accept=same-order,unchecked", "--ddp-accept", "['same-noise']", "--ddp-accept="]
+    accepted = read("ddp_accept = same-samples", *given).accept
+    assert accepted == ("same-samples", "same-order", "unchecked", "same-noise")
+    assert read("ddp_accept = []").accept == read("").accept == ()
+
+
+def test_the_manual_lists_every_setting():
+    manual = (REPOSITORY / "docs" / "reference.md").read_text()
+    assert [name for name in MARKER_ARGUMENTS if f"`{name}`" not in manual] == []
+    assert [name for name in options._OPTIONS if f"`--ddp-{name}" not in manual] == []

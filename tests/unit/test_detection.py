@@ -8,7 +8,7 @@ import pytest
 from harness import REPOSITORY
 
 from pytest_ddp._config.launch import detect, first_host
-from pytest_ddp._config.settings import SettingError
+from pytest_ddp._config.values import SettingError
 from pytest_ddp._multinode.tunnel import Tunnel, TunnelLost
 from pytest_ddp._protocol.channel import Channel
 

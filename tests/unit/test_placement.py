@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_ddp._config.settings import Options, Settings, backends
+from pytest_ddp._config.settings import Options, Settings
+from pytest_ddp._config.values import backends
 from pytest_ddp._gpu.placement import Inventory, place
 from pytest_ddp._process.assignments import launched_assignments, local_assignments
 from pytest_ddp.strategies.launchers import RankEnvironment
