@@ -133,7 +133,9 @@ def _launch_problem(config: pytest.Config) -> str:
 
 
 def pytest_report_collectionfinish(config: pytest.Config, items: list[pytest.Item]) -> list[str]:
-    if not (config.stash.get(OWN_LABEL, False) and any(i.get_closest_marker("ddp") for i in items)):
+    if not (
+        config.stash.get(OWN_LABEL, False) and any(item.get_closest_marker("ddp") for item in items)
+    ):
         return []
     getattr(config, "workeroutput", {})["ddp_header"] = [own_label.HEADER]
     return [own_label.HEADER]  # Also under -q, since it says what a pass means.

@@ -154,7 +154,7 @@ def _is_special_step(environ: Mapping[str, str]) -> bool:
 
 def _from_variables(environ: Mapping[str, str]) -> Launch:
     """Read a launch that the user has described by hand, for `--ddp-launcher=env`."""
-    if missing := [n for n in ("RANK", "WORLD_SIZE", "MASTER_ADDR") if not environ.get(n)]:
+    if missing := [name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR") if not environ.get(name)]:
         raise SettingError(
             f"--ddp-launcher=env needs {' and '.join(missing)}; export that, or use auto"
         )
@@ -211,7 +211,9 @@ class LauncherReads:
         # A rank lacks what an outer launcher has set here, so those variables differ as well.
         self._watched = RANK_VARIABLES | (self._before.keys() - without_launcher(os.environ).keys())
         self._mappings = [
-            one for one in (os.environ, getattr(os, "environb", None)) if one is not None
+            mapping
+            for mapping in (os.environ, getattr(os, "environb", None))
+            if mapping is not None
         ]
         self._plain_class = type(os.environ)
         self._blind_copiers: set[CodeType] = set()
@@ -224,7 +226,7 @@ class LauncherReads:
     def describe(self) -> str:
         """Say who read what, as in `conftest.py:3 read RANK; lightning read RANK, LOCAL_RANK`."""
         by_reader: dict[str, list[str]] = {}
-        for read in sorted(self.reads, key=lambda one: one.reader in _KNOWN_READERS):
+        for read in sorted(self.reads, key=lambda read: read.reader in _KNOWN_READERS):
             by_reader.setdefault(read.reader, []).append(read.variable)
         parts = [f"{who} read {abbreviate_list(names)}" for who, names in by_reader.items()]
         return "; ".join(parts[:4]) + (f"; and {len(parts) - 4} more" if parts[4:] else "")

@@ -70,7 +70,7 @@ def uses_ranks(item: pytest.Item) -> bool:
 
 def _is_marked(item: pytest.Item) -> bool:
     """Say whether the closer of `ddp` and `no_ddp` is the first; with neither, ask `--ddp-all`."""
-    markers = (one.name for one in item.iter_markers() if one.name in ("ddp", "no_ddp"))
+    markers = (marker.name for marker in item.iter_markers() if marker.name in ("ddp", "no_ddp"))
     if (closest := next(markers, None)) is None:
         return item.config.stash[OPTIONS].all_tests and isinstance(item, pytest.Function)
     return closest == "ddp" and not item.config.stash.get(OWN_LABEL, False)

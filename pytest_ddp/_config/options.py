@@ -22,10 +22,9 @@ from pytest_ddp._config.launch import Launch, detect, has_terminal
 from pytest_ddp._config.settings import CUMULATIVE, OPTION_FIELDS, Options
 from pytest_ddp._config.values import SettingError
 
-#: By the option's name after `--ddp-`, the field of `Options` and its declaration.
+#: By the option's name after `--ddp-`, the field of `Options` and its spec.
 _OPTIONS = {
-    declared.option or field.replace("_", "-"): (field, declared)
-    for field, declared in OPTION_FIELDS.items()
+    spec.option or field.replace("_", "-"): (field, spec) for field, spec in OPTION_FIELDS.items()
 }
 _NUMBER_TYPES: dict[str, Callable[[str], float]] = {"N": int, "SECONDS": float}
 _YES = ("true", "yes", "on", "1")
@@ -43,11 +42,11 @@ def declare(parser: pytest.Parser) -> None:
     """Add each option, and an ini key of the same name."""
     group = parser.getgroup("ddp", "tests on several torch.distributed ranks")
     with _explaining_clash():
-        for name, (field, declared) in _OPTIONS.items():
-            option, text = f"--ddp-{name}", declared.help
-            if declared.metavar:
+        for name, (field, spec) in _OPTIONS.items():
+            option, text = f"--ddp-{name}", spec.help
+            if spec.metavar:
                 action = "append" if field in CUMULATIVE else "store"
-                group.addoption(option, action=action, metavar=declared.metavar, help=text)
+                group.addoption(option, action=action, metavar=spec.metavar, help=text)
                 parser.addini(_key(name), text, default=None)
             else:
                 group.addoption(option, action="store_true", help=text)
@@ -75,8 +74,8 @@ def any_is_set(config: pytest.Config) -> bool:
         return config.getoption(key) is not None or compat.ini_value(config, key)[0] is not None
 
     return any(
-        is_given(_key(name)) if declared.metavar else _flag(config, name)
-        for name, (_, declared) in _OPTIONS.items()
+        is_given(_key(name)) if spec.metavar else _flag(config, name)
+        for name, (_, spec) in _OPTIONS.items()
     )
 
 
@@ -151,18 +150,18 @@ def refuse(config: pytest.Config, marker: str, problems: str) -> None:
 
 def _value(config: pytest.Config, name: str) -> Any:
     """Return the value of the option `--ddp-NAME` or of its ini key; None for the default."""
-    declared = _OPTIONS[name][1]
+    spec = _OPTIONS[name][1]
     if name == "accept":
         return sum(accepted_codes(config).values(), ())
-    if not declared.metavar:
+    if not spec.metavar:
         return _flag(config, name)
-    if declared.metavar == "FOLDER":
+    if spec.metavar == "FOLDER":
         return _folder(config, name)
     source, items = _items(config, name)
     if items == [""]:
         return None
-    text, kind = _joined(items), _NUMBER_TYPES.get(declared.metavar)
-    return declared.parse(source, values.number(text, kind) if kind else text)
+    text, kind = _joined(items), _NUMBER_TYPES.get(spec.metavar)
+    return spec.parse(source, values.number(text, kind) if kind else text)
 
 
 def _with_sizes(config: pytest.Config, options: Options, launch: Launch | None) -> Options:

@@ -105,16 +105,22 @@ def _test_files(config: pytest.Config) -> Iterator[Path]:
     )
     tops = [
         top
-        for one in config.getini("testpaths")
-        for top in glob(os.path.join(config.rootpath, one))
+        for pattern in config.getini("testpaths")
+        for top in glob(os.path.join(config.rootpath, pattern))
     ]
     for top in tops or [str(config.rootpath)]:
         for folder, inner, names in os.walk(top):
             is_environment = "pyvenv.cfg" in names or "conda-meta" in inner
             inner[:] = [
-                n for n in inner if not (is_environment or any(fnmatch(n, p) for p in skipped))
+                name
+                for name in inner
+                if not (is_environment or any(fnmatch(name, pattern) for pattern in skipped))
             ]
-            yield from (Path(folder, n) for n in names if any(fnmatch(n, p) for p in patterns))
+            yield from (
+                Path(folder, name)
+                for name in names
+                if any(fnmatch(name, pattern) for pattern in patterns)
+            )
 
 
 def _names_plugin(node: ast.AST) -> bool:
@@ -127,5 +133,9 @@ def _names_plugin(node: ast.AST) -> bool:
 
 def _parametrized_names(nodes: list[ast.AST]) -> set[str]:
     calls = (node for node in nodes if isinstance(node, ast.Call) and node.args)
-    names = (ast.unparse(c.args[0]) for c in calls if ast.unparse(c.func).endswith("parametrize"))
+    names = (
+        ast.unparse(call.args[0])
+        for call in calls
+        if ast.unparse(call.func).endswith("parametrize")
+    )
     return {word for text in names for word in re.findall(r"\w+", text)}

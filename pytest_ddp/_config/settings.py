@@ -32,7 +32,7 @@ R = TypeVar("R", bound=RunUsersCode)
 
 
 @dataclass(frozen=True)
-class Declaration:
+class SettingSpec:
     """How a setting is read, and what `--help` says of its option."""
 
     #: A function of `values`. An option's text becomes a number first if its `metavar` says so.
@@ -53,8 +53,8 @@ def _setting(
     option: str = "",
     compare: bool = True,
 ) -> Any:
-    declaration = Declaration(parse, metavar, help.format(default=default), option)
-    return field(default=default, compare=compare, metadata={Declaration: declaration})
+    spec = SettingSpec(parse, metavar, help.format(default=default), option)
+    return field(default=default, compare=compare, metadata={SettingSpec: spec})
 
 
 def _flag(help: str, option: str = "") -> Any:
@@ -240,13 +240,13 @@ class Options(_Shared):
     )
 
 
-def _declarations(table: type[_Shared]) -> dict[str, Declaration]:
+def _specs(table: type[_Shared]) -> dict[str, SettingSpec]:
     own_first = sorted(fields(table), key=lambda each: each.kw_only is True)
-    return {each.name: each.metadata[Declaration] for each in own_first if each.metadata}
+    return {each.name: each.metadata[SettingSpec] for each in own_first if each.metadata}
 
 
 #: By the name of the field.
-MARKER_ARGUMENTS, OPTION_FIELDS = _declarations(Settings), _declarations(Options)
+MARKER_ARGUMENTS, OPTION_FIELDS = _specs(Settings), _specs(Options)
 
 
 def variants(

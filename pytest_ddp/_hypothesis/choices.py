@@ -14,7 +14,7 @@ from typing import Any
 import pytest
 
 from pytest_ddp._compat.hypothesis import Chooser, IntervalSet
-from pytest_ddp._protocol.replies import Draw, ExampleEnded
+from pytest_ddp._protocol.replies import ChoiceWanted, ExampleEnded
 from pytest_ddp._protocol.requests import Choices
 
 _DRAWS_DIFFER = (
@@ -38,7 +38,7 @@ class ChoiceMaker:
     def __len__(self) -> int:
         return len(self._made)
 
-    def answer(self, draw: Draw) -> Choices:
+    def answer(self, draw: ChoiceWanted) -> Choices:
         """Return the choices from the asked position on, making a new one if none is there."""
         if draw.position == len(self._made) and self._stop is None:
             try:
@@ -69,7 +69,7 @@ class ChoiceMaker:
 class ChoiceTaker:
     """A rank's end: it asks for choices, and checks that they answer its own questions."""
 
-    def __init__(self, ask: Callable[[Draw], Choices]) -> None:
+    def __init__(self, ask: Callable[[ChoiceWanted], Choices]) -> None:
         self._ask = ask
         self._ahead: deque[list[Any]] = deque()
         self.position = 0
@@ -84,7 +84,7 @@ class ChoiceTaker:
         __tracebackhide__ = True
         text = _encode(_pack(question))
         if not self._ahead:
-            self._ahead.extend(self._ask(Draw(self.position, self.spans, text)).made)
+            self._ahead.extend(self._ask(ChoiceWanted(self.position, self.spans, text)).made)
         if not self._ahead:
             return None
         checksum, answer = self._ahead.popleft()

@@ -20,7 +20,7 @@ from pytest_ddp._process.assignments import (
     listen_unix,
 )
 from pytest_ddp._process.client import START_TIMEOUT, ForkServerClient, python_command
-from pytest_ddp._process.sources import Source, Sources
+from pytest_ddp._process.sources import RankSource, Sources
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.cluster import (
     Admit,
@@ -62,7 +62,7 @@ class Cluster:
         #: By rank, why the bridge has ended an agent's connection.
         self._faults: dict[int, str] = {}
         #: For the ranks from 1 up.
-        self.sources: list[Source] = []
+        self.sources: list[RankSource] = []
         #: The processes that cannot see this one's temporary folder.
         self.unshared: set[int] = set()
 
@@ -197,11 +197,11 @@ class Cluster:
     def _name(self, rank: int) -> str:
         return f"process {rank} on {self._hellos[rank].node}"
 
-    def _source(self, rank: int, server: ForkServerClient) -> Source:
+    def _source(self, rank: int, server: ForkServerClient) -> RankSource:
         hello = self._hellos[rank]
         server.loss = f"was lost with {self._name(rank)}"
         base = Path(hello.basetemp) if hello.basetemp else None
-        return Source(server, None, None, "", hello.args, base, hello.relay_port)
+        return RankSource(server, None, None, "", hello.args, base, hello.relay_port)
 
     def _start_bridge(self, servers: list[ForkServerClient]) -> None:
         """Start the bridge process, and hand it the ports and the other end of each server."""

@@ -46,7 +46,7 @@ def local_assignments(
         assignments = [RankAssignment(r.rank, r.local_rank, r.node_rank, r.env) for r in env.ranks]
     if gpus:
         return [_on_gpu(assignment, assignments, gpus, gpus) for assignment in assignments]
-    return [_without_gpus(one if env else _on_cpu(one)) for one in assignments]
+    return [_without_gpus(assignment if env else _on_cpu(assignment)) for assignment in assignments]
 
 
 def launched_gpus(visible: Sequence[Sequence[str]]) -> list[str]:
@@ -67,7 +67,7 @@ def launched_assignments(
     order = list(dict.fromkeys(nodes))
     assignments = torchrun_assignments([order.index(node) for node in nodes])
     if not (gpus := launched_gpus(visible)):
-        return [_without_gpus(_on_cpu(one)) for one in assignments]
+        return [_without_gpus(_on_cpu(assignment)) for assignment in assignments]
     return [
         _on_gpu(assignment, assignments, gpus, own)
         for assignment, own in zip(assignments, visible, strict=True)
@@ -100,9 +100,15 @@ def _on_gpu(
 ) -> RankAssignment:
     """Give a rank its GPU. It sees its node's GPUs in order, so `cuda:LOCAL_RANK` is its own."""
     own = gpus[assignment.rank % len(gpus)]
-    on_node = [gpus[s.rank % len(gpus)] for s in assignments if s.node_rank == assignment.node_rank]
+    on_node = [
+        gpus[peer.rank % len(gpus)]
+        for peer in assignments
+        if peer.node_rank == assignment.node_rank
+    ]
     visible = (
-        [own] if own.startswith("MIG-") else [g for g in dict.fromkeys(on_node) if g in allowed]
+        [own]
+        if own.startswith("MIG-")
+        else [gpu for gpu in dict.fromkeys(on_node) if gpu in allowed]
     )
     # torch's watchdog would abort the process at a CUDA error, before the test could report it.
     variables = {"CUDA_VISIBLE_DEVICES": ",".join(visible), "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}

@@ -190,7 +190,7 @@ class ForkServerClient:
         return condition()
 
     def wait_for_exit(self, children: Sequence[Child], timeout: float) -> bool:
-        return self.wait_until(lambda: all(c.code is not None for c in children), timeout)
+        return self.wait_until(lambda: all(child.code is not None for child in children), timeout)
 
     def ask_to_stop(self) -> None:
         if not self._server_ended():

@@ -81,7 +81,7 @@ class ForkServer:
             self._selector.register(self._channel, selectors.EVENT_READ)
             self._channel.send(ForkServerReady(fork_problem))
             while not self._should_stop():
-                self._step()
+                self._serve_once()
         except BaseException:
             traceback.print_exc()
         finally:
@@ -98,7 +98,7 @@ class ForkServer:
     def _on_signal(self, number: int, frame: object) -> None:
         self._told_to_stop |= number != signal.SIGCHLD
 
-    def _step(self) -> None:
+    def _serve_once(self) -> None:
         """Wait for a request or a signal, and deal with all that is due."""
         for key, _ in self._selector.select(_TICK):
             if key.fileobj is self._channel:

@@ -93,7 +93,9 @@ class ScriptSources:
         cuda: bool,
     ) -> list[tuple[ForkServerClient, list[str] | None]]:
         """Return, for each rank, a server and the command that it should run; None is a fork."""
-        search_path = [one for one in environs[0].get("PYTHONPATH", "").split(os.pathsep) if one]
+        search_path = [
+            entry for entry in environs[0].get("PYTHONPATH", "").split(os.pathsep) if entry
+        ]
         imports = first_imports(argv, cwd, search_path)
         if may_fork and imports.has_torch and (servers := self._warm_up(imports, environs, cuda)):
             return [(server, None) for server in servers]
@@ -109,14 +111,17 @@ class ScriptSources:
         self, imports: FirstImports, environs: Sequence[Mapping[str, str]], cuda: bool
     ) -> list[ForkServerClient]:
         """Return a warm server for each rank, or none if forks of them would not be faithful."""
-        chosen = [self._server(rank, imports, one, cuda) for rank, one in enumerate(environs)]
+        chosen = [
+            self._server(rank, imports, environ, cuda) for rank, environ in enumerate(environs)
+        ]
         while len(self._warm) > max(_KEPT, len(chosen)):
             self._warm.pop(0).client.close()
         for server in chosen:
             server.client.await_ready()
         # A server also imports what torch would import later, after the script has set variables.
         if any(
-            one.client.fork_problem or one.variables_read & imports.variables_set for one in chosen
+            server.client.fork_problem or server.variables_read & imports.variables_set
+            for server in chosen
         ):
             return []
         return [server.client for server in chosen]
@@ -183,13 +188,13 @@ class _Reader:
     def read_module(self, name: str) -> bool:
         """Read a module of the project's, after the packages that hold it."""
         parts = name.split(".")
-        folder = next((one for one in self._folders if _exists(one / parts[0])), None)
+        folder = next((root for root in self._folders if _exists(root / parts[0])), None)
         if folder is None:
             return False
         for depth in range(1, len(parts) + 1):
             base = folder.joinpath(*parts[:depth])
             files = [
-                one for one in (base / "__init__.py", base.with_suffix(".py")) if one.is_file()
+                file for file in (base / "__init__.py", base.with_suffix(".py")) if file.is_file()
             ]
             if files and not self.read_file(files[0]):
                 return False
@@ -197,17 +202,23 @@ class _Reader:
 
     def _read_statement(self, node: ast.stmt) -> bool:
         if isinstance(node, ast.Import):
-            return all(self._read_import(one.name, f"import {one.name}") for one in node.names)
+            return all(
+                self._read_import(alias.name, f"import {alias.name}") for alias in node.names
+            )
         if isinstance(node, ast.ImportFrom):
             module = node.module or ""
             if node.level or not self._read_import(module, ast.unparse(node)):
                 return False
-            is_own = any(_exists(one / module.partition(".")[0]) for one in self._folders)
-            return not is_own or all(self.read_module(f"{module}.{one.name}") for one in node.names)
+            is_own = any(_exists(root / module.partition(".")[0]) for root in self._folders)
+            return not is_own or all(
+                self.read_module(f"{module}.{alias.name}") for alias in node.names
+            )
         if isinstance(node, ast.FunctionDef):
             return not node.decorator_list and _is_inert(node.args)
         if isinstance(node, ast.Assign):
-            return all(isinstance(one, ast.Name) for one in node.targets) and _is_inert(node.value)
+            return all(isinstance(target, ast.Name) for target in node.targets) and _is_inert(
+                node.value
+            )
         return isinstance(node, ast.Expr) and _is_inert(node.value)
 
     def _read_import(self, module: str, statement: str) -> bool:
@@ -238,9 +249,9 @@ def _variables_set_in(tree: ast.AST) -> set[str]:
         )
         if is_call or (is_store and "environ" in ast.unparse(node)):
             found |= {
-                getattr(one, "value", None)
-                for one in ast.walk(node)
-                if isinstance(one, ast.Constant)
+                getattr(inner, "value", None)
+                for inner in ast.walk(node)
+                if isinstance(inner, ast.Constant)
             }
-            found |= {one.arg for one in ast.walk(node) if isinstance(one, ast.keyword)}
+            found |= {inner.arg for inner in ast.walk(node) if isinstance(inner, ast.keyword)}
     return {name for name in found if isinstance(name, str)}

@@ -56,7 +56,7 @@ _STARTED_EARLY = pytest.StashKey[list[ForkServerClient]]()
 
 
 @dataclass(frozen=True)
-class Source:
+class RankSource:
     """One way to start ranks: a fork server, and what to ask of it."""
 
     server: ForkServerClient
@@ -96,8 +96,8 @@ class Sources:
         #: A clean template that has been started, and not yet waited for.
         self._starting: list[ForkServerClient] = []
         self._spawn_command = python_command(_RANK_MODULE)
-        self._warm: Source | None = None
-        self._clean: Source | None = None
+        self._warm: RankSource | None = None
+        self._clean: RankSource | None = None
         #: Set if each rank must import the user's code with its own variables.
         self.has_rank_templates = False
         #: Why some rank has no template, and so collects again whenever it is replaced.
@@ -192,7 +192,7 @@ class Sources:
         server.start_below(clean.server, environ, clean.cwd, request)
         return False
 
-    def for_rank(self, rank: int, variables: dict[str, str]) -> Source:
+    def for_rank(self, rank: int, variables: dict[str, str]) -> RankSource:
         """Return the quickest source of a rank with these variables."""
         self.prepare(rank, variables)
         source = self.best()
@@ -204,13 +204,13 @@ class Sources:
             server.close()
         return source
 
-    def best(self) -> Source:
+    def best(self) -> RankSource:
         """Return the quickest source that works for any rank."""
         if self._warm is not None and self._warm.server.check():
             return self._warm
         return self.clean()
 
-    def clean(self) -> Source:
+    def clean(self) -> RankSource:
         """Return a source of ranks that have imported none of the user's code."""
         if self._clean is not None and not self._clean.server.check():
             self._clean.server.close()
@@ -224,7 +224,7 @@ class Sources:
             command = None if forks and not server.fork_problem else self._spawn_command
             folder = str(self._config.invocation_params.dir)
             args = rank_arguments(self._config)
-            self._clean = Source(
+            self._clean = RankSource(
                 server, command, environ, folder, args, self.basetemp, scratch=server.scratch
             )
         return self._clean
@@ -255,7 +255,7 @@ class Sources:
             return fork_server.warm_up(prepare) or fork_server.probe_fork(cuda=cuda)
 
         server = ForkServerClient()
-        self._warm = Source(server, None, self._environ, self._cwd, None, self.basetemp)
+        self._warm = RankSource(server, None, self._environ, self._cwd, None, self.basetemp)
         server.fork_server(warm_up, become_rank)
         self._warm = replace(self._warm, scratch=server.scratch)
         if server.fork_problem:
@@ -293,7 +293,9 @@ def recollect(config: pytest.Config, args: list[str], wanted: Iterable[pytest.It
     start = CollectionStart(
         variables=reads.changed_variables,
         seeds=reads.seeds if shares_draws else {},
-        tests=tests_by_function(i for i in config.stash[COLLECTED] if file_key(i) in files),
+        tests=tests_by_function(
+            item for item in config.stash[COLLECTED] if file_key(item) in files
+        ),
     )
     return replace(request, start=start)
 

@@ -53,7 +53,7 @@ class LeavePrompt(Message):
 
 @dataclass(frozen=True)
 class OpenPostMortem(Message):
-    """Ask for a prompt at the call with this serial, or for 0 where the step has ended."""
+    """Ask for a prompt at the call with this serial, or for 0 where the request has ended."""
 
     serial: int = 0
 

@@ -1,4 +1,4 @@
-"""What a rank says to the controller. Its last word in each step is a `RankOutcome`."""
+"""What a rank says to the controller. Its last word on each request is a `RankOutcome`."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -73,12 +73,12 @@ class Notice(Message):
 
 @dataclass(frozen=True)
 class Failing(Message):
-    """The step has raised, and its outcome is being written, which may take long."""
+    """The user's code has raised, and its outcome is being written, which may take long."""
 
 
 @dataclass(frozen=True)
 class RankOutcome(Message):
-    """How one step ended on one rank. The controller writes it for a rank that cannot."""
+    """How one request ended on one rank. The controller writes it for a rank that cannot."""
 
     rank: int
     status: Status
@@ -136,7 +136,7 @@ class PropertyReached(Message):
 
 
 @dataclass(frozen=True)
-class Draw(Message):
+class ChoiceWanted(Message):
     """A rank needs its choice number `position` of the example."""
 
     position: int

@@ -186,7 +186,7 @@ class AbortQueues(Message):
 
 @dataclass(frozen=True)
 class Choices(Message):
-    """The answer to a `Draw`."""
+    """The answer to a `ChoiceWanted`."""
 
     #: From the asked position on, each question's checksum and answer. Empty at the end.
     made: list[list[Any]]

@@ -25,7 +25,7 @@ class Cause:
 
 @dataclass(frozen=True)
 class Verdict:
-    """What one step comes to, over all ranks."""
+    """What one request comes to, over all ranks."""
 
     status: Status
     #: The first cause leads.
@@ -44,7 +44,7 @@ def merge(
     disconnected: bool = False,
     diagnosis: RankOutcome | None = None,
 ) -> Verdict:
-    """Return the verdict on one step, given one outcome per rank.
+    """Return the verdict on one request, given one outcome per rank.
 
     `disconnected` says that connections between the ranks were cut on purpose, so that a lost
     connection is nobody's failure. A `diagnosis` is the first cause, and explains Gloo's aborts.

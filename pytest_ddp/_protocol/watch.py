@@ -25,7 +25,7 @@ class Stop(Message):
 
 @dataclass(frozen=True)
 class Watch(Message):
-    """It comes with a request, and holds for that step. File accesses are always recorded."""
+    """It comes with a request, and holds until the next. File accesses are always recorded."""
 
     #: If given, only the accesses below it are.
     folder: str = ""
@@ -59,7 +59,9 @@ class FileOrder:
 
     @property
     def code(self) -> str:
-        return "-".join(f"{s.rank}.{s.site}.{s.occurrence}" for s in (self.first, self.second))
+        return "-".join(
+            f"{stop.rank}.{stop.site}.{stop.occurrence}" for stop in (self.first, self.second)
+        )
 
     def reversed(self) -> "FileOrder":
         return FileOrder(self.second, self.first)

@@ -158,7 +158,7 @@ class Controller:
             raise
         verdicts = self._tear_down_ranks(item, nextitem)
         for status in ("failed", "xfailed", "skipped"):
-            for verdict in (v for v in verdicts if v.status == status):
+            for verdict in (verdict for verdict in verdicts if verdict.status == status):
                 remote.conclude(item, verdict)
         if (log := CheckLog.of(item)).has_passed:
             log.judge()  # Again, for the calls that fixtures have made since.
@@ -213,7 +213,7 @@ class Controller:
         """Map each description of a backend and devices to the world sizes that will use it."""
         tests = [item.stash for item in self._session.items if SETTINGS in item.stash]
         sizes: dict[str, set[int]] = {}
-        for settings, on_ranks in dict.fromkeys((t[SETTINGS], t[ON_RANKS]) for t in tests):
+        for settings, on_ranks in dict.fromkeys((test[SETTINGS], test[ON_RANKS]) for test in tests):
             where = _describe(self._hosts.place(settings, driven=not on_ranks))
             sizes.setdefault(where, set()).add(settings.world_size)
         return sizes

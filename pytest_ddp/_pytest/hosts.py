@@ -18,7 +18,7 @@ from pytest_ddp._gpu.leases import Lease
 from pytest_ddp._gpu.placement import Placement, place
 from pytest_ddp._multinode.cluster import Cluster
 from pytest_ddp._process.assignments import local_assignments, reserve_port
-from pytest_ddp._process.sources import Source, Sources, recollect
+from pytest_ddp._process.sources import RankSource, Sources, recollect
 from pytest_ddp._protocol.requests import Join, Recollect, Teardown
 from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._pytest.prompts import debugger_options
@@ -207,7 +207,9 @@ class Hosts:
             )
         group.send_joins(joins)
 
-    def _sources_of_ranks(self, kind: GroupKind, variables: list[dict[str, str]]) -> list[Source]:
+    def _sources_of_ranks(
+        self, kind: GroupKind, variables: list[dict[str, str]]
+    ) -> list[RankSource]:
         """Return where each rank comes from. Under a launcher, only rank 0 is on this machine."""
         remote = self.cluster.sources[: kind.world_size - 1] if self.cluster and kind.spread else []
         local = [self.sources] * (kind.world_size - len(remote))
@@ -219,7 +221,7 @@ class Hosts:
             sources.prepare(rank, variables[rank])
         return [*(own.for_rank(rank, variables[rank]) for rank, own in enumerate(local)), *remote]
 
-    def _stores(self, group: PooledGroup, name: str, first: Source) -> list[str | list[Any]]:
+    def _stores(self, group: PooledGroup, name: str, first: RankSource) -> list[str | list[Any]]:
         """Return where each rank meets the others, as in `Join.store`."""
         cluster, size = self.cluster, group.kind.world_size
         if cluster and group.kind.spread and not cluster.can_meet_at_a_file:
@@ -237,7 +239,7 @@ class Hosts:
             holder = self._lasting_port = self._lasting_port or reserve_port()
         return int(holder.getsockname()[1])
 
-    def _recollect(self, source: Source, single_use: bool) -> Recollect | None:
+    def _recollect(self, source: RankSource, single_use: bool) -> Recollect | None:
         """Say what a rank that lacks the controller's tests must collect."""
         if source.args is None:
             return None

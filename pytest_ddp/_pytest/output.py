@@ -40,7 +40,7 @@ class Output:
                 _copy(process.rank, process.stderr, sys.stderr, final)
 
     def collect(self, ranks: Sequence[RankProcess]) -> tuple[str, str]:
-        """Return the stdout and stderr of a step that has ended, unless they were shown live."""
+        """Return the stdout and stderr of a request that has ended, unless they were shown live."""
         self.follow(ranks, final=True)
         out = "".join(self._clipped(process.rank, process.stdout) for process in ranks)
         err = "".join(self._clipped(process.rank, process.stderr) for process in ranks)

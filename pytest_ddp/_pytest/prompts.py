@@ -35,7 +35,7 @@ from pytest_ddp._pytest import reports
 
 QUITTING = "Quitting debugger"
 #: The seconds for which the terminal waits: for lower ranks that stop at the same line, for a rank
-#: that takes a step, for one that is asked for a post-mortem, and for one that must leave.
+#: that is stepping, for one that is asked for a post-mortem, and for one that must leave.
 _TOGETHER, _STEP, _ANSWER, _LEAVE = 0.1, 1.0, 30.0, 2.0
 _TICK = 0.02
 #: Set on a test once a rank's post-mortem has taken the place of pytest's own.

@@ -108,7 +108,10 @@ class RemoteTest:
         add_to_report(self.item, "call", group, group.abandon(), self._pool.output)
         verdict = tear_down(self.item, group, Teardown(0), self._pool)
         outcomes = (cause.outcome for cause in verdict.causes)
-        if any(o.status == "failed" and not (o.peer_lost or o.fatal) for o in outcomes):
+        if any(
+            outcome.status == "failed" and not (outcome.peer_lost or outcome.fatal)
+            for outcome in outcomes
+        ):
             return verdict
         verdict = self._set_up(None)
         for request in self._path:
@@ -226,7 +229,7 @@ def tear_down(item: pytest.Item, group: PooledGroup, request: Teardown, pool: Po
     if group.held and not group.is_reusable:
         # Only now is it known that these ranks will be replaced.
         rest = tear_down(item, group, Teardown(0), pool)
-        return min(result.verdict, rest, key=lambda one: _GRAVEST_FIRST.index(one.status))
+        return min(result.verdict, rest, key=lambda verdict: _GRAVEST_FIRST.index(verdict.status))
     pool.give_back(group)
     return result.verdict
 

@@ -102,7 +102,7 @@ def _fill(report: pytest.TestReport, item: pytest.Item, verdict: Verdict) -> Non
 def subtest_reports(item: pytest.Item, result: RequestResult) -> Iterator[pytest.TestReport]:
     """Yield one report for each subtest, merged over the ranks that reached it."""
     for same in _pair_subtests(result.subtests):
-        outcomes = sorted((subtest.outcome for subtest in same), key=lambda o: o.rank)
+        outcomes = sorted((subtest.outcome for subtest in same), key=lambda outcome: outcome.rank)
         verdict = merge(outcomes, disconnected=result.disconnected)
         unfinished = verdict.status == "passed" and result.verdict.status != "passed"
         if verdict.status == "stopped" or (unfinished and len(same) < len(result.outcomes)):
@@ -141,10 +141,16 @@ def labelled_sections(outcomes: Iterable[RankOutcome]) -> dict[str, str]:
 
 def distinct_warnings(outcomes: Iterable[RankOutcome]) -> list[warnings.WarningMessage]:
     """Return the ranks' warnings, each once."""
-    found = {(w.text, w.path, w.line): w for outcome in outcomes for w in outcome.warnings}
+    found = {
+        (warning.text, warning.path, warning.line): warning
+        for outcome in outcomes
+        for warning in outcome.warnings
+    }
     return [
-        warnings.WarningMessage(w.text, _warning_class(w.classes), w.path, w.line)
-        for w in found.values()
+        warnings.WarningMessage(
+            warning.text, _warning_class(warning.classes), warning.path, warning.line
+        )
+        for warning in found.values()
     ]
 
 

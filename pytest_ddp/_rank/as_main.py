@@ -159,7 +159,7 @@ def _is_cleaning_up(frame: FrameType, raised_at: int, now_at: int) -> bool:
         return False
     for node in ast.walk(tree):
         if isinstance(node, ast.With | ast.AsyncWith):
-            managers = [one.context_expr for one in node.items]
+            managers = [item.context_expr for item in node.items]
             if _spans([node], raised_at) and (now_at == node.lineno or _spans(managers, now_at)):
                 return True
         elif isinstance(node, ast.stmt) and (final := getattr(node, "finalbody", None)):

@@ -24,7 +24,7 @@ from pytest_ddp._probe.callers import site_of
 from pytest_ddp._probe.probe import Probe
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.encoding import Message
-from pytest_ddp._protocol.replies import Draw, Failing, RankOutcome, RankWarning
+from pytest_ddp._protocol.replies import ChoiceWanted, Failing, RankOutcome, RankWarning
 from pytest_ddp._protocol.requests import (
     AbortQueues,
     Choices,
@@ -70,7 +70,7 @@ class InterruptListener:
         #: Interrupts of requests before this one were meant for connections that are gone.
         self._first_valid_id = 0
         self._lock = threading.Lock()
-        #: The user's line at which the current step was interrupted; None if it was not.
+        #: The user's line at which the current request was interrupted; None if it was not.
         self.interrupted_at: str | None = None
         signal.signal(_INTERRUPT_SIGNAL, self._on_signal)
         threading.Thread(target=self._listen, name="pytest-ddp interrupts", daemon=True).start()
@@ -186,7 +186,7 @@ class Link:
     ) -> None:
         self.rank = join.rank
         self.interrupts = interrupts
-        #: When the current step's code returned or raised.
+        #: When the current request's code returned or raised.
         self.ended_at = 0.0
         self._channel = channel
         self.probe = probe
@@ -231,13 +231,13 @@ class Link:
         return self.probe.injecting(faults, _flush_output)
 
     def interrupted(self) -> RankOutcome | None:
-        """Return the outcome of this step if the controller cut it short."""
+        """Return the outcome of this request if the controller cut it short."""
         if (place := self.interrupts.interrupted_at) is None:
             return None
         return RankOutcome(self.rank, "stopped", f"stopped at {place}" if place else "stopped")
 
     def answer(self, outcome: RankOutcome) -> None:
-        """End the current step."""
+        """End the current request."""
         if self._put_back:
             return
         self.probe.end_request()
@@ -258,7 +258,7 @@ class Link:
         with self.interrupts.shielded():
             self._channel.send(message)
 
-    def ask(self, draw: Draw) -> Choices:
+    def ask(self, draw: ChoiceWanted) -> Choices:
         """Get the next choices of an example from the controller."""
         with self.interrupts.shielded():
             self._channel.send(draw)

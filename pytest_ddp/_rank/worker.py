@@ -260,10 +260,10 @@ class Leftovers:
         if exiting.running_children() and self._older.issuperset(exiting.running_threads()):
             exiting.release_children()
             self._wait(exiting.running_children, began, seconds)
-        threads = [one for one in exiting.running_threads() if one not in self._older]
-        children = [one for one in exiting.running_children() if one not in self._older]
-        names = [f"thread {one.name!r}" for one in threads]
-        names += [f"child process {one.name!r}" for one in children]
+        threads = [thread for thread in exiting.running_threads() if thread not in self._older]
+        children = [child for child in exiting.running_children() if child not in self._older]
+        names = [f"thread {thread.name!r}" for thread in threads]
+        names += [f"child process {child.name!r}" for child in children]
         if not names:
             return None
         waited = min(seconds, round(time.monotonic() - began))

@@ -29,7 +29,7 @@ from pytest_ddp._protocol.requests import (
     Teardown,
 )
 from pytest_ddp._protocol.verdict import mark_of_all_ranks, merge
-from pytest_ddp._run import post_mortem
+from pytest_ddp._run import silent_ranks
 from pytest_ddp._run.policy import AnswerDraw, GroupSupervisor
 from pytest_ddp._run.steering import Steering
 from pytest_ddp._run.supervisor import (
@@ -47,7 +47,7 @@ _EXIT_TIMEOUT = 10.0
 _SALVAGE_TIMEOUT = 10.0
 
 
-class Change(Enum):
+class GroupChange(Enum):
     """Something that has happened to a group."""
 
     #: A rank failed, died or was cut off, or the ranks skipped and left calls open.
@@ -83,11 +83,11 @@ class GroupState(Enum):
         """Whether the ranks' calls can be trusted to reach each other, and so be diagnosed."""
         return self in (GroupState.READY, GroupState.PAUSED, GroupState.RETIRED)
 
-    def after(self, change: Change) -> "GroupState":
+    def after(self, change: GroupChange) -> "GroupState":
         """Return the state that follows. A change that cannot happen now is a bug of ours."""
-        if change is Change.DISMISSED:
+        if change is GroupChange.DISMISSED:
             return GroupState.CLOSED
-        if change is Change.WAIT_INTERRUPTED and self is not GroupState.CLOSED:
+        if change is GroupChange.WAIT_INTERRUPTED and self is not GroupState.CLOSED:
             return GroupState.INTERRUPTED
         if change not in _TRANSITIONS[self]:
             raise RuntimeError(f"a group of ranks that is {self.name} cannot be {change.name}")
@@ -96,28 +96,28 @@ class GroupState(Enum):
 
 _TRANSITIONS = {
     GroupState.READY: {
-        Change.REQUEST_BROKE: GroupState.BROKEN,
-        Change.PROPERTY_REACHED: GroupState.PAUSED,
-        Change.FOUND_UNFIT: GroupState.RETIRED,
+        GroupChange.REQUEST_BROKE: GroupState.BROKEN,
+        GroupChange.PROPERTY_REACHED: GroupState.PAUSED,
+        GroupChange.FOUND_UNFIT: GroupState.RETIRED,
     },
     GroupState.PAUSED: {
-        Change.REQUEST_BROKE: GroupState.PAUSED_BROKEN,
-        Change.RESUMED: GroupState.READY,
+        GroupChange.REQUEST_BROKE: GroupState.PAUSED_BROKEN,
+        GroupChange.RESUMED: GroupState.READY,
     },
     GroupState.PAUSED_BROKEN: {
-        Change.REQUEST_BROKE: GroupState.PAUSED_BROKEN,
-        Change.MENDED: GroupState.PAUSED,
-        Change.RESUMED: GroupState.BROKEN,
+        GroupChange.REQUEST_BROKE: GroupState.PAUSED_BROKEN,
+        GroupChange.MENDED: GroupState.PAUSED,
+        GroupChange.RESUMED: GroupState.BROKEN,
     },
     GroupState.RETIRED: {
-        Change.REQUEST_BROKE: GroupState.BROKEN,
-        Change.FOUND_UNFIT: GroupState.RETIRED,
+        GroupChange.REQUEST_BROKE: GroupState.BROKEN,
+        GroupChange.FOUND_UNFIT: GroupState.RETIRED,
     },
     GroupState.BROKEN: {
-        Change.REQUEST_BROKE: GroupState.BROKEN,
-        Change.FOUND_UNFIT: GroupState.BROKEN,
+        GroupChange.REQUEST_BROKE: GroupState.BROKEN,
+        GroupChange.FOUND_UNFIT: GroupState.BROKEN,
     },
-    GroupState.INTERRUPTED: {Change.REQUEST_BROKE: GroupState.BROKEN},
+    GroupState.INTERRUPTED: {GroupChange.REQUEST_BROKE: GroupState.BROKEN},
     GroupState.CLOSED: {},
 }
 
@@ -174,7 +174,7 @@ class RankGroup:
         If `hurried`, waiting ranks are freed at once after a failure, since no report is shown.
         """
         if isinstance(request, Resume):
-            self._change(Change.RESUMED)
+            self._change(GroupChange.RESUMED)
         self._send([request] * len(self.ranks), answer_draw, hurried=hurried)
         return self._await_answers(deadline)
 
@@ -194,7 +194,7 @@ class RankGroup:
 
     def abandon(self) -> RequestResult:
         """Unwind a paused test."""
-        self._change(Change.REQUEST_BROKE)
+        self._change(GroupChange.REQUEST_BROKE)
         return self.ask(Resume(abandon=True), Deadline.after(_SALVAGE_TIMEOUT))
 
     def mend(self, last: RequestResult) -> bool:
@@ -203,13 +203,13 @@ class RankGroup:
             unharmed = self._is_settled and not last.disconnected and last.is_healthy
             if not (self.is_intact and (unharmed or self._reconnect())):
                 return False
-            self._change(Change.MENDED)
+            self._change(GroupChange.MENDED)
         self._begin_test()
         return True
 
     def retire(self) -> None:
         """Let the ranks run no further test."""
-        self._change(Change.FOUND_UNFIT)
+        self._change(GroupChange.FOUND_UNFIT)
 
     def cut_short(self, seconds: float | None = None) -> RequestResult:
         """End an interrupted request; as a timeout of `seconds`, with stacks, if they are given."""
@@ -233,7 +233,7 @@ class RankGroup:
         for process in self.ranks:
             process.requests.send(request)
         self._kill_after(0 if self.state is GroupState.INTERRUPTED else patience + timeout)
-        self._change(Change.DISMISSED)
+        self._change(GroupChange.DISMISSED)
 
     def hurry(self) -> None:
         """Let ranks that were dismissed with `judged` wait only briefly for what still runs."""
@@ -247,10 +247,10 @@ class RankGroup:
         if self._judged_until is None:
             return None
         for process in self.ranks:
-            post_mortem.await_last_answer(process, self._judged_until)
+            silent_ranks.await_last_answer(process, self._judged_until)
         self._kill_after(_EXIT_TIMEOUT)  # Only exit handlers and finalizers are left.
         deadline, self._judged_until = self._judged_until, None
-        outcomes = [post_mortem.exit_outcome(process, deadline) for process in self.ranks]
+        outcomes = [silent_ranks.exit_outcome(process, deadline) for process in self.ranks]
         return RequestResult(merge(outcomes), outcomes)
 
     def close(self, timeout: float = _EXIT_TIMEOUT) -> None:
@@ -293,9 +293,9 @@ class RankGroup:
             result = self._supervisor.wait(deadline)
             self._all_may_fail = mark_of_all_ranks(result.outcomes) is not None
             if result.said(PropertyReached) and self.state is GroupState.READY:
-                self._change(Change.PROPERTY_REACHED)
+                self._change(GroupChange.PROPERTY_REACHED)
             if self._supervisor.has_diagnosis() or self._has_broken(result):
-                self._change(Change.REQUEST_BROKE)
+                self._change(GroupChange.REQUEST_BROKE)
         self._supervisor = None
         return result
 
@@ -304,7 +304,7 @@ class RankGroup:
         try:
             yield
         except BaseException:
-            self._change(Change.WAIT_INTERRUPTED)
+            self._change(GroupChange.WAIT_INTERRUPTED)
             raise
 
     @property
@@ -329,5 +329,5 @@ class RankGroup:
         if self._watched.monitor is not None:
             self._watched.monitor.begin_test()
 
-    def _change(self, change: Change) -> None:
+    def _change(self, change: GroupChange) -> None:
         self.state = self.state.after(change)

@@ -13,7 +13,7 @@ from typing import Protocol
 from pytest_ddp._common.clock import seconds as limit_clock
 from pytest_ddp._process.client import RankProcess
 from pytest_ddp._protocol.encoding import Message
-from pytest_ddp._protocol.replies import Draw, Failing, RankOutcome
+from pytest_ddp._protocol.replies import ChoiceWanted, Failing, RankOutcome
 from pytest_ddp._protocol.requests import AbortQueues, Choices, Interrupt
 from pytest_ddp._protocol.verdict import is_decisive
 from pytest_ddp._run.supervisor import Deadline, Supervisor, WatchedRanks
@@ -26,7 +26,7 @@ DEPARTURE_GRACE = 0.1
 KILL_GRACE, REPORT_GRACE = 1.0, 30.0
 
 #: Gives a rank the next choices of a Hypothesis example.
-AnswerDraw = Callable[[Draw], Choices]
+AnswerDraw = Callable[[ChoiceWanted], Choices]
 
 
 class Action(Enum):
@@ -159,7 +159,7 @@ class GroupSupervisor(Supervisor):
     def _receive(self, process: RankProcess, message: Message) -> None:
         if isinstance(message, Failing):
             self._reporting.add(process.rank)
-        elif isinstance(message, Draw):
+        elif isinstance(message, ChoiceWanted):
             process.requests.send(self._answer_draw(message) if self._answer_draw else Choices([]))
         else:
             super()._receive(process, message)

@@ -116,7 +116,7 @@ def run(script: Script, spec: RunSpec) -> tuple[list[ScriptResult], RequestResul
             str(store),
             rank=0,
         )
-        requests = [settings.instruct(replace(request, rank=p.rank)) for p in processes]
+        requests = [settings.instruct(replace(request, rank=process.rank)) for process in processes]
         supervisor = ScriptSupervisor(processes, spec)
         supervisor.send(requests, 0, spec.steering)
         try:

@@ -23,7 +23,7 @@ from pytest_ddp._protocol.requests import Request
 from pytest_ddp._protocol.verdict import Verdict, merge
 from pytest_ddp._protocol.watch import Watch
 from pytest_ddp._rules.recording import Collector, Ending, Recording
-from pytest_ddp._run import post_mortem
+from pytest_ddp._run import silent_ranks
 from pytest_ddp._run.journals import Journals
 from pytest_ddp._run.monitor import CollectiveMonitor
 from pytest_ddp._run.steering import Steering
@@ -184,7 +184,7 @@ class Supervisor(ABC):
             self._notes.append(f"\n{table}")
         awaited = monitor.awaited_calls() if monitor else None
         late, needed = list(self._pending.values()), monitor.needed_ranks() if monitor else ()
-        for outcome in post_mortem.timeout_outcomes(late, seconds, awaited, needed):
+        for outcome in silent_ranks.timeout_outcomes(late, seconds, awaited, needed):
             self._outcomes[outcome.rank] = outcome
         self.stop()
 
@@ -244,7 +244,7 @@ class Supervisor(ABC):
         if self._is_stopping:
             self._record(RankOutcome(process.rank, "stopped", f"{summary} on being stopped"))
         else:
-            self._record(post_mortem.crash_outcome(process, summary))
+            self._record(silent_ranks.crash_outcome(process, summary))
 
     def _serve_prompts(self) -> None:
         """If the user quits, that takes the place of a diagnosis, and so ends the request."""

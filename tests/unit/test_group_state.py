@@ -7,13 +7,13 @@ import pytest
 from simulated import FakeClock
 
 from pytest_ddp._run import group
-from pytest_ddp._run.group import Change, GroupState
+from pytest_ddp._run.group import GroupChange, GroupState
 from pytest_ddp._run.policy import Action, WaitPolicy
 from pytest_ddp._run.supervisor import Deadline
 
 
 def after(*changes, start=GroupState.READY):
-    return reduce(GroupState.after, (Change[name] for name in changes), start)
+    return reduce(GroupState.after, (GroupChange[name] for name in changes), start)
 
 
 def reachable_from(start):
@@ -25,7 +25,7 @@ def reachable_from(start):
 
 
 def allowed_in(current):
-    for change in Change:
+    for change in GroupChange:
         try:
             current.after(change)
         except RuntimeError:
