@@ -262,3 +262,9 @@ def expect_as_described(run, name, phrases):
         assert result.outcome == ("failed" if phrases else "passed"), result.text
         for phrase in phrases.split("; ") if phrases else ():
             assert phrase in result.text
+
+
+def phrases(docstring, label):
+    """Return the phrases that a scenario's docstring lists after a label such as `Says`."""
+    found = re.search(rf"{label}: (.*)", docstring or "")
+    return found[1].split("; ") if found else []

@@ -15,6 +15,7 @@ from pytest_ddp._protocol.replies import Notice, NoticeKind
 #: What code raises once a name or a signature that it relies on has changed. So do our own bugs.
 MOVED = (AttributeError, ImportError, KeyError, TypeError)
 DIAGNOSIS = "the diagnosis of collectives"
+PASS_COUNTS = "the counting of forward and backward passes for a diagnosis"
 #: Each warning, and whether it has yet to be sent.
 _warnings: dict[str, bool] = {}
 #: Each notice, and whether it holds for the rest of this process's life.

@@ -26,10 +26,12 @@ class Owner(Enum):
     #: DDP, FSDP or the autograd engine, which may make a call on behalf of a model.
     WRAPPER = auto()
     LIBRARY = auto()
+    #: Our wrappers around torch's functions, which a stack leaves out.
+    PASSAGE = auto()
 
 
 # Looking a member up on its enum is slow, and `frames_from` runs for every call.
-_USER, _HARNESS, _RANK_LOOP = Owner.USER, Owner.HARNESS, Owner.RANK_LOOP
+_USER, _HARNESS, _RANK_LOOP, _PASSAGE = Owner.USER, Owner.HARNESS, Owner.RANK_LOOP, Owner.PASSAGE
 #: The files of the harness that have been met so far.
 _harness_files: set[str] = set()
 
@@ -37,6 +39,8 @@ _harness_files: set[str] = set()
 @lru_cache(maxsize=4096)
 def owner_of(path: str) -> Owner:
     """Say whose code the file at `path` holds."""
+    if path == files.PASSES:
+        return Owner.PASSAGE
     if is_harness(path):
         _harness_files.add(path)
     if is_rank_loop(path):
@@ -57,7 +61,7 @@ def frames_from(frame: FrameType | None) -> list[FrameType]:
         owner = owner_of(frame.f_code.co_filename)
         if owner is _RANK_LOOP or (owner is _HARNESS and seen_user):
             break
-        if owner is not _HARNESS:
+        if owner is not _HARNESS and owner is not _PASSAGE:
             frames.append(frame)
             seen_user = seen_user or owner is _USER
         frame = frame.f_back

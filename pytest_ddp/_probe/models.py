@@ -1,29 +1,40 @@
-"""Finding out on behalf of which DDP model or FSDP unit a call is made."""
+"""Following a rank's DDP and FSDP models.
+
+`Models` finds out on behalf of which of them a call is made. `PassRecorder` tells of their forward
+and backward passes, by which a diagnosis names the work that one rank has left out.
+"""
 
 import weakref
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from inspect import currentframe
 from itertools import takewhile
+from threading import get_ident
 from types import FrameType
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from pytest_ddp._common.stacks import short_place
-from pytest_ddp._compat.torch import files, wrappers
-from pytest_ddp._probe import callers
+from pytest_ddp._common.modules import after_import
+from pytest_ddp._common.stacks import short_place, users_place
+from pytest_ddp._compat import notices
+from pytest_ddp._compat.torch import files, passes, wrappers
+from pytest_ddp._probe import callers, hooks
 from pytest_ddp._probe.hooks import Hook
+from pytest_ddp.trace import events
 from pytest_ddp.trace.calls import DDP_BACKWARD, DDP_CONSTRUCTOR, DDP_FORWARD, BuildOrder, Model
+from pytest_ddp.trace.journal import JournalWriter, now
 
 _USER, _WRAPPER = callers.Owner.USER, callers.Owner.WRAPPER
 
 
 @dataclass
-class _Batch:
-    """The FSDP models, or the DDP models of one process group, that were wrapped in one step."""
+class _Cohort:
+    """The FSDP models, or the DDP models of one process group, that were wrapped in one request."""
 
-    step: int
+    request: int
     total: int = 0
 
 
@@ -31,13 +42,13 @@ class _Batch:
 class _Built:
     """When and where one model was wrapped."""
 
-    batch: _Batch
+    cohort: _Cohort
     number: int
     place: str
 
     @property
     def order(self) -> BuildOrder:
-        return BuildOrder(self.batch.step, self.number, self.batch.total)
+        return BuildOrder(self.cohort.request, self.number, self.cohort.total)
 
 
 class DdpModel:
@@ -52,8 +63,8 @@ class Models:
     """The models that this process has wrapped. It keeps none of them alive."""
 
     def __init__(self) -> None:
-        self._step = 0
-        self._batches: dict[str, _Batch] = {}
+        self._request = 0
+        self._cohorts: dict[str, _Cohort] = {}
         # By id, since a user's module may define `__eq__` and be unhashable.
         self._built: dict[int, _Built] = {}
         self._names: dict[int, str] = {}
@@ -78,15 +89,13 @@ class Models:
         """Return the wrapped modules that are still alive."""
         return list(self._ddp_models.values())
 
-    def begin_request(self, step: int) -> None:
-        self._step = step
-        self._batches.clear()
+    def begin_request(self, request: int) -> None:
+        self._request = request
+        self._cohorts.clear()
 
-    def expect_reduction(self, reducer: object) -> None:
-        """Note that the DDP model with this reducer takes part in the next backward pass."""
-        for model in list(self._parameters):
-            if getattr(model, "reducer", None) is reducer:
-                self._passes[model] = None
+    def expect_reduction(self, model: DistributedDataParallel) -> None:
+        """Note that this model takes part in the next backward pass."""
+        self._passes[model] = None
 
     def identify(self, frames: list[FrameType]) -> tuple[str, Model | None]:
         """Return the `Call.via` and the model of a call with these frames, innermost first."""
@@ -107,9 +116,7 @@ class Models:
     ) -> tuple[str, Model | None]:
         for frame in inner:
             if unit := wrappers.fsdp_unit_at(frame):
-                return "", self._fsdp_model(unit, frames)._replace(
-                    gradients=wrappers.fsdp_gradients_at(inner)
-                )
+                return "", self._fsdp_model(unit, frames, wrappers.fsdp_gradients_at(inner))
         if in_ddp := [frame for frame in inner if frame.f_code.co_filename == files.DDP]:
             if in_ddp[-1].f_code.co_name == "__init__":
                 return DDP_CONSTRUCTOR, None
@@ -133,10 +140,10 @@ class Models:
         return DDP_BACKWARD, self._ddp_model(owners[0] if len(owners) == 1 else None)
 
     def _note(self, kind: str, module: nn.Module) -> None:
-        batch = self._batches.setdefault(kind, _Batch(self._step))
-        batch.total += 1
+        cohort = self._cohorts.setdefault(kind, _Cohort(self._request))
+        cohort.total += 1
         self._built[id(module)] = _Built(
-            batch, batch.total, short_place(callers.site_of(currentframe()))
+            cohort, cohort.total, short_place(callers.site_of(currentframe()))
         )
         weakref.finalize(module, self._built.pop, id(module), None).atexit = False
 
@@ -155,7 +162,9 @@ class Models:
         name = _describe(model.module, built)
         return Model("DDP", built.order, "", name, name)
 
-    def _fsdp_model(self, unit: wrappers.FsdpUnit, frames: list[FrameType]) -> Model:
+    def _fsdp_model(
+        self, unit: wrappers.FsdpUnit, frames: list[FrameType], gradients: tuple[str, str]
+    ) -> Model:
         key = id(unit.module)
         if key not in self._names:  # The forward pass comes first, and has the parents' frames.
             self._names[key] = unit.path or _name_in_parent(unit.module, frames)
@@ -164,7 +173,74 @@ class Models:
         name = unit.path or self._names[key] or _describe(unit.module, self._built.get(key))
         path = self._names[key] if unit.path is None else unit.path
         order = root.order if root else None
-        return Model("FSDP", order, path, name, _describe(unit.root, root))
+        return Model("FSDP", order, path, name, _describe(unit.root, root), *gradients)
+
+
+class PassRecorder:
+    """Writes a few events for each batch. It hooks the wrappers, and no other module."""
+
+    def __init__(self, journal: JournalWriter, models: Models) -> None:
+        self._journal, self._models = journal, models
+        self._patches = ExitStack()
+        self._backwards = 0
+        #: By a model's id and a line: its forward passes, and `_backwards` at the last of them.
+        self._forwards: dict[int, dict[str, tuple[int, int]]] = {}
+        #: The thread in which each DDP model was last made ready for a reduction.
+        self._threads: weakref.WeakKeyDictionary[DistributedDataParallel, int]
+        self._threads = weakref.WeakKeyDictionary()
+
+    def start(self) -> None:
+        """Patch torch for good. Patches that came and went could undo those of a test."""
+        with notices.optional(notices.PASS_COUNTS):
+            self._patches.enter_context(hooks.before_backward.subscribed(self._begin_backward))
+            self._patches.enter_context(hooks.after_backward.subscribed(self._end_backward))
+            self._patches.enter_context(wrappers.before_each_ddp_forward(self._begin_forward))
+            self._patches.enter_context(wrappers.before_each_skipped_step(self._skip_step))
+            after_import("torch.distributed.fsdp", self._follow_fsdp)
+
+    def begin_request(self) -> None:
+        for counts in list(self._forwards.values()):
+            counts.clear()
+
+    def _follow_fsdp(self) -> None:
+        with notices.optional(notices.PASS_COUNTS):
+            self._patches.enter_context(wrappers.before_each_fsdp_forward(self._begin_forward))
+
+    def _begin_forward(self, model: nn.Module, reduces: bool, communicates: bool) -> None:
+        mode: events.ForwardMode = "no_grad"
+        if torch.is_grad_enabled():
+            mode = "no_sync" if not reduces else "train" if model.training else "eval"
+            if reduces and isinstance(model, DistributedDataParallel):
+                self._models.expect_reduction(model)
+                self._threads[model] = get_ident()
+        if passes.is_in_backward():  # An activation checkpoint runs it again.
+            return
+        if id(model) not in self._forwards:
+            weakref.finalize(model, self._forwards.pop, id(model), None).atexit = False
+        counts, place = self._forwards.setdefault(id(model), {}), users_place()
+        number, backwards = counts.get(place, (0, -1))
+        counts[place] = number + 1, self._backwards
+        repeats = backwards == self._backwards
+        self._journal.add(
+            events.ForwardBegan(now(), mode, place, number + 1, communicates, repeats)
+        )
+
+    def _begin_backward(self, losses: object) -> None:
+        self._backwards += 1
+        self._journal.add(events.BackwardBegan(now()))
+
+    @notices.optional(notices.PASS_COUNTS)
+    def _end_backward(self) -> None:
+        # The reducer of another thread's model may be locked, while it waits for other ranks.
+        for model in [
+            model for model, ident in list(self._threads.items()) if ident == get_ident()
+        ]:
+            if (names := wrappers.awaited_gradients(model)) is not None:
+                looks = model.find_unused_parameters
+                self._journal.add(events.GradientsMissing(now(), tuple(names), looks))
+
+    def _skip_step(self) -> None:
+        self._journal.add(events.ScalerSkipped(now()))
 
 
 def _in_communication_hook(frames: list[FrameType]) -> bool:

@@ -11,13 +11,13 @@ from typing import Any
 from pytest_ddp._common.stacks import positions_from
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import notices, stdlib
-from pytest_ddp._compat.torch import operators, wrappers
+from pytest_ddp._compat.torch import operators
 from pytest_ddp._compat.torch.groups import NewGroup
 from pytest_ddp._compat.torch.operators import Operator
 from pytest_ddp._probe import callers, hooks
 from pytest_ddp._probe.groups import Groups, KnownGroup
 from pytest_ddp._probe.late_results import LateResults
-from pytest_ddp._probe.models import Models
+from pytest_ddp._probe.models import Models, PassRecorder
 from pytest_ddp._probe.sampler import Sampler
 from pytest_ddp._probe.sites import Sites
 from pytest_ddp._probe.threads import CallSite, MadeCall, Threads
@@ -55,6 +55,7 @@ class Observer:
         self._gather_group = KnownGroup(GroupId(GATHER_GROUP, 0, tuple(range(world_size))))
         self.threads = Threads()
         self.models = Models()
+        self._passes = PassRecorder(journal, self.models)
         self._waits = Waits(self._journal, self.threads)
         self._sampler = Sampler(self._journal, self.threads, self._waits)
         self._sites = Sites(self._journal)
@@ -79,8 +80,8 @@ class Observer:
             self.stop(error)
             return
         with notices.optional("the naming of DDP models and FSDP units in a diagnosis"):
-            wrappers.before_each_reduction(self._note_reduction)
             self.models.follow_construction()
+        self._passes.start()
         self.threads.follow_starts()
         os.register_at_fork(after_in_child=self._leave_to_parent)
         self._sampler.start()
@@ -92,11 +93,12 @@ class Observer:
         if error is not None:
             notices.turn_off(notices.DIAGNOSIS, error)
 
-    def begin_request(self, step: int, *, hurried: bool = False) -> None:
+    def begin_request(self, request: int, *, hurried: bool = False) -> None:
         """Begin a piece of work that all ranks know by this number."""
-        self.threads.step = step
-        self.models.begin_request(step)
-        self._journal.add(events.RequestBegan(now(), step))
+        self.threads.request = request
+        self.models.begin_request(request)
+        self._passes.begin_request()
+        self._journal.add(events.RequestBegan(now(), request))
         self._sampler.begin_request(hurried=hurried)
 
     def end_request(self) -> None:
@@ -161,10 +163,6 @@ class Observer:
     def _leave_to_parent(self) -> None:
         """A fork of the process, such as a loader's worker, is no rank."""
         self._recording = False
-
-    def _note_reduction(self, reducer: object) -> None:
-        self.models.expect_reduction(reducer)
-        self._journal.add(events.ReductionPrepared(now()))
 
     def _blocking_call(
         self, kind: str, group: KnownGroup, timeout: float | None

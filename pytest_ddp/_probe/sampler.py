@@ -32,13 +32,13 @@ class _Look(NamedTuple):
 
 
 class Sampler:
-    """Writes `ThreadsSampled` while a step runs, and afterwards while other threads live on."""
+    """Writes `ThreadsSampled` while a request runs, and afterwards while other threads live on."""
 
     def __init__(self, journal: JournalWriter, threads: Threads, waits: Waits) -> None:
         self._journal = journal
         self._threads = threads
         self._waits = waits
-        #: Held while a sample is written, so that none shows a main thread after its step's end.
+        #: Held while a sample is written, so that none shows a main thread after its request's end.
         self._lock = threading.Lock()
         self._in_request = True
         self._interval = _INTERVAL
@@ -55,7 +55,7 @@ class Sampler:
         self._interval = _HURRIED_INTERVAL if hurried else _INTERVAL
 
     def end_request(self) -> None:
-        """Buffer a sample of the threads that live on, so that the step's end is never without."""
+        """Buffer a sample of the threads that live on, so that one comes with the request's end."""
         with self._lock:
             self._in_request = False
             others = self._threads.others().values()

@@ -39,7 +39,7 @@ class ThreadNotes:
     #: Started by C++, as autograd's and Gloo's threads are. It works for some other thread.
     native: bool = False
     scope: int = TEST_SCOPE
-    #: The step in which it was started, and the user's line that did so.
+    #: The request in which it was started, and the user's line that did so.
     started_in: int = 0
     started_at: Frame | None = None
     #: The time at which it was started, if that was seen.
@@ -94,21 +94,21 @@ class Threads:
     def __init__(self) -> None:
         self.main = ThreadNotes(MAIN_THREAD)
         self.main_ident, self.main_native_id = get_ident(), get_native_id()
-        #: The step that the process is in.
-        self.step = 0
+        #: The request that the process is in.
+        self.request = 0
         self._python: weakref.WeakKeyDictionary[threading.Thread, ThreadNotes]
         self._python = weakref.WeakKeyDictionary()
         self._native: dict[int, ThreadNotes] = {}
 
     def follow_starts(self) -> None:
-        """From now on, note in which step and scope each thread is started."""
+        """From now on, note in which request and scope each thread is started."""
         original = threading.Thread.start
 
         @functools.wraps(original)
         def start(thread: threading.Thread) -> None:
             parent = self.current()
             site = parent.started_at or callers.site_of(currentframe())
-            notes = ThreadNotes(-1, thread.name, False, parent.scope, self.step, site, now())
+            notes = ThreadNotes(-1, thread.name, False, parent.scope, self.request, site, now())
             self._python.setdefault(thread, notes)
             original(thread)
 

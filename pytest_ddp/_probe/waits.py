@@ -48,7 +48,7 @@ class Waits:
         self._by_future: weakref.WeakKeyDictionary[Any, tuple[MadeCall, ...]]
         self._by_future = weakref.WeakKeyDictionary()
         self._by_instruction: dict[tuple[str, int, int], deque[MadeCall]] = {}
-        #: The calls of this step that a future was made for.
+        #: The calls of this request that a future was made for.
         self._with_futures: deque[MadeCall] = deque(maxlen=_MAX_NATIVE_CALLS)
         self._handles = MessageHandles(journal)
 

@@ -9,12 +9,13 @@ The file first works out what each thread is blocked on (`RankState`), then who 
 (`_WaitGraph`). Last come the sends and recvs that hang although they have their match.
 """
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from pytest_ddp._rules.agreement import Entry, Mismatch, OpenCall, RankRecord
-from pytest_ddp._rules.ledger import Ledger
+from pytest_ddp._rules.agreement import Entry, Mismatch, OpenCall
+from pytest_ddp._rules.ledger import Ledger, RankRecord
 from pytest_ddp.trace.calls import TEST_SCOPE
 from pytest_ddp.trace.events import MAIN_THREAD, ThreadSample, WaitBegan, WorkMisused
 
@@ -44,7 +45,7 @@ class RankState:
     record: RankRecord
     #: Its calls that have no match, by serial.
     open_calls: dict[int, OpenCall]
-    #: None once the rank has finished its step, or before it has been sampled.
+    #: None once the rank has finished its request, or before it has been sampled.
     main: ThreadState | None = None
     others: list[ThreadState] = field(default_factory=list)
     #: The serials of calls that a thread waits for with a timeout that will soon end the wait.
@@ -62,17 +63,17 @@ class RankState:
 
         return [call for call in self.open_calls.values() if holds(call.entry)]
 
-    def works_for_the_step(self, thread: ThreadState) -> bool:
-        """Say whether a thread was started in this step, or is running a job of a pool."""
-        return thread.sample.started_in == self.record.step or thread.sample.runs_a_job
+    def works_for_the_request(self, thread: ThreadState) -> bool:
+        """Say whether a thread was started in this request, or is running a job of a pool."""
+        return thread.sample.started_in == self.record.request or thread.sample.runs_a_job
 
     def may_serve(self, users: Collection[str]) -> bool:
-        """Say whether a thread is at work whose like has used a group, and so may use it too.
+        """Say whether a busy thread might use a group, since a similar thread has.
 
         `users` are the names of the threads that have, on any rank. An asynchronous checkpoint
         starts a new thread for each save, so names are compared without their numbers.
         """
-        working = {_without_numbers(one.sample.name) for one in self.others if one.kind == "free"}
+        working = {_without_numbers(t.sample.name) for t in self.others if t.kind == "free"}
         return any(name and _without_numbers(name) in working for name in users)
 
 
@@ -131,7 +132,7 @@ def _waiting(
 
 
 def _without_numbers(name: str) -> str:
-    return "".join(letter for letter in name if not letter.isdigit())
+    return re.sub(r"\d", "", name)
 
 
 class Doubt(NamedTuple):
@@ -159,6 +160,10 @@ class Abandoned:
     awaited: bool
     doubts: tuple[Doubt, ...] = field(default=(), compare=False)
 
+    @property
+    def waits(self) -> dict[int, OpenCall]:
+        return {self.call.entry.rank: self.call}
+
 
 @dataclass(frozen=True)
 class Cycle:
@@ -171,20 +176,20 @@ class Cycle:
 
 @dataclass(frozen=True)
 class Due:
-    """Which calls must have their match by the end of a step, even if nobody waits for them."""
+    """Which calls must have their match by the end of a request, even if nobody waits for them."""
 
-    #: Those that the main thread has made in this step.
+    #: Those that the main thread has made in this request.
     main_threads: bool = False
     #: After a teardown, all but those whose scope is at most this, and so lives on.
     kept_scope: int | None = None
 
-    def covers(self, entry: Entry, step: int) -> bool:
-        """Say whether this call, of a rank that is in `step`, is due."""
+    def covers(self, entry: Entry, request: int) -> bool:
+        """Say whether this call, of a rank that is in `request`, is due."""
         if entry.closed:
             return False
         if self.kept_scope is not None:
             return entry.call.scope == TEST_SCOPE or entry.call.scope > self.kept_scope
-        return self.main_threads and entry.step == step and not entry.call.thread_name
+        return self.main_threads and entry.request == request and not entry.call.thread_name
 
 
 def diagnose(
@@ -192,13 +197,15 @@ def diagnose(
 ) -> Abandoned | Cycle | None:
     """Return the best-founded reason why some call can never complete, if there is one.
 
-    The main threads of the `finished` ranks will make no further call in this step.
+    The main threads of the `finished` ranks will make no further call in this request.
     """
     if not ledger.usable or not (calls := ledger.open_calls()):
         return None
     if ring := ledger.stream_cycle():
         return Cycle(ring)
-    states = [rank_state(rank, one, calls, time_left) for rank, one in enumerate(ledger.ranks)]
+    states = [
+        rank_state(rank, record, calls, time_left) for rank, record in enumerate(ledger.ranks)
+    ]
     graph = _WaitGraph(states, finished)
     faults = [*graph.stuck_waits(), *graph.overdue(calls, due)]
     return min(faults, key=lambda fault: bool(fault.doubts), default=None)
@@ -312,20 +319,24 @@ class _WaitGraph:
         """An idle main thread waits for another. If those that work for it are stuck, so is it."""
         held = [self._held_call(thread, stopped) for thread in state.others]
         for thread, call in zip(state.others, held, strict=True):
-            if call is None and thread.kind != "idle" and state.works_for_the_step(thread):
+            if call is None and thread.kind != "idle" and state.works_for_the_request(thread):
                 return None
         return min(filter(None, held), key=lambda call: call.entry.time, default=None)
 
     def _overdue(self, state: RankState, call: OpenCall, due: Due) -> Abandoned | None:
-        entry, step = call.entry, state.record.step
+        entry, request = call.entry, state.record.request
         if state.rank in self._finished:
             fault = self._abandoned(call, self._finished, (), awaited=False)
             # Before the teardown, a thread that makes the match may be waiting for just that.
             in_time = fault.doubts and due.kept_scope is None
-            return fault if due.covers(entry, step) and not in_time else None
-        caller = next((one for one in state.others if one.sample.thread == entry.thread), None)
-        by_new_thread = due.main_threads and caller is not None and caller.sample.started_in == step
-        if not (due.covers(entry, step) or (by_new_thread and not entry.closed)):
+            return fault if due.covers(entry, request) and not in_time else None
+        caller = next(
+            (other for other in state.others if other.sample.thread == entry.thread), None
+        )
+        by_new_thread = (
+            due.main_threads and caller is not None and caller.sample.started_in == request
+        )
+        if not (due.covers(entry, request) or (by_new_thread and not entry.closed)):
             return None
         if entry.serial in state.expiring:
             return None
@@ -354,7 +365,9 @@ class _WaitGraph:
 
     def _is_held(self, call: OpenCall, stopped: Collection[int]) -> bool:
         group = call.entry.call.group
-        users = [name for one in self._states for name in one.record.users.get(group, {}).values()]
+        users = [
+            name for state in self._states for name in state.record.users.get(group, {}).values()
+        ]
         silent = (r in stopped and not self._states[r].may_serve(users) for r in call.missing)
         return any(silent) if call.needs_all else all(silent)
 
@@ -366,7 +379,7 @@ def _perhaps_awaited(state: RankState, main: ThreadState) -> list[OpenCall]:
     in `tensor.item()`, looks like any other native function that does not return.
     """
     calls = [call for call in state.open_calls.values() if not call.entry.closed]
-    if main.kind == "idle" and state.is_quiet and all(one.kind == "idle" for one in state.others):
+    if main.kind == "idle" and state.is_quiet and all(t.kind == "idle" for t in state.others):
         return calls
     if main.sample.activity != "running" and (holding := state.calls_holding_a_stream()):
         return holding[:1]
@@ -375,7 +388,7 @@ def _perhaps_awaited(state: RankState, main: ThreadState) -> list[OpenCall]:
         return queued
     callers = {call.entry.thread for call in queued}
     may_wake_it = (
-        thread.sample.activity == "running" or state.works_for_the_step(thread)
+        thread.sample.activity == "running" or state.works_for_the_request(thread)
         for thread in state.others
         if thread.kind == "free"
         and not (thread.sample.activity == "spinning" and thread.sample.thread in callers)
@@ -385,7 +398,11 @@ def _perhaps_awaited(state: RankState, main: ThreadState) -> list[OpenCall]:
 
 @dataclass(frozen=True)
 class MisusedWork:
-    """A send or a recv that has its match, and still never completes."""
+    """A send or a recv that has its match, and still never completes.
+
+    To drop a `Work` without waiting for it does no harm if its message has passed by then. So that
+    alone is no fault, unless the message had no time to.
+    """
 
     rank: int
     misuse: WorkMisused
@@ -408,7 +425,7 @@ def stall_after_misuse(ledger: Ledger) -> MisusedWork | None:
     if misuses := ledger.misuses():
         for rank, record in enumerate(ledger.ranks):
             if wait := _wait_for_paired_calls(record):
-                culprit, misuse = max(misuses, key=lambda one: one[1].how == "waited twice")
+                culprit, misuse = max(misuses, key=lambda pair: pair[1].how == "waited twice")
                 return MisusedWork(culprit, misuse, (rank, wait))
     return None
 
@@ -421,3 +438,10 @@ def _wait_for_paired_calls(record: RankRecord) -> WaitBegan | None:
 
 
 Fault = Mismatch | Abandoned | Cycle | MisusedWork
+
+
+def entries_of(fault: Fault) -> dict[int, Entry]:
+    """Return each rank's call that is at fault."""
+    if isinstance(fault, Abandoned | Cycle):
+        return {rank: call.entry for rank, call in sorted(fault.waits.items())}
+    return fault.entries if isinstance(fault, Mismatch) else {}

@@ -7,13 +7,30 @@ from typing import NamedTuple
 
 from pytest_ddp._common.stacks import Frame, short_place
 from pytest_ddp._common.text import group_ranks, name_ranks, table
-from pytest_ddp._rules import agreement
-from pytest_ddp._rules.agreement import Entry, Mismatch, OpenCall, first_misfit
-from pytest_ddp._rules.deadlocks import Abandoned, Cycle, Doubt, Fault, MisusedWork, awaited_calls
+from pytest_ddp._rules import remedies
+from pytest_ddp._rules.agreement import (
+    Entry,
+    Mismatch,
+    OpenCall,
+    first_misfit,
+    flawed_views,
+    views_in_other_orders,
+)
+from pytest_ddp._rules.deadlocks import (
+    Abandoned,
+    Cycle,
+    Doubt,
+    Fault,
+    MisusedWork,
+    awaited_calls,
+    entries_of,
+)
 from pytest_ddp._rules.ledger import Ledger
-from pytest_ddp._rules.remedies import ESCAPING_ERROR, Advice, advise
-from pytest_ddp.trace.calls import DEFAULT_GROUP, GATHER_GROUP, Call, GroupId, Model, Payload
+from pytest_ddp._rules.skipped_work import Position
+from pytest_ddp.trace import codes
+from pytest_ddp.trace.calls import DEFAULT_GROUP, GATHER_GROUP, Call, GroupId, Model, Payload, View
 from pytest_ddp.trace.events import WorkMisused
+from pytest_ddp.trace.finding import Finding, LikelyCause
 
 _MOST_LISTED = 3
 OPT_OUT = (
@@ -31,80 +48,83 @@ _MISUSES = {
 }
 
 
-class Explanation(NamedTuple):
-    """The report on a fault."""
+_HEADER = ("", "state", "call", "group", "tensors", "where")
+_MOST_TENSORS_SHOWN = 4
+_ESCAPING_ERROR = LikelyCause(
+    "", "fix the error in the first line; it made that rank skip other calls"
+)
 
-    #: The rank that is most likely to blame.
-    rank: int
-    headline: str
-    body: str
-    #: The rank and the serial of each call at fault.
-    calls: list[list[int]]
+#: A rank's state in words, and the call that it refers to.
+Row = tuple[str, Entry | None]
 
 
 class _Account(NamedTuple):
     """The parts of a report that depend on the kind of fault."""
 
+    code: str
+    #: The rank that is most likely to blame.
     rank: int
     headline: str
-    rows: "dict[int, Row]"
+    rows: dict[int, Row]
     #: A sentence that says where in the test the ranks first disagree.
     point: str
-    #: The calls at fault.
-    entries: dict[int, Entry]
 
 
 def explain(
     fault: Fault, ledger: Ledger, finished: Collection[int], phase: str, waited: float = 0.0
-) -> Explanation:
-    """Word the report.
+) -> Finding:
+    """Word the finding. Its one rank is the one that is most likely to blame.
 
     `phase` is what a finished rank has left, such as "the test". A fault with doubts has stood for
     `waited` seconds.
     """
+    causes = remedies.causes_of(fault, ledger)
     if isinstance(fault, MisusedWork):
-        return _misused_work(fault, ledger, waited)
+        stalled = (
+            fault.stalled
+            and f"Rank {fault.stalled[0]} has waited {waited:.0f} s for a call that has its match."
+        )
+        message = describe_misuse(fault.rank, fault.misuse)
+        return causes[0].finding(codes.MISUSED_WORK, message, stalled or "", ranks=[fault.rank])
     if isinstance(fault, Mismatch):
-        account = _bad_strides(fault) if fault.aspect in agreement.ASPECTS else _mismatch(fault)
+        account = _bad_strides(fault) if fault.code == codes.NOT_CONTIGUOUS else _mismatch(fault)
     elif isinstance(fault, Abandoned):
         account = _abandoned(fault, ledger, finished, phase)
     else:
         account = _cycle(fault, ledger, finished)
-    escaping = _escaping_errors(account.entries)
+    entries = entries_of(fault)
+    escaping = _escaping_errors(entries)
+    rank, headline = account.rank, account.headline
     lines = [
         f"\n{format_rows(account.rows)}\n",
         account.point,
         *_differing_frames({rank: entry for rank, (_, entry) in account.rows.items() if entry}),
-        *_handled_errors(account.entries, escaping),
+        *_differing_progress(remedies.positions_at(fault, ledger)),
+        *_handled_errors(entries, escaping),
         *_doubts(() if isinstance(fault, Mismatch) else fault.doubts, waited),
-        *_advice([ESCAPING_ERROR] if escaping else advise(fault, ledger)),
-        OPT_OUT,
     ]
-    body = "\n".join(lines)
-    calls = [[rank, entry.serial] for rank, entry in account.entries.items()]
-    for error, ranks in group_ranks(dict(sorted(escaping.items()))).items():
-        body = f"While that was on its way out, {account.headline}\n{body}"
-        return Explanation(ranks[0], f"{name_ranks(ranks)}: {error}", body, calls)
-    return Explanation(account.rank, account.headline, body, calls)
+    if escaping:
+        error, ranks = next(iter(group_ranks(escaping).items()))
+        lines.insert(0, f"While that was on its way out, {headline}")
+        causes, rank, headline = [_ESCAPING_ERROR], ranks[0], f"{name_ranks(ranks)}: {error}"
+    if len(causes) > 1:
+        lines.append("The records do not show why. These causes fit them:")
+        lines += (f"  ({number}) {cause.text}" for number, cause in enumerate(causes, 1))
+        listed = (f"({number}) {cause.remedy}" for number, cause in enumerate(causes, 1))
+        causes = [LikelyCause("", ";\n  ".join(listed))]
+    where = next((e.call.place for e in entries.values() if e.call.place in headline), "")
+    return causes[0].finding(account.code, headline, *lines, where=where, ranks=[rank])
+
+
+def _differing_progress(positions: Mapping[int, Position]) -> Iterator[str]:
+    progress = group_ranks({rank: str(position.progress) for rank, position in positions.items()})
+    if len(progress) > 1:
+        yield "What each rank has run so far:"
+        yield from (f"  {name_ranks(ranks)}: {counts}" for counts, ranks in progress.items())
 
 
 def describe_misuse(rank: int, misuse: WorkMisused) -> str:
     return f"rank {rank} {_MISUSES[misuse.how].format(call=misuse.label)}"
-
-
-def _misused_work(fault: MisusedWork, ledger: Ledger, waited: float) -> Explanation:
-    lines = [*_advice(advise(fault, ledger)), OPT_OUT]
-    if fault.stalled:
-        stalled = (
-            f"Rank {fault.stalled[0]} has waited {waited:.0f} s for a call that has its match."
-        )
-        lines.insert(0, stalled)
-    return Explanation(
-        fault.rank,
-        describe_misuse(fault.rank, fault.misuse),
-        "\n".join(lines),
-        [[fault.rank, fault.misuse.serial]],
-    )
 
 
 def _escaping_errors(entries: Mapping[int, Entry]) -> dict[int, str]:
@@ -114,42 +134,57 @@ def _escaping_errors(entries: Mapping[int, Entry]) -> dict[int, str]:
     """
     if len(entries) > 1 and len({entry.call.handling for entry in entries.values()}) == 1:
         return {}
-    return {rank: one.call.handling for rank, one in entries.items() if one.call.exception_escapes}
+    return {rank: e.call.handling for rank, e in entries.items() if e.call.exception_escapes}
 
 
 def _mismatch(fault: Mismatch) -> _Account:
-    entries = dict(sorted(fault.entries.items()))
+    entries, calls = fault.entries, fault.calls
     sides = group_ranks({rank: _side(entry, fault) for rank, entry in entries.items()})
     listed = _first_few((f"{side} on {name_ranks(ranks)}" for side, ranks in sides.items()), ", ")
-    calls = {rank: entry.call for rank, entry in entries.items()}
     misfit = first_misfit(calls) if fault.aspect in ("dtype", "shape") else None
     if misfit and any(call.gives != call.takes or len(call.gives) > 1 for call in calls.values()):
-        given, taken = (describe_payloads((one,)) for one in (misfit.given, misfit.taken))
+        given, taken = describe_payloads((misfit.given,)), describe_payloads((misfit.taken,))
         listed = f"rank {misfit.giver} gives {given} where rank {misfit.taker} expects {taken}"
-    places = _first_few(dict.fromkeys(call.place for call in calls.values() if call.place), ", ")
     first = next(iter(entries.values()))
     return _Account(
+        fault.code,
         min(reversed(sides.values()), key=len)[0],  # The odd one out.
-        f"{_problem(list(entries.values()), fault.aspect)}: {listed} ({places})",
+        f"{_problem(list(entries.values()), fault.aspect)}: {listed} ({_places(calls.values())})",
         {rank: ("called", entry) for rank, entry in entries.items()},
         _point(first, fault.position),
-        entries,
     )
 
 
 def _bad_strides(fault: Mismatch) -> _Account:
-    entries = dict(sorted(fault.entries.items()))
-    calls = {rank: entry.call for rank, entry in entries.items()}
-    culprits = agreement.ranks_at_fault(calls)
-    first = entries[culprits[0]]
-    places = _first_few(dict.fromkeys(filter(None, (calls[rank].place for rank in culprits))), ", ")
+    calls = fault.calls
+    if flawed := flawed_views(calls):
+        culprits = list(flawed)
+        sides = group_ranks({rank: _describe_view(view) for rank, view in flawed.items()})
+        listed = (f"{view} on {name_ranks(ranks)}" for view, ranks in sides.items())
+        problem = "{} got a tensor that is not contiguous"
+    else:
+        pair = views_in_other_orders(calls)
+        # The one that is not contiguous comes first.
+        culprits = [rank for rank, _ in sorted(pair, key=lambda found: not found[1].order)]
+        listed = (f"{_describe_view(view)} on rank {rank}" for rank, view in pair)
+        problem = "the tensors of {} differ in their memory format"
+    first, places = fault.entries[culprits[0]], _places(calls[rank] for rank in culprits)
     return _Account(
+        fault.code,
         first.rank,
-        f"{agreement.describe(calls, call_name(first))} ({places})",
-        {rank: ("called", entry) for rank, entry in entries.items()},
+        f"{problem.format(call_name(first))}: {_first_few(listed, ', ')} ({places})",
+        {rank: ("called", entry) for rank, entry in fault.entries.items()},
         _point(first, fault.position, "The call"),
-        entries,
     )
+
+
+def _describe_view(view: View) -> str:
+    role = "" if view.role == "tensor" else f"{view.role} "
+    return f"{role}{view.dtype}{list(view.dims)} with strides {view.strides}"
+
+
+def _places(calls: Iterable[Call]) -> str:
+    return _first_few(dict.fromkeys(call.place for call in calls if call.place), ", ")
 
 
 def _problem(entries: list[Entry], aspect: str) -> str:
@@ -160,7 +195,7 @@ def _problem(entries: list[Entry], aspect: str) -> str:
         return f"ranks reduce the gradients of different parameters of {unit_name(entry.model)}"
     if aspect == "model":
         is_fsdp = entry.model is not None and entry.model.kind == "FSDP"
-        kinds = " and ".join(dict.fromkeys(one.call.kind for one in entries))
+        kinds = " and ".join(dict.fromkeys(other.call.kind for other in entries))
         return f"ranks call {kinds} for different {'FSDP units' if is_fsdp else 'models'}"
     subject = "send and recv" if entry.call.is_point_to_point else entry.call.kind
     return f"ranks disagree on the {aspect} in {subject}"
@@ -198,7 +233,7 @@ def _abandoned(fault: Abandoned, ledger: Ledger, finished: Collection[int], phas
         kind = "a" if entry.call.thread_name else "an async"
         headline, culprit = f"{callers} left {kind} {call} that {absent} never matched", entry.rank
     rows = current_rows(ledger, finished, partners)
-    return _Account(culprit, headline, rows, _point(entry, position), {entry.rank: entry})
+    return _Account(codes.UNMATCHED_CALL, culprit, headline, rows, _point(entry, position))
 
 
 def _cycle(fault: Cycle, ledger: Ledger, finished: Collection[int]) -> _Account:
@@ -210,11 +245,11 @@ def _cycle(fault: Cycle, ledger: Ledger, finished: Collection[int]) -> _Account:
     }
     listed = (f"{name_ranks(ranks)} {link}" for link, ranks in group_ranks(links).items())
     return _Account(
+        codes.DEADLOCK,
         min(waits),
         f"deadlock, ranks wait for each other: {_first_few(listed, '; ')}",
         current_rows(ledger, finished, waits),
         "Each of these calls needs a rank that is waiting in another one.",
-        {rank: call.entry for rank, call in waits.items()},
     )
 
 
@@ -267,26 +302,8 @@ def _doubts(doubts: Collection[Doubt], waited: float) -> Iterator[str]:
         yield f"This was reported after waiting {waited:.0f} s, since {'; and '.join(reasons)}."
 
 
-def _advice(options: list[Advice]) -> Iterator[str]:
-    if len(options) > 1:
-        yield "The records do not show why. These causes fit them:"
-        for cause, remedy, _ in options:
-            yield f"- {cause[0].upper()}{cause[1:]}.\n  Remedy: {remedy}."
-        return
-    if options[0].shows_cause:
-        yield f"Cause: {options[0].cause}."
-    yield f"Remedy: {options[0].remedy}."
-
-
 def _first_few(texts: Iterable[str], separator: str) -> str:
     return separator.join(list(texts)[:_MOST_LISTED])
-
-
-_HEADER = ("", "state", "call", "group", "tensors", "where")
-_MOST_TENSORS_SHOWN = 4
-
-#: A rank's state in words, and the call that it refers to.
-Row = tuple[str, Entry | None]
 
 
 def current_rows(
@@ -363,7 +380,7 @@ def tensors_of(call: Call) -> str:
 
 def describe_payloads(payloads: tuple[Payload, ...]) -> str:
     """Join the tensors for one member with `+`, and those for different members with `|`."""
-    texts = [_abbreviated([f"{t.dtype}{list(t.dims)}" for t in one], " + ") for one in payloads]
+    texts = [_abbreviated([f"{t.dtype}{list(t.dims)}" for t in part], " + ") for part in payloads]
     return texts[0] if len(set(texts)) == 1 else _abbreviated(texts, " | ")
 
 

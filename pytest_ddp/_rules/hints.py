@@ -148,15 +148,12 @@ def _parameter(error: BaseException) -> str:
     from torch.nn.parallel import DistributedDataParallel
 
     from pytest_ddp._common.text import abbreviate_list
-    from pytest_ddp._compat.torch.wrappers import ignored_by_ddp
+    from pytest_ddp._compat.torch.wrappers import parameters_named_by
 
     if named := re.search(r"with name (\S{1,999}) has been marked", str(error)):
         return named[1].lstrip(".")
-    listed = re.search(r"receive grad for rank \d+: ([\d ]+)$", str(error), re.MULTILINE)
     owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
-    models = [one.module for one in owners if isinstance(one, DistributedDataParallel)]
-    if not (listed and models):
-        return "a parameter"
-    ignored, named_ones = ignored_by_ddp(models[-1]), models[-1].named_parameters()
-    names = [name for name, one in named_ones if one.requires_grad and id(one) not in ignored]
-    return abbreviate_list([names[int(index)] for index in listed[1].split()])
+    models = [owner for owner in owners if isinstance(owner, DistributedDataParallel)]
+    return (
+        abbreviate_list(parameters_named_by(error, models[-1]) if models else []) or "a parameter"
+    )

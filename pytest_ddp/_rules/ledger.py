@@ -3,16 +3,48 @@
 Calls are forgotten as soon as they are paired, so its size does not grow with a run's length.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_ddp._rules.agreement import Entry, Mismatch, OpenCall, RankRecord, compare
+from pytest_ddp._rules.agreement import Entry, Mismatch, OpenCall, compare
 from pytest_ddp._rules.pairing import GroupQueue, HeldRecvs, Mailbox, Streams
-from pytest_ddp.trace import events
+from pytest_ddp._rules.skipped_work import Progress
+from pytest_ddp.trace import codes, events
 from pytest_ddp.trace.calls import GroupId
 
 #: A group, a receiver and a tag.
 _Address = tuple[GroupId, int | None, int]
+
+
+@dataclass
+class RankRecord:
+    """What one rank's journal has told so far."""
+
+    request: int = 0
+    #: Its training in that request.
+    progress: Progress = Progress()  # noqa: RUF009
+    #: When it last ended a request.
+    ended_at: int = 0
+    #: By serial, the calls whose operator has not returned, which may yet be refused.
+    begun: dict[int, Entry] = field(default_factory=dict)
+    #: By serial, the calls that were made and have no match.
+    unpaired: dict[int, Entry] = field(default_factory=dict)
+    #: By thread, the waits that it is in, innermost last.
+    waits: dict[int, list[events.WaitBegan]] = field(default_factory=dict)
+    sample: events.ThreadsSampled | None = None
+    #: How many samples it has written.
+    sample_count: int = 0
+    #: By stream, the calls that whatever is queued next has to wait for.
+    streams: dict[int, list[Entry]] = field(default_factory=dict)
+
+    #: The first misuse of each kind, for each line.
+    misuses: dict[tuple[str, str], events.WorkMisused] = field(default_factory=dict)
+
+    # The rest is of the current test alone.
+    last: Entry | None = None
+    #: The threads that have used each group, with their names.
+    users: dict[GroupId, dict[int, str]] = field(default_factory=dict)
 
 
 class Ledger:
@@ -27,11 +59,14 @@ class Ledger:
         self._queues: dict[GroupId, GroupQueue] = {}
         self._mailboxes: dict[_Address, Mailbox] = {}
         self._held_recvs = HeldRecvs()
-        #: The first of each group. Whatever follows it on that group is out of step.
-        self._mismatches: dict[GroupId, Mismatch] = {}
+        #: The codes of the mismatches to pass over.
+        self.accepted: Collection[str] = ()
+        #: The first mismatch of each group, since all that follows it there is its consequence. But
+        #: wrong strides leave the pairing intact, and are kept once for each place.
+        self._mismatches: dict[GroupId | frozenset[str], Mismatch] = {}
         self._handlers: dict[type, Callable[[int, RankRecord, Any], None]] = {
-            events.RequestBegan: self._step_began,
-            events.RequestEnded: self._step_ended,
+            events.RequestBegan: self._request_began,
+            events.RequestEnded: self._request_ended,
             events.CallBegan: self._call_began,
             events.CallReturned: self._call_returned,
             events.CallRefused: self._call_refused,
@@ -42,7 +77,10 @@ class Ledger:
             events.WaitBegan: self._wait_began,
             events.WaitEnded: self._wait_ended,
             events.StreamWaits: self._stream_waits,
-            events.ReductionPrepared: self._reduction_prepared,
+            events.ForwardBegan: self._training_went_on,
+            events.BackwardBegan: self._training_went_on,
+            events.GradientsMissing: self._training_went_on,
+            events.ScalerSkipped: self._training_went_on,
             events.ThreadsSampled: self._threads_sampled,
             events.RecordingStopped: self._recording_stopped,
         }
@@ -66,20 +104,24 @@ class Ledger:
         for queue in self._queues.values():
             queue.paired_count = 0
         for record in self.ranks:
-            record.last, record.reductions_prepared = None, 0
+            record.last = None
             record.users.clear()
 
-    def mismatch(self) -> Mismatch | None:
-        """Return the first calls that differ, also if some members have yet to arrive."""
-        early = (q.mismatch() for group, q in self._queues.items() if group not in self._mismatches)
-        found = (*self._mismatches.values(), *filter(None, early))
-        return next((one for one in found if not _follows_a_failure(one)), None)
+    def mismatches(self) -> list[Mismatch]:
+        """Return the calls that differ, earliest first, also if some members have yet to arrive."""
+        found = dict(self._mismatches)
+        for queue in self._queues.values():
+            self._keep(queue.mismatch(), found)
+        standing = (mismatch for mismatch in found.values() if not _follows_a_failure(mismatch))
+        return sorted(standing, key=lambda found: min(e.time for e in found.entries.values()))
 
     def doubtful_mismatch(self, aborted: Collection[int]) -> Mismatch | None:
         """Return a recv from any source that fits no message, for when no more will be sent."""
-        boxes = self._mailboxes.items()
-        found = (box.misfit(aborted=receiver in aborted) for (_, receiver, _), box in boxes)
-        return next((one for one in found if one and not _follows_a_failure(one)), None)
+        for (_, receiver, _), mailbox in self._mailboxes.items():
+            found = mailbox.misfit(aborted=receiver in aborted)
+            if found and found.code not in self.accepted and not _follows_a_failure(found):
+                return found
+        return None
 
     def open_calls(self) -> list[OpenCall]:
         """Return the calls that have no match, oldest first."""
@@ -104,17 +146,17 @@ class Ledger:
         """Return the calls that ranks have queued in orders which can never run."""
         return Streams(self._queues, self._held_recvs).cycle()
 
-    def _step_began(self, rank: int, record: RankRecord, event: events.RequestBegan) -> None:
-        record.step, record.sample = event.step, None
+    def _request_began(self, rank: int, record: RankRecord, event: events.RequestBegan) -> None:
+        record.request, record.sample, record.progress = event.request, None, Progress()
 
-    def _step_ended(self, rank: int, record: RankRecord, event: events.RequestEnded) -> None:
+    def _request_ended(self, rank: int, record: RankRecord, event: events.RequestEnded) -> None:
         record.ended_at = event.time
-        # The sample that comes with a step's end leaves the main thread out. Any other is stale.
+        # The sample that comes with a request's end leaves the main thread out. Any other is stale.
         if record.sample and any(t.thread == events.MAIN_THREAD for t in record.sample.threads):
             record.sample = None
 
     def _call_began(self, rank: int, record: RankRecord, event: events.CallBegan) -> None:
-        record.begun[event.serial] = Entry(*event, rank, record.step)
+        record.begun[event.serial] = Entry(*event, rank, record.request, record.progress)
 
     def _call_returned(self, rank: int, record: RankRecord, event: events.CallReturned) -> None:
         self._make(record, event.serial)
@@ -159,11 +201,11 @@ class Ledger:
         if entry is not None and entry.call.kind != "send":  # NCCL may buffer a send.
             entry.holds_stream = True
             earlier = record.streams.get(event.stream, ())
-            kept = [one for one in earlier if not one.paired and one not in entry.after]
+            kept = [call for call in earlier if not call.paired and call not in entry.after]
             record.streams[event.stream] = [*kept, entry]
 
-    def _reduction_prepared(self, rank: int, record: RankRecord, event: events.Event) -> None:
-        record.reductions_prepared += 1
+    def _training_went_on(self, rank: int, record: RankRecord, event: events.Event) -> None:
+        record.progress = record.progress.after(event)
 
     def _threads_sampled(self, rank: int, record: RankRecord, event: events.ThreadsSampled) -> None:
         record.sample = event
@@ -210,13 +252,13 @@ class Ledger:
         """Pair what can be paired, and say whether there was any."""
         count = queue.paired_count
         while entries := queue.take_pairing():
-            self._compare(entries, queue.paired_count)
+            self._keep(compare(entries, queue.paired_count), self._mismatches)
             self._close(entries)
         return queue.paired_count > count
 
     def _close_messages(self, address: _Address, pairs: list[tuple[Entry, Entry]]) -> None:
         for send, recv in pairs:
-            self._compare((send, recv), 0)
+            self._keep(compare((send, recv)), self._mismatches)
             recv.has_send, recv.after = True, recv.after + send.after
             self._close([send] if self._held_recvs.hold(recv) else [send, recv])
             if recv.paired and recv.holds_stream:
@@ -224,9 +266,10 @@ class Ledger:
         if self._mailboxes[address].is_empty:
             del self._mailboxes[address]
 
-    def _compare(self, entries: Sequence[Entry], position: int) -> None:
-        if found := compare(entries, position):
-            self._mismatches.setdefault(entries[0].call.group, found)
+    def _keep(self, found: Mismatch | None, kept: dict[GroupId | frozenset[str], Mismatch]) -> None:
+        if found and found.code not in self.accepted and found.group not in kept:
+            places = frozenset(call.place for call in found.calls.values())
+            kept.setdefault(places if found.code == codes.NOT_CONTIGUOUS else found.group, found)
 
     def _close(self, entries: list[Entry]) -> None:
         """Forget these calls, and the recvs that stood behind them alone."""

@@ -233,8 +233,8 @@ class Streams:
         ahead: set[_Turn] = set()
         pending = [turn]
         while pending:
-            one = pending.pop()
-            entries = [one] if isinstance(one, Entry) else self._queues[one].heads
+            turn = pending.pop()
+            entries = [turn] if isinstance(turn, Entry) else self._queues[turn].heads
             found = {_turn_of(other) for entry in entries for other in entry.obstacles()} - ahead
             ahead |= found
             pending += found
@@ -243,13 +243,13 @@ class Streams:
     def _needed_first(self, turn: _Turn) -> frozenset[int]:
         """Return the ranks that have yet to match a call which is queued ahead of this one."""
         needed: set[int] = set()
-        for one in self._ahead(turn):
-            if not isinstance(one, Entry):
+        for earlier in self._ahead(turn):
+            if not isinstance(earlier, Entry):
                 needed.update(
-                    rank for rank, calls in self._queues[one].by_rank.items() if not calls
+                    rank for rank, calls in self._queues[earlier].by_rank.items() if not calls
                 )
-            elif not one.has_send:
-                needed |= _source_of(one)
+            elif not earlier.has_send:
+                needed |= _source_of(earlier)
         return frozenset(needed)
 
 

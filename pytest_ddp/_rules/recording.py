@@ -15,7 +15,8 @@ from pytest_ddp.trace.events import CallBegan, Event
 _WAITS = frozenset((events.WaitBegan, events.WaitEnded))
 #: Only the diagnosis needs the others, and they are most of a journal.
 _FOR_RULES = frozenset(get_args(Event)) - _WAITS - {
-    events.CallReturned, events.StreamWaits, events.ThreadsSampled
+    events.CallReturned, events.StreamWaits, events.ThreadsSampled, events.ForwardBegan,
+    events.BackwardBegan,
 }  # fmt: skip
 _FOR_TIMELINES = frozenset((
     CallBegan, events.CallFailed, events.CallRefused, events.FaultInjected, events.FileAccessed,

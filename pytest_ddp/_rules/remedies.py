@@ -1,247 +1,251 @@
-"""Choosing what to advise for a fault.
+"""Choosing the cause and the remedy for a fault of the collectives.
 
 A cause is stated only where the records single it out. Otherwise the report lists the causes that
 fit them, each with its remedy.
 """
 
-from collections.abc import Collection
-from typing import NamedTuple
-
-from pytest_ddp._rules import agreement
-from pytest_ddp._rules.agreement import Entry, Mismatch
-from pytest_ddp._rules.deadlocks import Abandoned, Cycle, Fault, MisusedWork
+from pytest_ddp._common.text import group_ranks, name_ranks
+from pytest_ddp._rules import skipped_work
+from pytest_ddp._rules.agreement import CONTIGUITY, MEMORY_FORMAT, Entry, Mismatch, flawed_views
+from pytest_ddp._rules.deadlocks import Abandoned, Fault, MisusedWork, entries_of
 from pytest_ddp._rules.ledger import Ledger
-from pytest_ddp.trace.calls import DDP_BACKWARD, DDP_CONSTRUCTOR, DDP_FORWARD
+from pytest_ddp._rules.skipped_work import Position
+from pytest_ddp.trace.calls import DDP_CONSTRUCTOR, View
+from pytest_ddp.trace.finding import LikelyCause
 
 _JOIN = "distributed/algorithms/join.py"
 
-
-class Advice(NamedTuple):
-    """A cause, and what to do about it."""
-
-    cause: str
-    remedy: str
-    #: The cause says more than a headline does, and so is shown even where it is the only one.
-    shows_cause: bool = False
-
-
-ESCAPING_ERROR = Advice(
-    "a rank raised", "fix the error in the first line; it made that rank skip other calls"
-)
-_OTHER_CALLS = Advice(
+_OTHER_CALLS = LikelyCause(
     "the ranks took different paths, so these are not meant to be the same call",
     "make every rank call the same collectives in the same order; look for a branch or a loop "
     "that depends on the rank or on its data",
 )
-_SKIPPED_CALL = Advice(
+_SKIPPED_CALL = LikelyCause(
     "some ranks skip the call",
     "call it on every rank of the group; look for an early return, or a branch that depends on "
     "the rank",
 )
-_LEFT_OPEN = Advice(
+_LEFT_OPEN = LikelyCause(
     "a call is left open",
     "make the matching call on the other ranks, and wait() for it before the test ends",
 )
-_SHARED_GROUP = Advice(
+_SHARED_GROUP = LikelyCause(
     "two threads of one rank use the same group, so their calls come in no fixed order",
     "give each thread a group of its own, made with new_group; async_save takes it as "
     "process_group",
-    shows_cause=True,
 )
-_NEW_GROUP = Advice(
+_NEW_GROUP = LikelyCause(
     "the ranks make different groups",
     "call new_group on every rank, member or not, with the same ranks in one order",
 )
-_GROUP_ORDER = Advice(
+_GROUP_ORDER = LikelyCause(
     "the ranks use their groups in different orders",
     "make every rank enter its groups and calls in one order",
 )
-_OTHER_GROUP = Advice(
+_OTHER_GROUP = LikelyCause(
     "a rank skipped a call, or made it on another group",
     "check the group argument of these calls, and the branches before them",
 )
 _ARGUMENTS = {
-    "reduce op": Advice("the ranks pass different ops", "pass the same op on every rank"),
-    "root": Advice(
+    "reduce op": LikelyCause("the ranks pass different ops", "pass the same op on every rank"),
+    "root": LikelyCause(
         "the ranks name different roots",
         "pass the same src or dst on every rank; it is a global rank, also in a subgroup",
     ),
-    "dtype": Advice("the tensors have different dtypes", "cast the tensors to one dtype first"),
-    "shape": Advice(
+    "dtype": LikelyCause(
+        "the tensors have different dtypes", "cast the tensors to one dtype first"
+    ),
+    "shape": LikelyCause(
         "the tensors have different shapes",
         "pad the tensors to one shape, or exchange their sizes first",
     ),
 }
-_OTHER_TENSOR = Advice(
+_OTHER_TENSOR = LikelyCause(
     "a loop reaches this line with different tensors, as over a dict or over gradients that exist",
     "loop over the same items in the same order on every rank",
 )
-_SPLITS = Advice(
+_SPLITS = LikelyCause(
     "the ranks disagree on the size of a part",
     "give each output the size of the part that the other rank sends; exchange the sizes first",
 )
-_LIBRARY_INPUT = Advice(
+_LIBRARY_INPUT = LikelyCause(
     "the library that made the call was given different inputs or settings",
     "compare what each rank passes to it, at the line in the table",
-    shows_cause=True,
 )
 
-_UNMATCHED_MESSAGE = Advice(
+_UNMATCHED_MESSAGE = LikelyCause(
     "a send or a recv is missing or extra", "give each send one recv with the same group and tag"
 )
-_OTHER_ADDRESS = Advice(
+_OTHER_ADDRESS = LikelyCause(
     "the send and the recv differ in their tag or their group",
     _UNMATCHED_MESSAGE.remedy,
-    shows_cause=True,
 )
-_EXCHANGE = Advice(
+_EXCHANGE = LikelyCause(
     "every rank waits in its half of an exchange before it starts the other half",
     "post isend and irecv together, with batch_isend_irecv, or let one side begin with the other",
 )
-_MESSAGE_ORDER = Advice(
+_MESSAGE_ORDER = LikelyCause(
     "the ranks reach their calls in different orders",
     "make the matching calls in one order on all ranks, or use isend and irecv and wait later",
 )
-_BUFFER = Advice(
+_BUFFER = LikelyCause(
     "the recv's buffer is not like the message",
     "give it the dtype and the shape of the tensor that is sent; send the shape first if it varies",
 )
-_OTHER_MESSAGE = Advice(
+_OTHER_MESSAGE = LikelyCause(
     "the recv took another message than was meant",
     "receive in the order of sending, or give each kind of message a tag of its own",
 )
-_DROPPED_WORK = Advice(
+_DROPPED_WORK = LikelyCause(
     "Gloo cancels a send or a recv when its Work is freed",
     "keep what isend or irecv returns, and call wait() on it",
-    shows_cause=True,
 )
-_SECOND_WAIT = Advice(
+_SECOND_WAIT = LikelyCause(
     "on Gloo, only the first wait() for a send or a recv returns",
     "wait for each once",
-    shows_cause=True,
 )
 
-_UNEVEN_BATCHES = Advice(
-    "the ranks have different numbers of batches",
-    "give every rank the same number of backward passes, or wrap the loop in `with model.join():`",
-)
-_EARLY_STOP = Advice(
-    "a rank decides by itself to stop or to skip a step, as on its own loss or clock",
-    "agree on when to stop, with an all_reduce of a flag; join() would only hide that",
-)
-_INSIDE_JOIN = Advice(
+_INSIDE_JOIN = LikelyCause(
     "a rank that has run out of batches in join() answers only DDP's own collectives",
     "move your collectives out of the join() block, or give every rank the same number of batches",
 )
-_NO_SYNC = Advice(
-    "only some ranks are inside no_sync(), or call the inner module",
-    "synchronize at the same steps on every rank",
-)
-_SKIPPED_BACKWARD = Advice(
-    "a rank ran the forward pass and skipped the backward pass, as for a loss that is NaN",
-    "call backward() on every rank, or agree to skip it with an all_reduce of a flag",
-)
-_UNUSED_PARAMETER = Advice(
-    "on some rank a parameter got no gradient, so DDP never reduced its bucket",
-    "pass find_unused_parameters=True to DDP, or use every parameter on every rank",
-)
-_EVALUATION = Advice(
-    "only some ranks run the model, and DDP's forward pass communicates too",
-    "run it on every rank, or evaluate on one rank through `model.module`",
-)
-_NOT_WRAPPED = Advice(
+_NOT_WRAPPED = LikelyCause(
     "only some ranks wrap the model here", "wrap it on every rank, at the same point"
 )
-_OTHER_MODEL = Advice(
+_OTHER_MODEL = LikelyCause(
     "the ranks built different models",
     "build the same model on every rank, with the same dtypes, frozen parameters and settings",
 )
-_OTHER_DDP_MODEL = Advice(
+_OTHER_DDP_MODEL = LikelyCause(
     "DDP pairs its calls by their order alone, so it mixes up the two models",
     "run the models in one order on every rank, or give each a process group of its own",
-    shows_cause=True,
 )
-_OTHER_UNIT = Advice(
+_OTHER_UNIT = LikelyCause(
     "FSDP pairs its calls by their order alone, so it mixes up the shards of the two units",
     "run the same units in the same order on every rank, with a dummy input where a rank has none",
-    shows_cause=True,
 )
-_OTHER_GRADIENTS = Advice(
-    "FSDP reduces the gradients that a rank has, so it adds up those of different parameters",
-    "use the same parameters on every rank, with a dummy input where a rank has none",
-    shows_cause=True,
-)
-_FSDP_PASSES = Advice(
-    "the ranks run different numbers of forward or backward passes",
-    "run each pass on every rank, evaluation too, and agree on when to stop",
-)
-_FSDP_BRANCH = Advice(
+_FSDP_BRANCH = LikelyCause(
     "a branch in the model leaves a unit or its gradients out on some ranks",
     "run every unit on every rank, with a dummy input where a rank has none",
 )
+_MEMORY_FORMAT = LikelyCause(
+    "the backend pairs elements by their place in memory, so it mixes them up",
+    "make these tensors contiguous on every rank, or channels_last on every rank",
+)
+_FLAWS = {
+    "gaps": "is a view whose elements are not side by side in memory",
+    "overlap": "is expanded, so its elements share memory",
+    "permuted": "is transposed or permuted",
+}
+_ON_NCCL = {"refused": "NCCL refuses it", "unsupported": "NCCL does not honour its strides"}
 
 
-def advise(fault: Fault, ledger: Ledger) -> list[Advice]:
+def causes_of(fault: Fault, ledger: Ledger) -> list[LikelyCause]:
     """Return the one cause that the records support, or else those that fit them."""
     if isinstance(fault, MisusedWork):
         return [_SECOND_WAIT if fault.misuse.how == "waited twice" else _DROPPED_WORK]
+    entries = list(entries_of(fault).values())
+    if isinstance(fault, Mismatch) and (certain := _certain_cause(fault, ledger)):
+        return [certain]
+    if any(frame.path.endswith(_JOIN) for entry in entries for frame in entry.call.stack):
+        return [_INSIDE_JOIN, _OTHER_CALLS]
+    suspects = list(skipped_work.suspects(positions_at(fault, ledger)))
+    causes = [suspect.cause for suspect in suspects]
+    if suspects and suspects[-1].is_proven:
+        return causes
     if isinstance(fault, Mismatch):
-        return _for_mismatch(fault, ledger)
+        shared = [_SHARED_GROUP] if _is_shared_by_threads(entries[0], ledger) else []
+        return [*causes, *_for_mismatch(fault, entries), *shared]
     if isinstance(fault, Abandoned):
-        return _for_abandoned(fault, ledger)
-    return _for_cycle(fault, ledger)
+        return [*causes, *_for_abandoned(fault, ledger)]
+    return [*causes, *_for_cycle(entries, ledger)]
 
 
-def _for_mismatch(fault: Mismatch, ledger: Ledger) -> list[Advice]:
-    if fault.aspect in agreement.ASPECTS:
-        calls = {rank: entry.call for rank, entry in sorted(fault.entries.items())}
-        return [Advice(*agreement.cause_and_remedy(calls), shows_cause=True)]
-    entries = list(fault.entries.values())
+def positions_at(fault: Fault, ledger: Ledger) -> dict[int, Position]:
+    """Return where the ranks at fault stand. The stages of a pipeline are not compared."""
+    entries = entries_of(fault)
+    if all(entry.call.is_point_to_point for entry in entries.values()):
+        return {}
+    positions = {rank: Position(e.progress, e.call, e.model) for rank, e in entries.items()}
+    for rank in fault.absent if isinstance(fault, Abandoned) else ():
+        positions[rank] = Position(ledger.ranks[rank].progress)
+    return dict(sorted(positions.items()))
+
+
+def for_view(view: View) -> LikelyCause:
+    """Say what is wrong with a tensor that is not contiguous."""
+    on_gloo = "Gloo silently uses the wrong elements, and " if view.wrong_on_gloo else "on GPUs, "
+    return LikelyCause(
+        f"the {view.role} {_FLAWS[view.flaw]}; {on_gloo}{_ON_NCCL[view.on_nccl]}",
+        "pass `tensor.contiguous()`"
+        if view.role == "input"
+        else "pass `buffer = tensor.contiguous()`, and read the result from that buffer or copy it "
+        "back with `tensor.copy_(buffer)`",
+    )
+
+
+def _certain_cause(fault: Mismatch, ledger: Ledger) -> LikelyCause | None:
+    """Return a cause that the calls show by themselves, whatever the ranks did before."""
+    entries, calls = list(fault.entries.values()), fault.calls.values()
+    if fault.aspect == CONTIGUITY:
+        return for_view(next(iter(flawed_views(fault.calls).values())))
+    if fault.aspect == MEMORY_FORMAT:
+        return _MEMORY_FORMAT
+    in_other_threads = len({bool(call.thread_name) for call in calls}) > 1
+    on_other_lines = (
+        len({call.site for call in calls}) > 1 and not entries[0].call.is_point_to_point
+    )
+    if in_other_threads and on_other_lines and _is_shared_by_threads(entries[0], ledger):
+        return _SHARED_GROUP
+    unused = {entry.rank: entry.model.unused for entry in entries if entry.model}
+    if fault.aspect == "gradients":
+        sides = [
+            f"{names} on {name_ranks(ranks)}"
+            for names, ranks in group_ranks(unused).items()
+            if names
+        ]
+        return LikelyCause(
+            f"there was no gradient for {', and for '.join(sides) or 'some parameters'}; FSDP "
+            "reduces the gradients that a rank has, so it adds up those of different parameters",
+            "use the same parameters on every rank, with a dummy input where a rank has none",
+        )
+    return None
+
+
+def _for_mismatch(fault: Mismatch, entries: list[Entry]) -> list[LikelyCause]:
     if entries[0].call.is_point_to_point:
         return [_BUFFER, _OTHER_MESSAGE]
-    shared = [_SHARED_GROUP] if _is_shared_by_threads(entries[0], ledger) else []
-    in_other_threads = len({bool(entry.call.thread_name) for entry in entries}) > 1
-    if shared and in_other_threads and len({entry.call.site for entry in entries}) > 1:
-        return shared
-    models = {entry.model.kind for entry in entries if entry.model}
-    if fault.aspect == "gradients":
-        return [_OTHER_GRADIENTS]
-    if fault.aspect == "model" and "FSDP" in models:
-        return [_OTHER_UNIT, *([] if _have_one_stack(entries) else [_FSDP_PASSES]), *shared]
     if fault.aspect == "model":
-        return [_OTHER_DDP_MODEL, *shared]
-    if any(frame.path.endswith(_JOIN) for entry in entries for frame in entry.call.stack):
-        return [_INSIDE_JOIN, _OTHER_CALLS, *shared]
+        return [_OTHER_UNIT if _has_fsdp(entries) else _OTHER_DDP_MODEL]
     if len({(entry.call.kind, entry.call.via, bool(entry.model)) for entry in entries}) > 1:
-        return [*_for_wrappers(entries, ledger), _OTHER_CALLS, *shared]
-    if models or entries[0].call.via.startswith("DDP"):
-        return [_OTHER_MODEL, *(_for_wrappers(entries, ledger, same_call=True)), *shared]
-    return [*_for_arguments(entries, fault.aspect), *shared]
+        return [*_for_wrappers(entries), _OTHER_CALLS]
+    if _has_fsdp(entries):
+        return [_OTHER_MODEL, _FSDP_BRANCH]
+    if (via := entries[0].call.via).startswith("DDP"):
+        return [_OTHER_MODEL] if via == DDP_CONSTRUCTOR else [_OTHER_MODEL, _OTHER_CALLS]
+    return _for_arguments(entries, fault.aspect)
 
 
-def _for_arguments(entries: list[Entry], aspect: str) -> list[Advice]:
+def _for_arguments(entries: list[Entry], aspect: str) -> list[LikelyCause]:
     """Calls of one kind that come from different lines may not belong together at all."""
     call = entries[0].call
-    advice = _ARGUMENTS[aspect]
+    cause = _ARGUMENTS[aspect]
     if aspect == "shape" and call.kind.startswith("all_to_all"):
-        advice = _SPLITS
+        cause = _SPLITS
     if not all(entry.call.direct for entry in entries):
-        advice = _LIBRARY_INPUT
+        cause = _LIBRARY_INPUT
     if not _have_one_stack(entries):
-        return [advice, _OTHER_CALLS]
+        return [cause, _OTHER_CALLS]
     # Equal stacks do not show that the ranks are in the same turn of a loop.
-    return (
-        [advice, _OTHER_TENSOR]
-        if advice in (_ARGUMENTS["dtype"], _ARGUMENTS["shape"])
-        else [advice]
-    )
+    is_of_tensors = cause in (_ARGUMENTS["dtype"], _ARGUMENTS["shape"])
+    return [cause, _OTHER_TENSOR] if is_of_tensors else [cause]
 
 
 def _have_one_stack(entries: list[Entry]) -> bool:
     return len({tuple((f.line, f.function) for f in entry.call.stack) for entry in entries}) == 1
 
 
-def _for_abandoned(fault: Abandoned, ledger: Ledger) -> list[Advice]:
+def _for_abandoned(fault: Abandoned, ledger: Ledger) -> list[LikelyCause]:
     entry = fault.call.entry
     if entry.call.is_point_to_point:
         if not entry.call.direct:
@@ -249,13 +253,12 @@ def _for_abandoned(fault: Abandoned, ledger: Ledger) -> list[Advice]:
         return [_OTHER_ADDRESS if _has_near_miss(entry, ledger) else _UNMATCHED_MESSAGE]
     if entry.call.kind == "new_group":
         return [_NEW_GROUP]
-    if found := _for_wrappers([entry], ledger, absent=fault.absent):
-        return found
-    return [_SKIPPED_CALL if fault.awaited else _LEFT_OPEN]
+    if entry.call.via == DDP_CONSTRUCTOR:
+        return [_NOT_WRAPPED]
+    return [*_for_wrappers([entry]), _SKIPPED_CALL if fault.awaited else _LEFT_OPEN]
 
 
-def _for_cycle(fault: Cycle, ledger: Ledger) -> list[Advice]:
-    entries = [call.entry for call in fault.waits.values()]
+def _for_cycle(entries: list[Entry], ledger: Ledger) -> list[LikelyCause]:
     kinds = {entry.call.kind for entry in entries}
     if "new_group" in kinds:
         return [_NEW_GROUP] if len(kinds) == 1 else [_NEW_GROUP, _OTHER_CALLS]
@@ -269,35 +272,21 @@ def _for_cycle(fault: Cycle, ledger: Ledger) -> list[Advice]:
         return [_UNMATCHED_MESSAGE, _MESSAGE_ORDER]
     if ledger.stream_cycle():
         return [_GROUP_ORDER]
-    return [*_for_wrappers(entries, ledger), _GROUP_ORDER, _OTHER_GROUP]
+    return [*_for_wrappers(entries), _GROUP_ORDER, _OTHER_GROUP]
 
 
-def _for_wrappers(
-    entries: list[Entry], ledger: Ledger, absent: Collection[int] = (), *, same_call: bool = False
-) -> list[Advice]:
-    """Return what can put some ranks into a call of DDP's or FSDP's while others are elsewhere."""
-    vias = {entry.call.via for entry in entries}
-    if any(entry.model and entry.model.kind == "FSDP" for entry in entries):
-        return [_FSDP_BRANCH] if same_call else [_FSDP_PASSES, _FSDP_BRANCH]
-    if same_call:
-        return [_UNUSED_PARAMETER] if DDP_BACKWARD in vias else []
-    if DDP_CONSTRUCTOR in vias:
-        return [_NOT_WRAPPED, _OTHER_MODEL] if len(entries) > 1 else [_NOT_WRAPPED]
-    if DDP_BACKWARD in vias:
-        return _for_ddp_backward(entries, ledger, absent)
-    return [_EVALUATION, _UNEVEN_BATCHES, _EARLY_STOP] if DDP_FORWARD in vias else []
+def _for_wrappers(entries: list[Entry]) -> list[LikelyCause]:
+    """Return what, besides skipped work, can put only some ranks into a call of DDP's or FSDP's."""
+    functions = {frame.function for entry in entries for frame in entry.call.stack}
+    if _has_fsdp(entries) and functions & {"forward", "backward"}:
+        return [_FSDP_BRANCH]
+    if any(entry.call.via == DDP_CONSTRUCTOR for entry in entries):
+        return [_NOT_WRAPPED, _OTHER_MODEL]
+    return []
 
 
-def _for_ddp_backward(
-    entries: list[Entry], ledger: Ledger, absent: Collection[int]
-) -> list[Advice]:
-    """A rank that does not reduce has either not run the forward pass, or not followed it up."""
-    reducing = [entry.rank for entry in entries if entry.call.via == DDP_BACKWARD]
-    others = [*absent, *(entry.rank for entry in entries if entry.rank not in reducing)]
-    passes = min(ledger.ranks[rank].reductions_prepared for rank in reducing)
-    if others and all(ledger.ranks[rank].reductions_prepared >= passes for rank in others):
-        return [_SKIPPED_BACKWARD, _UNUSED_PARAMETER]
-    return [_UNEVEN_BATCHES, _EARLY_STOP, _NO_SYNC]
+def _has_fsdp(entries: list[Entry]) -> bool:
+    return any(entry.model and entry.model.kind == "FSDP" for entry in entries)
 
 
 def _is_shared_by_threads(entry: Entry, ledger: Ledger) -> bool:

@@ -8,8 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 from pytest_ddp._common.clock import seconds as limit_clock
-from pytest_ddp._rules.agreement import RankRecord
-from pytest_ddp._rules.ledger import Ledger
+from pytest_ddp._rules.ledger import Ledger, RankRecord
 from pytest_ddp._rules.races import Actor
 from pytest_ddp.trace.events import (
     MAIN_THREAD,

@@ -1,8 +1,9 @@
-"""Following the ranks' journals during a step, and deciding when a fault is certain."""
+"""Following the ranks' journals during a request, and deciding when a fault is certain."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from pytest_ddp._common import cautions
 from pytest_ddp._common.clock import seconds as limit_clock
 from pytest_ddp._process.client import RankProcess
 from pytest_ddp._protocol.replies import RankOutcome
@@ -18,15 +19,20 @@ from pytest_ddp._protocol.requests import (
 from pytest_ddp._rules import deadlocks, explanation
 from pytest_ddp._rules.agreement import Entry, Mismatch, OpenCall
 from pytest_ddp._rules.deadlocks import Abandoned, Cycle, Due, Fault, MisusedWork
-from pytest_ddp._rules.explanation import describe_misuse, explain
+from pytest_ddp._rules.explanation import OPT_OUT, describe_misuse, explain
 from pytest_ddp._rules.ledger import Ledger
 from pytest_ddp._rules.recording import Collector
 from pytest_ddp._run.steering import Steering
+from pytest_ddp.trace import codes
 from pytest_ddp.trace.calls import TEST_SCOPE
 from pytest_ddp.trace.events import Event
+from pytest_ddp.trace.finding import render
 
 #: The seconds for which a fault with doubts must stand, as when another thread could end it.
 PATIENCE = 10.0
+#: The most seconds for which a finding waits for a deadlock behind it. To prove one takes each rank
+#: four samples, 0.1 s apart, and several times as long on a busy machine.
+_TIME_FOR_PROOF = 2.0
 #: For each request that runs the user's code proper, what a rank that has finished it has left.
 _BODIES: dict[type[Request], str] = {
     RunBody: "the test",
@@ -67,12 +73,14 @@ class CollectiveMonitor:
         self._phase, self._due = "", Due()
         self._suspicion: _Suspicion | None = None
         self._steering: Steering | None = None
+        #: The calls that were open when wrong strides were first seen, and the time of that.
+        self._open_at_finding: tuple[list[Entry], float] | None = None
 
     @property
     def is_settled(self) -> bool:
         """Whether the next test would find no call open but those of wider fixtures."""
         ledger = self._ledger
-        if not ledger.usable or ledger.saw_failure or ledger.mismatch() or ledger.misuses():
+        if not ledger.usable or ledger.saw_failure or ledger.mismatches() or ledger.misuses():
             return False
         entries = (entry for record in ledger.ranks for entry in record.unpaired.values())
         return all(entry.call.scope != TEST_SCOPE and not entry.closed for entry in entries)
@@ -105,8 +113,12 @@ class CollectiveMonitor:
         self._ledger = Ledger(len(self._journals))
 
     def begin_request(self, request: Request, steering: Steering | None = None) -> None:
-        """Begin a step, whose events also go to `steering`."""
-        self._suspicion, self._steering = None, steering
+        """Begin a request, whose events also go to `steering`."""
+        self._suspicion, self._open_at_finding, self._steering = None, None, steering
+        if isinstance(request, RunFunction | RunScript):
+            self._ledger.accepted = request.accept
+        else:
+            self._ledger.accepted = list(filter(cautions.accepts, codes.ACCEPTABLE))
         if isinstance(request, Teardown):
             self._phase, self._due = "its fixtures' teardown", Due(kept_scope=request.keep)
         elif type(request) in _BODIES:
@@ -120,31 +132,33 @@ class CollectiveMonitor:
         if not self._ledger.usable:
             self._suspicion = None
             return None
-        fault = self._mismatch(outcomes) or self._cause_of_errors(outcomes)
-        fault = (
-            fault
-            or deadlocks.lost_message(self._ledger)
-            or self._lasting_fault(outcomes, time_left)
-        )
-        if fault is None:
+        faults: list[Fault] = list(mismatches := self._mismatches(outcomes))
+        later = self._cause_of_errors(outcomes) or deadlocks.lost_message(self._ledger)
+        later = later or self._lasting_fault(outcomes, time_left)
+        if later and not _follows_from(later, mismatches):
+            # A message that went astray explains the wait.
+            faults.append((not faults and self._ledger.doubtful_mismatch(aborted=())) or later)
+        if not faults or (not later and self._may_prove_more(mismatches, outcomes, time_left)):
             return None
         waited = self._clock() - self._suspicion.since if self._suspicion else 0.0
         self._suspicion = None
-        if not isinstance(fault, Mismatch):  # A message that went astray explains the wait.
-            fault = self._ledger.doubtful_mismatch(aborted=()) or fault
-        said = explain(fault, self._ledger, outcomes.keys(), self._phase, waited)
+        findings = [explain(f, self._ledger, outcomes.keys(), self._phase, waited) for f in faults]
+        summary, _, details = render(findings).partition("\n")
+        calls = [[rank, entry.serial] for rank, entry in deadlocks.entries_of(faults[0]).items()]
+        if isinstance(first := faults[0], MisusedWork):
+            calls = [[first.rank, first.misuse.serial]]
         return RankOutcome(
-            said.rank,
+            findings[0].ranks[0],
             "failed",
-            said.headline,
-            details=said.body,
+            summary,
+            details=f"{details}\n{OPT_OUT}",
             origin="diagnosis",
             fatal=True,
-            calls=said.calls,
+            calls=calls,
         )
 
     def steer(self, ranks: Sequence[RankProcess], outcomes: Outcomes) -> None:
-        """Bring the step's steering, if it has one, up to date, and let it act."""
+        """Bring the request's steering, if it has one, up to date, and let it act."""
         if self._steering is not None:
             self.catch_up(outcomes)
             if len(outcomes) < len(ranks):
@@ -170,7 +184,7 @@ class CollectiveMonitor:
     def activity(self, answered: Collection[int]) -> str:
         """Return the table of the ranks' calls, if one is open, and any misused `Work`."""
         ledger = self._ledger
-        notes = [f"Note that {describe_misuse(*one)}." for one in ledger.misuses()]
+        notes = [f"Note that {describe_misuse(*misuse)}." for misuse in ledger.misuses()]
         if ledger.usable and ledger.open_calls():
             notes.insert(0, explanation.format_rows(explanation.current_rows(ledger, answered)))
         return "\n".join(notes)
@@ -184,20 +198,30 @@ class CollectiveMonitor:
             if outcome.origin == "crash":
                 self._ledger.note_death(rank)
 
-    def _mismatch(self, outcomes: Outcomes) -> Mismatch | None:
+    def _mismatches(self, outcomes: Outcomes) -> list[Mismatch]:
         ledger = self._ledger
-        if ledger.mismatch():
+        if ledger.mismatches():
             self.catch_up(outcomes)  # A journal that was read earlier may tell of a failed call.
-        found = ledger.mismatch()
+        found = ledger.mismatches()
         aborted = [rank for rank, outcome in outcomes.items() if outcome.origin == "crash"]
-        if found is None and (aborted or self._all_answered(outcomes)):
-            found = ledger.doubtful_mismatch(aborted)
-        if found is None:
-            return None
+        if not found and (aborted or self._all_answered(outcomes)):
+            found = list(filter(None, [ledger.doubtful_mismatch(aborted)]))
+        if _have_passed(outcomes):
+            return found
         # A call that was made on an error's way out is that error's doing, if a rank reports one.
-        troubled = any(outcome.status != "passed" for outcome in outcomes.values())
-        on_way_out = any(entry.call.exception_escapes for entry in found.entries.values())
-        return None if troubled and on_way_out else found
+        return [m for m in found if not any(c.exception_escapes for c in m.calls.values())]
+
+    def _may_prove_more(self, found: list[Mismatch], outcomes: Outcomes, time_left: float) -> bool:
+        """Say whether the ranks have got past wrong strides, only to stand in another call."""
+        is_running = _have_passed(outcomes) and not self._all_answered(outcomes)
+        if not is_running or any(mismatch.code != codes.NOT_CONTIGUOUS for mismatch in found):
+            return False
+        if self._open_at_finding is None:
+            tables = (table for r in self._ledger.ranks for table in (r.begun, r.unpaired))
+            self._open_at_finding = [e for table in tables for e in table.values()], self._clock()
+        entries, since = self._open_at_finding
+        has_time = self._clock() - since < _TIME_FOR_PROOF < time_left
+        return has_time and not all(entry.paired for entry in entries)
 
     def _cause_of_errors(self, outcomes: Outcomes) -> Fault | None:
         """If ranks have failed only because their calls raised, find out why those never met."""
@@ -230,7 +254,7 @@ class CollectiveMonitor:
         if self._suspicion is None or self._suspicion.fault != fault:
             self._suspicion = _Suspicion(fault, self._clock(), counts)
         # The journals were read at different moments, so each rank must show once more where it is.
-        involved = {call.entry.rank for call in _calls_of(fault)} - outcomes.keys()
+        involved = fault.waits.keys() - outcomes.keys()
         if any(counts[rank] == self._suspicion.sample_counts[rank] for rank in involved):
             return None
         out_of_time = ended and time_left <= 0
@@ -246,16 +270,22 @@ class CollectiveMonitor:
         return fault if self._clock() - self._suspicion.since >= PATIENCE else None
 
     def _is_new(self, fault: Abandoned | Cycle) -> bool:
-        """Say whether the call was made after its step, by a thread that keeps on making calls."""
-        entry = _calls_of(fault)[0].entry
+        """Say whether a thread that keeps on making calls made this one after its request."""
+        entry = next(iter(fault.waits.values())).entry
         return bool(fault.doubts) and entry.time > self._ledger.ranks[entry.rank].ended_at
 
     def _all_answered(self, outcomes: Outcomes) -> bool:
         return len(outcomes) == len(self._journals)
 
 
-def _calls_of(fault: Abandoned | Cycle) -> list[OpenCall]:
-    return [fault.call] if isinstance(fault, Abandoned) else list(fault.waits.values())
+def _have_passed(outcomes: Outcomes) -> bool:
+    return all(outcome.status == "passed" for outcome in outcomes.values())
+
+
+def _follows_from(fault: Fault, mismatches: list[Mismatch]) -> bool:
+    """Say whether the fault involves a group whose calls no longer pair up as meant."""
+    shifted = {found.group for found in mismatches if found.code != codes.NOT_CONTIGUOUS}
+    return any(entry.call.group in shifted for entry in deadlocks.entries_of(fault).values())
 
 
 def _is_independent(fault: Abandoned | Cycle, outcomes: Outcomes) -> bool:
@@ -263,4 +293,4 @@ def _is_independent(fault: Abandoned | Cycle, outcomes: Outcomes) -> bool:
     if any(outcome.status == "failed" for outcome in outcomes.values()):
         return False
     gone = {rank for rank, outcome in outcomes.items() if outcome.status != "passed"}
-    return all(gone.isdisjoint({call.entry.rank, *call.missing}) for call in _calls_of(fault))
+    return all(gone.isdisjoint({call.entry.rank, *call.missing}) for call in fault.waits.values())

@@ -58,8 +58,8 @@ class GroupId(NamedTuple):
 class BuildOrder(NamedTuple):
     """When a rank wrapped a model. Ranks that run the same code give a model the same order."""
 
-    step: int
-    #: The model was the `number`th, from 1, of the `total` that the rank wrapped in that step.
+    request: int
+    #: The model was the `number`th, from 1, of the `total` that the rank wrapped in that request.
     #: DDP models are counted for each process group.
     number: int
     total: int
@@ -78,6 +78,8 @@ class Model(NamedTuple):
     root_name: str
     #: The parameters whose gradients an FSDP unit reduces, if those are not all of its own.
     gradients: str = ""
+    #: Then, its trainable parameters that have none.
+    unused: str = ""
 
 
 @dataclass(frozen=True, eq=False)

@@ -35,13 +35,14 @@ _ASSERTIONS = (
 _JOBS: tuple[str, ...] = ()
 
 #: From the diagnosis, for faults after which the ranks can go on.
-_DIAGNOSIS: tuple[str, ...] = ()
+NOT_CONTIGUOUS, MODELS_DIFFER = _DIAGNOSIS = "not-contiguous", "models-differ"
 
 #: From `wandb_server.assert_single_run`.
 _WANDB = ("several-wandb-runs", "wandb-overwritten")
 
 #: After these the ranks cannot go on, so no test can accept them.
-FATAL: tuple[str, ...] = ()
+FATAL = "unmatched-call", "deadlock", "calls-differ", "misused-work"
+UNMATCHED_CALL, DEADLOCK, CALLS_DIFFER, MISUSED_WORK = FATAL
 
 #: A rule of the user's has raised an error.
 RULE_RAISED = "rule-raised"

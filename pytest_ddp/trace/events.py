@@ -27,17 +27,18 @@ Activity = Literal["running", "spinning", "asleep", "locked"]
 #:   never kept    the same, for a recv, on the very line that posted it
 #:   waited twice  a wait for it began after another had returned
 Misuse = Literal["dropped", "never kept", "waited twice"]
+ForwardMode = Literal["train", "no_sync", "eval", "no_grad"]
 
 
 class RequestBegan(NamedTuple):
-    """The process has begun a piece of work that all ranks know by the number `step`."""
+    """The process has begun a piece of work that all ranks know by the number `request`."""
 
     time: int
-    step: int
+    request: int
 
 
 class RequestEnded(NamedTuple):
-    """The main thread will make no further call in this step. Other threads may."""
+    """The main thread will make no further call in this request. Other threads may."""
 
     time: int
 
@@ -128,8 +129,38 @@ class StreamWaits(NamedTuple):
     serial: int
 
 
-class ReductionPrepared(NamedTuple):
-    """A DDP model has run its forward pass, and expects the backward pass to reduce gradients."""
+class ForwardBegan(NamedTuple):
+    """A DDP model, or the root of an FSDP model, begins a forward pass."""
+
+    time: int
+    #: "eval" is eval mode with gradients on, and "no_sync" is training without a reduction.
+    mode: ForwardMode
+    #: The user's line, and how often that has run this model in this request, from 1.
+    place: str
+    number: int
+    #: The wrapper makes a collective in this pass, even without gradients.
+    communicates: bool = False
+    #: No backward pass has begun since that line last ran this model.
+    repeats_without_backward: bool = False
+
+
+class BackwardBegan(NamedTuple):
+    """An outermost backward pass begins."""
+
+    time: int
+
+
+class GradientsMissing(NamedTuple):
+    """A backward pass has ended, and a DDP model still waits for these parameters' gradients."""
+
+    time: int
+    parameters: tuple[str, ...]
+    #: The model was given `find_unused_parameters=True`.
+    looks_for_unused: bool = False
+
+
+class ScalerSkipped(NamedTuple):
+    """A GradScaler has found an inf or a NaN, and leaves the optimizer's step out."""
 
     time: int
 
@@ -146,7 +177,7 @@ class ThreadSample(NamedTuple):
     inside_call: bool = False
     #: The seconds after which its wait gives up by itself; None if it never does.
     gives_up_in: float | None = None
-    #: The step in which it was started.
+    #: The request in which it was started.
     started_in: int = 0
     #: It is the worker of a thread pool, and is running a job that was submitted to that.
     runs_a_job: bool = False
@@ -155,7 +186,7 @@ class ThreadSample(NamedTuple):
 
 
 class ThreadsSampled(NamedTuple):
-    """A look at the process's threads. Once a step has ended, the main thread is left out."""
+    """A look at the process's threads. Once a request has ended, the main thread is left out."""
 
     time: int
     threads: tuple[ThreadSample, ...]
@@ -291,7 +322,10 @@ Event = (
     | WaitBegan
     | WaitEnded
     | StreamWaits
-    | ReductionPrepared
+    | ForwardBegan
+    | BackwardBegan
+    | GradientsMissing
+    | ScalerSkipped
     | ThreadsSampled
     | FileAccessed
     | AccessResumed

@@ -5,7 +5,7 @@ import torch
 from harness import described_tests, expect_as_described
 
 from pytest_ddp._probe.sites import views_of
-from pytest_ddp._rules import agreement
+from pytest_ddp._rules import agreement, remedies
 from pytest_ddp.trace.calls import Call, GroupId
 
 DESCRIBED = described_tests("views")
@@ -14,7 +14,7 @@ GAPS = torch.empty(4, 4, 2, 2, 2)[..., 0]
 EXPANDED = PLAIN[:1].expand_as(PLAIN)
 TURNED = PLAIN.transpose(0, 1)
 LAST = PLAIN.to(memory_format=torch.channels_last)
-VIEW, ORDER = agreement.NOT_CONTIGUOUS, agreement.MEMORY_FORMAT
+VIEW, ORDER = agreement.CONTIGUITY, agreement.MEMORY_FORMAT
 
 
 @pytest.fixture(scope="module")
@@ -33,9 +33,9 @@ def fault(operator, *ranks, backend="gloo", direct=True):
     for rank, tensors in enumerate(ranks):
         views = views_of(operator, dict(enumerate(tensors)), backend, len(ranks), direct=direct)
         calls[rank] = Call(operator, group, views=views)
-    if found := agreement.fault_in(calls):
-        assert "contiguous" in agreement.cause_and_remedy(calls)[1]
-    return found
+    for view in agreement.flawed_views(calls).values():
+        assert "contiguous" in remedies.for_view(view).remedy
+    return agreement.stride_fault(calls)
 
 
 @pytest.mark.parametrize(

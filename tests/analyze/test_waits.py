@@ -1,10 +1,9 @@
 """Who really waits, and for what, on real ranks."""
 
-import ast
 import re
 
 import pytest
-from harness import SCENARIOS
+from harness import described_tests, phrases
 
 pytestmark = pytest.mark.slow
 
@@ -14,16 +13,7 @@ IMPATIENT = """
 
     monitor.PATIENCE = 2.0
 """
-FAULTS = {
-    node.name: ast.get_docstring(node)
-    for node in ast.walk(ast.parse((SCENARIOS / "hidden_waits.py").read_text()))
-    if isinstance(node, ast.FunctionDef) and node.name.startswith("test_")
-}
-
-
-def phrases(docstring, label):
-    found = re.search(rf"{label}: (.*)", docstring)
-    return found[1].split("; ") if found else []
+FAULTS = described_tests("hidden_waits")
 
 
 @pytest.fixture(scope="module")

@@ -248,15 +248,15 @@ def test_different_ddp_models(ddp, twist):
 
 
 def test_one_rank_stops_early(ddp):
-    """Says: rank 0 left the test; These causes fit; agree on when to stop; model.join()"""
+    """Says: rank 0 left the test; rank 0 ran 3, and rank 1 at least 4; model.join()"""
     model = DistributedDataParallel(nn.Linear(4, 1))
     for _ in range(3 if ddp.rank == 0 else 9):
         model(torch.ones(4)).backward()
 
 
 def test_one_rank_skips_its_backward_pass(ddp):
-    """Says: rank 0 left the test; skipped the backward pass; find_unused_parameters
-    Never: join()
+    """Says: rank 0 left the test; skipped the backward pass
+    Never: join(); find_unused_parameters
     """
     model = DistributedDataParallel(nn.Linear(4, 1))
     loss = model(torch.ones(4))

@@ -84,11 +84,13 @@ def simulate(program, random):
             call = program[rank][len(issued[rank])]
             issued[rank].append(channel(rank, call))
             journals.block_in(rank, call)
-        fault = ledger.mismatch() or diagnose(ledger, finished, OWN, time_left=300)
+        fault = next(iter(ledger.mismatches()), None) or diagnose(
+            ledger, finished, OWN, time_left=300
+        )
         if fault and not getattr(fault, "doubts", ()):
             said = explain(fault, ledger, finished, "the test")
-            assert said.rank in ranks
-            assert "Remedy: " in said.body
+            assert said.ranks[0] in ranks
+            assert "Remedy: " in str(said)
             return fault, False
 
 
@@ -165,9 +167,9 @@ def test_the_call_that_killed_a_rank_counts():
     ranks.call(0, Call("barrier", WORLD))
     ranks.write(1, events.CallBegan, 0, 1, Call("broadcast", WORLD, peer=0))
     ledger = ranks.ledger()
-    assert ledger.mismatch() is None
+    assert ledger.mismatches() == []
     ledger.note_death(1)
-    assert ledger.mismatch().aspect == "collective"
+    assert ledger.mismatches()[0].aspect == "collective"
 
 
 def test_a_refused_call_was_never_made():
@@ -178,7 +180,7 @@ def test_a_refused_call_was_never_made():
         ranks.call(rank, Call("barrier", WORLD, stream=0))
     ledger = ranks.ledger()
     ledger.note_death(0)
-    assert (ledger.mismatch(), ledger.open_calls()) == (None, [])
+    assert (ledger.mismatches(), ledger.open_calls()) == ([], [])
 
 
 def test_paired_calls_and_used_tags_are_forgotten():
@@ -202,7 +204,7 @@ def test_models_differ_only_on_evidence():
         for rank, (path, order) in enumerate([one, other]):
             model = Model("FSDP", order and BuildOrder(*order), path, path, "")
             ranks.call(rank, Call("all_gather", WORLD), model=model)
-        return ranks.ledger().mismatch() is not None
+        return bool(ranks.ledger().mismatches())
 
     assert differ(("vision", None), ("audio", None))
     assert differ(("", (1, 1, 2)), ("", (1, 2, 2)))
@@ -233,7 +235,7 @@ class TestABackendThatQueues:
         fault = diagnose(ledger, [], OWN, 300)
         assert not fault.doubts
         assert [fault.waits[rank].entry.call.group for rank in (0, 1)] == [self.A, self.B]
-        assert "in one order" in explain(fault, ledger, [], "the test").body
+        assert "in one order" in explain(fault, ledger, [], "the test").remedy
 
     def test_opposite_orders_pair_up_if_nothing_holds_a_stream_up(self):
         orders = [self.A, self.B], [self.B, self.A]

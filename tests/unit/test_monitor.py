@@ -1,15 +1,17 @@
 """When a fault counts as certain, on a fake clock."""
 
+import re
 from functools import partial
 
 import pytest
 from simulated import FakeClock, Ranks
 
+from pytest_ddp._common import cautions
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import RunBody, Teardown
 from pytest_ddp._run.monitor import CollectiveMonitor
 from pytest_ddp.trace import events
-from pytest_ddp.trace.calls import Call, GroupId
+from pytest_ddp.trace.calls import Call, GroupId, Model, TensorSpec, View
 
 A, B = (GroupId(label, 1, (0, 1)) for label in "ab")
 LOGGER = events.ThreadSample(7, "logger", "asleep")
@@ -126,3 +128,61 @@ def test_a_failure_is_not_blamed_on_the_ranks_that_wait_for_it():
     step.outcomes[1] = RankOutcome(1, "failed", "assert False")
     assert [step.look_again(at) for at in (0, 100)] == [None] * 2
     assert step.monitor.all_are_stuck([0], [1])
+
+
+COLUMN = View("tensor", "float32", (3,), (2,), 0, (), "gaps", True, "refused")
+
+
+def codes_in(outcome):
+    return re.findall(r"(?m) \[([a-z-]+)\]$", f"{outcome.summary}\n{outcome.details}")
+
+
+def both_call(step, *calls):
+    for rank in (0, 1):
+        step.ranks.call(rank, calls[rank % len(calls)])
+
+
+def test_each_group_has_its_first_mismatch_listed_and_no_later_one():
+    step = Step()
+    for group, other in ((B, "MAX"), (B, "PRODUCT"), (A, "MIN")):
+        both_call(step, *(Call("all_reduce", group, reduce_op=op) for op in ("SUM", other)))
+    found = step.examine()
+    assert codes_in(found) == ["calls-differ"] * 2
+    assert "MAX" in found.summary
+    assert "PRODUCT" not in found.details
+
+
+def test_wrong_strides_are_reported_at_once_if_no_call_is_open():
+    step = Step()
+    for _ in range(3):
+        both_call(step, Call("all_reduce", A, views=(COLUMN,)))
+    assert codes_in(step.examine()) == ["not-contiguous"]
+
+
+def test_wrong_strides_wait_for_the_proof_of_a_deadlock_behind_them():
+    step = Step()
+    both_call(step, Call("all_reduce", A, views=(COLUMN,)))
+    step.deadlock()
+    assert step.examine(at=0) is None
+    assert codes_in(step.look_again(1.9)) == ["not-contiguous", "deadlock"]
+
+
+@pytest.mark.parametrize(("at", "time_left"), [(2, 300), (0.1, 2)])
+def test_wrong_strides_do_not_wait_long_for_a_slow_rank(at, time_left):
+    step = Step()
+    both_call(step, Call("all_reduce", A, views=(COLUMN,)))
+    step.ranks.block_in(0, Call("barrier", A))
+    assert [step.examine(at=0), step.examine(at=at * 0.95)] == [None, None]
+    assert codes_in(step.examine(at, time_left)) == ["not-contiguous"]
+
+
+@pytest.mark.parametrize(("sizes", "found"), [((4, 4), None), ((4, 6), ["calls-differ"])])
+def test_different_models_can_be_accepted_only_if_their_tensors_fit(sizes, found):
+    with cautions.accepting(["models-differ"]):
+        step = Step()
+    for rank, (name, size) in enumerate(zip(("audio", "vision"), sizes, strict=True)):
+        side = ((TensorSpec("float32", (size,)),),)
+        model = Model("FSDP", None, name, name, "")
+        step.ranks.call(rank, Call("all_gather", A, side, side), model=model)
+    outcome = step.examine()
+    assert (outcome and codes_in(outcome)) == found

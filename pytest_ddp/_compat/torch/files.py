@@ -20,6 +20,8 @@ FSDP = _in_torch("distributed/fsdp/")
 WRAPPERS = (DDP, AUTOGRAD, FSDP)
 SERIALIZATION = _in_torch("serialization.py")
 COMPILERS = (_in_torch("_dynamo/"), _in_torch("_inductor/"))
+#: Our wrappers around a backward pass and the like. A stack goes on through them.
+PASSES = os.path.join(os.path.dirname(__file__), "passes.py")
 #: The public collectives, which hand their `Work` to Python.
 COLLECTIVES = _in_torch("distributed/distributed_c10d.py")
 #: Those, the decorator that logs their errors, the way to the functional collectives, and the

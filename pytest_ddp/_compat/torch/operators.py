@@ -126,6 +126,17 @@ def hide_from_compiler(function: F) -> F:
     return function
 
 
+def skip_own_frame(function: F) -> F:
+    """Keep torch.compile from compiling this function as a frame. What it calls is unaffected."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if _SKIPS_RECURSIVELY:
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    else:
+        frames.skip_code(function.__code__)
+    return function
+
+
 def _with_dynamo_off(function: F) -> F:
     """Do what `torch.compiler.disable` does, for torch 2.6, where a skip covers one frame only."""
     frames: Any = torch._C._dynamo.eval_frame

@@ -13,7 +13,13 @@ from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
 from pytest_ddp._compat.torch import files
-from pytest_ddp._compat.torch.operators import hide_from_compiler
+from pytest_ddp._compat.torch.operators import hide_from_compiler, skip_own_frame
+
+
+@hide_from_compiler
+def _call(function: Callable[..., None], *args: Any) -> None:
+    __tracebackhide__ = True
+    function(*args)
 
 
 @contextmanager
@@ -23,18 +29,13 @@ def around_each_module(
 ) -> Iterator[None]:
     """Call these around each module's call, except in compiled code. `after` may get no output."""
 
-    @hide_from_compiler
-    def call(function: Callable[..., None], *args: Any) -> None:
-        __tracebackhide__ = True
-        function(*args)
-
     def begin(module: nn.Module, args: tuple[Any, ...]) -> None:
         if not torch.compiler.is_compiling():
-            call(before, module, args)
+            _call(before, module, args)
 
     def end(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if not torch.compiler.is_compiling():
-            call(after, module, args, output)
+            _call(after, module, args, output)
 
     with ExitStack() as stack:
         stack.enter_context(modules.register_module_forward_pre_hook(begin))
@@ -78,14 +79,15 @@ def around_each_backward(
     backward = torch.autograd.backward
 
     @functools.wraps(backward)
+    @skip_own_frame
     def wrapper(tensors: Any, *args: Any, **kwargs: Any) -> None:
         __tracebackhide__ = True
         if torch.compiler.is_compiling() or is_in_backward():
             backward(tensors, *args, **kwargs)
         else:
-            before(tensors)
+            _call(before, tensors)
             backward(tensors, *args, **kwargs)
-            after()
+            _call(after)
 
     with mock.patch.object(torch.autograd, "backward", wrapper):
         yield
@@ -98,10 +100,11 @@ def before_each(
     original = getattr(owner, name)
 
     @functools.wraps(original)
+    @skip_own_frame
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         if not torch.compiler.is_compiling():
-            notify(*args)
+            _call(notify, *args)
         return original(*args, **kwargs)
 
     return mock.patch.object(owner, name, wrapper)

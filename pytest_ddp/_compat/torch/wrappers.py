@@ -3,10 +3,11 @@
 import functools
 import gc
 import importlib
+import re
 import sys
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any, NamedTuple
 from unittest import mock
@@ -17,9 +18,9 @@ from torch import Tensor, nn
 from torch.distributed import _composable_state
 from torch.nn.parallel import DistributedDataParallel
 
-from pytest_ddp._compat.torch import files
+from pytest_ddp._compat import notices
+from pytest_ddp._compat.torch import files, passes
 from pytest_ddp._compat.torch.groups import live_groups
-from pytest_ddp._compat.torch.operators import hide_from_compiler
 
 #: The attributes in which torch.compile, the activation checkpoint wrapper, FSDP and Lightning
 #: keep the module that they wrap.
@@ -29,6 +30,9 @@ _WRAPPER_ATTRIBUTES = (
     "_fsdp_wrapped_module",
     "_forward_module",
 )
+#: It is given a model whose forward pass begins, whether its gradients will be reduced, and whether
+#: the pass communicates even without gradients.
+ForwardListener = Callable[[nn.Module, bool, bool], None]
 
 
 def is_wrapper_attribute(parent: nn.Module, child: str) -> bool:
@@ -67,9 +71,8 @@ def wrapper_classes() -> list[type]:
 def averaged_ranks(wrapper: Any) -> list[int]:
     """Return the ranks over which a model of one of the `wrapper_classes` averages gradients."""
     if hasattr(wrapper, "_get_fsdp_state"):
-        state = wrapper._get_fsdp_state()
-        units = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-        meshes = [unit.mesh_info.mesh.mesh.flatten().tolist() for unit in units if unit is not None]
+        units = _parameter_groups(wrapper._get_fsdp_state())
+        meshes = [unit.mesh_info.mesh.mesh.flatten().tolist() for unit in units]
         return sorted(max(meshes, key=len, default=[]))
     if getattr(wrapper, "_inter_node_pg", None) is not None:  # FSDP1's hybrid sharding.
         mesh = wrapper._device_mesh
@@ -162,10 +165,6 @@ def own_pieces(parameter: Any) -> list[tuple[list[int], Any]]:
     return [(list(chunk.offsets), local) for chunk in parameter.__create_chunk_list__()]
 
 
-#: Parts of a module's name that only stand for a wrapper around it.
-_WRAPPER_NAMES = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod")
-
-
 class FsdpUnit(NamedTuple):
     """A module whose parameters FSDP gathers and reduces together."""
 
@@ -192,17 +191,70 @@ def after_each_sharding(notify: Callable[[nn.Module], None]) -> None:
     _composable_state._module_state_mapping.__class__ = NotifyingTable
 
 
-def before_each_reduction(notify: Callable[[object], None]) -> None:
-    """From now on, tell of each DDP model's reducer that begins to expect a backward pass."""
-    original = dist.Reducer.prepare_for_backward
+def before_each_ddp_forward(notify: ForwardListener) -> AbstractContextManager[object]:
+    """Within the block, tell of each forward pass of a DDP model."""
 
-    @functools.wraps(original)
-    def prepare_for_backward(self: Any, *args: Any, **kwargs: Any) -> None:
-        __tracebackhide__ = True
-        original(self, *args, **kwargs)
-        notify(self)
+    @notices.optional(notices.PASS_COUNTS)
+    def tell(model: Any, *_: object) -> None:
+        if hasattr(model, "reducer"):  # It has none if all its parameters are delayed.
+            notify(model, model.require_backward_grad_sync, model.will_sync_module_buffers())
 
-    dist.Reducer.prepare_for_backward = hide_from_compiler(prepare_for_backward)  # type: ignore[method-assign]
+    return passes.before_each(DistributedDataParallel, "_pre_forward", tell)
+
+
+@contextmanager
+def before_each_fsdp_forward(notify: ForwardListener) -> Iterator[None]:
+    """Likewise for the roots of FSDP2 and FSDP1. It imports FSDP, which is slow."""
+    from torch.distributed.fsdp import fully_sharded_data_parallel as fsdp1
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    @notices.optional(notices.PASS_COUNTS)
+    def tell_of_fsdp2(state: Any, module: nn.Module, *_: object) -> None:
+        if state._state_ctx.iter_forward_root is None:
+            states = state._state_ctx.all_states or [state]
+            reduces = all(unit.reduce_grads for each in states for unit in _parameter_groups(each))
+            notify(module, reduces, True)
+
+    @notices.optional(notices.PASS_COUNTS)
+    def tell_of_fsdp1(state: Any, module: nn.Module, *_: object) -> None:
+        if state._is_root is not False:  # It is None until the root's first pass.
+            notify(module, state._sync_gradients, True)
+
+    with (
+        passes.before_each(FSDPState, "_root_pre_forward", tell_of_fsdp2),
+        passes.before_each(fsdp1, "_root_pre_forward", tell_of_fsdp1),
+    ):
+        yield
+
+
+def before_each_skipped_step(notify: Callable[[], None]) -> AbstractContextManager[object]:
+    """Within the block, tell of each optimizer step that a GradScaler is about to leave out."""
+
+    @notices.optional(notices.PASS_COUNTS)
+    def tell(scaler: object, optimizer: object = None, state: Any = None, *_: object) -> None:
+        flags = state["found_inf_per_device"].values() if state else ()
+        if any(flag.item() for flag in flags if type(flag) is Tensor):  # So does the scaler.
+            notify()
+
+    return passes.before_each(torch.amp.GradScaler, "_maybe_opt_step", tell)
+
+
+def awaited_gradients(model: DistributedDataParallel) -> list[str] | None:
+    """Name the parameters that keep a reduction which has begun from ending; None if none has."""
+    try:
+        model.reducer._check_reducer_finalized()
+    except RuntimeError as error:
+        return parameters_named_by(error, model)
+    return None
+
+
+def parameters_named_by(error: BaseException, model: DistributedDataParallel) -> list[str]:
+    """Name the parameters that DDP's "Expected to have finished reduction" lists by index."""
+    listed = re.search(r"receive grad for rank \d+: ([\d ]+)$", str(error), re.MULTILINE)
+    ignored, named = ignored_by_ddp(model.module), model.module.named_parameters()
+    names = [name for name, weight in named if weight.requires_grad and id(weight) not in ignored]
+    is_unchanged = len(names) == len(model.reducer.get_backward_stats())  # None was frozen since.
+    return [names[int(index)] for index in listed[1].split()] if listed and is_unchanged else []
 
 
 def fsdp_unit_at(frame: FrameType) -> FsdpUnit | None:
@@ -218,15 +270,29 @@ def fsdp_unit_at(frame: FrameType) -> FsdpUnit | None:
     return None
 
 
-def fsdp_gradients_at(frames: list[FrameType]) -> str:
-    """Name the parameters whose gradients these frames of FSDP2's reduce, unless that is all."""
+def fsdp_gradients_at(frames: list[FrameType]) -> tuple[str, str]:
+    """If these frames of FSDP2's reduce only some gradients, name those and the missing ones."""
     names = {frame.f_code.co_name: frame for frame in reversed(frames)}
     if "foreach_reduce" not in names or "post_backward" not in names:
-        return ""
+        return "", ""
     reduced = names["foreach_reduce"].f_locals["fsdp_params"]
-    if len(reduced) == len(names["post_backward"].f_locals["self"].fsdp_params):
-        return ""
-    return ", ".join(without_wrapper_names(one._param_fqn or "") for one in reduced)
+    everything = names["post_backward"].f_locals["self"].fsdp_params
+    if len(reduced) == len(everything):
+        return "", ""
+    ids = set(map(id, reduced))
+    unused = [p for p in everything if id(p) not in ids and p.sharded_param.requires_grad]
+    return _fsdp_names(reduced), _fsdp_names(unused)
+
+
+def _fsdp_names(parameters: list[Any]) -> str:
+    return ", ".join(without_wrapper_names(parameter._param_fqn or "") for parameter in parameters)
+
+
+def _parameter_groups(state: Any) -> list[Any]:
+    """Older releases have at most one for each unit."""
+    return list(
+        filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group])
+    )
 
 
 def is_communication_hook(frame: FrameType) -> bool:
@@ -256,7 +322,7 @@ def running_autograd_node() -> tuple[bool, torch.Tensor | None]:
 
 def without_wrapper_names(name: str) -> str:
     """Return a module's dotted name as it would be with no wrappers in the model."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_ATTRIBUTES)
 
 
 def _fsdp2_unit(parameter_group: Any) -> FsdpUnit:

@@ -1,0 +1,394 @@
+"""Naming the part of a training loop that one rank left out, when the ranks' calls have parted.
+
+Each rank tells of its forward and backward passes, and `Progress` counts them. Every call keeps the
+counts of the moment at which it was made, since its rank may have run on before the fault is seen.
+
+Counts alone can mislead. A rank that stands in a barrier with one batch less than its peer has
+either run out of batches, or is alone in calling the barrier while the peer begins the next epoch.
+So the rules also read the program's source: has the rank left the loop that its peer is in, and
+does its call stand under an `if`?
+"""
+
+import ast
+import linecache
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import lru_cache
+from itertools import takewhile
+from typing import NamedTuple
+
+from pytest_ddp._common.stacks import Frame
+from pytest_ddp._common.text import abbreviate_list, group_ranks, name_ranks
+from pytest_ddp.trace import events
+from pytest_ddp.trace.calls import DDP_BACKWARD, DDP_FORWARD, Call, Model
+from pytest_ddp.trace.finding import LikelyCause
+
+_OPTIMIZER = "torch/optim/optimizer.py"
+#: A condition that singles a rank out. `local_rank != -1`, which asks for a launcher, does not.
+_ON_THE_RANK = re.compile(
+    r"rank\w*(\(\))?( ?(==|!=|>) ?\d|$)|is_(main|master|\w*zero)|(main|master)_process", re.I
+)
+#: Stands for the ranks at fault in a cause's text, so that ranks with the same text are joined.
+_RANKS = "<ranks>"
+
+
+class Progress(NamedTuple):
+    """How far one rank has come with its training in the current request."""
+
+    #: Its latest forward pass of each kind. An evaluation counts only if it communicates.
+    training: events.ForwardBegan | None = None
+    evaluation: events.ForwardBegan | None = None
+    #: Its latest forward pass, until a backward pass begins.
+    pending: events.ForwardBegan | None = None
+    evaluations: int = 0
+    unsynced_forwards: int = 0
+    #: Forward passes whose line ran again before any backward pass.
+    unfollowed_forwards: int = 0
+    backwards: int = 0
+    #: Backward passes that followed no forward pass of a wrapper.
+    bare_backwards: int = 0
+    scaler_skips: int = 0
+    #: What its latest backward pass has left out.
+    missing: events.GradientsMissing | None = None
+
+    @property
+    def batches(self) -> int:
+        return self.training.number if self.training else 0
+
+    def after(self, event: events.Event) -> "Progress":
+        """Return the progress once this event of a training loop has happened."""
+        if isinstance(event, events.ForwardBegan):
+            return self._after_forward(event)._replace(pending=event)
+        if isinstance(event, events.GradientsMissing):
+            return self._replace(missing=event)
+        if isinstance(event, events.ScalerSkipped):
+            return self._replace(scaler_skips=self.scaler_skips + 1)
+        after, forward = self, self.pending
+        if forward is None:
+            after = self._replace(bare_backwards=self.bare_backwards + 1)
+        elif forward.mode == "eval" and forward is not self.training:  # It trains after all.
+            evaluations = self.evaluations - forward.communicates
+            after = self._replace(training=forward, evaluations=evaluations)
+        return after._replace(pending=None, missing=None, backwards=self.backwards + 1)
+
+    def _after_forward(self, event: events.ForwardBegan) -> "Progress":
+        trained_here = self.training is not None and self.training.place == event.place
+        if event.mode == "no_grad" or (event.mode == "eval" and not trained_here):
+            if not event.communicates:
+                return self
+            return self._replace(evaluation=event, evaluations=self.evaluations + 1)
+        return self._replace(
+            training=event,
+            unsynced_forwards=self.unsynced_forwards + (event.mode == "no_sync"),
+            unfollowed_forwards=self.unfollowed_forwards + event.repeats_without_backward,
+        )
+
+    def __str__(self) -> str:
+        counts = {
+            "batches": self.batches,
+            "backward passes": self.backwards,
+            "evaluations": self.evaluations,
+            "steps skipped by a GradScaler": self.scaler_skips,
+        }
+        return ", ".join(f"{name} {count}" for name, count in counts.items() if count) or "nothing"
+
+
+class Position(NamedTuple):
+    """Where one rank stands at a fault."""
+
+    progress: Progress
+    #: None if the rank has finished.
+    call: Call | None = None
+    model: Model | None = None
+
+    @property
+    def stack(self) -> tuple[Frame, ...]:
+        return self.call.stack if self.call else ()
+
+    @property
+    def wrapper(self) -> str:
+        """Is "DDP" or "FSDP" if the call is one that those make in a forward or backward pass."""
+        if self.call and self.call.via in (DDP_FORWARD, DDP_BACKWARD):
+            return "DDP"
+        return self.model.kind if self.model else ""
+
+    @property
+    def is_in_backward(self) -> bool:
+        return bool(self.wrapper) and self.progress.pending is None
+
+    @property
+    def is_in_step(self) -> bool:
+        return any(frame.path.endswith(_OPTIMIZER) for frame in self.stack)
+
+
+class Suspect(NamedTuple):
+    """A cause that the counts suggest."""
+
+    cause: LikelyCause
+    #: False if an extra call on one rank would leave the same records.
+    is_proven: bool = True
+
+
+def suspects(positions: Mapping[int, Position]) -> Iterator[Suspect]:
+    """Yield what the ranks may have left out, up to the first cause that is proven."""
+    for rule in _RULES:
+        for rank, peer in positions.items():
+            others = (other for other in positions if other != rank and peer.call)
+            found = {other: rule(positions[other], peer, f"rank {rank}") for other in others}
+            if groups := [(s, ranks) for s, ranks in group_ranks(found).items() if s]:
+                suspect, ranks = groups[0]
+                text = suspect.cause.text.replace(_RANKS, name_ranks(ranks))
+                yield suspect._replace(cause=replace(suspect.cause, text=text))
+                if suspect.is_proven:
+                    return
+                break
+
+
+# Each rule asks whether `own` has left out what `peer`, which is in a call, is doing.
+
+
+def _unused_parameters(own: Position, peer: Position, peer_name: str) -> Suspect | None:
+    missing = own.progress.missing
+    if missing is None or peer.wrapper != "DDP":
+        return None
+    names = abbreviate_list(missing.parameters) or "a parameter"
+    text = f"on {_RANKS}, {names} got no gradient in batch {own.progress.batches}"
+    remedy = (
+        "find_unused_parameters looks only at the model's outputs, so let the loss use all of those"
+        if missing.looks_for_unused
+        else "pass find_unused_parameters=True to DDP, or use every parameter on every rank"
+    )
+    return Suspect(LikelyCause(f"{text}, so DDP never finished its reduction there", remedy))
+
+
+def _no_sync(own: Position, peer: Position, peer_name: str) -> Suspect | None:
+    ours, theirs = own.progress, peer.progress
+    is_level = ours.batches >= theirs.batches
+    if not (peer.wrapper and is_level and ours.unsynced_forwards > theirs.unsynced_forwards):
+        return None
+    switch = "no_sync()" if peer.wrapper == "DDP" else "no_sync() or set_requires_gradient_sync"
+    text = (
+        f"{switch} turned the reduction off for {ours.unsynced_forwards} of the forward passes of "
+        f"{_RANKS}, and for {theirs.unsynced_forwards} of those of {peer_name}"
+    )
+    return Suspect(LikelyCause(text, "turn it off for the same batches on every rank"))
+
+
+def _inner_module(own: Position, peer: Position, peer_name: str) -> Suspect | None:
+    ours, theirs = own.progress, peer.progress
+    is_behind = ours.batches < theirs.batches
+    if not (peer.wrapper and is_behind and ours.bare_backwards > theirs.bare_backwards):
+        return None
+    bypass = "model.module" if peer.wrapper == "DDP" else "model.forward"
+    text = (
+        f"{_RANKS} ran a backward pass that followed no forward pass of the {peer.wrapper} "
+        f"wrapper, as after a call of `{bypass}`, and so reduced no gradients"
+    )
+    return Suspect(LikelyCause(text, "call the wrapper itself on every rank when training"))
+
+
+def _runs_alone(own: Position, peer: Position, peer_name: str) -> Suspect | None:
+    forward = peer.progress.pending
+    if not (peer.wrapper and forward and forward is peer.progress.training and forward.number == 1):
+        return None
+    if (condition := _rank_condition(peer, own)) is None:
+        return None
+    text = f"{peer_name} runs the model under `if {condition}`, and {_RANKS} did not"
+    return _alone(text, peer)
+
+
+def _uneven_batches(own: Position, peer: Position, peer_name: str) -> Suspect | None:
+    ours, theirs = own.progress.batches, peer.progress.batches
+    if not theirs:  # There is no wrapper, and the loop reduces by hand.
+        ours, theirs = own.progress.backwards, peer.progress.backwards
+    is_training = own.wrapper and own.progress.pending in (None, own.progress.training)
+    if ours >= theirs or is_training or _rank_condition(own, peer):
+        return None
+    loops = _loops_left(own, peer)
+    if _rank_condition(peer, own):  # The peer has an extra batch, or only an extra call.
+        if not peer.wrapper:
+            return None
+    elif not loops and (own.call or not peer.wrapper):
+        return None
+    remedy = "give every rank the same number of batches"
+    if peer.wrapper == "DDP":
+        remedy += ", or wrap the loop in `with model.join():`"
+    if any(loop.has_exit for loop in loops):
+        remedy += ". If a rank leaves the loop by itself, agree on when to stop, with an all_reduce"
+    text = (
+        f"the ranks have different numbers of batches: {_RANKS} ran {ours}, and {peer_name} "
+        f"at least {theirs}"
+    )
+    has_trained = bool(peer.wrapper or ours)
+    return Suspect(LikelyCause(text, remedy), has_trained and not _conditions(own, peer))
+
+
+def _evaluation(own: Position, peer: Position, peer_name: str) -> Suspect | None:
+    ours, theirs = own.progress.evaluation, peer.progress.evaluation
+    if not (peer.wrapper and theirs and peer.progress.evaluations > own.progress.evaluations):
+        return None
+    is_evaluating = ours is own.progress.pending or not own.wrapper
+    if ours and is_evaluating and ours.place == theirs.place and ours.number < theirs.number:
+        text = (
+            f"the ranks evaluate different numbers of batches ({theirs.place}): {_RANKS} ran "
+            f"{ours.number}, and {peer_name} at least {theirs.number}"
+        )
+        remedy = "give every rank the same number, with dummy batches where a rank has too few"
+        return Suspect(LikelyCause(text, remedy))
+    mode = "under no_grad" if theirs.mode == "no_grad" else "in eval mode"
+    return _alone(f"{peer_name} evaluated the model alone, {mode} ({theirs.place})", peer)
+
+
+def _alone(text: str, peer: Position) -> Suspect:
+    if peer.wrapper == "DDP":
+        why = "DDP's forward pass communicates too, as when it broadcasts the buffers"
+        remedy = "run it on every rank, or evaluate on one rank through `model.module`"
+    else:
+        why = "FSDP gathers the parameters in each forward pass"
+        remedy = "run each pass on every rank, evaluation too"
+    return Suspect(LikelyCause(f"{text}; {why}", remedy))
+
+
+def _skipped_backward(own: Position, peer: Position, peer_name: str) -> Suspect | None:
+    ours, theirs = own.progress, peer.progress
+    if not ours.training or ours.batches < theirs.batches:
+        return None
+    text = f"{_RANKS} ran the forward pass ({ours.training.place}) and skipped the backward pass"
+    remedy = "call backward() on every rank, or agree to skip it, with an all_reduce of a flag"
+    cause = LikelyCause(text, remedy)
+    # A rank in a loop of forward passes that its peer has left has only run more of those.
+    has_gone_on = ours.unfollowed_forwards > theirs.unfollowed_forwards
+    if has_gone_on and (peer.wrapper or theirs.pending) and not _loops_left(peer, own):
+        return Suspect(cause)
+    if peer.is_in_backward and ours.backwards < theirs.backwards and not own.wrapper:
+        return _if_past(own, peer, cause)
+    return None
+
+
+def _skipped_step(own: Position, peer: Position, peer_name: str) -> Suspect | None:
+    ours, theirs = own.progress, peer.progress
+    if not peer.is_in_step or own.is_in_step or ours.backwards < theirs.backwards:
+        return None
+    waiting = f"{peer_name} communicates inside optimizer.step()"
+    if ours.scaler_skips > theirs.scaler_skips:
+        text = f"the GradScaler of {_RANKS} found an inf or a NaN and skipped the step, while "
+        remedy = "use ShardedGradScaler, in which the ranks agree on an overflow before any skips"
+        return Suspect(LikelyCause(text + waiting, remedy))
+    inside = list(takewhile(lambda frame: not frame.path.endswith(_OPTIMIZER), peer.stack[::-1]))
+    if _rank_condition(Position(theirs, replace(peer.call, stack=tuple(inside))), own):  # type: ignore[type-var]
+        return None  # The optimizer itself makes the call on some ranks only.
+    cause = LikelyCause(
+        f"{_RANKS} skipped an optimizer step, while {waiting}",
+        "call step() on every rank, or agree to skip it, with an all_reduce of a flag",
+    )
+    if ours.batches > theirs.batches or ours.backwards > theirs.backwards:
+        return Suspect(cause)
+    return None if own.wrapper else _if_past(own, peer, cause)
+
+
+def _detached_loss(own: Position, peer: Position, peer_name: str) -> Suspect | None:
+    """With all counts alike, DDP stays silent only in a backward pass that never reaches it."""
+    ours, theirs = own.progress, peer.progress
+    is_level = ours.batches >= theirs.batches > 0 and ours.backwards >= theirs.backwards
+    if not (is_level and peer.wrapper == "DDP" and peer.is_in_backward) or own.is_in_backward:
+        return None
+    cause = LikelyCause(
+        f"a backward pass of {_RANKS} reached no parameter of the DDP model, as when the loss is "
+        "replaced by a constant",
+        "let the loss depend on the model's output on every rank, if only as `output.sum() * 0`",
+    )
+    return Suspect(cause) if ours.batches > theirs.batches else _if_past(own, peer, cause)
+
+
+#: A later rule may take for granted that the earlier ones have found nothing.
+_RULES: tuple[Callable[[Position, Position, str], Suspect | None], ...] = (
+    _unused_parameters,
+    _no_sync,
+    _inner_module,
+    _runs_alone,
+    _uneven_batches,
+    _evaluation,
+    _skipped_backward,
+    _skipped_step,
+    _detached_loss,
+)
+
+
+class _Block(NamedTuple):
+    """The lines of a loop, or those that run only on a condition."""
+
+    lines: range
+    #: Empty for a loop.
+    condition: str = ""
+    #: It is a loop that can end before its items do.
+    has_exit: bool = False
+
+
+def _if_past(own: Position, peer: Position, cause: LikelyCause) -> Suspect | None:
+    """Suspect `cause` if `own` seems to have passed the line that `peer` is at."""
+    if own.call is None:
+        return Suspect(cause)
+    parting = next((pair for pair in zip(own.stack, peer.stack) if pair[0] != pair[1]), None)  # noqa: B905
+    is_later = parting is not None and parting[0].line > parting[1].line
+    if _rank_condition(own, peer) or not (is_later or _loops_left(own, peer)):
+        return None
+    return Suspect(cause, not _conditions(own, peer))
+
+
+def _conditions(own: Position, peer: Position) -> list[str]:
+    """Return the conditions that `own` had to meet to reach its call, and `peer` did not."""
+    return [block.condition for block in _blocks_apart(own, peer) if block.condition]
+
+
+def _rank_condition(own: Position, peer: Position) -> str | None:
+    return next(filter(_ON_THE_RANK.search, _conditions(own, peer)), None)
+
+
+def _loops_left(own: Position, peer: Position) -> list[_Block]:
+    """Return the loops that `peer` is in, and `own` is not."""
+    return [block for block in _blocks_apart(peer, own) if not block.condition]
+
+
+def _blocks_apart(inside: Position, outside: Position) -> Iterator[_Block]:
+    """Yield the blocks that hold a line of one stack, and no line of the other.
+
+    torch's own code and the inside of a model are left out: they are not the training loop.
+    """
+    for frame in takewhile(lambda frame: frame.function != "forward", inside.stack):
+        if "/torch/" not in frame.path and frame not in outside.stack:
+            others = [other.line for other in outside.stack if other.path == frame.path]
+            linecache.checkcache(frame.path)
+            for block in _blocks_in("".join(linecache.getlines(frame.path))):
+                if frame.line in block.lines and not any(line in block.lines for line in others):
+                    yield block
+
+
+@lru_cache(maxsize=16)
+def _blocks_in(source: str) -> list[_Block]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The ranks have shown them.
+            return list(_blocks_under(ast.parse(source), 0, 0))
+    except (SyntaxError, ValueError, RecursionError):
+        return []
+
+
+def _blocks_under(node: ast.AST, function_end: int, loop_end: int) -> Iterator[_Block]:
+    """An `if` that ends in `return` or `continue` also decides on the lines that it may skip."""
+    end = (getattr(node, "end_lineno", None) or 0) + 1
+    if isinstance(node, ast.FunctionDef):
+        function_end = end
+    elif isinstance(node, ast.For | ast.While):
+        loop_end = end
+        has_exit = any(
+            isinstance(part, ast.While | ast.Break | ast.Return) for part in ast.walk(node)
+        )
+        yield _Block(range(node.lineno, end), has_exit=has_exit)
+    elif isinstance(node, ast.If):
+        ends = {ast.Return: function_end, ast.Continue: loop_end}
+        last = next((line for kind, line in ends.items() if isinstance(node.body[-1], kind)), end)
+        yield _Block(range(node.body[0].lineno, last), ast.unparse(node.test))
+    for child in ast.iter_child_nodes(node):
+        yield from _blocks_under(child, function_end, loop_end)
