@@ -18,9 +18,8 @@ from pytest_ddp._config.options import refuse
 
 if TYPE_CHECKING:
     from pytest_ddp._cases.handle import RegressionCase
-    from pytest_ddp._cases.table import CaseReporter
+    from pytest_ddp._cases.table import CaseRow
 
-_REPORTER_NAME = "ddp-cases"
 _SHIPPED_CASES = Path(__file__).parents[1] / "regressions"
 
 
@@ -38,7 +37,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "ddp_case(report=, package=, affected=, fixed=, name=, releases=): "
         "the test replays a reported bug, or shows its remedy",
     )
-    config.pluginmanager.register(_ReportListener(config))
+    config.pluginmanager.register(_CaseSummary())
     if (job := config.getoption("ddp_release_job")) and IS_RANK not in config.stash:
         from pytest_ddp._cases.releases.item import InnerSession
 
@@ -51,9 +50,11 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     has_cases = any(item.get_closest_marker("ddp_case") for item in items)
     if IS_RANK in config.stash or not (has_cases or config.getoption("ddp_only_release")):
         return
+    from pytest_ddp._cases import table
     from pytest_ddp._cases.collection import prepare_cases
 
-    _ensure_reporter(config)
+    if not config.pluginmanager.is_registered(table):
+        config.pluginmanager.register(table)
     if problems := "\n".join(prepare_cases(config, items)):
         items.clear()
         refuse(config, "ddp_case", problems)
@@ -91,26 +92,30 @@ def ddp_case(pytestconfig: pytest.Config) -> "RegressionCase":
     return RegressionCase(pytestconfig)
 
 
-class _ReportListener:
-    """Passes the reports of cases to the `CaseReporter`, and creates that at the first one.
+class _CaseSummary:
+    """A pytest plugin that prints the closing table, if any report has rows for it.
 
     xdist's controller collects nothing, so it learns of cases from the reports alone.
     """
 
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
+    def __init__(self) -> None:
+        self._rows: list[CaseRow] = []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "ddp_case_rows"):
-            _ensure_reporter(self._config).record(report)
+            from pytest_ddp._cases.table import rows_of
 
+            self._rows += rows_of(report)
 
-def _ensure_reporter(config: pytest.Config) -> "CaseReporter":
-    """Return this run's `CaseReporter`, and register one if there is none yet."""
-    from pytest_ddp._cases.table import CaseReporter
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(
+        self, terminalreporter: "pytest.TerminalReporter"
+    ) -> Generator[None]:
+        """Print the table after all other summaries. An inner pytest leaves it to the outer."""
+        yield
+        if self._rows and not terminalreporter.config.getoption("ddp_release_job"):
+            from pytest_ddp._cases.table import render
 
-    reporter: CaseReporter | None = config.pluginmanager.get_plugin(_REPORTER_NAME)
-    if reporter is None:
-        reporter = CaseReporter()
-        config.pluginmanager.register(reporter, _REPORTER_NAME)
-    return reporter
+            terminalreporter.write_sep("=", "regression cases")
+            for line in render(self._rows, links=terminalreporter.verbosity > 0):
+                terminalreporter.write_line(line)

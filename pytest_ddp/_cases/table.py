@@ -1,6 +1,7 @@
 """The closing table, which has a row for each case on each release.
 
-A test's rows travel in its reports, so that they also come home from xdist's workers.
+A test's rows travel in its reports, so that they also come home from xdist's workers. `hooks`
+registers this module as a plugin in a run that has cases.
 """
 
 from collections.abc import Generator, Iterable
@@ -73,6 +74,21 @@ def blank_row(case: Declaration, version: Version | None) -> CaseRow:
     return CaseRow(case.name, case.report, case.package, str(version or ""), status)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item,
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """Attach the table's rows to the report of a case, or of an old release."""
+    report = yield
+    rows = item.stash.get(RELEASE_ROWS, []) if report.when == "call" else []
+    if (case := declaration_of(item)) is not None:
+        seen = [str(value) for key, value in item.user_properties if key == OBSERVATION_PROPERTY]
+        rows = [replace(blank_row(case, installed_version(case.package)), observations=seen)]
+    if rows:
+        setattr(report, _ROWS_ATTRIBUTE, [asdict(row) for row in rows])
+    return report
+
+
 def rows_of(report: pytest.TestReport) -> list[CaseRow]:
     """Return a report's rows, with its failure or its skip filled in.
 
@@ -101,7 +117,7 @@ def merged(rows: Iterable[CaseRow]) -> list[CaseRow]:
     return [found[key] for key in sorted(found)]
 
 
-def _render(rows: Iterable[CaseRow], *, links: bool) -> list[str]:
+def render(rows: Iterable[CaseRow], *, links: bool) -> list[str]:
     """Return the lines of the table, and then its notes. `links` adds the bug reports' URLs."""
     rows = merged(rows)
     columns = 4 if links else 3
@@ -117,41 +133,3 @@ def _skip_reason(report: pytest.TestReport) -> str:
     if isinstance(report.longrepr, tuple):
         return report.longrepr[2].removeprefix("Skipped: ")
     return f"xfail {getattr(report, 'wasxfail', '')}"
-
-
-class CaseReporter:
-    """A pytest plugin that is registered only in a run that has regression cases."""
-
-    def __init__(self) -> None:
-        self._rows: list[CaseRow] = []
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        """Attach the table's rows to the report of a case, or of an old release."""
-        report = yield
-        rows = item.stash.get(RELEASE_ROWS, []) if report.when == "call" else []
-        if (case := declaration_of(item)) is not None:
-            seen = [
-                str(value) for key, value in item.user_properties if key == OBSERVATION_PROPERTY
-            ]
-            rows = [replace(blank_row(case, installed_version(case.package)), observations=seen)]
-        if rows:
-            setattr(report, _ROWS_ATTRIBUTE, [asdict(row) for row in rows])
-        return report
-
-    def record(self, report: pytest.TestReport) -> None:
-        """Keep a report's rows for the table."""
-        self._rows.extend(rows_of(report))
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_terminal_summary(
-        self, terminalreporter: "pytest.TerminalReporter"
-    ) -> Generator[None]:
-        """Print the table after all other summaries. An inner pytest leaves it to the outer."""
-        yield
-        if self._rows and not terminalreporter.config.getoption("ddp_release_job"):
-            terminalreporter.write_sep("=", "regression cases")
-            for line in _render(self._rows, links=terminalreporter.verbosity > 0):
-                terminalreporter.write_line(line)

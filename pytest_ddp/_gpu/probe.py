@@ -1,4 +1,4 @@
-"""This script prints the GPUs that CUDA shows to its process, one to a line.
+"""A script that prints the GPUs that CUDA shows to its process, one to a line.
 
 After a GPU's id come its compute capability and the driver's CUDA version, as in `90 13000`.
 

@@ -91,7 +91,7 @@ class TlsChannel(Channel):
             raise
 
     def advance_proof(self) -> bool:
-        """Do as much of the TLS handshake as needs no waiting, and say whether it is complete.
+        """Do as much of the TLS handshake as needs no waiting, and return whether it is complete.
 
         Raise an `OSError` if it cannot succeed.
         """
@@ -252,7 +252,7 @@ class Gate:
             self._advance(channel.fileno())
 
     def _advance(self, fd: int) -> bool:
-        """Read from a stranger, and say whether it has now proved itself. Drop it if it cannot."""
+        """Read from a stranger, and return whether it has proved itself. Drop it if it cannot."""
         stranger = self._strangers[fd]
         try:
             return stranger.channel.advance_proof()

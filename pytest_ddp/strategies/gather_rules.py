@@ -132,7 +132,7 @@ class _GatherSimulation:
             self._faults[start:] = [dataclasses.replace(worst, cause=cause, remedy=remedy)]
 
     def _rebuild(self, values: Sequence[Any], path: str) -> bool:
-        """Build the container as gather does, and tell whether it holds the merged parts."""
+        """Build the container as gather does, and return whether it holds the merged parts."""
         first = values[0]
         consumed = False
 
@@ -165,7 +165,7 @@ class _GatherSimulation:
 
 @functools.cache
 def _compares_lengths() -> bool:
-    """Tell whether this torch's gather refuses sequences of different lengths, as newer ones do."""
+    """Return whether this torch's gather refuses sequences of unequal length, as newer ones do."""
     try:
         torch.nn.parallel.gather([[None], []], torch.device("cpu"))
     except ValueError:
@@ -174,7 +174,7 @@ def _compares_lengths() -> bool:
 
 
 def _is_single_value_to_user(value: object) -> bool:
-    """Tell whether gather takes `value` apart although nobody would call it a container."""
+    """Return whether gather takes `value` apart although nobody would call it a container."""
     return isinstance(value, torch.Size | bytes | bytearray | range | set | frozenset)
 
 

@@ -230,7 +230,7 @@ def resolve_rank(environ: Mapping[str, str] | None = None) -> int:
 
 
 def _is_one_of_several_tasks(environ: Mapping[str, str]) -> bool:
-    """Tell whether srun started this process itself, and not a parent that numbers its children."""
+    """Return whether srun started this process itself, not a parent that numbers its children."""
     tasks = _read_number(environ, "SLURM_STEP_NUM_TASKS")
     return tasks > 1 and _read_number(environ, "WORLD_SIZE") in (0, tasks)
 

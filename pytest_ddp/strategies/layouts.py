@@ -34,6 +34,7 @@ from pytest_ddp.strategies.values import CORRECT, Outcome, PrintsAsCall, strateg
 Sharing = Literal["no", "in one checkpoint", "in two checkpoints", "outside"]
 NoSync = Literal["never", "later", "first"]
 Gradients = dict[str, Tensor]
+
 _STEPS = 3
 _LEARNING_RATE = 0.1
 _WIDTH = 4

@@ -40,10 +40,10 @@ from pytest_ddp.strategies.support import device_or_default, fail_together, seed
 from pytest_ddp.strategies.values import CORRECT, Outcome, PrintsAsCall, strategies_for_fields
 
 Format = Literal["torch.save", "dcp"]
-_WRAPPER_FIELDS = ("wrappers", "block_wrappers", "load_wrappers", "load_block_wrappers")
 StrPath = str | os.PathLike[str]
 Loader = Callable[[Path, nn.Module, Optimizer], object]
 
+_WRAPPER_FIELDS = ("wrappers", "block_wrappers", "load_wrappers", "load_block_wrappers")
 _WRAPPERS: dict[str, Callable[[Any], Any]] = {
     "ddp": DistributedDataParallel,
     "compile": lambda module: torch.compile(module, backend="eager"),
@@ -321,7 +321,7 @@ def _prefix(wrappers: tuple[str, ...], helpers: bool) -> str:
 
 
 def _found_under_raw_keys(saved: SavedCheckpoint, written: list[str], wanted: list[str]) -> bool:
-    """Tell whether the keys load although they differ from those that the helpers expect.
+    """Return whether the keys load although they differ from those that the helpers expect.
 
     With `strict=False`, set_model_state_dict also takes keys that have the model's own prefixes.
     """

@@ -27,7 +27,7 @@ class Outcome:
         return f"{what}: {self.cause}; {self.remedy}" if self.cause else what
 
     def matches(self, error: BaseException) -> bool:
-        """Tell whether `error` is the predicted exception."""
+        """Return whether `error` is the predicted exception."""
         if self.error is None:
             return False
         return isinstance(error, self.error) and self.message in str(error)

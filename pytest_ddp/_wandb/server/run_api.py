@@ -230,7 +230,7 @@ def create_files(caller: Caller, inputs: Arguments) -> Object:
 
 
 def mark_files_uploaded(caller: Caller, inputs: Arguments) -> Object:
-    """Say whether the named files of a run have arrived."""
+    """Return whether the named files of a run have arrived."""
     run = caller.named_run(inputs)
     return {"success": all(run.files.get(name) for name in inputs["files"])}
 
