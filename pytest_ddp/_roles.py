@@ -33,7 +33,7 @@ def controller(session: pytest.Session) -> "Controller":
             "pytest-ddp starts ranks on POSIX systems only; use WSL, or deselect the tests "
             "that need ranks"
         )
-    from pytest_ddp._explore.reruns import Explorer
+    from pytest_ddp._explore.plugin import Explorer
     from pytest_ddp._pytest.controller import Controller
     from pytest_ddp._timeline.plugin import Timelines
 

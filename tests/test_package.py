@@ -39,7 +39,7 @@ ALLOWED = {
     "_cases": SHARED,
     "_run": SIDES | {"strategies"},
     "_pytest": SIDES | {"_run", "_explore", "_gpu", "_multinode", "strategies", ""},
-    "_explore": SIDES | {"_run", "_pytest", "checks", "_state"},
+    "_explore": SIDES | {"_run", "_pytest", "_state"},
     "_debug": BASE | {"_protocol"},
     "_timeline": SIDES,
     "_rank": SIDES | IN_RANK,

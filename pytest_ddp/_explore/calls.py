@@ -13,18 +13,23 @@ from typing import Any, TypeVar
 
 import pytest
 
-from pytest_ddp._common import cautions
 from pytest_ddp._common.disks import digest_tree
 from pytest_ddp._common.errors import RankError, RankFailure
-from pytest_ddp._common.text import describe_exit
+from pytest_ddp._common.text import describe_exit, first_line
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._config.keys import SETTINGS, STEERING
 from pytest_ddp._config.settings import Settings
-from pytest_ddp._explore import tally, wording
-from pytest_ddp._explore.forcing import ForcedRun
+from pytest_ddp._explore import findings, tally
 from pytest_ddp._explore.leftovers import changed_by
-from pytest_ddp._explore.planning import plan_orders
 from pytest_ddp._explore.repeats import Repeats
+from pytest_ddp._explore.search import (
+    Failure,
+    ForcedRun,
+    Plan,
+    Suspicion,
+    plan_orders,
+    without_accepted,
+)
 from pytest_ddp._protocol.watch import Order, SeparateInterpreters, Watch
 from pytest_ddp._pytest import sandboxes
 from pytest_ddp._pytest.driver import Driver
@@ -39,8 +44,10 @@ T = TypeVar("T")
 class Deferred:
     """The orders under which the whole test is to be run again, and the calls that they are for."""
 
+    #: The limit of the first such call, and the codes that all of them accept.
     limit: int
-    orders: list[Order] = field(default_factory=list)
+    accept: set[str]
+    plan: Plan = field(default_factory=dict)
     runs: list[Steering] = field(default_factory=list)
 
 
@@ -73,16 +80,21 @@ def explore_call(driver: Driver, settings: Settings, make_call: Callable[..., li
     run = Steering(Watch(originals=[str(originals), str(originals_of(item))]))
     try:
         results = _first_call(make_call, settings, run)
-        orders = plan_orders(run) + [SeparateInterpreters()] * (settings.world_size > 1)
+        plan = without_accepted(plan_orders(run), settings.accept)
+        if settings.world_size > 1:
+            plan[SeparateInterpreters()] = Suspicion()
         if "wandb_server" not in getattr(item, "fixturenames", ()):
-            orders = _CallRepeats(driver, settings, make_call, run, results).explore(
-                originals, orders
+            call = _Call(make_call, _effects(run, results), must_exit_well=not _bad_exit(results))
+            plan = call.explore(
+                item, Repeats(driver, settings, [run], originals, call.repeat), plan
             )
     finally:
         sandboxes.remove_folder(originals)
-    if orders:
-        deferred = item.stash.setdefault(DEFERRED, Deferred(settings.explore_limit))
-        deferred.orders += [order for order in orders if order not in deferred.orders]
+    if plan:
+        accept = set(settings.accept)
+        deferred = item.stash.setdefault(DEFERRED, Deferred(settings.explore_limit, accept))
+        deferred.accept &= accept
+        deferred.plan |= plan
         deferred.runs.append(run)
     return results
 
@@ -92,79 +104,68 @@ def _first_call(make_call: Callable[..., list[T]], settings: Settings, run: Stee
     try:
         return make_call(settings, steering=run)
     except RankError as error:
-        if suspects := wording.describe_suspects(run):
+        if suspects := findings.describe_suspects(run):
             error.args = f"{error}\n\n{suspects}", *error.args[1:]
         raise
 
 
-class _CallRepeats:
-    """The repeats of one call, which has had these results in its `first` run."""
+@dataclass
+class _Call:
+    """A call that has been made once, with these `_effects`."""
 
-    def __init__(
-        self,
-        driver: Driver,
-        settings: Settings,
-        make_call: Callable[..., list[Any]],
-        first: Steering,
-        results: list[Any],
-    ) -> None:
-        self._driver, self._settings, self._make_call = driver, settings, make_call
-        self._first, self._effects = first, _effects(first, results)
-        self._must_exit_well = _bad_exit(results) is None
-        self._differing: list[Order] = []
+    make: Callable[..., list[Any]]
+    effects: object
+    #: It is no script that has failed the first time too, under `check=False`.
+    must_exit_well: bool
+    orders_with_other_effects: set[Order | None] = field(default_factory=set)
 
-    def explore(self, originals: Path, orders: list[Order]) -> list[Order]:
+    def explore(self, item: pytest.Item, repeats: Repeats, plan: Plan) -> Plan:
         """Raise for a race. Otherwise return the orders that only the whole test can judge."""
         __tracebackhide__ = True
-        driver, settings, item = self._driver, self._settings, self._driver.item
-        repeats = Repeats(driver, settings, [self._first], originals, self._attempt, _whole_text)
-        outcome = repeats.try_orders(orders, settings.explore_limit)
+        outcome = repeats.explore(plan)
+        if repeats.culprits:
+            if DEFERRED in item.stash:  # A repeat of the test would not get this error.
+                del item.stash[DEFERRED]
+            error = repeats.culprits[0].failure.original
+            error.args = findings.report_on(repeats.culprits, item), *error.args[1:]
+            raise error
         if outcome.unrepeatable is not None:  # It may need what earlier calls left in the ranks.
-            return orders
-        deferred = [order for order in outcome.passed if order in self._differing]
-        tried = outcome.tried - (0 if outcome.finding else len(deferred))
-        tally.count(item, tried=tried, left=outcome.left, missed=outcome.missed)
-        if outcome.finding is None:
-            sandboxes.remark_on(repeats.refused)
-            if repeats.shortfall:
-                cautions.issue(repeats.shortfall)
-            return deferred
-        if DEFERRED in item.stash:  # A repeat of the test would not get this error.
-            del item.stash[DEFERRED]
-        error = outcome.finding.failure
-        _, opening, closing = wording.explain(outcome.finding, item)
-        error.args = f"{opening}{error}\n{closing}".rstrip(), *error.args[1:]
-        raise error
+            return plan
+        deferred = self.orders_with_other_effects.intersection(outcome.passed)
+        tally.count(item, tried=-len(deferred))  # The repeats of the test count them again.
+        return {order: about for order, about in plan.items() if order in deferred}
 
-    def _attempt(self, run: ForcedRun, settings: Settings) -> RankError | None:
+    def repeat(self, run: ForcedRun, settings: Settings) -> Failure | None:
         __tracebackhide__ = True
         try:
             with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-                results = self._make_call(settings, steering=run)
+                results = self.make(settings, steering=run)
         except RankError as error:
-            return error
+            return _as_failure(error)
         assert settings.sandbox is not None
         with inside.entered(settings.sandbox):
-            if run.order is not None and _effects(run, results) != self._effects:
-                self._differing.append(run.order)
-        return _bad_exit(results) if self._must_exit_well else None
+            if run.order is not None and _effects(run, results) != self.effects:
+                self.orders_with_other_effects.add(run.order)
+        return _bad_exit(results) if self.must_exit_well else None
 
 
-def _whole_text(error: RankError) -> str:
-    return "\n".join([str(error), *(one.traceback for one in error.failures.values())])
+def _as_failure(error: RankError) -> Failure:
+    tracebacks = "\n".join(failure.traceback for failure in error.failures.values())
+    return Failure(error, first_line(str(error)), str(error), tracebacks)
 
 
-def _bad_exit(results: list[Any]) -> RankError | None:
-    """Return an error for the first process of a script that has failed, if one has."""
-    failed = [one for one in results if isinstance(one, ScriptResult) and one.returncode]
-    if not failed:
-        return None
-    failures = {one.rank: RankFailure(describe_exit(one.returncode), one.stderr) for one in failed}
+def _bad_exit(results: list[Any]) -> Failure | None:
+    """Return the failure of a script, if any of its processes has exited with an error."""
+    failures = {
+        result.rank: RankFailure(describe_exit(result.returncode), result.stderr)
+        for result in results
+        if isinstance(result, ScriptResult) and result.returncode
+    }
     lines = (
         f"rank {rank}: {failure}: {failure.traceback.strip().rpartition(chr(10))[2]}"
         for rank, failure in failures.items()
     )
-    return RankError("\n".join(lines), failed[0].rank, failures)
+    return _as_failure(RankError("\n".join(lines), min(failures), failures)) if failures else None
 
 
 def _effects(run: Steering, results: list[Any]) -> object:

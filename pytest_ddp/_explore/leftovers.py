@@ -35,7 +35,7 @@ def made_by(run: Steering) -> list[str]:
 def changed_by(run: Steering) -> list[str]:
     """Return the outermost paths that the run has made, changed or removed."""
     changes = [event for _, event in run.accesses() if changes_files(event)]
-    return _outermost({path for one in changes for path in (one.path, one.source) if path})
+    return _outermost({path for event in changes for path in (event.path, event.source) if path})
 
 
 def hide_what_wide_fixtures_made(
@@ -47,9 +47,8 @@ def hide_what_wide_fixtures_made(
         if event.scope != TEST_SCOPE and not event.existed:
             chain[event.scope - 1].stash.setdefault(_MADE_BY_FIXTURES, set()).add(path)
     view = View(str(originals))
-    for path in _outermost(
-        {one for node in chain for one in node.stash.get(_MADE_BY_FIXTURES, ())}
-    ):
+    made = {path for node in chain for path in node.stash.get(_MADE_BY_FIXTURES, ())}
+    for path in _outermost(made):
         with suppress(OSError):  # The repeats then find it.
             view.create()
             view.hide(path)
@@ -71,7 +70,7 @@ def candidates(item: pytest.Item, runs: Sequence[Steering], originals: Path) -> 
     """
     users: defaultdict[str, set[int]] = defaultdict(set)
     looked_for, before = set(), View(str(originals))
-    project = [os.path.realpath(one) for one in (item.config.rootpath, os.getcwd())]
+    project = [os.path.realpath(path) for path in (item.config.rootpath, os.getcwd())]
     for rank, event in (pair for run in runs for pair in run.accesses()):
         for path in (event.path, *map(str, Path(event.path).parents)):
             users[path].add(rank)
@@ -96,7 +95,8 @@ def candidates(item: pytest.Item, runs: Sequence[Steering], originals: Path) -> 
 
 def _first_changes(runs: Sequence[Steering]) -> dict[str, FileAccessed]:
     changes: dict[str, FileAccessed] = {}
-    for event in sorted((one for run in runs for _, one in run.accesses()), key=lambda e: e.time):
+    accesses = (event for run in runs for _, event in run.accesses())
+    for event in sorted(accesses, key=lambda event: event.time):
         if changes_files(event):
             changes.setdefault(event.path, event)
     return changes
@@ -108,10 +108,10 @@ def _outermost(paths: set[str]) -> list[str]:
 
 def _may_be_left(item: pytest.Item, path: str) -> bool:
     """Say whether it outlasts a session, and holds neither the working folder nor the test."""
-    needed = (os.path.realpath(one) for one in (item.config.rootpath, os.getcwd(), item.path))
+    needed = (os.path.realpath(own) for own in (item.config.rootpath, os.getcwd(), item.path))
     basetemp = compat.basetemp(item.config)
     is_temporary = basetemp is not None and is_below(path, [str(basetemp)])
-    return not is_temporary and not any(is_below(one, [path]) for one in needed)
+    return not is_temporary and not any(is_below(own, [path]) for own in needed)
 
 
 def _is_tracked(path: str) -> bool:

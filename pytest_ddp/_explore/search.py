@@ -1,98 +1,284 @@
-"""Trying orders until one fails, and making sure that the order is why."""
+"""Planning the orders worth trying, forcing each on a run, and finding out which are to blame."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
 
-from pytest_ddp._explore.forcing import ForcedRun
-from pytest_ddp._protocol.watch import FileOrder, Order, SeparateInterpreters
-from pytest_ddp._pytest.output import Progress
+from pytest_ddp._config.settings import Settings
+from pytest_ddp._process.client import RankProcess
+from pytest_ddp._protocol.sandbox import Sandbox
+from pytest_ddp._protocol.watch import (
+    FileOrder,
+    GoOn,
+    LateResult,
+    Order,
+    SeparateInterpreters,
+    Stop,
+    Watch,
+)
+from pytest_ddp._rules.ledger import Ledger
+from pytest_ddp._rules.races import Pair, name_pattern, unordered_pairs
+from pytest_ddp._rules.recording import Recording
+from pytest_ddp._rules.standstill import Standstill, longest_stop
+from pytest_ddp._run.steering import Steering
+from pytest_ddp.trace.events import CallBegan, Event, FileAccessed, ResultHeld
 
-F = TypeVar("F")
-#: A failure that took longer than this, such as a timeout, is not made to happen a second time.
+FILE_RACE, BEFORE_WAIT, FLAKY = "file-race", "result-before-wait", "flaky"
+HASH_SEED, IMPORT_TIME_VALUE = "hash-seed", "import-time-value"
+#: A failure that took longer than this is as a rule a timeout. Each further one would keep the
+#: user waiting as long, so it is not confirmed, and ends the search.
 _SECONDS_TO_CONFIRM = 20.0
 
 
-@dataclass(frozen=True)
-class Finding(Generic[F]):
-    """A failure under an order, of a test that passes on new ranks otherwise."""
+class Suspicion(NamedTuple):
+    """What a planned order is about."""
+
+    #: When the last rank came to it, in the run that the order was planned from.
+    time: float = math.inf
+    #: Its files and call sites. Orders that have one in common would show the same fault.
+    subjects: frozenset[str] = frozenset()
+
+
+#: Orders to try, with those first that are most likely to show something new.
+Plan = dict[Order, Suspicion]
+
+
+def pairs_in(run: Steering) -> list[Pair]:
+    """Return the unordered pairs of each request. The controller itself orders the requests."""
+    return [pair for trace in run.traces for pair in unordered_pairs(trace)]
+
+
+def plan_orders(run: Steering) -> Plan:
+    """Plan two orders for each unordered pair of accesses, and one for each async call's site."""
+    priorities: list[tuple[tuple[int, int], Order, Suspicion]] = []
+    for earlier, later, repeat in pairs_in(run):
+        turned = FileOrder(
+            *(Stop(a.rank, a.event.site, a.event.occurrence) for a in (later, earlier))
+        )
+        suspicion = Suspicion(later.event.time, _subjects(earlier.event) | _subjects(later.event))
+        # The order that was seen is tried too, since the earlier access may have been far ahead.
+        priorities += [
+            ((repeat, 0), turned, suspicion),
+            ((repeat, 1), turned.reversed(), suspicion),
+        ]
+    first_calls: defaultdict[str, dict[int, int]] = defaultdict(dict)
+    for rank, event in run.events():
+        if isinstance(event, CallBegan) and event.call.async_site:
+            first_calls[event.call.async_site].setdefault(rank, event.time)
+    for site, times in first_calls.items():
+        priorities.append(((0, 0), LateResult(site), Suspicion(max(times.values()))))
+    plan: Plan = {}
+    for _, order, suspicion in sorted(priorities, key=lambda entry: entry[0]):
+        plan.setdefault(order, suspicion)
+    return plan
+
+
+def without_accepted(plan: Plan, accept: Collection[str]) -> Plan:
+    """Leave out the orders that could only show a fault which the test accepts."""
+    codes: dict[type, str] = {FileOrder: FILE_RACE, LateResult: BEFORE_WAIT}
+    return {order: about for order, about in plan.items() if codes.get(type(order)) not in accept}
+
+
+def _subjects(access: FileAccessed) -> frozenset[str]:
+    """The numbered files of a loop, or of the ranks, count as one."""
+    paths = filter(None, (access.path, access.source))
+    return frozenset(
+        [access.site, *(f"{PurePosixPath(p).parent}/{name_pattern(p)}" for p in paths)]
+    )
+
+
+class ForcedRun(Steering):
+    """One more run of a test, on new ranks. With no order it is only recorded."""
+
+    def __init__(self, order: Order | None, usual_seconds: float) -> None:
+        stops = [order.first, order.second] if isinstance(order, FileOrder) else []
+        late_site = order.site if isinstance(order, LateResult) else ""
+        super().__init__(Watch(stops=stops, late_site=late_site))
+        self.order = order
+        #: The most by which its stops can make a request longer.
+        self.extra_seconds = len(stops) * longest_stop(usual_seconds)
+        #: For each rank that has stopped, the access at which it did.
+        self.stopped_at: dict[int, FileAccessed] = {}
+        #: The first rank made its access before the second made its own, if that ever came.
+        self.went_first = False
+        #: The label of the call whose result was kept back.
+        self.held_call = ""
+        #: The paths that were hidden from it, and what its sandbox has refused.
+        self.hidden: Sequence[str] = ()
+        self.refused: Sequence[str] = ()
+        self._usual_seconds = usual_seconds
+        self._standstill = Standstill(usual_seconds)
+        self._gone_on: set[int] = set()
+
+    @property
+    def code(self) -> str:
+        """The code of the finding if this run is to blame; `FLAKY` if its order never came up."""
+        if isinstance(self.order, SeparateInterpreters):
+            return IMPORT_TIME_VALUE if self.order.same_seed else HASH_SEED
+        return FILE_RACE if self.stopped_at else BEFORE_WAIT if self.held_call else FLAKY
+
+    def adapt(self, settings: Settings, sandbox: Sandbox) -> Settings:
+        """Return the settings for this run, given the test's own."""
+        seeds = ""
+        if isinstance(self.order, SeparateInterpreters):
+            seeds = "same" if self.order.same_seed else "own"
+        return replace(
+            settings, sandbox=sandbox, hash_seeds=seeds, extra_seconds=self.extra_seconds
+        )
+
+    def begin_request(self, request_id: int, world_size: int) -> None:
+        super().begin_request(request_id, world_size)
+        self._standstill, self._gone_on = Standstill(self._usual_seconds), set()
+
+    def see(self, rank: int, event: Event) -> None:
+        self._standstill.see(rank, event)
+        if isinstance(event, FileAccessed) and event.stops:
+            self.stopped_at[rank] = event
+        elif isinstance(event, ResultHeld):
+            self.held_call = event.label
+
+    def act(self, ranks: Sequence[RankProcess], ledger: Ledger, finished: Collection[int]) -> None:
+        order, stopped = self.order, self._standstill.stopped
+        if not isinstance(order, FileOrder) or not stopped:
+            return
+        if len(stopped) == 2 or self._standstill.is_reached(ledger, finished):
+            rank = order.first.rank if order.first.rank in stopped else order.second.rank
+            self.went_first |= rank == order.first.rank and not self._gone_on
+            self._gone_on.add(rank)
+            self._standstill.note_going_on(rank)
+            process = next(process for process in ranks if process.rank == rank)
+            process.interrupts.send(GoOn(self.request_id))
+
+
+@dataclass
+class Failure:
+    """How one repeat has failed."""
+
+    #: The report of a test, or the `RankError` of a call.
+    original: Any
+    #: Its message, its text as the user would see it, and further text such as its stderr.
+    gist: str
+    text: str
+    log: str = ""
+    #: For its timeline.
+    recording: Recording | None = None
+
+    @property
+    def whole_text(self) -> str:
+        return f"{self.text}\n{self.log}"
+
+    def is_like(self, other: "Failure") -> bool:
+        """Say whether both have the same message and lines. Each run has other folders."""
+        gists = {re.sub(r"/\S*/", "", failure.gist) for failure in (self, other)}
+        lines = [re.findall(r'\w+\.py(?::|", line )\d+', f.whole_text) for f in (self, other)]
+        return len(gists) == 1 and lines[0] == lines[1]
+
+
+class Culprit(NamedTuple):
+    """A run that has failed under its order, where the test passes on new ranks otherwise."""
 
     run: ForcedRun
-    failure: F
+    failure: Failure
+    suspicion: Suspicion
     #: Whether it failed a second time under that order. None if that was not tried.
     is_confirmed: bool | None
 
 
 @dataclass
-class Outcome(Generic[F]):
-    """What has come of exploring."""
+class Outcome:
+    """What has come of trying a plan, besides its culprits."""
 
     tried: int = 0
-    #: Those that were not tried, unless a race made them needless.
+    #: The orders beyond the limit. Those that a culprit has made needless do not count.
     left: int = 0
     #: The orders whose accesses or calls did not come up again.
     missed: int = 0
-    finding: Finding[F] | None = None
     #: Set if the test fails on being run again, whatever the order.
-    unrepeatable: F | None = None
+    unrepeatable: Failure | None = None
     passed: list[Order] = field(default_factory=list)
 
-    def add(self, more: "Outcome[F]") -> None:
-        """Take in what has come of exploring further, from other files."""
-        self.tried, self.missed = self.tried + more.tried, self.missed + more.missed
-        self.finding, self.left = more.finding, 0 if more.finding else self.left + more.left
+
+#: Makes one run, says on the terminal what it is for, and returns its failure if it has one.
+Attempt = Callable[[Order | None, str], tuple[ForcedRun, Failure | None]]
 
 
-class Search(Generic[F]):
-    """`attempt` makes one run of the test, and returns its failure if it has one."""
+class Search:
+    """Tries plans, and gathers one culprit for each independent fault that is not accepted."""
 
-    def __init__(
-        self, attempt: Callable[[ForcedRun], F | None], usual_seconds: float, progress: Progress
-    ) -> None:
-        self._attempt, self._usual_seconds, self._progress = attempt, usual_seconds, progress
+    def __init__(self, accept: Collection[str]) -> None:
+        self._accept = accept
+        #: In the order of the program, so that the first cause is first.
+        self.culprits: list[Culprit] = []
+        self._explained: set[str] = set()
 
-    def try_orders(self, orders: Sequence[Order], limit: int) -> Outcome[F]:
-        """Try at most `limit` of the orders. One in separate interpreters is tried beyond that."""
-        apart = [order for order in orders if isinstance(order, SeparateInterpreters)]
-        chosen = [*[order for order in orders if order not in apart][:limit], *apart]
-        outcome: Outcome[F] = Outcome(left=len(orders))
-        for order in chosen:
-            run, failure = self._run(order, f"order {outcome.tried + 1} of {len(chosen)}")
-            outcome.tried, outcome.left = outcome.tried + 1, outcome.left - 1
-            if failure is None:
-                outcome.missed += not run.has_had_effect
-                outcome.passed.append(order)
+    @property
+    def is_over(self) -> bool:
+        """Whether a failure was too slow for any more to be looked for."""
+        return any(culprit.is_confirmed is None for culprit in self.culprits)
+
+    def try_orders(self, attempt: Attempt, plan: Plan, limit: int) -> Outcome:
+        """Try at most `limit` orders of the plan, and one in separate interpreters besides."""
+        __tracebackhide__ = True
+        outcome, plan = Outcome(), without_accepted(plan, self._accept)
+        most = min(len(plan), limit + (SeparateInterpreters() in plan))
+        for order in sorted(plan, key=lambda order: isinstance(order, SeparateInterpreters)):
+            if self.is_over or not self._explained.isdisjoint(plan[order].subjects):
                 continue
-            outcome.finding = self._examine(run, failure)
-            if outcome.finding is None:
-                outcome.unrepeatable = failure
+            if outcome.tried >= limit and not isinstance(order, SeparateInterpreters):
+                outcome.left += 1
+                continue
+            outcome.tried += 1
+            run, failure = attempt(order, f"order {outcome.tried} of {most}")
+            if failure is None:
+                outcome.missed += run.code == FLAKY
+                outcome.passed.append(order)
+            elif culprit := _examine(attempt, run, failure, plan[order]):
+                self._add(culprit)
             else:
-                outcome.left = 0
-            break
+                outcome.unrepeatable = failure
+                break
         return outcome
 
-    def _examine(self, run: ForcedRun, failure: F) -> Finding[F] | None:
-        """Find a run on new ranks that passes. If there is none, the order is not to blame."""
-        order = run.order
-        if order == SeparateInterpreters():
-            alike, failure_alike = self._run(SeparateInterpreters(same_seed=True))
-            if failure_alike is None:
-                return self._confirm(run, failure)
-            run, failure = alike, failure_alike
-        # A race can also fail a run in which nothing is forced, and so one failure proves little.
-        controls = [None, order.reversed() if isinstance(order, FileOrder) else None, None]
-        if any(self._run(control)[1] is None for control in controls):
-            return self._confirm(run, failure)
+    def _add(self, new: Culprit) -> None:
+        # Beside a known fault, a failure that comes and goes is as a rule that fault again.
+        is_doubtful = new.run.code == FLAKY or new.is_confirmed is False
+        if new.run.code in self._accept or (self.culprits and is_doubtful):
+            return
+        self._explained |= new.suspicion.subjects
+        twin = next((old for old in self.culprits if _is_same_race(old, new)), None)
+        if twin is not None:
+            # Holding a rank at any access before a race sets that off. The last one is the race.
+            if new.suspicion.time <= twin.suspicion.time or new.run.hidden != twin.run.hidden:
+                return
+            self.culprits.remove(twin)
+        self.culprits.append(new)
+        self.culprits.sort(key=lambda culprit: culprit.suspicion.time)
+
+
+def _is_same_race(old: Culprit, new: Culprit) -> bool:
+    return old.run.code == new.run.code == FILE_RACE and old.failure.is_like(new.failure)
+
+
+def _examine(
+    attempt: Attempt, run: ForcedRun, failure: Failure, suspicion: Suspicion
+) -> Culprit | None:
+    """Find a run on new ranks that passes. If there is none, the order is not to blame."""
+    __tracebackhide__ = True
+    order, purpose = run.order, "looking into a failure"
+    # A race can also fail a run in which nothing is forced, and so one failure proves little.
+    controls = [None, order.reversed() if isinstance(order, FileOrder) else None, None]
+    if order == SeparateInterpreters():
+        with_one_seed, its_failure = attempt(SeparateInterpreters(same_seed=True), purpose)
+        if its_failure is None:
+            controls = []
+        else:
+            run, failure = with_one_seed, its_failure
+    if controls and all(attempt(control, purpose)[1] for control in controls):
         return None
-
-    def _confirm(self, run: ForcedRun, failure: F) -> Finding[F]:
-        if run.longest_request > _SECONDS_TO_CONFIRM:
-            return Finding(run, failure, None)
-        return Finding(run, failure, self._run(run.order)[1] is not None)
-
-    def _run(
-        self, order: Order | None, text: str = "looking into a failure"
-    ) -> tuple[ForcedRun, F | None]:
-        run = ForcedRun(order, self._usual_seconds)
-        self._progress.begin_run(text, run.extra_seconds)
-        return run, self._attempt(run)
+    if run.longest_request > _SECONDS_TO_CONFIRM:
+        return Culprit(run, failure, suspicion, None)
+    return Culprit(run, failure, suspicion, attempt(run.order, purpose)[1] is not None)

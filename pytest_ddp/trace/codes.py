@@ -31,7 +31,10 @@ _ASSERTIONS = (
     "wrong-rank",
 )
 
-#: From the checks that run a whole job several times, and from `explore`.
+#: From `explore`.
+_ORDERS = ("file-race", "result-before-wait", "hash-seed", "import-time-value", "flaky")
+
+#: From the checks that run a whole job several times.
 _JOBS: tuple[str, ...] = ()
 
 #: From the diagnosis, for faults after which the ranks can go on.
@@ -50,4 +53,4 @@ RULE_RAISED = "rule-raised"
 #: A check that the test asked for has compared nothing, or less than it was asked to.
 UNCHECKED = "unchecked"
 
-ACCEPTABLE = (*_TRAINING, *_ASSERTIONS, *_JOBS, *_DIAGNOSIS, *_WANDB, RULE_RAISED, UNCHECKED)
+ACCEPTABLE = (*_TRAINING, *_ASSERTIONS, *_ORDERS, *_JOBS, *_DIAGNOSIS, *_WANDB, RULE_RAISED, UNCHECKED)

@@ -17,9 +17,9 @@ def pytest_runtest_logfinish():
     print("\\nCLOCK", time.perf_counter())
 """
 NO_SEPARATE_RUN = """
-from pytest_ddp._explore import reruns
+from pytest_ddp._explore import plugin
 
-reruns._TestRepeats._plan = lambda self, run: reruns.plan_orders(run)
+plugin._TestRepeats._plan = lambda self, run: plugin.plan_orders(run)
 """
 SIX_STEPS = """
 import os, sys

@@ -51,6 +51,19 @@ def test_scenario(run, name):
     expect_as_described(run, name, CASES[name])
 
 
+def test_each_independent_finding_is_listed_once_and_the_first_cause_first(run):
+    def findings(name):
+        return re.findall(r"(?m)^(?:.*reads (\w+))?.* \[([a-z-]+)\]$", run[name].text)
+
+    assert findings("test_broken_in_three_independent_ways") == [
+        ("best", "file-race"),
+        ("last", "file-race"),
+        ("", "result-before-wait"),
+    ]
+    assert findings("test_broken_besides_an_accepted_race") == [("", "result-before-wait")]
+    assert len(findings("test_broken_cleaning_up_too_early")) == 1
+
+
 def spin():
     while True:
         pass

@@ -246,6 +246,30 @@ def test_sound_ways_to_finish(finish):
     reduce_a_flag(finish)
 
 
+def test_broken_in_three_independent_ways(ddp, ddp_tmp_path):
+    """reads best; reads last; [file-race]; [result-before-wait]"""
+    if ddp.rank == 0:
+        torch.save(1, ddp_tmp_path / "best")
+        torch.save(1, ddp_tmp_path / "last")
+    else:
+        time.sleep(LAG)
+    torch.load(ddp_tmp_path / "best")
+    torch.load(ddp_tmp_path / "last")
+    reduce_a_flag(lambda work: time.sleep(2 * LAG))
+
+
+@pytest.mark.ddp(accept=["file-race"])
+def test_broken_besides_an_accepted_race(ddp_tmp_path):
+    """[result-before-wait]"""
+    save_then_load(ddp_tmp_path)
+    reduce_a_flag(lambda work: time.sleep(2 * LAG))
+
+
+@pytest.mark.ddp(explore=False)
+def test_sound_call_with_an_accepted_race(ddp_group, tmp_path):
+    ddp_group.using(explore=True, accept=["file-race"]).run(save_then_load, tmp_path)
+
+
 def test_sound_async_calls_of_libraries(ddp):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
     model.register_comm_hook(None, allreduce_hook)

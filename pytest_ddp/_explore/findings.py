@@ -1,22 +1,22 @@
-"""The words of a report on a race."""
+"""Wording what exploring has found: a `Finding` for each culprit, and hints where there is none."""
 
 import shlex
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import pytest
 
 from pytest_ddp._common.text import abbreviate_list, first_line, table
 from pytest_ddp._common.unpatched import os
-from pytest_ddp._explore.forcing import ForcedRun
-from pytest_ddp._explore.planning import pairs_in
-from pytest_ddp._explore.search import Finding
-from pytest_ddp._protocol.watch import FileOrder, LateResult, SeparateInterpreters
+from pytest_ddp._explore import search
+from pytest_ddp._explore.search import Culprit, Failure, ForcedRun, pairs_in
+from pytest_ddp._protocol.watch import FileOrder
 from pytest_ddp._pytest.sandboxes import explain_refusals
 from pytest_ddp._rules.races import changes_files, describe_access
 from pytest_ddp._run.steering import Steering
 from pytest_ddp.trace.events import CallBegan, FileAccessed
+from pytest_ddp.trace.finding import Finding, render
 
+#: A run that has failed by itself lists only its last pairs, which are nearest to the failure.
 _MOST_SUSPECTS = 4
 _BARRIER = "put a dist.barrier() between the two accesses, on every rank"
 _UNCONFIRMED = (
@@ -24,44 +24,59 @@ _UNCONFIRMED = (
     "something else, or has another cause."
 )
 _HIDDEN = "That run did not have {}, which the test makes if it is missing, as in a new checkout."
+#: For each code but that of a file race: the message, what was forced, and the remedy.
+_WORDS = {
+    search.BEFORE_WAIT: (
+        "the result of an async {call} is used before it is waited for",
+        "The call's tensors kept their old values until wait(), as on a slow network.",
+        "call wait() on the call's Work before anything reads or changes its tensors",
+    ),
+    search.HASH_SEED: (
+        "the test fails if each rank has its own hash seed, as under a launcher",
+        "The ranks ran in separate interpreters. With one PYTHONHASHSEED for all, the test passed.",
+        "the order of a set of strings, and hash() of one, differ from rank to rank; use sorted() "
+        "on the set, and zlib.crc32 or hashlib in place of hash()",
+    ),
+    search.IMPORT_TIME_VALUE: (
+        "the test fails if each rank is an interpreter of its own, as under a launcher",
+        "Each rank imported the code for itself, where forked ranks share one import.",
+        "do not count on a value made at import, such as a random name, a time or a temporary "
+        "folder, being the same on all ranks; make it on one, and broadcast it",
+    ),
+    search.FLAKY: (
+        "the test has passed, and then failed when it was run again",
+        "It failed before any order was forced on it.",
+        "look for something else that differs from run to run",
+    ),
+}
 
 
-class Explanation(NamedTuple):
-    """What a report says before the failure itself, and after it."""
-
-    headline: str
-    opening: str
-    closing: str
-
-
-def explain(finding: Finding[Any], item: pytest.Item) -> Explanation:
-    """Say which order was forced, how to mend the test, and how to replay the order."""
-    run, order = finding.run, finding.run.order
-    assert order is not None
-    if isinstance(order, FileOrder) and run.stopped_at:
-        headline, forced, remedy = _file_race(run, order)
-    elif isinstance(order, LateResult) and run.held_call:
-        headline = f"the result of an async {run.held_call} is used before it is waited for"
-        forced = "The call's tensors kept their old values until wait(), as on a slow network."
-        remedy = "call wait() on the call's Work before anything reads or changes its tensors"
-    elif isinstance(order, SeparateInterpreters):
-        headline, forced, remedy = _separate_interpreters(order)
-    else:
-        headline = "the test has passed, and then failed when it was run again"
-        forced = "It failed before any order was forced on it."
-        remedy = "look for something else that differs from run to run"
+def report_on(culprits: Sequence[Culprit], item: pytest.Item) -> str:
+    """Return the report on a test, or a call in it, that fails under these orders."""
     _, colons, names = item.nodeid.partition("::")
     path = os.path.relpath(item.path, item.config.invocation_params.dir)
     command = shlex.join(["pytest", f"{path}{colons}{names}"])
-    closing = [
-        *[_UNCONFIRMED] * (finding.is_confirmed is False),
-        *[_HIDDEN.format(abbreviate_list(run.hidden))] * bool(run.hidden),
-        *filter(None, [explain_refusals(run.refused)]),
-        f"Remedy: {remedy}.",
+    return render(_finding(culprit, command) for culprit in culprits)
+
+
+def _finding(culprit: Culprit, command: str) -> Finding:
+    """Say which order was forced, how the test then failed, and how to replay and to mend that."""
+    run, order = culprit.run, culprit.run.order
+    assert order is not None
+    if isinstance(order, FileOrder) and run.stopped_at:
+        message, forced, remedy = _file_race(run, order)
+    else:
+        message, forced, remedy = _WORDS[run.code]
+        message = message.format(call=run.held_call)
+    details = [
+        f"\n{forced}\nThe test then failed:\n\n{culprit.failure.text.strip(chr(10))}\n",
+        _UNCONFIRMED if culprit.is_confirmed is False else "",
+        _HIDDEN.format(abbreviate_list(run.hidden)) if run.hidden else "",
+        explain_refusals(run.refused),
         f"Replay just this order: {command} --ddp-replay-order={order.code}",
     ]
-    opening = f"{headline}\n\n{forced}\nThe test then failed:\n\n"
-    return Explanation(headline, opening, "\n" + "\n".join(closing) + "\n")
+    text = "\n".join(filter(None, details))
+    return Finding(run.code, message, details=text, remedy=remedy, ranks=sorted(run.stopped_at))
 
 
 def describe_suspects(run: Steering) -> str:
@@ -81,13 +96,13 @@ def describe_suspects(run: Steering) -> str:
     return "\n".join(["The test failed with no order forced.", *lines]) if lines else ""
 
 
-def describe_unrepeatable(gist: str, failure: str, refused: Sequence[str]) -> str:
+def describe_unrepeatable(failure: Failure, refused: Sequence[str]) -> str:
     text = (
         "explore gave up, since the test fails when it is run again on new ranks, in whatever "
-        f"order ({first_line(gist)}); it must pass twice in a row, with its fixtures set up anew, "
+        f"order ({first_line(failure.gist)}); it must pass twice in a row, with its fixtures set up anew, "
         "or have explore=False"
     )
-    return f"{text}\n{explain_refusals(refused, failure)}".rstrip()
+    return f"{text}\n{explain_refusals(refused, failure.whole_text)}".rstrip()
 
 
 def _file_race(run: ForcedRun, order: FileOrder) -> tuple[str, str, str]:
@@ -99,7 +114,7 @@ def _file_race(run: ForcedRun, order: FileOrder) -> tuple[str, str, str]:
         headline = f"race between ranks: the test fails if {sides[0]} before {sides[1]}"
     else:
         headline = f"race between ranks: the test fails if the others run ahead before {sides[0]}"
-    rows = [[f"rank {rank}", one.kind, one.path, one.place] for rank, one in events.items()]
+    rows = [[f"rank {rank}", event.kind, event.path, event.place] for rank, event in events.items()]
     held, ahead = (second, first) if run.went_first or first not in events else (first, second)
     if held not in events:
         held, ahead = ahead, held
@@ -123,19 +138,3 @@ def _remedy(events: list[FileAccessed]) -> str:
             "os.replace() it"
         )
     return f"{_BARRIER}, or make both under a file lock"
-
-
-def _separate_interpreters(order: SeparateInterpreters) -> tuple[str, str, str]:
-    if order.same_seed:
-        return (
-            "the test fails if each rank is an interpreter of its own, as under a launcher",
-            "Each rank imported the code for itself, where forked ranks share one import.",
-            "do not count on a value made at import, such as a random name, a time or a temporary "
-            "folder, being the same on all ranks; make it on one, and broadcast it",
-        )
-    return (
-        "the test fails if each rank has its own hash seed, as under a launcher",
-        "The ranks ran in separate interpreters. With one PYTHONHASHSEED for all, the test passed.",
-        "the order of a set of strings, and hash() of one, differ from rank to rank; use sorted() "
-        "on the set, and zlib.crc32 or hashlib in place of hash()",
-    )

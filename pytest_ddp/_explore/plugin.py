@@ -2,19 +2,27 @@
 
 The repeats go through pytest's real hooks, and their reports are not logged. So other plugins see
 one test, whose call fails if a repeat does.
+
+The body of a `ddp_group` test runs in pytest's own process, which is then treated as the ranks are:
+in the first run it keeps the originals of the files that it changes, and in a repeat it is in the
+sandbox. But it lives on afterwards, with all that is open.
 """
 
 import copy
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from pytest_ddp._common import cautions
+from pytest_ddp._common.environment import replace_environ
 from pytest_ddp._common.text import abbreviate_list
-from pytest_ddp._common.unpatched import time
+from pytest_ddp._common.unpatched import os, time
 from pytest_ddp._compat import pytest as compat
+from pytest_ddp._compat import wandb
 from pytest_ddp._config.keys import (
     IS_PLACEHOLDER,
     IS_REPEAT,
@@ -25,22 +33,27 @@ from pytest_ddp._config.keys import (
     STEERING,
 )
 from pytest_ddp._config.settings import Settings
-from pytest_ddp._explore import tally, wording
-from pytest_ddp._explore.calls import DEFERRED, Deferred, drop_originals, originals_of
-from pytest_ddp._explore.forcing import ForcedRun
+from pytest_ddp._explore import findings, tally
+from pytest_ddp._explore.calls import DEFERRED, drop_originals, originals_of
 from pytest_ddp._explore.leftovers import hide_what_wide_fixtures_made, made_by
-from pytest_ddp._explore.own_process import OwnProcess, repeating
-from pytest_ddp._explore.planning import pairs_in, plan_orders
 from pytest_ddp._explore.repeats import Repeats
-from pytest_ddp._explore.search import Finding
+from pytest_ddp._explore.search import (
+    Culprit,
+    Failure,
+    ForcedRun,
+    Plan,
+    Suspicion,
+    pairs_in,
+    plan_orders,
+)
 from pytest_ddp._protocol.replies import NOT_COLLECTED, Phase
-from pytest_ddp._protocol.watch import Order, SeparateInterpreters, Watch
-from pytest_ddp._pytest import sandboxes
+from pytest_ddp._protocol.watch import SeparateInterpreters, Watch
 from pytest_ddp._pytest.driver import Driver
 from pytest_ddp._pytest.output import Progress
 from pytest_ddp._run.steering import Steering
-from pytest_ddp._sandbox import caches
-from pytest_ddp._sandbox.view import is_below
+from pytest_ddp._sandbox import caches, inside, open_files, wandb_account
+from pytest_ddp._sandbox.originals import keeping_originals
+from pytest_ddp._sandbox.view import View, is_below
 
 #: The report of a teardown that has failed ahead of its turn.
 _EARLY_TEARDOWN = pytest.StashKey[pytest.TestReport]()
@@ -55,7 +68,10 @@ class Explorer:
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._own_process = OwnProcess()
+        #: How many fixtures that outlast the test are being set up. A repeat keeps their files.
+        self._wide_fixtures = 0
+        #: The files, open to read and write, that the first run of the latest body has changed.
+        self._changed_databases: list[str] = []
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
@@ -63,28 +79,39 @@ class Explorer:
         settings, order = item.stash.get(SETTINGS, None), item.config.stash[OPTIONS].replay_order
         if settings and IS_REPEAT not in item.stash and (settings.explore or order is not None):
             item.stash[STEERING] = Steering(Watch(originals=[str(originals_of(item))]))
-        with self._own_process.following(item):
+        with self._guarding_files(item):
             return (yield)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
-        with self._own_process.following(item), self._own_process.watching_databases(item):
-            return (yield)
+        with self._guarding_files(item):
+            if IS_REPEAT in item.stash or item.stash.get(ON_RANKS, True):
+                return (yield)
+            before = open_files.states_of_databases()
+            yield
+            after = open_files.states_of_databases() if before else {}
+            self._changed_databases = [
+                path
+                for path, state in after.items()
+                if before.get(path, state) != state and is_below(path, _folders_of(item))
+            ]
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
-        if IS_REPEAT not in item.stash:  # No repeat follows pytest's own teardown.
-            return (yield)
-        with self._own_process.following(item):
+        # No repeat follows pytest's own teardown.
+        with self._guarding_files(item) if IS_REPEAT in item.stash else nullcontext():
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, request: pytest.FixtureRequest) -> Generator[None, Any, Any]:
         __tracebackhide__ = True
-        with self._own_process.setting_up(request.scope):
+        self._wide_fixtures += (is_wide := request.scope != "function")
+        try:
             return (yield)
+        finally:
+            self._wide_fixtures -= is_wide
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -99,23 +126,39 @@ class Explorer:
             return early or report
         run = item.stash.get(STEERING, None)
         if call.excinfo is not None:
-            if report.failed and run and (suspects := wording.describe_suspects(run)):
+            if report.failed and run and (suspects := findings.describe_suspects(run)):
                 compat.add_to_failure(report, "pytest-ddp", suspects)
         elif call.when == "call" and ((run and run.traces) or item.stash.get(DEFERRED, None)):
-            report = _TestRepeats(item, self._driver, self._own_process).explore(report)
+            report = _TestRepeats(item, self._driver, self._changed_databases).explore(report)
         elif call.when == "call" and run and _has_marker(item):
             with _failing(report):
                 cautions.nothing_compared(_NO_CALL)
         tally.move_to_report(item, report)
         return report
 
+    @contextmanager
+    def _guarding_files(self, item: pytest.Item) -> Iterator[None]:
+        """In this process, keep the originals during the first run, and sandbox a repeat."""
+        if STEERING not in item.stash or item.stash[ON_RANKS] or IS_PLACEHOLDER in item.stash:
+            yield
+        elif (sandbox := item.stash[SETTINGS].sandbox) is not None:
+            with compat.basetemp_at(item.config, Path(sandbox.basetemp)), inside.entered(sandbox):
+                yield
+        else:
+            folders = _folders_of(item)
+            with keeping_originals(
+                [str(originals_of(item))],
+                lambda path: not self._wide_fixtures and is_below(path, folders),
+            ):
+                yield
+
 
 class _TestRepeats:
     """The runs of one test after its first, which has come to the end of its call."""
 
-    def __init__(self, item: pytest.Item, driver: Driver, own_process: OwnProcess) -> None:
+    def __init__(self, item: pytest.Item, driver: Driver, changed_databases: list[str]) -> None:
         self._item, self._driver, self._settings = item, driver, item.stash[SETTINGS]
-        self._own_process = own_process
+        self._changed_databases = changed_databases
         self._replayed = item.config.stash[OPTIONS].replay_order
         #: The ways in which less was tried than was asked for, and the reasons for trying nothing.
         self._shortfalls: list[str] = []
@@ -142,46 +185,40 @@ class _TestRepeats:
     def _search(self, first: pytest.TestReport) -> pytest.TestReport:
         """Return the report of a repeat that shows a race, or else the first one."""
         item = self._item
-        deferred = item.stash.get(DEFERRED, None) or Deferred(self._settings.explore_limit)
-        orders, runs = deferred.orders, deferred.runs
         if run := item.stash.get(STEERING, None):
-            orders, runs = [self._replayed] if self._replayed else self._plan(run), [run]
-        if not item.stash[ON_RANKS] and (obstacle := self._own_process.obstacle()):
+            plan = {self._replayed: Suspicion()} if self._replayed else self._plan(run)
+            settings, runs = self._settings, [run]
+        else:
+            deferred = item.stash[DEFERRED]
+            plan, runs, accept = deferred.plan, deferred.runs, tuple(deferred.accept)
+            settings = replace(self._settings, explore_limit=deferred.limit, accept=accept)
+        if not item.stash[ON_RANKS] and (obstacle := _left_open(self._changed_databases)):
             self._obstacles.append(obstacle)
-        elif finding := self._try_orders(orders, runs, deferred.limit):
-            return _explained(item, finding)
+        elif culprits := self._find_culprits(settings, runs, plan):
+            return _report_on(culprits, item)
         if self._obstacles:
             tally.count(item, unexplored=1)
         is_asked_by_name = DEFERRED in item.stash or _has_marker(item) or self._replayed
         for text in self._obstacles:
             (cautions.nothing_compared if is_asked_by_name else cautions.issue)(text)
-        for text in filter(None, dict.fromkeys(self._shortfalls)):
+        for text in dict.fromkeys(self._shortfalls):
             cautions.issue(text)
         return first
 
-    def _try_orders(
-        self, orders: list[Order], runs: list[Steering], limit: int
-    ) -> Finding[pytest.TestReport] | None:
+    def _find_culprits(self, settings: Settings, runs: list[Steering], plan: Plan) -> list[Culprit]:
         item, originals = self._item, originals_of(self._item)
         if item.stash[ON_RANKS]:
             hide_what_wide_fixtures_made(item, runs, originals)
-        repeats = Repeats(self._driver, self._settings, runs, originals, self._attempt, _whole_text)
-        outcome = repeats.try_orders(orders, limit, only=bool(self._replayed))
-        if (failure := outcome.unrepeatable) is not None:
-            gist, text = compat.gist(failure), _whole_text(failure)
-            self._obstacles.append(wording.describe_unrepeatable(gist, text, repeats.refused))
-            return None
-        if not self._replayed:
-            tally.count(item, tried=outcome.tried, left=outcome.left, missed=outcome.missed)
-        elif outcome.missed == outcome.tried:
+        repeats = Repeats(self._driver, settings, runs, originals, self._repeat)
+        outcome = repeats.explore(plan, is_replay=bool(self._replayed))
+        if failure := outcome.unrepeatable:
+            self._obstacles.append(findings.describe_unrepeatable(failure, repeats.refused))
+        elif self._replayed and outcome.missed == outcome.tried > 0:
             self._shortfalls.append("the order to replay never came up; the code may have changed")
-        if outcome.finding is None:
-            self._shortfalls.append(repeats.shortfall)
-            sandboxes.remark_on(repeats.refused)
-        return outcome.finding
+        return repeats.culprits
 
-    def _plan(self, run: Steering) -> list[Order]:
-        orders, size = plan_orders(run), max(len(trace.ranks) for trace in run.traces)
+    def _plan(self, run: Steering) -> Plan:
+        plan, size = plan_orders(run), max(len(trace.ranks) for trace in run.traces)
         if size == 1 and not self._item.config.stash[OPTIONS].explore:
             cautions.issue_at_size_one(
                 "explore could find no race between ranks, since there is one"
@@ -197,21 +234,22 @@ class _TestRepeats:
                 "run; let the test write below ddp_tmp_path"
             )
         is_launched = LAUNCH in self._item.config.stash and self._item.stash[ON_RANKS]
-        return orders if size == 1 or is_launched else [*orders, SeparateInterpreters()]
+        return plan if size == 1 or is_launched else plan | {SeparateInterpreters(): Suspicion()}
 
     def _raced_in_caches(self, run: Steering) -> str:
         raced = [access.event.path for pair in pairs_in(run) for access in pair[:2]]
         folders = caches.cache_folders(str(self._item.config.rootpath)) if raced else []
         cached = (path for path in made_by(run) if is_below(path, folders))
-        return abbreviate_list([one for one in cached if any(is_below(r, [one]) for r in raced)])
+        return abbreviate_list([path for path in cached if any(is_below(r, [path]) for r in raced)])
 
-    def _attempt(self, run: ForcedRun, settings: Settings) -> pytest.TestReport | None:
-        """Run the test once more. Return the report of the first phase that fails, if any."""
+    def _repeat(self, run: ForcedRun, settings: Settings) -> Failure | None:
+        """Run the test once more. Return the failure of the first phase that has one."""
         item = self._item
-        item.stash[SETTINGS], item.stash[STEERING] = settings, run
+        item.stash[SETTINGS] = replace(settings, accept=self._settings.accept)
+        item.stash[STEERING] = run
         compat.renew_item(item)
         try:
-            with nullcontext() if item.stash[ON_RANKS] else repeating(self._driver, settings):
+            with nullcontext() if item.stash[ON_RANKS] else _in_own_process(self._driver, settings):
                 setup = self._phase("setup")
                 failure = setup or self._phase("call")
                 teardown = self._phase("teardown")
@@ -222,8 +260,10 @@ class _TestRepeats:
                 f"explore could not use separate interpreters: one {NOT_COLLECTED}"
             )
             return None
-        failure = failure or teardown
-        return failure if failure and (failure.failed or hasattr(failure, "wasxfail")) else None
+        report = failure or teardown
+        if report is None or not (report.failed or hasattr(report, "wasxfail")):
+            return None
+        return Failure(report, compat.gist(report), report.longreprtext, report.capstderr)
 
     def _phase(self, when: Phase) -> pytest.TestReport | None:
         """Run a phase, and return its report unless it has gone well."""
@@ -249,18 +289,49 @@ def _has_marker(item: pytest.Item) -> bool:
     return item.stash[SETTINGS].explore and "explore" in item.stash[SETTINGS].named
 
 
-def _whole_text(report: pytest.TestReport) -> str:
-    return f"{report.longreprtext}\n{report.capstderr}"
-
-
-def _explained(item: pytest.Item, finding: Finding[pytest.TestReport]) -> pytest.TestReport:
-    report = finding.failure
-    if report.failed:  # An expected failure stays as it is.
-        headline, opening, closing = wording.explain(finding, item)
-        parts = [opening, compat.serialize_longrepr(report), closing]
-        line = (item.location[1] or 0) + 1
-        report.longrepr = compat.join_longreprs(parts, str(item.path), line, headline)
+def _report_on(culprits: list[Culprit], item: pytest.Item) -> pytest.TestReport:
+    """Return a repeat's report, with the findings as its text. An expected failure stays so."""
+    reports: list[pytest.TestReport] = [culprit.failure.original for culprit in culprits]
+    report = next((report for report in reports if report.failed), reports[0])
+    if report.failed:
+        text, line = findings.report_on(culprits, item), (item.location[1] or 0) + 1
+        headline = text.partition("\n")[0]
+        report.longrepr = compat.join_longreprs([f"{text}\n"], str(item.path), line, headline)
     return report
+
+
+def _left_open(changed_databases: list[str]) -> str:
+    """Say what the torn-down test has open through which a repeat would leave its sandbox."""
+    databases = open_files.states_of_databases().keys() & changed_databases
+    if not (databases or wandb.has_open_run()):
+        return ""
+    return (
+        f"explore did not repeat the test, since each repeat would write to "
+        f"{min(databases, default='a W&B run')}, which stays open in pytest's process; open it "
+        "in a function-scoped fixture, or explore one call with ddp_group.using(explore=True)"
+    )
+
+
+@contextmanager
+def _in_own_process(driver: Driver, settings: Settings) -> Iterator[None]:
+    """Surround all phases of one repeat, so that nothing of its sandbox outlasts it."""
+    assert settings.sandbox is not None
+    wandb.reset_client()  # The first run's service is outside the sandbox, and has the user's key.
+    environ = dict(os.environ)
+    replace_environ(driver.environ_for(settings))
+    wandb_account.follow_client()
+    try:
+        yield
+    finally:
+        wandb.reset_client()
+        replace_environ(environ)
+        open_files.hand_back(View(settings.sandbox.folder))
+
+
+def _folders_of(item: pytest.Item) -> list[str]:
+    """Return where the test's own files are. Elsewhere, a library may keep a folder for good."""
+    folders = item.config.rootpath, os.getcwd(), compat.basetemp(item.config)
+    return [os.path.realpath(folder) for folder in folders if folder]
 
 
 @contextmanager
