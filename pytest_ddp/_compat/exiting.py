@@ -36,13 +36,13 @@ def forget_inherited_finalizers() -> None:
 def running_threads() -> list[threading.Thread]:
     """Return the other threads that an interpreter would wait for."""
     ours = threading.current_thread()
-    return [one for one in threading.enumerate() if not one.daemon and one is not ours]
+    return [thread for thread in threading.enumerate() if not thread.daemon and thread is not ours]
 
 
 def running_children() -> list["BaseProcess"]:
     """Return the child processes that an interpreter would wait for."""
     process = sys.modules.get("multiprocessing.process")
-    return [one for one in (process.active_children() if process else []) if not one.daemon]
+    return [child for child in (process.active_children() if process else []) if not child.daemon]
 
 
 def release_threads() -> None:
@@ -79,14 +79,14 @@ def objects_with_finalizers() -> list[Any]:
     """Return the open files, and the objects with a `__del__`, that `gc.freeze` has not hidden."""
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if _has_finalizer(kind)}
-    return [one for one in objects if type(one) in kinds]
+    return [value for value in objects if type(value) in kinds]
 
 
 def finalize(objects: Iterable[Any]) -> None:
     """Flush these files, and call the `__del__` of the other objects."""
-    for one in objects:
+    for value in objects:
         with suppress(Exception):
-            one.flush() if isinstance(one, io.IOBase) else one.__del__()
+            value.flush() if isinstance(value, io.IOBase) else value.__del__()
 
 
 def _has_finalizer(kind: type) -> bool:

@@ -126,7 +126,7 @@ def _modules_with_aliases() -> list[Any]:
 
 def _replace_hidden_references() -> None:
     """Replace, for good, the functions that are kept in a table, a class or a default value."""
-    for globber in (one for name, one in vars(glob).items() if name.endswith("Globber")):
+    for globber in (value for name, value in vars(glob).items() if name.endswith("Globber")):
         for name in {"scandir", "lstat"}.intersection(vars(globber)):  # pathlib's, from 3.13 on.
             if getattr(globber, name) is getattr(os, name):
                 setattr(globber, name, _replacement_of(getattr(os, name)))
@@ -135,7 +135,7 @@ def _replace_hidden_references() -> None:
     for method in vars(vars(tempfile)["_TemporaryFileCloser"]).values():
         if os.unlink in (defaults := getattr(method, "__defaults__", None) or ()):
             unlink = _replacement_of(os.unlink)
-            method.__defaults__ = tuple(unlink if one is os.unlink else one for one in defaults)
+            method.__defaults__ = tuple(unlink if old is os.unlink else old for old in defaults)
 
 
 def _look(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -4,7 +4,8 @@ Most of Python's own calls raise audit events. `torch.save` and safetensors work
 which raises none, so the functions through which they open their files are wrapped. `file_calls`
 adds those of Python's calls that raise no event either: looks, and an open file's reads and writes.
 
-In a run with a private view of the files, the same wrappers give native code the paths in the view.
+In a run with a private view of the files, the same wrappers give native code the paths in the view,
+and the same audit hook has each call checked that was not redirected there.
 """
 
 import functools
@@ -15,7 +16,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from pytest_ddp._common import disks
 from pytest_ddp._common.modules import after_import
@@ -41,9 +42,20 @@ class Operation(NamedTuple):
     do_half: Callable[[], object] | None = None
 
 
+class Redirector(Protocol):
+    """What keeps a run inside its private view of the files."""
+
+    #: The folder that holds the view.
+    tree: str
+
+    def at(self, kind: Kind, path: Any) -> AbstractContextManager[Any]:
+        """Yield the path on disk at which native code can do this kind of thing to a file."""
+
+    def check_direct_call(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Raise if the call behind this audit event would change a real file."""
+
+
 Listener = Callable[[Operation], None]
-#: Yields the path on disk at which native code can do this kind of thing to the file of that name.
-Locate = Callable[[Kind, Any], AbstractContextManager[Any]]
 
 #: For each audit event, its kind, the position of its path, and that of the descriptor of the
 #: folder which the path may be relative to.
@@ -73,27 +85,28 @@ _NATIVE_OPENERS: tuple[tuple[str, str, Kind, int, str], ...] = (
 _CREATING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 
 listeners: list[Listener] = []
+#: While anybody listens, these get the working folder of each child process, before it starts.
+child_listeners: list[Callable[[str], None]] = []
 #: Its `is_telling` is set while the thread is in a listener, whose own operations are not told.
 _thread = threading.local()
-#: While there is a private view, the folder that holds it and the way to find a file in it.
-_views: list[tuple[str, Locate]] = []
+#: The last one is in force.
+_redirectors: list[Redirector] = []
 
 
 def listen(listener: Listener) -> None:
     """Call `listener` from now on, until it is removed from `listeners`."""
-    _install_hooks()
+    install_hooks()
     listeners.append(listener)
 
 
 @contextmanager
-def in_view(tree: str, locate: Locate) -> Iterator[None]:
-    """During the block, name the files below `tree` without it, and let native code find them."""
-    _install_hooks()
-    _views.append((tree, locate))
+def in_view(redirector: Redirector) -> Iterator[None]:
+    """During the block, let native code find the view's files, and give listeners their names."""
+    _redirectors.append(redirector)
     try:
         yield
     finally:
-        _views.pop()
+        _redirectors.remove(redirector)
 
 
 @contextmanager
@@ -145,16 +158,19 @@ def _absolute(path: Any, folder_fd: int | None) -> str:
 
 
 def _as_named(path: str) -> str:
-    return path.removeprefix(_views[-1][0]) if _views else path
+    return path.removeprefix(_redirectors[-1].tree) if _redirectors else path
 
 
 def _located(kind: Kind, path: Any) -> AbstractContextManager[Any]:
-    return _views[-1][1](kind, path) if _views else nullcontext(path)
+    return _redirectors[-1].at(kind, path) if _redirectors else nullcontext(path)
 
 
 @functools.cache
-def _install_hooks() -> None:
-    """Install the audit hook and the wrappers, only once: an audit hook cannot be removed."""
+def install_hooks() -> None:
+    """Install the audit hook and the wrappers, only once: an audit hook cannot be removed.
+
+    Call it before entering a sandbox, since it tries safetensors out on a real temporary file.
+    """
     sys.addaudithook(_on_audit_event)
     wrappers = {"torch": _wrap_torch, "safetensors": _wrap_safetensors, "sqlite3": _wrap_sqlite}
     for name, wrap in wrappers.items():
@@ -178,9 +194,15 @@ def _wrap_opener(module: str, name: str, kind: Kind, position: int, keyword: str
 
 
 def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if _redirectors:
+        _redirectors[-1].check_direct_call(event, arguments)
     if not listeners:
         return
-    if event == "open":
+    if event in ("subprocess.Popen", "os.system"):
+        cwd = arguments[2] if event == "subprocess.Popen" else None
+        for listener in child_listeners:
+            listener(os.path.realpath(os.fsdecode(cwd or os.curdir)))
+    elif event == "open":
         tell_of_open(arguments[0], arguments[2])
     elif event == "os.rename":
         tell("rename", arguments[1], arguments[3], source=_absolute(arguments[0], arguments[2]))
@@ -246,14 +268,22 @@ def _wrap_sqlite() -> None:
 
 
 def _locating(
-    function: Callable[..., Any], kind: Kind, position: int, keyword: str = "filename"
+    function: Callable[..., Any],
+    kind: Kind,
+    position: int,
+    keyword: str = "filename",
+    *,
+    is_told: bool = False,
 ) -> Callable[..., Any]:
     """Wrap a native function whose argument at this position, or of this name, is a file's path."""
 
-    @functools.wraps(function)
+    @functools.wraps(function, updated=())  # It may be a class.
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        with _located(kind, args[position] if args[position:] else kwargs.get(keyword)) as path:
+        named = args[position] if args[position:] else kwargs.get(keyword, "")
+        if is_told:
+            tell(kind, named)
+        with _located(kind, named) as path:
             if args[position:]:
                 return function(*args[:position], path, *args[position + 1 :], **kwargs)
             return function(*args, **kwargs | ({keyword: path} if keyword in kwargs else {}))
@@ -276,18 +306,9 @@ def _naming_full_disk(path: Any) -> Iterator[None]:
 def _wrap_safetensors() -> None:
     library: Any = importlib.import_module("safetensors")
     write, read = library.serialize_file, library.safe_open
-
-    def write_at_once(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        tell("replace", args[1] if args[1:] else kwargs.get("filename", ""))
-        return _locating(write, "replace", 1)(*args, **kwargs)
-
-    def open_to_read(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        tell("read", args[0] if args else kwargs.get("filename", ""))
-        return _locating(read, "read", 0)(*args, **kwargs)
-
-    writer = write_at_once if _replaces_its_file(write) else _in_place_writer(write)
+    open_to_read = _locating(read, "read", 0, is_told=True)
+    at_once = _locating(write, "replace", 1, is_told=True)
+    writer = at_once if _replaces_its_file(write) else _in_place_writer(write)
     # Modules that were imported earlier have their own names for the two.
     for module in list(sys.modules.values()):
         names = getattr(module, "__dict__", {})

@@ -63,7 +63,7 @@ def chosen_deadline(given: settings) -> timedelta | None:
 # In a rank.
 
 
-class Source(Protocol):
+class ChoiceSource(Protocol):
     """Supplies the choices of the example that a rank is running."""
 
     def span(self, event: int) -> None:
@@ -77,11 +77,11 @@ class Source(Protocol):
 
 
 class _RelayedData(ConjectureData):
-    """A `ConjectureData` that gets each choice from a `Source`, and tells it of each span."""
+    """A `ConjectureData` that gets each choice from a `ChoiceSource`, and tells it of each span."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ChoiceSource) -> None:
         # The base constructor starts the top span, which the engine's side has of its own.
-        self._source: Source | None = None
+        self._source: ChoiceSource | None = None
         super().__init__(random=None)
         self._source = source
 
@@ -133,7 +133,7 @@ class Invocation:
         self.targets: dict[str, float] = {}
         self.events: dict[str, Any] = {}
 
-    def run(self, source: Source, remark: Callable[[str], None]) -> bool:
+    def run(self, source: ChoiceSource, remark: Callable[[str], None]) -> bool:
         """Run one example with choices from `source`. Return False if it was rejected.
 
         `remark` is given what Hypothesis prints: the example's arguments, and any notes.
@@ -234,7 +234,7 @@ class Chooser:
         self._depth = self._data.depth
 
     def span(self, event: int) -> None:
-        """Replay an event of `Source.span`, but never stop a span that the engine started."""
+        """Replay an event of `ChoiceSource.span`, but never stop a span that the engine started."""
         if not isinstance(event, bool):
             self._data.start_span(event)
         elif self._data.depth > self._depth:

@@ -387,7 +387,7 @@ def raise_late_errors(config: pytest.Config) -> None:
 def options_by_destination(parser: pytest.Parser) -> list[tuple[str, list[str]]]:
     """Return the name in `config.option`, and the spellings, of each option that is declared."""
     groups = dict.fromkeys([*parser._groups, parser._anonymous])
-    return [(one.dest, list(one.names())) for group in groups for one in group.options]
+    return [(option.dest, list(option.names())) for group in groups for option in group.options]
 
 
 def restore_phases(item: pytest.Item) -> None:

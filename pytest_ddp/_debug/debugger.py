@@ -11,17 +11,18 @@ import importlib
 import inspect
 import pdb
 import queue
+import signal
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
+from io import FileIO, TextIOWrapper
 from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
-from pytest_ddp._common.stacks import is_users, positions_from
+from pytest_ddp._common.stacks import is_harness, is_rank_loop, is_users, positions_from
+from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat.stdlib import thread_frames
-from pytest_ddp._debug import frames
-from pytest_ddp._debug.terminal import BorrowedTerminal, NoDebugger
 from pytest_ddp._protocol.channel import Channel
 from pytest_ddp._protocol.debugging import (
     DebuggerOptions,
@@ -31,6 +32,7 @@ from pytest_ddp._protocol.debugging import (
     PromptGranted,
     PromptLeft,
     PromptRefused,
+    WantsPrompt,
 )
 from pytest_ddp._protocol.encoding import Message
 
@@ -65,7 +67,7 @@ class RankDebugger:
         base.get_stack = _get_stack
         base.stop_here = lambda debugger, frame: (
             bdb.Bdb.stop_here(debugger, frame)
-            and (frames.is_worth_a_stop(frame, self._first_path or frame.f_code.co_filename))
+            and (_is_worth_a_stop(frame, self._first_path or frame.f_code.co_filename))
         )
         pdb.set_trace = self._set_trace
         if self._options.post_mortem:  # Now, since Python starts no thread once it is exiting.
@@ -141,10 +143,10 @@ class RankDebugger:
     def _traceback_for(self, serial: int) -> TracebackType | None:
         """Take the first of the places that has a frame of the user's, or else any."""
         candidates = [
-            frames.as_traceback(self.call_frames(serial) if serial else []),
+            _as_traceback(self.call_frames(serial) if serial else []),
             self._error.__traceback__ if self._error else None,
-            frames.as_traceback(positions_from(thread_frames().get(self._main))),
-            frames.as_traceback(self.call_frames(0)),
+            _as_traceback(positions_from(thread_frames().get(self._main))),
+            _as_traceback(self.call_frames(0)),
         ]
         return next(filter(_has_users_frame, candidates), candidates[0] or candidates[1])
 
@@ -212,10 +214,10 @@ class _Skipped:
 def _get_stack(debugger: Any, frame: FrameType | None, traceback: Any) -> tuple[Any, int]:
     """Open at the user's line after a failure, and in `dist.breakpoint()`."""
     whole, position = bdb.Bdb.get_stack(debugger, frame, traceback)
-    stack = frames.without_harness(whole)
+    stack = _without_harness(whole)
     is_torchs = frame is not None and frame.f_globals.get("__name__") == "torch.distributed"
     if frame is None or is_torchs or whole[position] not in stack:
-        return stack, frames.users_position(stack)
+        return stack, _users_position(stack)
     return stack, stack.index(whole[position])
 
 
@@ -223,3 +225,132 @@ def _has_users_frame(traceback: TracebackType | None) -> bool:
     while traceback is not None and not is_users(traceback.tb_frame.f_code.co_filename):
         traceback = traceback.tb_next
     return traceback is not None
+
+
+#: A frame with the line to show, as pdb lists them.
+_StackEntry = tuple[FrameType, int]
+
+
+def _without_harness(stack: Sequence[_StackEntry]) -> list[_StackEntry]:
+    """Leave out the plugin's frames, and all that lie below the rank's own work."""
+    paths = [frame.f_code.co_filename for frame, _ in stack]
+    first = max((number for number, path in enumerate(paths) if is_rank_loop(path)), default=0)
+    own = [entry for entry in stack[first:] if not is_harness(entry[0].f_code.co_filename)]
+    start = next((n for n, (frame, _) in enumerate(own) if is_users(frame.f_code.co_filename)), 0)
+    return own[start:] or list(stack)
+
+
+def _users_position(stack: Sequence[_StackEntry]) -> int:
+    """Return the position of the user's innermost frame, or else of the innermost of all."""
+    own = (number for number, (frame, _) in enumerate(stack) if is_users(frame.f_code.co_filename))
+    return max(own, default=len(stack) - 1)
+
+
+def _is_worth_a_stop(frame: FrameType, first_path: str) -> bool:
+    """Say whether this code runs for the user, and not for the harness.
+
+    `first_path` is the file in which the debugger began, which may be an installed one.
+    """
+    current: FrameType | None = frame
+    while current is not None:
+        path = current.f_code.co_filename
+        if is_harness(path):
+            return False
+        if path == first_path or is_users(path):
+            return True
+        current = current.f_back
+    return True
+
+
+def _as_traceback(innermost_first: Iterable[tuple[FrameType, int, int]]) -> TracebackType | None:
+    """Make a traceback of frames, each with its instruction and its line."""
+    traceback = None
+    for frame, instruction, line in innermost_first:
+        traceback = TracebackType(traceback, frame, instruction, line)
+    return traceback
+
+
+class NoDebugger(RuntimeError):
+    """A breakpoint was reached where no prompt can be given."""
+
+
+class BorrowedTerminal:
+    """One thread at a time holds it. The process's standard streams lead there meanwhile."""
+
+    def __init__(self, channel: Callable[[], Channel]) -> None:
+        """`channel` returns the channel for interrupts, whose reader must call `answer`."""
+        self._channel, self._pid = channel, os.getpid()
+        self._answers: queue.SimpleQueue[PromptRefused | list[int]] = queue.SimpleQueue()
+        self._turn = threading.Lock()
+        self._holder: int | None = None
+        self._restore = ExitStack()
+
+    @property
+    def is_held(self) -> bool:
+        """Whether the calling thread holds it."""
+        return self._holder == threading.get_ident() and os.getpid() == self._pid
+
+    def take(self, reason: str) -> bool:
+        """Wait for the terminal. Return False if this rank is to go on without a prompt.
+
+        The wait lasts as long as the user stays at another prompt, and ends with the controller.
+        """
+        __tracebackhide__ = True
+        if os.getpid() != self._pid:
+            raise NoDebugger(
+                "a process that a rank has started has no terminal for a debugger; for a "
+                "DataLoader, pass num_workers=0"
+            )
+        if self.is_held:
+            return True
+        with ExitStack() as stack:
+            stack.enter_context(self._turn)
+            self._channel().send(WantsPrompt(reason))
+            if isinstance(answer := self._answers.get(), PromptRefused):
+                if answer.problem:
+                    raise NoDebugger(answer.problem)
+                return False
+            _redirect(stack, *answer)
+            self._holder, self._restore = threading.get_ident(), stack.pop_all()
+        return True
+
+    def give_back(self, how: Leaving) -> None:
+        if self.is_held:
+            with suppress(OSError, ValueError):
+                sys.stdout.flush()
+            self._holder = None
+            # First, so that no other thread's wish comes before it.
+            self._channel().send(PromptLeft(how))
+            self._restore.close()
+
+    def answer(self, answer: PromptRefused | list[int]) -> None:
+        """Pass the controller's refusal, or the terminal's descriptors, to the waiting thread."""
+        self._answers.put(answer)
+
+    def end_input(self) -> None:
+        """Make the prompt read the end of its input, as if the user had pressed Ctrl-D."""
+        if (holder := self._holder) is not None:
+            with open(os.devnull) as nothing:
+                os.dup2(nothing.fileno(), 0)
+            signal.pthread_kill(holder, signal.SIGWINCH)  # readline then looks at its input again.
+
+
+def _redirect(stack: ExitStack, source: int, target: int) -> None:
+    """Line editing needs the terminal on descriptors 0 and 1 themselves."""
+    for name, number, terminal in (
+        ("stdin", 0, source),
+        ("stdout", 1, target),
+        ("stderr", 2, target),
+    ):
+        with suppress(AttributeError, OSError, ValueError):
+            getattr(sys, name).flush()
+        stack.callback(os.close, saved := os.dup(number))
+        stack.callback(os.dup2, saved, number)
+        stack.callback(setattr, sys, name, getattr(sys, name))
+        os.dup2(terminal, number)
+        raw = FileIO(number, "w" if number else "r", closefd=False)
+        setattr(sys, name, TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True))
+    os.close(source)
+    os.close(target)
+    with suppress(ImportError):
+        import readline  # noqa: F401  # Importing it turns line editing on.

@@ -99,8 +99,8 @@ def describe_suspects(run: Steering) -> str:
 def describe_unrepeatable(failure: Failure, refused: Sequence[str]) -> str:
     text = (
         "explore gave up, since the test fails when it is run again on new ranks, in whatever "
-        f"order ({first_line(failure.gist)}); it must pass twice in a row, with its fixtures set up anew, "
-        "or have explore=False"
+        f"order ({first_line(failure.gist)}); it must pass twice in a row, with its fixtures set "
+        "up anew, or have explore=False"
     )
     return f"{text}\n{explain_refusals(refused, failure.whole_text)}".rstrip()
 

@@ -17,7 +17,7 @@ from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._rules.races import changes_files
 from pytest_ddp._run.steering import Steering
-from pytest_ddp._sandbox.view import View, is_below
+from pytest_ddp._sandbox.view import FileView, is_below
 from pytest_ddp.trace.calls import TEST_SCOPE
 from pytest_ddp.trace.events import FileAccessed
 
@@ -46,7 +46,7 @@ def hide_what_wide_fixtures_made(
     for path, event in _first_changes(runs).items():
         if event.scope != TEST_SCOPE and not event.existed:
             chain[event.scope - 1].stash.setdefault(_MADE_BY_FIXTURES, set()).add(path)
-    view = View(str(originals))
+    view = FileView(str(originals))
     made = {path for node in chain for path in node.stash.get(_MADE_BY_FIXTURES, ())}
     for path in _outermost(made):
         with suppress(OSError):  # The repeats then find it.
@@ -69,7 +69,7 @@ def candidates(item: pytest.Item, runs: Sequence[Steering], originals: Path) -> 
     earlier session, or has now replaced them, or has asked whether they exist, as if to make one.
     """
     users: defaultdict[str, set[int]] = defaultdict(set)
-    looked_for, before = set(), View(str(originals))
+    looked_for, before = set(), FileView(str(originals))
     project = [os.path.realpath(path) for path in (item.config.rootpath, os.getcwd())]
     for rank, event in (pair for run in runs for pair in run.accesses()):
         for path in (event.path, *map(str, Path(event.path).parents)):

@@ -51,9 +51,9 @@ from pytest_ddp._protocol.watch import SeparateInterpreters, Watch
 from pytest_ddp._pytest.driver import Driver
 from pytest_ddp._pytest.output import Progress
 from pytest_ddp._run.steering import Steering
-from pytest_ddp._sandbox import caches, inside, open_files, wandb_account
+from pytest_ddp._sandbox import inside, wandb_account
 from pytest_ddp._sandbox.originals import keeping_originals
-from pytest_ddp._sandbox.view import View, is_below
+from pytest_ddp._sandbox.view import FileView, cache_folders, is_below
 
 #: The report of a teardown that has failed ahead of its turn.
 _EARLY_TEARDOWN = pytest.StashKey[pytest.TestReport]()
@@ -88,9 +88,9 @@ class Explorer:
         with self._guarding_files(item):
             if IS_REPEAT in item.stash or item.stash.get(ON_RANKS, True):
                 return (yield)
-            before = open_files.states_of_databases()
+            before = inside.states_of_databases()
             yield
-            after = open_files.states_of_databases() if before else {}
+            after = inside.states_of_databases() if before else {}
             self._changed_databases = [
                 path
                 for path, state in after.items()
@@ -238,7 +238,7 @@ class _TestRepeats:
 
     def _raced_in_caches(self, run: Steering) -> str:
         raced = [access.event.path for pair in pairs_in(run) for access in pair[:2]]
-        folders = caches.cache_folders(str(self._item.config.rootpath)) if raced else []
+        folders = cache_folders(str(self._item.config.rootpath)) if raced else []
         cached = (path for path in made_by(run) if is_below(path, folders))
         return abbreviate_list([path for path in cached if any(is_below(r, [path]) for r in raced)])
 
@@ -302,7 +302,7 @@ def _report_on(culprits: list[Culprit], item: pytest.Item) -> pytest.TestReport:
 
 def _left_open(changed_databases: list[str]) -> str:
     """Say what the torn-down test has open through which a repeat would leave its sandbox."""
-    databases = open_files.states_of_databases().keys() & changed_databases
+    databases = inside.states_of_databases().keys() & changed_databases
     if not (databases or wandb.has_open_run()):
         return ""
     return (
@@ -325,7 +325,7 @@ def _in_own_process(driver: Driver, settings: Settings) -> Iterator[None]:
     finally:
         wandb.reset_client()
         replace_environ(environ)
-        open_files.hand_back(View(settings.sandbox.folder))
+        inside.hand_back_open_files(FileView(settings.sandbox.folder))
 
 
 def _folders_of(item: pytest.Item) -> list[str]:

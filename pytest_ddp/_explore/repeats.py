@@ -9,7 +9,7 @@ from pytest_ddp._common.text import abbreviate_list
 from pytest_ddp._config.keys import RECORDING
 from pytest_ddp._config.settings import Settings
 from pytest_ddp._explore import leftovers, tally
-from pytest_ddp._explore.search import Failure, ForcedRun, Outcome, Plan, Search, plan_orders
+from pytest_ddp._explore.search import Failure, ForcedRun, Plan, Search, SearchOutcome, plan_orders
 from pytest_ddp._protocol.watch import FileOrder, Order
 from pytest_ddp._pytest import sandboxes
 from pytest_ddp._pytest.driver import Driver
@@ -40,7 +40,7 @@ class Repeats:
         #: What the sandboxes have refused.
         self.refused: list[str] = []
 
-    def explore(self, plan: Plan, *, is_replay: bool = False) -> Outcome:
+    def explore(self, plan: Plan, *, is_replay: bool = False) -> SearchOutcome:
         """Try the plan, and count its orders. A replay plans no others, and is not counted."""
         __tracebackhide__ = True
         item, limit, shortfall = self._item, self._settings.explore_limit, ""
@@ -70,7 +70,7 @@ class Repeats:
                 cautions.issue(shortfall)
         return outcome
 
-    def _try_without_leftovers(self, outcome: Outcome, plan: Plan | None) -> None:
+    def _try_without_leftovers(self, outcome: SearchOutcome, plan: Plan | None) -> None:
         """Explore without the files of earlier sessions, or as many as the test can do without."""
         __tracebackhide__ = True
         for paths in leftovers.candidates(self._item, self._first, self._originals):
@@ -80,7 +80,7 @@ class Repeats:
                 outcome.missed += more.missed
                 return
 
-    def _try_without(self, paths: list[str], plan: Plan | None) -> Outcome | None:
+    def _try_without(self, paths: list[str], plan: Plan | None) -> SearchOutcome | None:
         """Explore with these paths hidden. Return None if the test needs one of them."""
         __tracebackhide__ = True
         start, refused = sandboxes.new_folder_name(self._item.config, "start"), self.refused[:]

@@ -189,7 +189,7 @@ class Culprit(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class SearchOutcome:
     """What has come of trying a plan, besides its culprits."""
 
     tried: int = 0
@@ -220,10 +220,10 @@ class Search:
         """Whether a failure was too slow for any more to be looked for."""
         return any(culprit.is_confirmed is None for culprit in self.culprits)
 
-    def try_orders(self, attempt: Attempt, plan: Plan, limit: int) -> Outcome:
+    def try_orders(self, attempt: Attempt, plan: Plan, limit: int) -> SearchOutcome:
         """Try at most `limit` orders of the plan, and one in separate interpreters besides."""
         __tracebackhide__ = True
-        outcome, plan = Outcome(), without_accepted(plan, self._accept)
+        outcome, plan = SearchOutcome(), without_accepted(plan, self._accept)
         most = min(len(plan), limit + (SeparateInterpreters() in plan))
         for order in sorted(plan, key=lambda order: isinstance(order, SeparateInterpreters)):
             if self.is_over or not self._explained.isdisjoint(plan[order].subjects):

@@ -1,4 +1,4 @@
-"""Recording a rank's file accesses during one step, and stopping a thread at one of them."""
+"""Recording a rank's file accesses during one request, and stopping a thread at one of them."""
 
 import importlib.util
 import itertools
@@ -21,7 +21,7 @@ from pytest_ddp._sandbox import redirects
 from pytest_ddp.trace.events import AccessResumed, FileAccessed
 from pytest_ddp.trace.journal import JournalWriter, now
 
-_NO_DATA = ("/dev/", "/proc/", "/sys/", *(f"{one}/" for one in site_module.getsitepackages()))
+_NO_DATA = ("/dev/", "/proc/", "/sys/", *(f"{path}/" for path in site_module.getsitepackages()))
 _SHARED_MEMORY = "/dev/shm/"
 #: The operations that follow a link, and do not act on the link itself.
 _FOLLOWING = ("look", "list", "read", "create", "append", "write")
@@ -74,12 +74,10 @@ class AccessWatcher:
             return
         path = os.path.realpath(named) if kind in _FOLLOWING else without_folder_links(named)
         source = operation.source and without_folder_links(operation.source)
-        if not any(f"{one}/".startswith(self._folder) for one in (path, source)):
+        if not any(f"{name}/".startswith(self._folder) for name in (path, source)):
             return
-        stack, thread = (
-            callers.stack_of(callers.frames_from(currentframe())),
-            self._threads.current(),
-        )
+        stack = callers.stack_of(callers.frames_from(currentframe()))
+        thread = self._threads.current()
         site = site_id(stack, kind)
         occurrence, stop = next(self._counts[site]), self._stop
         stops = stop is not None and (stop.site, stop.occurrence) == (site, occurrence)

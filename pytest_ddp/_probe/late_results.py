@@ -63,12 +63,12 @@ class LateResults:
         on_end: Callable[[], None] | None = None
         if outputs and all(tensor.is_contiguous() for tensor in outputs):
             result = _Result(site, [(tensor, tensor.detach().clone()) for tensor in outputs])
-            args = _with_copies(args[0], {id(one): copy for one, copy in result.pairs}), *args[1:]
+            args = _with_copies(args[0], {id(own): copy for own, copy in result.pairs}), *args[1:]
             self._held.append(result)
             self._journal.add(events.ResultHeld(now(), site.label))
             on_end = functools.partial(self._deliver, result)
         elif operator.name == "barrier":  # Gloo's waits for the group's earlier collectives.
-            earlier = [one for one in self._held if one.site.group is site.group]
+            earlier = [held for held in self._held if held.site.group is site.group]
             on_end = functools.partial(self._pass_barrier, earlier)
         returned = operator.run(keyset, args)
         if (work := operators.unbox_work(returned)) is not None:

@@ -19,8 +19,8 @@ from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import NODES
 from pytest_ddp._config.settings import Settings
 from pytest_ddp._protocol.sandbox import Sandbox
-from pytest_ddp._sandbox import caches, children
-from pytest_ddp._sandbox.view import View
+from pytest_ddp._sandbox import children
+from pytest_ddp._sandbox.view import FileView, cache_folders
 
 _ALLOW_NETWORK = "To let it use the network, pass allow_network=True to the ddp marker."
 _WRITE_INSIDE = (
@@ -52,11 +52,11 @@ def remove_folder(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def copy_view(source: str | Path | None, folder: Path) -> View:
+def copy_view(source: str | Path | None, folder: Path) -> FileView:
     """Make a view in `folder` that starts as the one in `source`, or else as the real files."""
-    view = View(str(folder))
+    view = FileView(str(folder))
     folder.mkdir(0o700)
-    if source is not None and os.path.isdir(tree := View(str(source)).tree):
+    if source is not None and os.path.isdir(tree := FileView(str(source)).tree):
         shutil.copytree(tree, view.tree, symlinks=True)
     view.create()
     return view
@@ -79,7 +79,7 @@ def open_sandbox(
     __tracebackhide__ = True
     temporary = Path(tempfile.gettempdir(), f"ddp-{os.urandom(4).hex()}").resolve()
     hosts = None if settings.allow_network else config.stash.get(NODES, ())
-    folders = [*map(str, shared), *caches.cache_folders(str(config.rootpath))]
+    folders = [*map(str, shared), *cache_folders(str(config.rootpath))]
     sandbox = Sandbox(str(folder), str(temporary), tuple(folders), hosts)
     with naming_full_disk(folder):
         temporary.mkdir(0o700)
@@ -106,7 +106,7 @@ def refusals(sandbox: Sandbox) -> list[str]:
 
 def explain_refusals(refused: Sequence[str], failure: str = "") -> str:
     """Say what part the sandbox may have had in how a run has gone. Empty if there is no sign."""
-    kinds = {one.split()[1] for one in refused}
+    kinds = {what.split()[1] for what in refused}
     parts = [f"The run was refused {abbreviate_list(refused)}."] if refused else []
     if "connection" in kinds or _UNREACHED.search(failure):
         parts.append(_ALLOW_NETWORK)
@@ -124,7 +124,7 @@ def remark_on(refused: Sequence[str]) -> None:
 def require_room(sandbox: Sandbox, failure: str) -> None:
     """Fail the test if a disk is full, whatever the run has made of that."""
     __tracebackhide__ = True
-    full = [one for one in (sandbox.folder, sandbox.temporary) if disks.is_full(one)]
+    full = list(filter(disks.is_full, (sandbox.folder, sandbox.temporary)))
     if full or disks.tells_of_full_disk(failure):
         _fail_for_room(full[0] if full else sandbox.folder, failure)
 

@@ -1,7 +1,7 @@
-"""Deciding when the other threads have gone as far as they can without one that is stopped.
+"""Deciding when the other threads have gone as far as they can, while one is held at a file access.
 
-A thread has if it waits for a call that has no match, sleeps on a lock, or polls for a file. One
-that merely sleeps may yet go on, and is given time in proportion to an undisturbed run.
+A thread is blocked if it waits on an unmatched collective, sleeps on a lock, or polls for a file.
+One that merely sleeps may yet go on, and is given time in proportion to an undisturbed run.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -20,17 +20,20 @@ from pytest_ddp.trace.events import (
 )
 
 #: A thread polls once it has repeated its own accesses this often in a row, for this many
-#: nanoseconds.
+#: nanoseconds. Code that gets on may look at a file a few times too, or often within a moment.
 _POLLS, _POLLING_TIME = 3, 100_000_000
 
 
 def longest_stop(usual_seconds: float) -> float:
-    """Return the seconds after which a stop ends, even if some thread is still running."""
+    """Return the seconds after which a stop ends, even if some thread is still running.
+
+    On a busy machine a thread may take several times as long as it did, and start seconds late.
+    """
     return 10 + 5 * usual_seconds
 
 
 @dataclass
-class _Habits:
+class _RecentAccesses:
     """One thread's accesses since anything else last happened in it."""
 
     seen: set[tuple[str, str]] = field(default_factory=set)
@@ -50,34 +53,37 @@ class _Habits:
 
 
 class Standstill:
-    """Follows the events of one step. `usual_seconds` is how long that takes undisturbed."""
+    """Follows the events of one request. `usual_seconds` is how long that takes undisturbed."""
 
     def __init__(self, usual_seconds: float, clock: Callable[[], float] = limit_clock) -> None:
+        # No sleep that ends by itself outlasts a whole run. Twice that allows for random ones.
         self._patience, self._limit = 1 + 2 * usual_seconds, longest_stop(usual_seconds)
         self._clock = clock
         #: For each rank that has one, the access at which a thread has stopped.
         self.stopped: dict[int, FileAccessed] = {}
-        self._habits: dict[Actor, _Habits] = {}
+        self._recent: dict[Actor, _RecentAccesses] = {}
         self._has_moved = True
         self._sample_counts: list[int] = []
         self._began = self._last_look = self._napped = 0.0
 
     def see(self, rank: int, event: Event) -> None:
         if isinstance(event, FileAccessed):
-            self._has_moved |= self._habits.setdefault((rank, event.thread), _Habits()).add(event)
+            self._has_moved |= self._recent.setdefault((rank, event.thread), _RecentAccesses()).add(
+                event
+            )
             if event.stops:
                 self.stopped[rank] = event
                 self._begin_wait()
         elif isinstance(event, CallBegan | OptimizerStepped):
             self._has_moved = True
             actor = rank, event.thread if isinstance(event, CallBegan) else MAIN_THREAD
-            if actor in self._habits:
-                self._habits[actor] = _Habits()
+            if actor in self._recent:
+                self._recent[actor] = _RecentAccesses()
 
     def note_going_on(self, rank: int) -> None:
         """Note that this rank's thread is told to go on, which may let the others do so too."""
         del self.stopped[rank]
-        self._habits = {actor: _Habits() for actor in self._habits}
+        self._recent = {actor: _RecentAccesses() for actor in self._recent}
         self._begin_wait()
 
     def is_reached(self, ledger: Ledger, finished: Collection[int]) -> bool:
@@ -88,7 +94,7 @@ class Standstill:
         live = {rank: record for rank, record in records.items() if rank not in finished}
         # A sample tells of the time since the one before, and all of that must be recent.
         is_current = all(r.sample_count >= self._sample_counts[n] + 2 for n, r in live.items())
-        moving = [one for rank, record in live.items() for one in self._moving(rank, record)]
+        moving = [thread for rank in live for thread in self._moving(rank, live[rank])]
         if is_current and not any(thread.is_runnable for thread in moving):
             self._napped += now - self._last_look
         self._last_look = now
@@ -104,15 +110,16 @@ class Standstill:
         threads = record.sample.threads if record.sample else ()
         stopped = self.stopped[rank].thread if rank in self.stopped else None
         main_needs_a_thread = stopped is None and any(
-            one.thread == MAIN_THREAD and one.activity == "locked" and not _awaited(record, one)
-            for one in threads
+            main.activity == "locked" and not _awaited(record, main)
+            for main in threads
+            if main.thread == MAIN_THREAD
         )
         for thread in threads:
-            habits = self._habits.get((rank, thread.thread))
-            if thread.thread == stopped or (habits and habits.polls) or self._waits(record, thread):
+            recent = self._recent.get((rank, thread.thread))
+            if thread.thread == stopped or (recent and recent.polls) or self._waits(record, thread):
                 continue
             # Many libraries keep a thread that sleeps between its chores, and does not matter.
-            matters = thread.thread == MAIN_THREAD or habits or thread.runs_a_job
+            matters = thread.thread == MAIN_THREAD or recent or thread.runs_a_job
             if matters or main_needs_a_thread or thread.activity in ("running", "spinning"):
                 yield thread
 

@@ -1,14 +1,24 @@
-"""Putting this process into a sandbox: a rank or a script for good, and pytest for one phase."""
+"""Putting this process into a sandbox: a rank or a script for good, and pytest for one phase.
+
+Besides Python's file calls, that takes in its variables, its sockets, its imports and the files
+that it has open already.
+"""
 
 import atexit
+import fcntl
+import gc
+import io
 import shutil
 import socket
+import stat
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cache
-from typing import cast
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import spec_from_file_location
+from typing import Any, cast
 from unittest.mock import patch
 
 from pytest_ddp._common import linux, socket_guard
@@ -20,14 +30,14 @@ from pytest_ddp._common.environment import (
     proxy_variables,
     update_environ,
 )
-from pytest_ddp._common.unpatched import os
-from pytest_ddp._compat import stdlib
+from pytest_ddp._common.stacks import is_users
+from pytest_ddp._common.unpatched import TERMINAL_FILES, os
+from pytest_ddp._compat import file_operations, stdlib
 from pytest_ddp._protocol.encoding import decode
 from pytest_ddp._protocol.sandbox import Sandbox
-from pytest_ddp._sandbox import children, open_files
-from pytest_ddp._sandbox.imports import importing_from
+from pytest_ddp._sandbox import children
 from pytest_ddp._sandbox.redirects import Redirects
-from pytest_ddp._sandbox.view import View, is_below
+from pytest_ddp._sandbox.view import FileView, is_below
 
 #: These modules read HF_HUB_OFFLINE as they are imported, which may have been before the sandbox.
 _HUB_SETTINGS = ("huggingface_hub.constants", "datasets.config")
@@ -49,6 +59,7 @@ def enter_for_good(sandbox: Sandbox, store: str) -> None:
         sandbox = replace(
             sandbox, shared=(*sandbox.shared, os.path.dirname(os.path.realpath(store)))
         )
+    file_operations.install_hooks()
     linux.write_only_below(children.kernel_writable(sandbox))
     _for_good.enter_context(entered(sandbox, is_confined=True))
 
@@ -67,7 +78,7 @@ def entered(sandbox: Sandbox, *, is_confined: bool = False) -> Iterator[None]:
     _current.append(stay)
     try:
         stay.begin()
-        with open_files.redirected(stay.view, stay.redirects):
+        with _open_files_redirected(stay.view, stay.redirects):
             yield
     finally:
         _current.remove(stay)
@@ -106,7 +117,7 @@ class _Stay:
 
     def __init__(self, sandbox: Sandbox, *, is_confined: bool) -> None:
         self.sandbox, self._is_confined = sandbox, is_confined
-        self.view = View(sandbox.folder, sandbox.writable)
+        self.view = FileView(sandbox.folder, sandbox.writable)
         self.redirects = Redirects(self.view, self.note_refusal)
         #: What undoes the redirects, and what undoes the state that a new process would inherit.
         self._redirecting, self._inherited = ExitStack(), ExitStack()
@@ -117,7 +128,7 @@ class _Stay:
         if self.sandbox.hosts is not None:
             _guard_sockets()
         self._redirecting.enter_context(self.redirects.installed())
-        self._redirecting.enter_context(importing_from(self.view))
+        self._redirecting.enter_context(_importing_from(self.view))
         self._adapt_process()
 
     def end(self) -> None:
@@ -214,3 +225,137 @@ def _addresses_of(node: str) -> set[str]:
 
 def _is_this_machine(host: str) -> bool:
     return host.partition(".")[0] == socket.gethostname().partition(".")[0]
+
+
+@contextmanager
+def _importing_from(view: FileView) -> Iterator[None]:
+    """Let imports and `runpy` go by the view during the block, for the user's own files.
+
+    Python's import system makes its file calls natively, and so would see the real files.
+    """
+    finder = _ViewFinder(view)
+    read, stat, open_code = SourceFileLoader.get_data, SourceFileLoader.path_stats, io.open_code
+
+    def get_data(loader: SourceFileLoader, path: str) -> bytes:
+        return read(loader, finder.on_disk(path))
+
+    def path_stats(loader: SourceFileLoader, path: str) -> Any:
+        if finder.on_disk(path) != path:  # Python then neither reads nor writes its bytecode.
+            raise OSError("the file differs in the view")
+        return stat(loader, path)
+
+    with ExitStack() as stack:
+        stack.enter_context(
+            patch.multiple(SourceFileLoader, get_data=get_data, path_stats=path_stats)
+        )
+        stack.enter_context(patch.object(io, "open_code", lambda p: open_code(finder.on_disk(p))))
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)
+        try:
+            yield
+        finally:
+            sys.meta_path[:] = [other for other in sys.meta_path if other is not finder]
+
+
+class _ViewFinder:
+    """Answers for a source file that differs in the view, and leaves all others to Python."""
+
+    def __init__(self, view: FileView) -> None:
+        self._view = view
+
+    def on_disk(self, path: str) -> str:
+        """Return where a file of code is in the view; the path itself if that is the real file."""
+        if not (path.endswith(".py") and is_users(path)):
+            return path
+        place = self._view.find(os.path.abspath(path))
+        return path if place.on_disk == place.path else place.on_disk
+
+    def find_spec(self, name: str, path: Sequence[str] | None, *_: object) -> ModuleSpec | None:
+        folders = (os.path.abspath(entry) for entry in path or sys.path if isinstance(entry, str))
+        for folder in (folder for folder in folders if is_users(f"{folder}/")):
+            stem = f"{folder}/{name.rpartition('.')[2]}"
+            for file in (f"{stem}/__init__.py", f"{stem}.py"):
+                if os.access(on_disk := self.on_disk(file), os.F_OK):
+                    return None if on_disk == file else spec_from_file_location(name, file)
+                if os.access(file, os.F_OK):
+                    raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+        return None
+
+
+@contextmanager
+def _open_files_redirected(view: FileView, redirects: Redirects) -> Iterator[None]:
+    """Let files that are open for writing alone, such as logs, go to their copies in the view."""
+    outside = {fd: path for fd, path in _open_for(os.O_WRONLY).items() if not view.is_shared(path)}
+    with ExitStack() as stack:
+        _flush(outside)
+        for fd, path in outside.items():
+            try:
+                with redirects.at("append", path) as on_disk:
+                    copy = os.open(on_disk, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            except FileNotFoundError:  # Its folder is one that the first run has made.
+                copy = os.open(os.devnull, os.O_WRONLY)
+            stack.callback(_put_back, os.dup(fd), fd, os.fstat(copy))
+            _replace(fd, by=copy)
+        stack.callback(_flush, outside)
+        yield
+
+
+def hand_back_open_files(view: FileView) -> None:
+    """Point what a run has left open in its view at the real file, unless that is open too.
+
+    So a test that replaces a logger's file does not cost later tests their lines.
+    """
+    files = _open_for(os.O_WRONLY)
+    left = {fd: view.path_of(path) for fd, path in files.items() if view.path_of(path) != path}
+    _flush(left)
+    for fd, path in left.items():
+        if path not in files.values():
+            with suppress(OSError):
+                _replace(fd, by=os.open(path, os.O_WRONLY | os.O_APPEND))
+
+
+def states_of_databases() -> dict[str, tuple[int, int]]:
+    """Give the size and the time of each file that is open to read and write.
+
+    No copy can take the place of such a file, since its user has locks and pages of it.
+    """
+    _flush(files := _open_for(os.O_RDWR))
+    statuses = {path: os.fstat(fd) for fd, path in files.items()}
+    return {path: (status.st_size, status.st_mtime_ns) for path, status in statuses.items()}
+
+
+def _open_for(access: int) -> dict[int, str]:
+    """Map the descriptors that have this access mode to their paths, but for pytest's output.
+
+    It needs /proc.
+    """
+    found = {}
+    for fd in map(int, os.listdir("/proc/self/fd") if os.access("/proc/self/fd", os.R_OK) else ()):
+        with suppress(OSError):
+            status, flags = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL)
+            is_named = stat.S_ISREG(status.st_mode) and status.st_nlink
+            is_output = fd <= 2 or (status.st_dev, status.st_ino) in TERMINAL_FILES
+            if is_named and flags & os.O_ACCMODE == access and not is_output:
+                found[fd] = os.readlink(f"/proc/self/fd/{fd}")
+    return found
+
+
+def _flush(fds: dict[int, str]) -> None:
+    """Write out what Python holds for these descriptors, while they still lead where it belongs."""
+    for file in gc.get_objects() if fds else ():
+        if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(OSError, ValueError):
+                if file.fileno() in fds:
+                    file.flush()
+
+
+def _replace(fd: int, by: int) -> None:
+    os.dup2(by, fd, os.get_inheritable(fd))
+    os.close(by)
+
+
+def _put_back(real: int, fd: int, copy: "os.stat_result") -> None:
+    """Point a descriptor at its real file again, unless it has been closed meanwhile."""
+    with suppress(OSError):
+        if os.path.samestat(os.fstat(fd), copy):
+            os.dup2(real, fd, os.get_inheritable(fd))
+    os.close(real)

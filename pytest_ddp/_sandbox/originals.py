@@ -1,26 +1,23 @@
 """Remembering files as a test's first run found them, so that its repeats start from the same.
 
-The first run works on the real files. Just before it changes one, the file is copied into a `View`,
+The first run works on the real files. Just before it changes one, the file is copied into a view,
 or noted there as absent. Each repeat then gets a copy of that view.
 """
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, partial
-from typing import Any
+from functools import partial
 
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import file_operations
 from pytest_ddp._compat.file_operations import Operation, without_folder_links
 from pytest_ddp._protocol.sandbox import Sandbox
-from pytest_ddp._sandbox import caches, children, inside
-from pytest_ddp._sandbox.view import View, is_below
+from pytest_ddp._sandbox import children, inside
+from pytest_ddp._sandbox.view import CACHE_NAMES, FileView, cache_folders, is_below
 
 _FOLLOWING = ("create", "append", "write")
 _ON_THE_NAME = ("replace", "mkdir", "rmdir", "rename", "link", "delete")
 _DEVICES = ("/dev", "/proc", "/sys")
-_before_children: list[Callable[[str], None]] = []
 
 
 @contextmanager
@@ -29,39 +26,26 @@ def keeping_originals(
 ) -> Iterator[None]:
     """Keep what this process changes during the block, in the view in each of these folders."""
 
-    def keep(how: Callable[[View, str], None], path: str) -> None:
-        for view in map(View, folders) if is_wanted(path) else ():
+    def keep(how: Callable[[FileView, str], None], path: str) -> None:
+        for view in map(FileView, folders) if is_wanted(path) else ():
             with suppress(OSError), file_operations.untold():  # Or else repeats find it changed.
                 view.create()
                 how(view, path)
 
-    _audit_children()
-    _before_children.append(keep_folder := partial(keep, View.keep_for_child))
+    # Nobody observes a child's own changes.
+    file_operations.child_listeners.append(keep_folder := partial(keep, FileView.keep_for_child))
     try:
-        with _before_each_change(partial(keep, View.keep), left_alone=folders):
+        with _before_each_change(partial(keep, FileView.keep), left_alone=folders):
             yield
     finally:
-        _before_children.remove(keep_folder)
-
-
-@cache
-def _audit_children() -> None:
-    """Tell of the working folder of each child, whose own changes nobody observes."""
-
-    def tell(event: str, arguments: tuple[Any, ...]) -> None:
-        if _before_children and event in ("subprocess.Popen", "os.system"):
-            folder = arguments[2] if event == "subprocess.Popen" else None
-            for keep in _before_children:
-                keep(os.path.realpath(os.fsdecode(folder or os.curdir)))
-
-    sys.addaudithook(tell)
+        file_operations.child_listeners.remove(keep_folder)
 
 
 @contextmanager
 def trying_out(folder: str) -> Iterator[list[str]]:
     """Run the block in a sandbox in an empty folder. Yield a list of the paths that it changes."""
     folder, changed = os.path.realpath(folder), list[str]()
-    sandbox = Sandbox(folder, folder, tuple(caches.cache_folders(os.getcwd())), None)
+    sandbox = Sandbox(folder, folder, tuple(cache_folders(os.getcwd())), None)
     children.write_startup_file(sandbox)
     with inside.entered(sandbox), _before_each_change(changed.append, left_alone=[folder]):
         yield changed
@@ -70,7 +54,7 @@ def trying_out(folder: str) -> Iterator[list[str]]:
 @contextmanager
 def _before_each_change(act: Callable[[str], None], left_alone: Sequence[str]) -> Iterator[None]:
     """Call `act` with each path that this process is about to change, caches and devices aside."""
-    folders = [*_DEVICES, *caches.cache_folders(os.getcwd()), *left_alone]
+    folders = [*_DEVICES, *cache_folders(os.getcwd()), *left_alone]
     written: set[str] = set()
 
     def listen(operation: Operation) -> None:
@@ -79,7 +63,7 @@ def _before_each_change(act: Callable[[str], None], left_alone: Sequence[str]) -
                 return
             written.add(operation.path)
         for path in _changed_by(operation):
-            if not is_below(path, folders) and set(path.split("/")).isdisjoint(caches.CACHE_NAMES):
+            if not is_below(path, folders) and set(path.split("/")).isdisjoint(CACHE_NAMES):
                 act(path)
 
     file_operations.listen(listen)
@@ -95,4 +79,4 @@ def _changed_by(operation: Operation) -> list[str]:
         return [] if os.path.isdir(path) else [os.path.realpath(path)]
     if kind not in _ON_THE_NAME or (kind in ("mkdir", "link") and os.path.lexists(path)):
         return []
-    return [without_folder_links(one) for one in (path, source) if one]
+    return [without_folder_links(name) for name in (path, source) if name]

@@ -1,4 +1,4 @@
-"""Sending Python's calls on paths to a `View`, while the program goes on using the real names.
+"""Sending Python's calls on paths to a `FileView`, while the program goes on using the real names.
 
 Each redirect first tells the observer of the call. A thread may be stopped there for a long time,
 so only then does it ask the view where the file is.
@@ -6,17 +6,16 @@ so only then does it ask the view where the file is.
 
 import errno
 import stat
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import file_calls, file_operations
 from pytest_ddp._compat.file_operations import Kind, tell, tell_of_open
-from pytest_ddp._sandbox.view import Need, Place, View
+from pytest_ddp._sandbox.view import FileView, Need, Place
 
 Original = Callable[..., Any]
 #: They hold no user's data, and their links are not to be followed by name.
@@ -31,14 +30,13 @@ _CHANGES = {
     "os.remove": (0,), "os.rename": (0, 1), "os.rmdir": (0,), "os.symlink": (1,),
     "os.truncate": (0,), "os.utime": (0,),
 }  # fmt: skip
-_active: list["Redirects"] = []
 
 
 class Redirects:
     """The replacements for Python's file calls. `refuse` is told of each write that is stopped."""
 
-    def __init__(self, view: View, refuse: Callable[[str], None]) -> None:
-        self._view, self._refuse = view, refuse
+    def __init__(self, view: FileView, refuse: Callable[[str], None]) -> None:
+        self._view, self._refuse, self.tree = view, refuse, view.tree
         #: Its `is_direct` is set while the thread works with paths on disk.
         self._thread = threading.local()
         #: The path by which each descriptor of a folder was opened.
@@ -47,7 +45,7 @@ class Redirects:
     @contextmanager
     def installed(self) -> Iterator[None]:
         """Redirect the calls of all threads during the block."""
-        _audit_other_calls()
+        file_operations.install_hooks()
         table: dict[Original, Callable[..., Any]] = {
             file_calls.OPEN: self._open,
             os.open: self._open_descriptor,
@@ -69,13 +67,9 @@ class Redirects:
             ("chmod chown utime truncate setxattr removexattr", self._alter),
         ):
             table |= {getattr(os, name): redirect for name in names.split() if hasattr(os, name)}
-        guarded = {one: partial(self._call, redirect) for one, redirect in table.items()}
-        _active.append(self)
-        try:
-            with file_calls.redirected(guarded), file_operations.in_view(self._view.tree, self.at):
-                yield
-        finally:
-            _active.remove(self)
+        guarded = {call: partial(self._call, redirect) for call, redirect in table.items()}
+        with file_calls.redirected(guarded), file_operations.in_view(self):
+            yield
 
     def at(self, kind: Kind, path: Any) -> AbstractContextManager[Any]:
         """Give native code the path on disk at which it can do this kind of thing to a file."""
@@ -114,7 +108,9 @@ class Redirects:
 
     def check_direct_call(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Stop a change to a real file by a call that was not redirected, as `io.FileIO` is not."""
-        if self._is_direct or (event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)):
+        if event not in _CHANGES or self._is_direct:
+            return
+        if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR):
             return
         for path in (arguments[position] for position in _CHANGES[event]):
             if not (whole := self._whole(path)) or "/__pycache__" in whole:
@@ -269,7 +265,7 @@ class Redirects:
             return original(src, dst, **kwargs)
         tell("rename", target, source=os.path.normpath(source))
         with self.direct(src, dst):
-            old, new = (self._view.find(one, follow=False) for one in (source, target))
+            old, new = (self._view.find(end, follow=False) for end in (source, target))
             if self._view.is_shared(old.path) and self._view.is_shared(new.path):
                 return original(old.on_disk, new.on_disk)
             return self._view.rename(old, new)
@@ -367,14 +363,3 @@ def _like(path: Any, text: str) -> Any:
     """Return the text as bytes if the caller's path is."""
     is_bytes = not isinstance(path, int) and isinstance(os.fspath(path), bytes)
     return os.fsencode(text) if is_bytes else text
-
-
-@cache
-def _audit_other_calls() -> None:
-    """Install the audit hook only once, since it cannot be removed."""
-
-    def check(event: str, arguments: tuple[Any, ...]) -> None:
-        if _active and event in _CHANGES:
-            _active[-1].check_direct_call(event, arguments)
-
-    sys.addaudithook(check)

@@ -15,8 +15,10 @@ which their relative paths start, each folder gets a stand-in for every name in 
 
 import errno
 import fcntl
+import getpass
 import shutil
 import stat
+import tempfile
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -52,12 +54,12 @@ def is_below(path: str, folders: Iterable[str]) -> bool:
     return f"{path}/".startswith(tuple(f"{folder.rstrip('/')}/" for folder in folders))
 
 
-class View:
+class FileView:
     """One process's handle on a view. The `shared` folders are used as they really are."""
 
     def __init__(self, folder: str, shared: Iterable[str] = ()) -> None:
         self._folder, self.tree = folder, f"{folder}/files"
-        self._shared = tuple(f"{one}/" for one in shared)
+        self._shared = tuple(f"{path}/" for path in shared)
         self._working_folders: set[str] = set()
         self._fills_above = True
         self._thread = threading.local()
@@ -87,7 +89,7 @@ class View:
             names = os.listdir(folder.on_disk)
             if not self._holds(folder.on_disk):
                 return list(names)
-            hidden = {one for one in names if _target(f"{folder.on_disk}/{one}") == _TOMBSTONE}
+            hidden = {name for name in names if _target(f"{folder.on_disk}/{name}") == _TOMBSTONE}
             if fallback := _fallback_of(folder.on_disk):
                 with suppress(FileNotFoundError):
                     names += os.listdir(fallback)
@@ -122,7 +124,7 @@ class View:
     def rename(self, source: Place, target: Place) -> None:
         """Do what `os.replace` does."""
         with self._locked():
-            source, target = (self._resolve(one.path, follow=False) for one in (source, target))
+            source, target = (self._resolve(end.path, follow=False) for end in (source, target))
             is_folder = stat.S_ISDIR(os.lstat(source.on_disk).st_mode)
             if source.path == target.path:
                 return
@@ -167,7 +169,9 @@ class View:
                     if (files_left := files_left - len(names)) < 0:
                         return
                     node = self._make_folders(folder)
-                    for name in (one for one in names if not one.startswith((".", "__pycache__"))):
+                    for name in (
+                        name for name in names if not name.startswith((".", "__pycache__"))
+                    ):
                         place = Place(f"{folder.rstrip('/')}/{name}", self._entry(node, name))
                         status = os.lstat(place.on_disk)
                         if stat.S_ISDIR(status.st_mode) and not self.is_shared(place.path):
@@ -285,7 +289,7 @@ class View:
     def _fill(self, node: str) -> None:
         """Replace the fallback by stand-ins, in a folder above or below a working folder."""
         path, working = self.path_of(node), self._working_folders
-        is_above = self._fills_above and any(is_below(one, [path]) for one in working)
+        is_above = self._fills_above and any(is_below(cwd, [path]) for cwd in working)
         if (is_above or is_below(path, working)) and (fallback := _fallback_of(node)):
             with suppress(PermissionError, FileNotFoundError):
                 if len(names := os.listdir(fallback)) <= MOST_STAND_INS:
@@ -394,3 +398,35 @@ def _move(old: str, new: str) -> None:
 
 def _error(number: int) -> OSError:
     return OSError(number, os.strerror(number))
+
+
+_CACHE_VARIABLES = (
+    "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME",
+    "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "NUMBA_CACHE_DIR",
+)  # fmt: skip
+_CACHES_IN_HOME = ("~/.cache", "~/Library/Caches", "~/.triton", "~/.nv")
+#: Folders of these names are caches wherever they are.
+CACHE_NAMES = ("__pycache__", ".pytest_cache", ".hypothesis")
+
+
+def _compiler_cache() -> str:
+    """Return torch.compile's folder, which by default goes by the temporary folder."""
+    with suppress(KeyError, OSError):  # The user has no name, as in some containers.
+        default = os.path.join(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
+        return str(os.environ.get("TORCHINDUCTOR_CACHE_DIR", default))
+    return ""
+
+
+def cache_folders(project: str) -> list[str]:
+    """Return the caches that exist. Runs share them, so that a model is fetched or compiled once.
+
+    A folder that holds the project, or the working folder, is no cache.
+    """
+    named = [
+        *map(os.environ.get, _CACHE_VARIABLES),
+        *map(os.path.expanduser, _CACHES_IN_HOME),
+        _compiler_cache(),
+    ]
+    found = {os.path.realpath(path) for path in named if path and os.path.isdir(path)}
+    users = [os.path.realpath(path) for path in (project, os.getcwd(), os.path.expanduser("~"))]
+    return sorted(path for path in found if not any(is_below(own, [path]) for own in users))

@@ -25,7 +25,7 @@ _MOST_FRAMES = 12
 _HELD = "paused here to force this order"
 
 
-class Description(NamedTuple):
+class Caption(NamedTuple):
     """What many items may have in common."""
 
     kind: Kind
@@ -44,7 +44,7 @@ class Item:
     rank: int
     #: In nanoseconds since the epoch.
     time: float
-    description: Description
+    description: Caption
     #: Equal for the calls of different ranks that meet, with the ranks that must make one.
     meeting: Hashable = None
     needs: tuple[int, ...] = ()
@@ -80,6 +80,9 @@ class _Lane:
         #: For each thread, when each of its open waits began, and the items that show it.
         self._waits: dict[int, list[tuple[int, list[Item]]]] = {}
         self._held: Item | None = None
+        #: The item of the latest optimizer step, and those that a later update has replaced.
+        self._step: Item | None = None
+        self._replaced: set[Item] = set()
         self._ended_at, self._counts = math.inf, dropped.copy()
         self._sources = {e.serial: e.source for e in own if isinstance(e, events.MessagePassed)}
         self._refused = {e.serial for e in own if isinstance(e, events.CallRefused)}
@@ -97,9 +100,9 @@ class _Lane:
             facts = (("message", ending.text),) if ending.status == "failed" else ()
             label, place = first_line(ending.text, 120), short_place(ending.place)
             kind: Kind = ending.status  # type: ignore[assignment]
-            description = Description(kind, label, place, ending.place, facts)
+            description = Caption(kind, label, place, ending.place, facts)
             self._items.append(Item(self._rank, at, description, is_marked=ending.is_first_cause))
-        return self._items
+        return [item for item in self._items if item not in self._replaced]
 
     def _as_stopped(self, ending: Ending) -> Ending:
         """How a rank was stopped, and what its calls then raised, says nothing of the fault."""
@@ -121,23 +124,28 @@ class _Lane:
         elif isinstance(event, events.CallFailed) and event.serial in self._calls:
             self._calls[event.serial].note = f"raised {event.error}"
         elif isinstance(event, events.OptimizerStepped):
-            self._add(event, Description("step", "optimizer step", event.place)).note = str(
-                event.number
-            )
+            self._add_step(event)
         elif isinstance(event, events.FaultInjected):
-            self._add(event, Description("fault", f"injected {event.kind}"))
+            self._add(event, Caption("fault", f"injected {event.kind}"))
         elif isinstance(event, events.FileAccessed):
             self._add_access(event)
         elif isinstance(event, events.AccessResumed) and self._held is not None:
             held, self._held = self._held, None
             held.waited, held.time, held.note = event.time - held.time, event.time, _HELD
         elif isinstance(event, events.RequestEnded):
-            self._ended_at = event.time
+            self._ended_at, self._step = event.time, None  # The next request counts afresh.
 
-    def _add(self, event: events.Event, description: Description) -> Item:
+    def _add(self, event: events.Event, description: Caption) -> Item:
         self._ended_at = math.inf
         self._items.append(Item(self._rank, event.time, description))
         return self._items[-1]
+
+    def _add_step(self, event: events.OptimizerStepped) -> None:
+        """Several optimizers may share a step. It is shown once, where the last of them updates."""
+        if self._step is not None and self._step.note == str(event.number):
+            self._replaced.add(self._step)
+        self._step = self._add(event, Caption("step", "optimizer step", event.place))
+        self._step.note = str(event.number)
 
     def _add_access(self, event: events.FileAccessed) -> None:
         """One item stands for a line's many reads, or writes, of one file."""
@@ -178,9 +186,11 @@ class _Lane:
 
 
 @functools.cache
-def _describe_call(call: Call, tag: int, model: Model | None) -> Description:
+def _describe_call(call: Call, tag: int, model: Model | None) -> Caption:
     label = explanation.call_with_arguments(Entry(0, 0, 0, call, tag, model, 0, 0))
-    stack = "\n".join(f"{short_place(one)} in {one.function}" for one in call.stack[-_MOST_FRAMES:])
+    stack = "\n".join(
+        f"{short_place(frame)} in {frame.function}" for frame in call.stack[-_MOST_FRAMES:]
+    )
     facts = {
         "tensors": explanation.tensors_of(call),
         "group": explanation.group_name(call.group),
@@ -188,15 +198,13 @@ def _describe_call(call: Call, tag: int, model: Model | None) -> Description:
         "stack": stack,
     }
     kind: Kind = "send" if call.kind == "send" else "recv" if call.kind == "recv" else "collective"
-    return Description(
-        kind, label, call.place, call.site, tuple((k, v) for k, v in facts.items() if v)
-    )
+    return Caption(kind, label, call.place, call.site, tuple((k, v) for k, v in facts.items() if v))
 
 
-def _describe_access(event: events.FileAccessed) -> Description:
+def _describe_access(event: events.FileAccessed) -> Caption:
     name, old_name = (PurePosixPath(path).name for path in (event.path, event.source))
     label = f"renames {old_name} to {name}" if event.source else f"{VERBS[event.kind]} {name}"
     facts = ("path", event.path), ("file existed", "yes" if event.existed else "no")
-    return Description(
+    return Caption(
         "file", label, event.place, Frame(*event.users_line) if event.users_line else None, facts
     )

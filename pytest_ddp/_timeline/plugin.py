@@ -13,7 +13,7 @@ from pytest_ddp._common.unpatched import mocks_lifted
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import IS_REPEAT, OPTIONS, RECORDING
 from pytest_ddp._rules.recording import Recording
-from pytest_ddp._timeline import page, text
+from pytest_ddp._timeline.drawing import last_events, render_page
 from pytest_ddp._timeline.lanes import lanes_of
 from pytest_ddp._timeline.rows import rows_of
 
@@ -48,14 +48,14 @@ def _add_timeline(report: pytest.TestReport, recording: Recording, path: Path | 
     lanes = lanes_of(recording)
     dropped = sum(calls.total() for calls in recording.log.dropped)
     rows = rows_of(lanes, are_whole=not dropped)
-    lines = [text.last_events(rows)] if any(len(items) > 1 for items in lanes.values()) else []
+    lines = [last_events(rows)] if any(len(items) > 1 for items in lanes.values()) else []
     if path is not None:
         crash = getattr(report.longrepr, "reprcrash", None)
         headline = first_line(crash.message if crash else report.longreprtext)
         if not recording.log.events:
             lines.append(_NOT_RECORDED)
             headline += f" ({_NOT_RECORDED})"
-        content = page.render(report.nodeid, headline, report.longreprtext, rows, dropped)
+        content = render_page(report.nodeid, headline, report.longreprtext, rows, dropped)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             _remove_page(path)

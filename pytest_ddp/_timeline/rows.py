@@ -1,14 +1,16 @@
-"""Laying the lanes side by side, so that calls which meet share a row.
+"""Laying the lanes side by side, so that calls which meet share a row, and folding loops.
 
 Rows follow each lane's own order, and between lanes the clock. They are not to scale, since a few
 long waits would otherwise squeeze out all else.
 """
 
 import heapq
+import re
 import sys
 from collections import defaultdict, deque
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pytest_ddp._timeline.lanes import Item
 
@@ -17,7 +19,7 @@ _LOOK_BACK = 16
 
 
 @dataclass(eq=False)
-class Row:
+class TimelineRow:
     """Items of different ranks."""
 
     items: list[Item]
@@ -29,10 +31,10 @@ class Row:
         return any(item.is_marked for item in self.items)
 
 
-def rows_of(lanes: Mapping[int, list[Item]], *, are_whole: bool) -> list[Row]:
+def rows_of(lanes: Mapping[int, list[Item]], *, are_whole: bool) -> list[TimelineRow]:
     """Return the rows. Unless the lanes `are_whole`, a call may lack only its partner's record."""
     layout = _Layout(lanes)
-    rows: list[Row] = []
+    rows: list[TimelineRow] = []
     # For each rank, the position of the last row that has an item of it.
     latest = dict.fromkeys(lanes, -1)
     has_met = are_whole
@@ -43,14 +45,14 @@ def rows_of(lanes: Mapping[int, list[Item]], *, are_whole: bool) -> list[Row]:
         is_marked = any(item.is_marked for item in items)
         has_met |= len(items) == len(lanes)
         if position == len(rows):
-            rows.append(Row([], missing if has_met or is_marked else ()))
+            rows.append(TimelineRow([], missing if has_met or is_marked else ()))
         rows[position].items += items
         for item in items:
             item.is_marked, latest[item.rank] = is_marked, position
     return rows
 
 
-def _fits_beside(item: Item, row: Row) -> bool:
+def _fits_beside(item: Item, row: TimelineRow) -> bool:
     """Ranks that do the same on their own share a row. File accesses keep their exact order."""
     other = row.items[0]
     if item.meeting is not None or other.meeting is not None or item.description.kind == "file":
@@ -97,7 +99,7 @@ class _Layout:
         made = self._meetings.get(item.meeting, ())
         if len(made) >= len(item.needs):
             return ()
-        return tuple(sorted(set(item.needs) - {one.rank for one in made}))
+        return tuple(sorted(set(item.needs) - {call.rank for call in made}))
 
     def _expected(self, meeting: Hashable) -> int:
         return self._left.get(meeting, len(self._meetings[meeting]))
@@ -113,5 +115,73 @@ class _Layout:
                 return
             del self._arrived[item.meeting]
         # A call that never meets comes after all that the other ranks do instead.
-        at = sys.float_info.max if self.missing_ranks(item) else max(one.time for one in items)
+        at = sys.float_info.max if self.missing_ranks(item) else max(call.time for call in items)
         heapq.heappush(self._ready, (at, rank, items))
+
+
+#: A run is folded if it comes this often, and at most this many of its lengths are tried.
+_LEAST_TIMES, _MOST_TRIES = 3, 64
+_LONGEST = 2000
+
+
+class Fold(NamedTuple):
+    """`length` rows from `start` on, which come `times` times in a row."""
+
+    start: int
+    length: int
+    times: int
+
+
+def folds_in(rows: Sequence[TimelineRow]) -> list[Fold]:
+    """Return the folds, which do not overlap. A marked row is in none."""
+    numbers: dict[Hashable, int] = {}
+    shapes = [numbers.setdefault(_shape(row), len(numbers)) for row in rows]
+    next_alike = [len(rows)] * len(rows)
+    latest: dict[int, int] = {}
+    for position in reversed(range(len(rows))):
+        next_alike[position], latest[shapes[position]] = (
+            latest.get(shapes[position], len(rows)),
+            position,
+        )
+    folds, start = [], 0
+    while start < len(rows):
+        fold = _best_fold(shapes, next_alike, start)
+        folds += [fold] * (fold.times >= _LEAST_TIMES)
+        start += fold.length * fold.times if fold.times >= _LEAST_TIMES else 1
+    return folds
+
+
+def _best_fold(shapes: list[int], next_alike: list[int], start: int) -> Fold:
+    """Try as lengths the distances to the next rows like this one, and take what hides most."""
+    best, position = Fold(start, 1, 1), next_alike[start]
+    for _ in range(_MOST_TRIES):
+        length = position - start
+        if position >= len(shapes) or length > _LONGEST:
+            break
+        if length % best.length or length >= best.length * best.times:
+            times = _times(shapes, start, length)
+            if times >= _LEAST_TIMES and length * (times - 1) > best.length * (best.times - 1):
+                best = Fold(start, length, times)
+        position = next_alike[position]
+    return best
+
+
+def _times(shapes: list[int], start: int, length: int) -> int:
+    end = start + length
+    while end < len(shapes) and shapes[end] == shapes[end - length]:
+        end += 1
+    return (end - start) // length
+
+
+def _shape(row: TimelineRow) -> Hashable:
+    """Return what is equal for rows of different laps, whose steps and files have other numbers."""
+    if row.is_marked or row.missing:
+        return row
+    parts = []
+    for item in row.items:
+        kind, label, place, *_ = description = item.description
+        is_numbered = kind in ("file", "step")
+        parts.append(
+            (item.rank, (re.sub(r"\d+", "", label), place) if is_numbered else description)
+        )
+    return frozenset(parts)

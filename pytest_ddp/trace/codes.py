@@ -53,4 +53,13 @@ RULE_RAISED = "rule-raised"
 #: A check that the test asked for has compared nothing, or less than it was asked to.
 UNCHECKED = "unchecked"
 
-ACCEPTABLE = (*_TRAINING, *_ASSERTIONS, *_ORDERS, *_JOBS, *_DIAGNOSIS, *_WANDB, RULE_RAISED, UNCHECKED)
+ACCEPTABLE = (
+    *_TRAINING,
+    *_ASSERTIONS,
+    *_ORDERS,
+    *_JOBS,
+    *_DIAGNOSIS,
+    *_WANDB,
+    RULE_RAISED,
+    UNCHECKED,
+)

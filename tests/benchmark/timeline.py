@@ -11,7 +11,7 @@ sys.path.append(str(Path(__file__).parent.parent))
 def large_pages(folder, rounds):
     from timelines import browser, rows_for
 
-    from pytest_ddp._timeline import page
+    from pytest_ddp._timeline.drawing import render_page
 
     loops = {
         "a loop": list(range(1, 26)) * 128,
@@ -21,7 +21,7 @@ def large_pages(folder, rounds):
         for name, lines in loops.items():
             start, path = time.perf_counter(), folder / "page.html"
             rows = rows_for([lines[:-1], *[lines] * 31], [(1, len(lines))])
-            path.write_text(page.render("test", "headline", "", rows, 0))
+            path.write_text(render_page("test", "headline", "", rows, 0))
             written, tab = time.perf_counter(), opened.new_page()
             tab.goto(path.as_uri())
             tab.wait_for_selector(".cell.marked")

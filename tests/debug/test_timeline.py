@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from timelines import CHROMIUM, browser, rows_for
 
-from pytest_ddp._timeline import page
+from pytest_ddp._timeline.drawing import render_page
 
 pytestmark = pytest.mark.slow
 MARKUP = "</script><img src=x onerror=\"document.title='run'\">$data"
@@ -151,7 +151,7 @@ def test_the_users_text_stays_text(run, look_at):
 def test_many_ranks_and_events_with_no_repeat(tmp_path, look_at):
     lines = random.Random(0).choices(range(1, 500), k=3200)
     rows = rows_for([lines[: -1 if rank == 27 else None] for rank in range(32)], [(0, 3200)])
-    (path := tmp_path / "large.html").write_text(page.render("test", "headline", "", rows, 0))
+    (path := tmp_path / "large.html").write_text(render_page("test", "headline", "", rows, 0))
     tab = look_at(path)
     assert "never makes this call" in marks_in_view(tab)
     assert tab.locator(".cell").count() < 1000

@@ -151,7 +151,18 @@ def test_so_has_a_rank_that_polls():
     assert 0.2 < seconds_until_standstill(poll) < 1
 
 
+@pytest.mark.parametrize(("looks", "ticks_apart"), [(3, 1), (50, 0)])
+def test_a_few_looks_or_quick_ones_are_no_polling(looks, ticks_apart):
+    def look(ranks, standstill, tick):
+        for number in range(0 if tick else looks):
+            time = number * (ticks_apart * 10**9 + 2 * 10**6)
+            standstill.see(1, ranks.access(1, "look")._replace(time=time))
+        ranks.sample(1, "running", is_runnable=True)
+
+    assert seconds_until_standstill(look) > 15
+
+
 def test_a_rank_that_sleeps_gets_time_and_one_starved_of_cpu_gets_more():
     asleep = seconds_until_standstill(lambda ranks, *_: ranks.sample(1, "asleep"))
     starved = seconds_until_standstill(lambda r, *_: r.sample(1, "running", is_runnable=True))
-    assert 2 < asleep < longest_stop(1.0) <= starved
+    assert 3 < asleep < 15 == longest_stop(1.0) <= starved

@@ -5,8 +5,10 @@ from timelines import rows_for
 
 from pytest_ddp._rules.recording import Collector, Recording
 from pytest_ddp._timeline import plugin
-from pytest_ddp._timeline.folding import Fold, folds_in
-from pytest_ddp._timeline.text import last_events
+from pytest_ddp._timeline.drawing import last_events
+from pytest_ddp._timeline.lanes import lanes_of
+from pytest_ddp._timeline.rows import Fold, folds_in
+from pytest_ddp.trace.events import OptimizerStepped, RequestEnded
 
 
 def test_calls_still_meet_once_the_earliest_are_dropped():
@@ -32,6 +34,15 @@ def test_ranks_that_did_the_same_share_a_column():
         "> all_reduce (line 2)    (never makes this call)",
         "  finished",
     ]
+
+
+def test_a_step_that_two_optimizers_share_has_one_row():
+    log = Collector.for_timeline(1, is_for_page=False)
+    updates = [OptimizerStepped(1, n, False, f"gan.py:{line}") for n in (1, 2) for line in (5, 9)]
+    list(log.tap(0, [*updates, RequestEnded(2), OptimizerStepped(3, 2, False, "gan.py:20")]))
+    (lane,) = lanes_of(Recording(log, {}, set(), True)).values()
+    shown = [(item.note, item.description.place) for item in lane]
+    assert shown == [("1", "gan.py:9"), ("2", "gan.py:9"), ("2", "gan.py:20")]
 
 
 def test_only_a_page_is_replaced_or_removed(tmp_path):
