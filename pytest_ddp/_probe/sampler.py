@@ -106,9 +106,9 @@ class Sampler:
     def _read_schedules(self) -> dict[int, scheduler.Schedule | None]:
         """Ask the kernel about each thread whose running could mean progress."""
         ignored = {get_native_id(), *stdlib.harmless_thread_ids()} - {self._threads.main_native_id}
-        found = {one: scheduler.read_schedule(one) for one in scheduler.list_threads()}
-        self._socket_threads = {one for one in found if self._is_socket_thread(one, found[one])}
-        return {one: found[one] for one in found.keys() - ignored - self._socket_threads}
+        found = {tid: scheduler.read_schedule(tid) for tid in scheduler.list_threads()}
+        self._socket_threads = {tid for tid in found if self._is_socket_thread(tid, found[tid])}
+        return {tid: found[tid] for tid in found.keys() - ignored - self._socket_threads}
 
     def _is_socket_thread(self, native_id: int, schedule: scheduler.Schedule | None) -> bool:
         if schedule is None:

@@ -66,25 +66,25 @@ def let_other_threads_finish() -> None:
     deadline, calm_looks = time.monotonic() + 1, 0
     while calm_looks < 2 and time.monotonic() < deadline:
         time.sleep(0.006)  # Longer than a thread that queues for the GIL sleeps.
-        others = (read_schedule(one) for one in list_threads() if one != get_native_id())
-        calm_looks = calm_looks + 1 if all(one is None or one.sleeping for one in others) else 0
+        others = (read_schedule(thread) for thread in list_threads() if thread != get_native_id())
+        calm_looks = calm_looks + 1 if all(seen is None or seen.sleeping for seen in others) else 0
 
 
 def native_threads() -> dict[int, str]:
     """Return the names, by the kernel's ids, of the threads that `threading` did not start."""
     # In a fork, `threading` may still have the parent's id for the main thread.
-    started = {os.getpid(), *(one.native_id for one in stdlib.python_threads())}
-    found = {one: read_schedule(one) for one in list_threads() if one not in started}
-    return {one: schedule.name for one, schedule in found.items() if schedule is not None}
+    started = {os.getpid(), *(thread.native_id for thread in stdlib.python_threads())}
+    found = {thread: read_schedule(thread) for thread in list_threads() if thread not in started}
+    return {thread: schedule.name for thread, schedule in found.items() if schedule is not None}
 
 
 def are_idle(threads: list[int]) -> bool:
     """Say whether none of these threads runs or queues for the GIL."""
-    before = [read_schedule(one) for one in threads]
+    before = [read_schedule(thread) for thread in threads]
     if any(_may_be_for_the_gil(wait) for wait in map(read_lock_wait, threads) if wait):
         return False
-    after = [read_schedule(one) for one in threads]
-    return before == after and all(one is None or one.sleeping for one in after)
+    after = [read_schedule(thread) for thread in threads]
+    return before == after and all(seen is None or seen.sleeping for seen in after)
 
 
 def _may_be_for_the_gil(wait: LockWait) -> bool:

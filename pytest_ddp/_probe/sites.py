@@ -26,7 +26,7 @@ from pytest_ddp._compat.torch.operators import Operator
 from pytest_ddp._probe import callers
 from pytest_ddp._probe.groups import KnownGroup
 from pytest_ddp._probe.threads import CallSite, ThreadNotes, Waiting
-from pytest_ddp.trace.calls import OWN_PART, Call, Payload, TensorSpec, View
+from pytest_ddp.trace.calls import OWN_PART, Call, Payload, TensorSpec, TensorView
 from pytest_ddp.trace.journal import JournalWriter
 
 _POSITION = attrgetter("f_code.co_filename", "f_code.co_firstlineno", "f_lasti")
@@ -73,13 +73,13 @@ class Sites:
         frames: list[FrameType],
         via: str,
     ) -> CallSite | None:
-        request = operators.read(name, arguments, group.id.members)
-        if request is None:
+        given = operators.read(name, arguments, group.id.members)
+        if given is None:
             return None
         device, synchronous = operators.device_type(arguments), not arguments.get("async_op", True)
         backend, size = group.backend(device), len(group.id.members)
         stream = work.current_stream(device) if backend.queues else None
-        call = _describe(request, group, thread, frames, via, stream)
+        call = _describe(given, group, thread, frames, via, stream)
         call = replace(
             call,
             views=views_of(name, arguments, backend.name, size, direct=call.direct),
@@ -101,10 +101,10 @@ class Sites:
             operators.timeout(arguments),
             arguments.get("tag", 0) if stream is None else 0,  # NCCL ignores tags.
             waiting,
-            is_point_to_point=request.kind in ("send", "recv"),
-            is_recv=request.kind == "recv",
+            is_point_to_point=given.kind in ("send", "recv"),
+            is_recv=given.kind == "recv",
             label=f"{call.kind} ({call.place})" if call.place else call.kind,
-            from_any_source=request.kind == "recv" and request.peer is None,
+            from_any_source=given.kind == "recv" and given.peer is None,
             stream=stream,
             holds_stream=synchronous and stream is not None,
             async_site=call.async_site,
@@ -119,12 +119,12 @@ class Sites:
         timeout: float | None,
     ) -> CallSite:
         """Define a call that is no operator's, and in which all members of a group meet."""
-        call = _describe(operators.Request(kind), group, thread, frames, "", None)
+        call = _describe(operators.CallArguments(kind), group, thread, frames, "", None)
         return CallSite(self._journal.define(call), thread, group, timeout=timeout)
 
 
 def _describe(
-    request: operators.Request,
+    given: operators.CallArguments,
     group: KnownGroup,
     thread: ThreadNotes,
     frames: list[FrameType],
@@ -134,12 +134,12 @@ def _describe(
     """Describe a call for the journal. `frames` led to it, innermost first."""
     stack, error = callers.stack_of(frames), sys.exc_info()[1]
     return Call(
-        kind=request.kind,
+        kind=given.kind,
         group=group.id,
-        gives=_payloads(request.gives),
-        takes=_payloads(request.takes),
-        reduce_op=request.reduce_op,
-        peer=request.peer,
+        gives=_payloads(given.gives),
+        takes=_payloads(given.takes),
+        reduce_op=given.reduce_op,
+        peer=given.peer,
         stack=callers.without_plumbing(stack),
         site=callers.users_frame(stack) or thread.started_at or next(iter(stack), None),
         direct=callers.is_direct(stack),
@@ -208,7 +208,7 @@ _SCATTERING = ("scatter_", "reduce_scatter_")
 
 def views_of(
     operator: str, arguments: dict[str, Any], backend: str, size: int, *, direct: bool
-) -> tuple[View, ...]:
+) -> tuple[TensorView, ...]:
     """Describe the tensors that are at fault, and those whose order the ranks must agree on.
 
     On Gloo, what only NCCL would mishandle counts if the call is `direct`. A library may have
@@ -237,7 +237,9 @@ def views_of(
             if at_fault or (has_order and tensor.numel() > 0):
                 dtype = str(tensor.dtype).removeprefix("torch.")
                 part = OWN_PART if operator in _SCATTERING and role == "output" else index
-                view = View(role, dtype, tuple(tensor.shape), tensor.stride(), part, _order(tensor))
+                view = TensorView(
+                    role, dtype, tuple(tensor.shape), tensor.stride(), part, _order(tensor)
+                )
                 if at_fault:
                     view = view._replace(flaw=flaw, wrong_on_gloo=wrong_on_gloo, on_nccl=nccl)
                 found.append(view)
@@ -245,7 +247,7 @@ def views_of(
 
 
 def _flaw(tensor: torch.Tensor) -> str:
-    """Return a `View.flaw`; none for a contiguous or a channels_last tensor."""
+    """Return a `TensorView.flaw`; none for a contiguous or a channels_last tensor."""
     formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
     if any(tensor.is_contiguous(memory_format=each) for each in formats):
         return ""
@@ -258,7 +260,7 @@ def _flaw(tensor: torch.Tensor) -> str:
 
 
 def _on_nccl(flaw: str, use: _Use, *, others_are_plain: bool) -> str:
-    """Return a `View.on_nccl`. `others_are_plain` is of the tensors on the call's other side."""
+    """Return its `on_nccl`. `others_are_plain` is of the tensors on the call's other side."""
     if not flaw or use.nccl == "copy":
         return ""
     if use.nccl == "checks":
@@ -275,7 +277,7 @@ def _dimensions(tensor: torch.Tensor) -> Iterator[tuple[int, int, int]]:
 
 
 def _order(tensor: torch.Tensor) -> tuple[tuple[int, int], ...]:
-    """Return a `View.order`: the length and the contiguous stride of each run of dimensions.
+    """Return a view's `order`: the length and the contiguous stride of each run of dimensions.
 
     A leading run that is in its usual place is left out, so the number of rows does not matter.
     """

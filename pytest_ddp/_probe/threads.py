@@ -141,5 +141,9 @@ class Threads:
             for thread in stdlib.users_threads()
             if thread.ident is not None and thread.ident != self.main_ident
         }
-        busy = {ident: one for ident, one in list(self._native.items()) if one.waits or one.calling}
+        busy = {
+            ident: notes
+            for ident, notes in list(self._native.items())
+            if notes.waits or notes.calling
+        }
         return busy | found

@@ -199,7 +199,7 @@ class Waits:
         return self._depends_on(futures, original(futures))
 
     def _depends_on(self, earlier: list[Any], future: Any) -> Any:
-        if calls := tuple(call for one in earlier for call in self._by_future.get(one, ())):
+        if calls := tuple(call for source in earlier for call in self._by_future.get(source, ())):
             self._by_future[future] = calls
         return future
 

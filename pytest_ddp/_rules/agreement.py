@@ -1,8 +1,8 @@
 """Whether the calls that ranks pair with each other agree.
 
 An `Entry` is one call by one rank. `compare` takes the entries that a backend would treat as one
-collective, or as a send and its recv, and returns a `Mismatch` if their arguments, their models or
-the strides of their tensors do not fit together.
+collective, or as a send and its recv, and returns a `CallMismatch` if their arguments, their models
+or the strides of their tensors do not fit together.
 """
 
 import math
@@ -13,9 +13,9 @@ from itertools import accumulate
 from operator import attrgetter, mul
 from typing import NamedTuple
 
-from pytest_ddp._rules.skipped_work import Progress
+from pytest_ddp._rules.skipped_work import PassCounts
 from pytest_ddp.trace import codes
-from pytest_ddp.trace.calls import OWN_PART, Call, GroupId, Model, Payload, TensorSpec, View
+from pytest_ddp.trace.calls import OWN_PART, Call, GroupId, Model, Payload, TensorSpec, TensorView
 
 CONTIGUITY, MEMORY_FORMAT = "contiguity", "memory format"
 
@@ -33,7 +33,7 @@ class Entry:
     rank: int
     request: int
     #: How far its rank had come with its training.
-    progress: Progress = Progress()  # noqa: RUF009
+    progress: PassCounts = PassCounts()  # noqa: RUF009
     #: Every rank that it needs has made the matching call.
     paired: bool = False
     #: It has raised, or its timeout has passed. It may still be paired, but it need not be.
@@ -74,7 +74,7 @@ class OpenCall(NamedTuple):
         return not (call.kind == "recv" and call.peer is None)
 
 
-class Mismatch(NamedTuple):
+class CallMismatch(NamedTuple):
     """Paired calls that differ, or that have tensors which the backend misreads."""
 
     #: In the order of their ranks.
@@ -104,7 +104,7 @@ class Transfer(NamedTuple):
     taken: Payload
 
 
-def compare(entries: Sequence[Entry], position: int = 0) -> Mismatch | None:
+def compare(entries: Sequence[Entry], position: int = 0) -> CallMismatch | None:
     """Return the first aspect in which calls that are paired with each other differ, if any."""
     aspect = _disagreement(tuple([(entry.rank, entry.call) for entry in entries]))
     code = codes.NOT_CONTIGUOUS if aspect in (CONTIGUITY, MEMORY_FORMAT) else codes.CALLS_DIFFER
@@ -115,7 +115,7 @@ def compare(entries: Sequence[Entry], position: int = 0) -> Mismatch | None:
         code, aspect = codes.CALLS_DIFFER if aspect else codes.MODELS_DIFFER, difference
     if aspect is None:
         return None
-    return Mismatch(
+    return CallMismatch(
         {entry.rank: entry for entry in sorted(entries, key=attrgetter("rank"))},
         aspect,
         code,
@@ -209,15 +209,15 @@ def stride_fault(calls: Mapping[int, Call]) -> str | None:
     return MEMORY_FORMAT if views_in_other_orders(calls) else None
 
 
-def flawed_views(calls: Mapping[int, Call]) -> dict[int, View]:
+def flawed_views(calls: Mapping[int, Call]) -> dict[int, TensorView]:
     """Return the first tensor of each rank that is at fault by itself."""
     found = {rank: [view for view in call.views if view.flaw] for rank, call in calls.items()}
     return {rank: views[0] for rank, views in found.items() if views}
 
 
-def views_in_other_orders(calls: Mapping[int, Call]) -> list[tuple[int, View]]:
+def views_in_other_orders(calls: Mapping[int, Call]) -> list[tuple[int, TensorView]]:
     """Return two tensors, with their ranks, that meet in memory and differ in order; or none."""
-    first: dict[int, tuple[int, View]] = {}
+    first: dict[int, tuple[int, TensorView]] = {}
     for rank, call in calls.items():
         for view in call.views:
             part = call.group.members.index(rank) if view.part == OWN_PART else view.part

@@ -14,14 +14,16 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from pytest_ddp._rules.agreement import Entry, Mismatch, OpenCall
+from pytest_ddp._rules.agreement import CallMismatch, Entry, OpenCall
 from pytest_ddp._rules.ledger import Ledger, RankRecord
 from pytest_ddp.trace.calls import TEST_SCOPE
 from pytest_ddp.trace.events import MAIN_THREAD, ThreadSample, WaitBegan, WorkMisused
 
 #: A timeout that is further off than this, in seconds, is a safety net and not part of the test.
+#: Tests that mean to hit one use a few seconds, and torch's defaults are 10 and 30 minutes.
 LONGEST_EXPECTED_TIMEOUT = 60.0
 #: A wait that has outlasted its timeout by this many seconds is not bound by it after all.
+#: A starved thread can be a second or two late in noticing that its time is up.
 _TIMEOUT_SLACK = 5.0
 
 
@@ -437,11 +439,11 @@ def _wait_for_paired_calls(record: RankRecord) -> WaitBegan | None:
     return next((wait for wait in waits if record.unpaired.keys().isdisjoint(wait.serials)), None)
 
 
-Fault = Mismatch | Abandoned | Cycle | MisusedWork
+Fault = CallMismatch | Abandoned | Cycle | MisusedWork
 
 
 def entries_of(fault: Fault) -> dict[int, Entry]:
     """Return each rank's call that is at fault."""
     if isinstance(fault, Abandoned | Cycle):
         return {rank: call.entry for rank, call in sorted(fault.waits.items())}
-    return fault.entries if isinstance(fault, Mismatch) else {}
+    return fault.entries if isinstance(fault, CallMismatch) else {}

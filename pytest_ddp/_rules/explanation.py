@@ -9,8 +9,8 @@ from pytest_ddp._common.stacks import Frame, short_place
 from pytest_ddp._common.text import group_ranks, name_ranks, table
 from pytest_ddp._rules import remedies
 from pytest_ddp._rules.agreement import (
+    CallMismatch,
     Entry,
-    Mismatch,
     OpenCall,
     first_misfit,
     flawed_views,
@@ -26,9 +26,16 @@ from pytest_ddp._rules.deadlocks import (
     entries_of,
 )
 from pytest_ddp._rules.ledger import Ledger
-from pytest_ddp._rules.skipped_work import Position
 from pytest_ddp.trace import codes
-from pytest_ddp.trace.calls import DEFAULT_GROUP, GATHER_GROUP, Call, GroupId, Model, Payload, View
+from pytest_ddp.trace.calls import (
+    DEFAULT_GROUP,
+    GATHER_GROUP,
+    Call,
+    GroupId,
+    Model,
+    Payload,
+    TensorView,
+)
 from pytest_ddp.trace.events import WorkMisused
 from pytest_ddp.trace.finding import Finding, LikelyCause
 
@@ -86,7 +93,7 @@ def explain(
         )
         message = describe_misuse(fault.rank, fault.misuse)
         return causes[0].finding(codes.MISUSED_WORK, message, stalled or "", ranks=[fault.rank])
-    if isinstance(fault, Mismatch):
+    if isinstance(fault, CallMismatch):
         account = _bad_strides(fault) if fault.code == codes.NOT_CONTIGUOUS else _mismatch(fault)
     elif isinstance(fault, Abandoned):
         account = _abandoned(fault, ledger, finished, phase)
@@ -99,9 +106,9 @@ def explain(
         f"\n{format_rows(account.rows)}\n",
         account.point,
         *_differing_frames({rank: entry for rank, (_, entry) in account.rows.items() if entry}),
-        *_differing_progress(remedies.positions_at(fault, ledger)),
+        *_differing_progress(entries, ledger),
         *_handled_errors(entries, escaping),
-        *_doubts(() if isinstance(fault, Mismatch) else fault.doubts, waited),
+        *_doubts(() if isinstance(fault, CallMismatch) else fault.doubts, waited),
     ]
     if escaping:
         error, ranks = next(iter(group_ranks(escaping).items()))
@@ -116,8 +123,12 @@ def explain(
     return causes[0].finding(account.code, headline, *lines, where=where, ranks=[rank])
 
 
-def _differing_progress(positions: Mapping[int, Position]) -> Iterator[str]:
-    progress = group_ranks({rank: str(position.progress) for rank, position in positions.items()})
+def _differing_progress(entries: Mapping[int, Entry], ledger: Ledger) -> Iterator[str]:
+    """A rank that is at fault may have run on, so its counts are those of its call."""
+    counts = {
+        rank: (entries.get(rank) or record).progress for rank, record in enumerate(ledger.ranks)
+    }
+    progress = group_ranks({rank: str(own) for rank, own in counts.items()})
     if len(progress) > 1:
         yield "What each rank has run so far:"
         yield from (f"  {name_ranks(ranks)}: {counts}" for counts, ranks in progress.items())
@@ -137,7 +148,7 @@ def _escaping_errors(entries: Mapping[int, Entry]) -> dict[int, str]:
     return {rank: e.call.handling for rank, e in entries.items() if e.call.exception_escapes}
 
 
-def _mismatch(fault: Mismatch) -> _Account:
+def _mismatch(fault: CallMismatch) -> _Account:
     entries, calls = fault.entries, fault.calls
     sides = group_ranks({rank: _side(entry, fault) for rank, entry in entries.items()})
     listed = _first_few((f"{side} on {name_ranks(ranks)}" for side, ranks in sides.items()), ", ")
@@ -155,7 +166,7 @@ def _mismatch(fault: Mismatch) -> _Account:
     )
 
 
-def _bad_strides(fault: Mismatch) -> _Account:
+def _bad_strides(fault: CallMismatch) -> _Account:
     calls = fault.calls
     if flawed := flawed_views(calls):
         culprits = list(flawed)
@@ -178,7 +189,7 @@ def _bad_strides(fault: Mismatch) -> _Account:
     )
 
 
-def _describe_view(view: View) -> str:
+def _describe_view(view: TensorView) -> str:
     role = "" if view.role == "tensor" else f"{view.role} "
     return f"{role}{view.dtype}{list(view.dims)} with strides {view.strides}"
 
@@ -201,7 +212,7 @@ def _problem(entries: list[Entry], aspect: str) -> str:
     return f"ranks disagree on the {aspect} in {subject}"
 
 
-def _side(entry: Entry, fault: Mismatch) -> str:
+def _side(entry: Entry, fault: CallMismatch) -> str:
     """Describe a call by the one aspect in which the calls differ."""
     call, model = entry.call, entry.model
     if fault.aspect == "model" and model is not None:

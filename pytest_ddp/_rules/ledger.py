@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_ddp._rules.agreement import Entry, Mismatch, OpenCall, compare
+from pytest_ddp._rules.agreement import CallMismatch, Entry, OpenCall, compare
 from pytest_ddp._rules.pairing import GroupQueue, HeldRecvs, Mailbox, Streams
-from pytest_ddp._rules.skipped_work import Progress
+from pytest_ddp._rules.skipped_work import PassCounts
 from pytest_ddp.trace import codes, events
 from pytest_ddp.trace.calls import GroupId
 
@@ -23,7 +23,7 @@ class RankRecord:
 
     request: int = 0
     #: Its training in that request.
-    progress: Progress = Progress()  # noqa: RUF009
+    progress: PassCounts = PassCounts()  # noqa: RUF009
     #: When it last ended a request.
     ended_at: int = 0
     #: By serial, the calls whose operator has not returned, which may yet be refused.
@@ -63,7 +63,7 @@ class Ledger:
         self.accepted: Collection[str] = ()
         #: The first mismatch of each group, since all that follows it there is its consequence. But
         #: wrong strides leave the pairing intact, and are kept once for each place.
-        self._mismatches: dict[GroupId | frozenset[str], Mismatch] = {}
+        self._mismatches: dict[GroupId | frozenset[str], CallMismatch] = {}
         self._handlers: dict[type, Callable[[int, RankRecord, Any], None]] = {
             events.RequestBegan: self._request_began,
             events.RequestEnded: self._request_ended,
@@ -107,7 +107,7 @@ class Ledger:
             record.last = None
             record.users.clear()
 
-    def mismatches(self) -> list[Mismatch]:
+    def mismatches(self) -> list[CallMismatch]:
         """Return the calls that differ, earliest first, also if some members have yet to arrive."""
         found = dict(self._mismatches)
         for queue in self._queues.values():
@@ -115,7 +115,7 @@ class Ledger:
         standing = (mismatch for mismatch in found.values() if not _follows_a_failure(mismatch))
         return sorted(standing, key=lambda found: min(e.time for e in found.entries.values()))
 
-    def doubtful_mismatch(self, aborted: Collection[int]) -> Mismatch | None:
+    def doubtful_mismatch(self, aborted: Collection[int]) -> CallMismatch | None:
         """Return a recv from any source that fits no message, for when no more will be sent."""
         for (_, receiver, _), mailbox in self._mailboxes.items():
             found = mailbox.misfit(aborted=receiver in aborted)
@@ -147,7 +147,7 @@ class Ledger:
         return Streams(self._queues, self._held_recvs).cycle()
 
     def _request_began(self, rank: int, record: RankRecord, event: events.RequestBegan) -> None:
-        record.request, record.sample, record.progress = event.request, None, Progress()
+        record.request, record.sample, record.progress = event.request, None, PassCounts()
 
     def _request_ended(self, rank: int, record: RankRecord, event: events.RequestEnded) -> None:
         record.ended_at = event.time
@@ -266,7 +266,9 @@ class Ledger:
         if self._mailboxes[address].is_empty:
             del self._mailboxes[address]
 
-    def _keep(self, found: Mismatch | None, kept: dict[GroupId | frozenset[str], Mismatch]) -> None:
+    def _keep(
+        self, found: CallMismatch | None, kept: dict[GroupId | frozenset[str], CallMismatch]
+    ) -> None:
         if found and found.code not in self.accepted and found.group not in kept:
             places = frozenset(call.place for call in found.calls.values())
             kept.setdefault(places if found.code == codes.NOT_CONTIGUOUS else found.group, found)
@@ -291,7 +293,7 @@ def _address(entry: Entry) -> _Address:
     return call.group, call.peer if call.kind == "send" else entry.rank, entry.tag
 
 
-def _follows_a_failure(mismatch: Mismatch) -> bool:
+def _follows_a_failure(mismatch: CallMismatch) -> bool:
     """Say whether one of the calls had failed for good before another was made: they never met."""
     entries = mismatch.entries.values()
     latest = max(entry.time for entry in entries)

@@ -18,7 +18,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice, takewhile
 from operator import attrgetter
 
-from pytest_ddp._rules.agreement import Entry, Mismatch, OpenCall, compare
+from pytest_ddp._rules.agreement import CallMismatch, Entry, OpenCall, compare
 from pytest_ddp.trace.calls import GroupId
 from pytest_ddp.trace.events import MessagePassed
 
@@ -47,7 +47,7 @@ class GroupQueue:
         self.paired_count += 1
         return [queue.popleft() for queue in queues]
 
-    def mismatch(self) -> Mismatch | None:
+    def mismatch(self) -> CallMismatch | None:
         """Compare the next calls of the members that have arrived, without waiting for the rest."""
         heads = self.heads
         return compare(heads, self.paired_count + 1) if len(heads) > 1 else None
@@ -112,7 +112,7 @@ class Mailbox:
                 pairs.append((send, recv))
         return pairs
 
-    def misfit(self, *, aborted: bool) -> Mismatch | None:
+    def misfit(self, *, aborted: bool) -> CallMismatch | None:
         """Find a recv in doubt that fits none of the messages it may have taken.
 
         If Gloo has `aborted` the receiver, one message that does not fit is evidence enough.

@@ -6,11 +6,11 @@ fit them, each with its remedy.
 
 from pytest_ddp._common.text import group_ranks, name_ranks
 from pytest_ddp._rules import skipped_work
-from pytest_ddp._rules.agreement import CONTIGUITY, MEMORY_FORMAT, Entry, Mismatch, flawed_views
+from pytest_ddp._rules.agreement import CONTIGUITY, MEMORY_FORMAT, CallMismatch, Entry, flawed_views
 from pytest_ddp._rules.deadlocks import Abandoned, Fault, MisusedWork, entries_of
 from pytest_ddp._rules.ledger import Ledger
 from pytest_ddp._rules.skipped_work import Position
-from pytest_ddp.trace.calls import DDP_CONSTRUCTOR, View
+from pytest_ddp.trace.calls import DDP_CONSTRUCTOR, TensorView
 from pytest_ddp.trace.finding import LikelyCause
 
 _JOIN = "distributed/algorithms/join.py"
@@ -145,15 +145,15 @@ def causes_of(fault: Fault, ledger: Ledger) -> list[LikelyCause]:
     if isinstance(fault, MisusedWork):
         return [_SECOND_WAIT if fault.misuse.how == "waited twice" else _DROPPED_WORK]
     entries = list(entries_of(fault).values())
-    if isinstance(fault, Mismatch) and (certain := _certain_cause(fault, ledger)):
+    if isinstance(fault, CallMismatch) and (certain := _certain_cause(fault, ledger)):
         return [certain]
     if any(frame.path.endswith(_JOIN) for entry in entries for frame in entry.call.stack):
         return [_INSIDE_JOIN, _OTHER_CALLS]
-    suspects = list(skipped_work.suspects(positions_at(fault, ledger)))
+    suspects = list(skipped_work.suspects(_positions(fault, ledger)))
     causes = [suspect.cause for suspect in suspects]
     if suspects and suspects[-1].is_proven:
         return causes
-    if isinstance(fault, Mismatch):
+    if isinstance(fault, CallMismatch):
         shared = [_SHARED_GROUP] if _is_shared_by_threads(entries[0], ledger) else []
         return [*causes, *_for_mismatch(fault, entries), *shared]
     if isinstance(fault, Abandoned):
@@ -161,7 +161,7 @@ def causes_of(fault: Fault, ledger: Ledger) -> list[LikelyCause]:
     return [*causes, *_for_cycle(entries, ledger)]
 
 
-def positions_at(fault: Fault, ledger: Ledger) -> dict[int, Position]:
+def _positions(fault: Fault, ledger: Ledger) -> dict[int, Position]:
     """Return where the ranks at fault stand. The stages of a pipeline are not compared."""
     entries = entries_of(fault)
     if all(entry.call.is_point_to_point for entry in entries.values()):
@@ -172,7 +172,7 @@ def positions_at(fault: Fault, ledger: Ledger) -> dict[int, Position]:
     return dict(sorted(positions.items()))
 
 
-def for_view(view: View) -> LikelyCause:
+def for_view(view: TensorView) -> LikelyCause:
     """Say what is wrong with a tensor that is not contiguous."""
     on_gloo = "Gloo silently uses the wrong elements, and " if view.wrong_on_gloo else "on GPUs, "
     return LikelyCause(
@@ -184,7 +184,7 @@ def for_view(view: View) -> LikelyCause:
     )
 
 
-def _certain_cause(fault: Mismatch, ledger: Ledger) -> LikelyCause | None:
+def _certain_cause(fault: CallMismatch, ledger: Ledger) -> LikelyCause | None:
     """Return a cause that the calls show by themselves, whatever the ranks did before."""
     entries, calls = list(fault.entries.values()), fault.calls.values()
     if fault.aspect == CONTIGUITY:
@@ -212,7 +212,7 @@ def _certain_cause(fault: Mismatch, ledger: Ledger) -> LikelyCause | None:
     return None
 
 
-def _for_mismatch(fault: Mismatch, entries: list[Entry]) -> list[LikelyCause]:
+def _for_mismatch(fault: CallMismatch, entries: list[Entry]) -> list[LikelyCause]:
     if entries[0].call.is_point_to_point:
         return [_BUFFER, _OTHER_MESSAGE]
     if fault.aspect == "model":

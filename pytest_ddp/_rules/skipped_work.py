@@ -1,7 +1,7 @@
 """Naming the part of a training loop that one rank left out, when the ranks' calls have parted.
 
-Each rank tells of its forward and backward passes, and `Progress` counts them. Every call keeps the
-counts of the moment at which it was made, since its rank may have run on before the fault is seen.
+Each rank tells of its forward and backward passes, and `PassCounts` counts them. Every call keeps
+the counts of the moment at which it was made, since its rank may run on before a fault is seen.
 
 Counts alone can mislead. A rank that stands in a barrier with one batch less than its peer has
 either run out of batches, or is alone in calling the barrier while the peer begins the next epoch.
@@ -25,16 +25,22 @@ from pytest_ddp.trace import events
 from pytest_ddp.trace.calls import DDP_BACKWARD, DDP_FORWARD, Call, Model
 from pytest_ddp.trace.finding import LikelyCause
 
-_OPTIMIZER = "torch/optim/optimizer.py"
+#: The frames through which an optimizer's `step()` is called.
+_STEPS = ("torch/optim/optimizer.py", "wrapper"), ("torch/amp/grad_scaler.py", "_maybe_opt_step")
 #: A condition that singles a rank out. `local_rank != -1`, which asks for a launcher, does not.
 _ON_THE_RANK = re.compile(
     r"rank\w*(\(\))?( ?(==|!=|>) ?\d|$)|is_(main|master|\w*zero)|(main|master)_process", re.I
 )
+#: One that only asks whether the job is distributed, and so holds on all ranks.
+_ON_THE_JOB = re.compile(r"[\w.]*(distributed|initialized|available|world_size)(\(\))?( > 1)?")
+_EXITS = ast.While, ast.Break, ast.Continue, ast.Return
 #: Stands for the ranks at fault in a cause's text, so that ranks with the same text are joined.
 _RANKS = "<ranks>"
 
+_Stack = tuple[Frame, ...]
 
-class Progress(NamedTuple):
+
+class PassCounts(NamedTuple):
     """How far one rank has come with its training in the current request."""
 
     #: Its latest forward pass of each kind. An evaluation counts only if it communicates.
@@ -57,7 +63,7 @@ class Progress(NamedTuple):
     def batches(self) -> int:
         return self.training.number if self.training else 0
 
-    def after(self, event: events.Event) -> "Progress":
+    def after(self, event: events.Event) -> "PassCounts":
         """Return the progress once this event of a training loop has happened."""
         if isinstance(event, events.ForwardBegan):
             return self._after_forward(event)._replace(pending=event)
@@ -73,16 +79,19 @@ class Progress(NamedTuple):
             after = self._replace(training=forward, evaluations=evaluations)
         return after._replace(pending=None, missing=None, backwards=self.backwards + 1)
 
-    def _after_forward(self, event: events.ForwardBegan) -> "Progress":
+    def _after_forward(self, event: events.ForwardBegan) -> "PassCounts":
         trained_here = self.training is not None and self.training.place == event.place
         if event.mode == "no_grad" or (event.mode == "eval" and not trained_here):
             if not event.communicates:
                 return self
             return self._replace(evaluation=event, evaluations=self.evaluations + 1)
+        # DDP does not miss a backward pass that would have reduced nothing.
+        is_due = self.training is not None and self.training.mode != "no_sync"
+        is_unfollowed = is_due and event.repeats_without_backward
         return self._replace(
             training=event,
             unsynced_forwards=self.unsynced_forwards + (event.mode == "no_sync"),
-            unfollowed_forwards=self.unfollowed_forwards + event.repeats_without_backward,
+            unfollowed_forwards=self.unfollowed_forwards + is_unfollowed,
         )
 
     def __str__(self) -> str:
@@ -98,13 +107,13 @@ class Progress(NamedTuple):
 class Position(NamedTuple):
     """Where one rank stands at a fault."""
 
-    progress: Progress
+    progress: PassCounts
     #: None if the rank has finished.
     call: Call | None = None
     model: Model | None = None
 
     @property
-    def stack(self) -> tuple[Frame, ...]:
+    def stack(self) -> _Stack:
         return self.call.stack if self.call else ()
 
     @property
@@ -120,7 +129,11 @@ class Position(NamedTuple):
 
     @property
     def is_in_step(self) -> bool:
-        return any(frame.path.endswith(_OPTIMIZER) for frame in self.stack)
+        return any(map(_calls_step, self.stack))
+
+
+def _calls_step(frame: Frame) -> bool:
+    return any(frame.path.endswith(path) and frame.function == name for path, name in _STEPS)
 
 
 class Suspect(NamedTuple):
@@ -191,9 +204,11 @@ def _inner_module(own: Position, peer: Position, peer_name: str) -> Suspect | No
 
 def _runs_alone(own: Position, peer: Position, peer_name: str) -> Suspect | None:
     forward = peer.progress.pending
-    if not (peer.wrapper and forward and forward is peer.progress.training and forward.number == 1):
+    if not (
+        peer.wrapper and forward and forward.number == 1 and forward is not peer.progress.evaluation
+    ):
         return None
-    if (condition := _rank_condition(peer, own)) is None:
+    if (condition := _rank_condition(peer.stack, own.stack)) is None:
         return None
     text = f"{peer_name} runs the model under `if {condition}`, and {_RANKS} did not"
     return _alone(text, peer)
@@ -204,10 +219,12 @@ def _uneven_batches(own: Position, peer: Position, peer_name: str) -> Suspect | 
     if not theirs:  # There is no wrapper, and the loop reduces by hand.
         ours, theirs = own.progress.backwards, peer.progress.backwards
     is_training = own.wrapper and own.progress.pending in (None, own.progress.training)
-    if ours >= theirs or is_training or _rank_condition(own, peer):
+    if ours >= theirs or is_training or _rank_condition(own.stack, peer.stack):
         return None
-    loops = _loops_left(own, peer)
-    if _rank_condition(peer, own):  # The peer has an extra batch, or only an extra call.
+    loops = _loops_left(own.stack, peer.stack)
+    if _rank_condition(
+        peer.stack, own.stack
+    ):  # The peer has an extra batch, or only an extra call.
         if not peer.wrapper:
             return None
     elif not loops and (own.call or not peer.wrapper):
@@ -216,13 +233,15 @@ def _uneven_batches(own: Position, peer: Position, peer_name: str) -> Suspect | 
     if peer.wrapper == "DDP":
         remedy += ", or wrap the loop in `with model.join():`"
     if any(loop.has_exit for loop in loops):
-        remedy += ". If a rank leaves the loop by itself, agree on when to stop, with an all_reduce"
+        remedy += ". If a rank decides by itself, agree on when to stop or skip, with an all_reduce"
     text = (
         f"the ranks have different numbers of batches: {_RANKS} ran {ours}, and {peer_name} "
         f"at least {theirs}"
     )
     has_trained = bool(peer.wrapper or ours)
-    return Suspect(LikelyCause(text, remedy), has_trained and not _conditions(own, peer))
+    return Suspect(
+        LikelyCause(text, remedy), has_trained and not _conditions(own.stack, peer.stack)
+    )
 
 
 def _evaluation(own: Position, peer: Position, peer_name: str) -> Suspect | None:
@@ -260,27 +279,33 @@ def _skipped_backward(own: Position, peer: Position, peer_name: str) -> Suspect 
     cause = LikelyCause(text, remedy)
     # A rank in a loop of forward passes that its peer has left has only run more of those.
     has_gone_on = ours.unfollowed_forwards > theirs.unfollowed_forwards
-    if has_gone_on and (peer.wrapper or theirs.pending) and not _loops_left(peer, own):
+    if has_gone_on and (peer.wrapper or theirs.pending) and not _loops_left(peer.stack, own.stack):
         return Suspect(cause)
     if peer.is_in_backward and ours.backwards < theirs.backwards and not own.wrapper:
         return _if_past(own, peer, cause)
     return None
 
 
+def _scaler_skipped(own: Position, peer: Position, peer_name: str) -> Suspect | None:
+    ours, theirs = own.progress, peer.progress
+    if ours.scaler_skips <= theirs.scaler_skips or theirs.backwards > ours.backwards:
+        return None
+    text = f"the GradScaler of {_RANKS} found an inf or a NaN and skipped the step"
+    if peer.is_in_step:
+        text += f", while {peer_name} communicates inside optimizer.step()"
+    remedy = "use ShardedGradScaler, in which the ranks agree on an overflow before any skips"
+    return Suspect(LikelyCause(text, remedy), peer.is_in_step)
+
+
 def _skipped_step(own: Position, peer: Position, peer_name: str) -> Suspect | None:
     ours, theirs = own.progress, peer.progress
     if not peer.is_in_step or own.is_in_step or ours.backwards < theirs.backwards:
         return None
-    waiting = f"{peer_name} communicates inside optimizer.step()"
-    if ours.scaler_skips > theirs.scaler_skips:
-        text = f"the GradScaler of {_RANKS} found an inf or a NaN and skipped the step, while "
-        remedy = "use ShardedGradScaler, in which the ranks agree on an overflow before any skips"
-        return Suspect(LikelyCause(text + waiting, remedy))
-    inside = list(takewhile(lambda frame: not frame.path.endswith(_OPTIMIZER), peer.stack[::-1]))
-    if _rank_condition(Position(theirs, replace(peer.call, stack=tuple(inside))), own):  # type: ignore[type-var]
+    inside = tuple(takewhile(lambda frame: not _calls_step(frame), reversed(peer.stack)))
+    if _rank_condition(inside, ()):
         return None  # The optimizer itself makes the call on some ranks only.
     cause = LikelyCause(
-        f"{_RANKS} skipped an optimizer step, while {waiting}",
+        f"{_RANKS} skipped an optimizer step, while {peer_name} communicates inside it",
         "call step() on every rank, or agree to skip it, with an all_reduce of a flag",
     )
     if ours.batches > theirs.batches or ours.backwards > theirs.backwards:
@@ -311,6 +336,7 @@ _RULES: tuple[Callable[[Position, Position, str], Suspect | None], ...] = (
     _uneven_batches,
     _evaluation,
     _skipped_backward,
+    _scaler_skipped,
     _skipped_step,
     _detached_loss,
 )
@@ -322,7 +348,7 @@ class _Block(NamedTuple):
     lines: range
     #: Empty for a loop.
     condition: str = ""
-    #: It is a loop that can end before its items do.
+    #: It is a loop that can skip an item, or end before its items do.
     has_exit: bool = False
 
 
@@ -330,35 +356,38 @@ def _if_past(own: Position, peer: Position, cause: LikelyCause) -> Suspect | Non
     """Suspect `cause` if `own` seems to have passed the line that `peer` is at."""
     if own.call is None:
         return Suspect(cause)
-    parting = next((pair for pair in zip(own.stack, peer.stack) if pair[0] != pair[1]), None)  # noqa: B905
-    is_later = parting is not None and parting[0].line > parting[1].line
-    if _rank_condition(own, peer) or not (is_later or _loops_left(own, peer)):
+    pairs = zip(own.stack, peer.stack, strict=False)
+    is_later = next((ours.line > theirs.line for ours, theirs in pairs if ours != theirs), False)
+    if _rank_condition(own.stack, peer.stack) or not (
+        is_later or _loops_left(own.stack, peer.stack)
+    ):
         return None
-    return Suspect(cause, not _conditions(own, peer))
+    return Suspect(cause, not _conditions(own.stack, peer.stack))
 
 
-def _conditions(own: Position, peer: Position) -> list[str]:
+def _conditions(own: _Stack, peer: _Stack) -> list[str]:
     """Return the conditions that `own` had to meet to reach its call, and `peer` did not."""
-    return [block.condition for block in _blocks_apart(own, peer) if block.condition]
+    terms = (term for block in _blocks_apart(own, peer) for term in block.condition.split(" and "))
+    return [term for term in terms if term and not _ON_THE_JOB.fullmatch(term)]
 
 
-def _rank_condition(own: Position, peer: Position) -> str | None:
+def _rank_condition(own: _Stack, peer: _Stack) -> str | None:
     return next(filter(_ON_THE_RANK.search, _conditions(own, peer)), None)
 
 
-def _loops_left(own: Position, peer: Position) -> list[_Block]:
+def _loops_left(own: _Stack, peer: _Stack) -> list[_Block]:
     """Return the loops that `peer` is in, and `own` is not."""
     return [block for block in _blocks_apart(peer, own) if not block.condition]
 
 
-def _blocks_apart(inside: Position, outside: Position) -> Iterator[_Block]:
+def _blocks_apart(inside: _Stack, outside: _Stack) -> Iterator[_Block]:
     """Yield the blocks that hold a line of one stack, and no line of the other.
 
     torch's own code and the inside of a model are left out: they are not the training loop.
     """
-    for frame in takewhile(lambda frame: frame.function != "forward", inside.stack):
-        if "/torch/" not in frame.path and frame not in outside.stack:
-            others = [other.line for other in outside.stack if other.path == frame.path]
+    for frame in takewhile(lambda frame: frame.function != "forward", inside):
+        if "/torch/" not in frame.path and frame not in outside:
+            others = [other.line for other in outside if other.path == frame.path]
             linecache.checkcache(frame.path)
             for block in _blocks_in("".join(linecache.getlines(frame.path))):
                 if frame.line in block.lines and not any(line in block.lines for line in others):
@@ -382,9 +411,7 @@ def _blocks_under(node: ast.AST, function_end: int, loop_end: int) -> Iterator[_
         function_end = end
     elif isinstance(node, ast.For | ast.While):
         loop_end = end
-        has_exit = any(
-            isinstance(part, ast.While | ast.Break | ast.Return) for part in ast.walk(node)
-        )
+        has_exit = any(isinstance(part, _EXITS) for part in ast.walk(node))
         yield _Block(range(node.lineno, end), has_exit=has_exit)
     elif isinstance(node, ast.If):
         ends = {ast.Return: function_end, ast.Continue: loop_end}

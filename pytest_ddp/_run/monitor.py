@@ -17,7 +17,7 @@ from pytest_ddp._protocol.requests import (
     Teardown,
 )
 from pytest_ddp._rules import deadlocks, explanation
-from pytest_ddp._rules.agreement import Entry, Mismatch, OpenCall
+from pytest_ddp._rules.agreement import CallMismatch, Entry, OpenCall
 from pytest_ddp._rules.deadlocks import Abandoned, Cycle, Due, Fault, MisusedWork
 from pytest_ddp._rules.explanation import OPT_OUT, describe_misuse, explain
 from pytest_ddp._rules.ledger import Ledger
@@ -29,6 +29,7 @@ from pytest_ddp.trace.events import Event
 from pytest_ddp.trace.finding import render
 
 #: The seconds for which a fault with doubts must stand, as when another thread could end it.
+#: That outlasts a logger's or a saver's turn, and is short beside the default time limit.
 PATIENCE = 10.0
 #: The most seconds for which a finding waits for a deadlock behind it. To prove one takes each rank
 #: four samples, 0.1 s apart, and several times as long on a busy machine.
@@ -198,7 +199,7 @@ class CollectiveMonitor:
             if outcome.origin == "crash":
                 self._ledger.note_death(rank)
 
-    def _mismatches(self, outcomes: Outcomes) -> list[Mismatch]:
+    def _mismatches(self, outcomes: Outcomes) -> list[CallMismatch]:
         ledger = self._ledger
         if ledger.mismatches():
             self.catch_up(outcomes)  # A journal that was read earlier may tell of a failed call.
@@ -211,7 +212,9 @@ class CollectiveMonitor:
         # A call that was made on an error's way out is that error's doing, if a rank reports one.
         return [m for m in found if not any(c.exception_escapes for c in m.calls.values())]
 
-    def _may_prove_more(self, found: list[Mismatch], outcomes: Outcomes, time_left: float) -> bool:
+    def _may_prove_more(
+        self, found: list[CallMismatch], outcomes: Outcomes, time_left: float
+    ) -> bool:
         """Say whether the ranks have got past wrong strides, only to stand in another call."""
         is_running = _have_passed(outcomes) and not self._all_answered(outcomes)
         if not is_running or any(mismatch.code != codes.NOT_CONTIGUOUS for mismatch in found):
@@ -282,7 +285,7 @@ def _have_passed(outcomes: Outcomes) -> bool:
     return all(outcome.status == "passed" for outcome in outcomes.values())
 
 
-def _follows_from(fault: Fault, mismatches: list[Mismatch]) -> bool:
+def _follows_from(fault: Fault, mismatches: list[CallMismatch]) -> bool:
     """Say whether the fault involves a group whose calls no longer pair up as meant."""
     shifted = {found.group for found in mismatches if found.code != codes.NOT_CONTIGUOUS}
     return any(entry.call.group in shifted for entry in deadlocks.entries_of(fault).values())

@@ -11,7 +11,7 @@ DEFAULT_GROUP, GATHER_GROUP = "default", "ddp.gather"
 DDP_BACKWARD, DDP_FORWARD, DDP_CONSTRUCTOR = "DDP backward", "DDP forward", "DDP constructor"
 #: The `Call.scope` of a call that belongs to the running test.
 TEST_SCOPE = 0
-#: The `View.part` of an output that takes the part for its own rank.
+#: The `TensorView.part` of an output that takes the part for its own rank.
 OWN_PART = -1
 
 
@@ -26,7 +26,7 @@ class TensorSpec(NamedTuple):
 Payload = tuple[TensorSpec, ...]
 
 
-class View(NamedTuple):
+class TensorView(NamedTuple):
     """How one tensor of a call lies in memory, where that matters to a backend."""
 
     #: "input", "output", or "tensor" in a call that has only one.
@@ -92,7 +92,7 @@ class Call:
     gives: tuple[Payload, ...] = ()
     #: Likewise, what is expected from each member.
     takes: tuple[Payload, ...] = ()
-    views: tuple[View, ...] = field(default=(), kw_only=True)
+    views: tuple[TensorView, ...] = field(default=(), kw_only=True)
     reduce_op: str = ""
     #: The global rank of the root, or of the other end of a send or recv. None for any source.
     peer: int | None = None

@@ -24,7 +24,7 @@ from pytest_ddp._common.stacks import Frame
 from pytest_ddp._common.unpatched import os, time
 from pytest_ddp._protocol.encoding import from_json, to_json
 from pytest_ddp.trace import events, records
-from pytest_ddp.trace.calls import BuildOrder, Call, GroupId, Model, TensorSpec, View
+from pytest_ddp.trace.calls import BuildOrder, Call, GroupId, Model, TensorSpec, TensorView
 
 #: The numbers of definitions are used again in rotation, which bounds the reader's memory.
 _MAX_DEFINITIONS = 2048
@@ -167,7 +167,7 @@ def _call(fields: dict[str, Any]) -> Call:
     fields["group"] = GroupId(*_as_tuples(fields["group"]))
     fields["stack"] = tuple(Frame(*frame) for frame in fields["stack"])
     fields["site"] = fields["site"] and Frame(*fields["site"])
-    fields["views"] = tuple(View(*view) for view in _as_tuples(fields["views"]))
+    fields["views"] = tuple(TensorView(*view) for view in _as_tuples(fields["views"]))
     for side in ("gives", "takes"):
         fields[side] = tuple(
             tuple(TensorSpec(dtype, tuple(dims)) for dtype, dims in payload)

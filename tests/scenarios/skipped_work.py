@@ -63,7 +63,8 @@ def test_uneven_batches_before_the_metrics(ddp):
     model = wrapped("buffers")
     for _ in range(2):
         train(model, 2 + ddp.rank % 2)
-        dist.all_reduce(torch.zeros(2))
+        if dist.is_available() and dist.is_initialized():
+            dist.all_reduce(torch.zeros(2))
 
 
 def test_uneven_batches_reduced_by_hand(ddp):
@@ -161,6 +162,14 @@ def test_one_rank_evaluates_also_under_fsdp(ddp, kind, mode):
             evaluate(model) if mode == "under no_grad" else model.eval()(BATCH)
         if kind == "buffers":
             dist.barrier()
+
+
+def test_one_rank_evaluates_as_ddp_rebuilds_its_buckets(ddp):
+    """Says: Cause: rank 0 runs the model under `if ddp.rank == 0`; model.module"""
+    model = wrapped("plain")
+    train(model, 1)
+    if ddp.rank == 0:
+        model.eval()(BATCH)
 
 
 def test_uneven_evaluation_under_fsdp(ddp):
@@ -293,6 +302,18 @@ def test_scaler_skips(ddp):
     train_with_zero(torch.amp.GradScaler("cpu"))
 
 
+def test_scaler_skips_around_a_call_of_ones_own(ddp):
+    """Says: These causes fit; the GradScaler of rank 0"""
+    model, scaler = wrapped("plain"), torch.amp.GradScaler("cpu")
+    scaler.scale(model(BATCH).sum()).backward()
+    model.module[0].bias.grad.div_(ddp.rank)
+    scale = scaler.get_scale()
+    scaler.step(torch.optim.SGD(model.parameters()))
+    scaler.update()
+    if scaler.get_scale() >= scale:
+        dist.barrier()
+
+
 def test_scalers_agree(ddp):
     train_with_zero(ShardedGradScaler("cpu"))
 
@@ -312,6 +333,15 @@ def test_a_compiled_step_is_compiled_once(ddp):
     step()
     with torch.compiler.set_stance("fail_on_recompile"):
         step()
+
+
+def differentiate(loss: torch.Tensor):
+    torch.autograd.backward([loss])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_knows_backward(ddp):
+    torch.jit.script(differentiate)(torch.ones((), requires_grad=True))
 
 
 def reduce_a_column():

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulated import WORLD, Ranks
 
-from pytest_ddp._rules.agreement import Mismatch
+from pytest_ddp._rules.agreement import CallMismatch
 from pytest_ddp._rules.deadlocks import Abandoned, Cycle, Due, diagnose
 from pytest_ddp._rules.explanation import explain
 from pytest_ddp._rules.ledger import Ledger
@@ -125,7 +125,7 @@ def test_an_altered_call_is_found_and_named(program, random, data):
     aspect = data.draw(st.sampled_from(sorted(changes)))
     program[rank][index] = planted = replace(call, **changes[aspect])
     fault, _ = simulate(program, random)
-    assert isinstance(fault, Mismatch)
+    assert isinstance(fault, CallMismatch)
     assert (fault.aspect, fault.entries[rank].call) == (aspect, planted)
 
 

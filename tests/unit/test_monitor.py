@@ -11,7 +11,7 @@ from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import RunBody, Teardown
 from pytest_ddp._run.monitor import CollectiveMonitor
 from pytest_ddp.trace import events
-from pytest_ddp.trace.calls import Call, GroupId, Model, TensorSpec, View
+from pytest_ddp.trace.calls import Call, GroupId, Model, TensorSpec, TensorView
 
 A, B = (GroupId(label, 1, (0, 1)) for label in "ab")
 LOGGER = events.ThreadSample(7, "logger", "asleep")
@@ -83,7 +83,14 @@ def test_the_ten_seconds_begin_anew_when_the_ranks_have_moved():
 
 @pytest.mark.parametrize(
     ("gives_up_in", "time_left", "counts"),
-    [(3, 300, False), (59, 300, False), (600, 3600, True), (30, 15, True), (-6, 300, True)],
+    [
+        (3, 300, False),
+        (59, 300, False),
+        (61, 3600, True),
+        (30, 15, True),
+        (-4, 300, False),
+        (-6, 300, True),
+    ],
 )
 def test_a_timeout_excuses_a_wait_only_if_it_will_end_it_soon(gives_up_in, time_left, counts):
     step = Step()
@@ -130,7 +137,7 @@ def test_a_failure_is_not_blamed_on_the_ranks_that_wait_for_it():
     assert step.monitor.all_are_stuck([0], [1])
 
 
-COLUMN = View("tensor", "float32", (3,), (2,), 0, (), "gaps", True, "refused")
+COLUMN = TensorView("tensor", "float32", (3,), (2,), 0, (), "gaps", True, "refused")
 
 
 def codes_in(outcome):

@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_ddp._common.stacks import Frame
-from pytest_ddp._rules.skipped_work import Position, Progress, suspects
+from pytest_ddp._rules.skipped_work import PassCounts, Position, suspects
 from pytest_ddp.trace import events
 from pytest_ddp.trace.calls import DDP_BACKWARD, DDP_FORWARD, Call, GroupId
 
@@ -21,6 +21,8 @@ def train():
             barrier()  # on one rank
         if local_rank != -1:
             barrier()  # if launched
+        if dist.is_initialized():
+            barrier()  # if distributed
         if rank:
             return
         barrier()  # past a return
@@ -34,7 +36,7 @@ def at(tmp_path):
     (path := tmp_path / "train.py").write_text(SOURCE)
 
     def position(passes, tag=None):
-        progress, previous, numbers = Progress(), "", {}
+        progress, previous, numbers = PassCounts(), "", {}
         for letter in passes.replace(" ", ""):
             event = events.BackwardBegan(0)
             if letter in MODES:
@@ -62,6 +64,7 @@ def at(tmp_path):
         (["fb"], "rank 0 ran 1, and rank 1 at least 2"),
         (["fb", "epoch"], "rank 0 ran 1, and rank 1 at least 2"),
         (["fb", "if launched"], "perhaps the ranks have different numbers of batches"),
+        (["fb", "if distributed"], "rank 0 ran 1, and rank 1 at least 2"),
         (["fb", "on one rank"], None),
         (["fb", "past a return"], None),
         (["fb", "after"], None),

@@ -96,7 +96,7 @@ def _state(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         return None
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return None
-    given = (one for one in (*args, *kwargs.values()) if isinstance(one, torch.Generator))
+    given = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Generator))
     if (generator := next(given, None)) is not None:
         return generator.get_state()
     return torch.get_rng_state() if device.type == "cpu" else torch.cuda.get_rng_state(device)

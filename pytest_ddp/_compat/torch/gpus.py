@@ -39,7 +39,9 @@ def abort(backends: list[Any]) -> None:
     neither ask for its rank nor destroy them.
     """
     # Communicators that are aborted one by one may wait for each other (pytorch issue 119797).
-    threads = [threading.Thread(target=_abort_one, args=(one,), daemon=True) for one in backends]
+    threads = [
+        threading.Thread(target=_abort_one, args=(backend,), daemon=True) for backend in backends
+    ]
     deadline = time.monotonic() + _ABORT_TIMEOUT
     for thread in threads:
         thread.start()

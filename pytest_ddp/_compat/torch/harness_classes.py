@@ -93,7 +93,7 @@ def ignores_exit_codes(case: Any, name: str) -> bool:
 def expected_exit_code(case: Any, name: str) -> int | None:
     """Return the code with which rank 0 of such a test must exit; None if any will do."""
     codes = getattr(case, "special_return_code_checks", {})
-    return next((code for one, code in codes.items() if one.__name__ == name), None)
+    return next((code for test, code in codes.items() if test.__name__ == name), None)
 
 
 def run_body(cls: Any, name: str, rank: int, world_size: int, file_name: str) -> str | None:
@@ -157,7 +157,9 @@ def _derives_from(cls: object, name: str) -> bool:
 def _names_used(cls: Any) -> set[str]:
     """Return the names in the code of the class's methods, apart from those of torch's base."""
     base = sys.modules[MODULE].MultiProcessTestCase
-    owners = (one for one in cls.__mro__ if one not in base.__mro__)
-    functions = (getattr(one, "__func__", one) for owner in owners for one in vars(owner).values())
-    unwrapped = (inspect.unwrap(one) for one in functions if inspect.isfunction(one))
-    return {name for one in unwrapped if inspect.isfunction(one) for name in one.__code__.co_names}
+    owners = (owner for owner in cls.__mro__ if owner not in base.__mro__)
+    functions = (
+        getattr(value, "__func__", value) for owner in owners for value in vars(owner).values()
+    )
+    unwrapped = (inspect.unwrap(function) for function in functions if inspect.isfunction(function))
+    return {name for f in unwrapped if inspect.isfunction(f) for name in f.__code__.co_names}

@@ -187,7 +187,7 @@ Arguments = dict[str, Any]
 Traffic = Callable[[Arguments, int], tuple[Side, Side]]
 
 
-class Request(NamedTuple):
+class CallArguments(NamedTuple):
     """The arguments of a call on which the ranks must agree."""
 
     #: The operator's public name.
@@ -199,14 +199,14 @@ class Request(NamedTuple):
     peer: int | None = None
 
 
-def read(operator: str, arguments: Arguments, members: tuple[int, ...]) -> Request | None:
+def read(operator: str, arguments: Arguments, members: tuple[int, ...]) -> CallArguments | None:
     """Describe a call in a group of these ranks. Return None if torch will refuse its peer."""
     kind, traffic = OPERATORS[operator]
     peer = arguments.get("root_rank", arguments.get("dst", arguments.get("src")))
     if peer is not None and not 0 <= peer < len(members):
         return None
     boxed = arguments.get("reduce_op")
-    return Request(
+    return CallArguments(
         kind,
         *traffic(arguments, len(members)),
         "" if boxed is None else name_of(boxed),

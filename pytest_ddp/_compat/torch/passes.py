@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.jit._builtins import _get_builtin_table
 from torch.nn.modules import module as modules
 
 from pytest_ddp._compat.torch import files
@@ -66,9 +67,9 @@ def on_backward_through(tensor: Tensor, notify: Callable[[], None]) -> None:
         notify()
 
     # A view that is changed in place loses its node, and the tensor that it is a view of does not.
-    for one in (tensor, tensor._base):
-        if one is not None and one.grad_fn is not None:
-            one.grad_fn.register_prehook(hook)
+    for result in (tensor, tensor._base):
+        if result is not None and result.grad_fn is not None:
+            result.grad_fn.register_prehook(hook)
 
 
 @contextmanager
@@ -89,7 +90,9 @@ def around_each_backward(
             backward(tensors, *args, **kwargs)
             _call(after)
 
-    with mock.patch.object(torch.autograd, "backward", wrapper):
+    # TorchScript knows the function by its id.
+    builtin = mock.patch.dict(_get_builtin_table(), {id(wrapper): "aten::backward"})
+    with builtin, mock.patch.object(torch.autograd, "backward", wrapper):
         yield
 
 

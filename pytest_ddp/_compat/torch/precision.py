@@ -65,14 +65,14 @@ class PrecisionTrace(TorchDispatchMode):
         name = func.__name__.partition(".")[0]
         inputs, changed = _tensors_in((args, kwargs)), _changed_in_place(func, args, kwargs)
         # What is changed in place keeps its own marks, each on its own range.
-        sources = [one for one in inputs if not any(one is other for other in changed)]
+        sources = [tensor for tensor in inputs if not any(tensor is other for other in changed)]
         takes_values = not (name.endswith("_like") or name.startswith(("new_", "empty")))
         inherited = self._dtypes_in(sources) if takes_values else set()
         for output in [*changed, *_tensors_in(result)]:
             self._mark(output, inherited | _own_dtypes(output, str(func)))
         in_backward = torch._C._current_graph_task_id() != -1
         if in_backward and getattr(func, "namespace", "") in _COLLECTIVES:
-            self.communicated |= {one.dtype for one in inputs if one.is_floating_point()}
+            self.communicated |= {tensor.dtype for tensor in inputs if tensor.is_floating_point()}
         if not in_backward and name in _RESCALING:
             self._rescaled |= {span[0] for span in map(_span, changed) if span}
         return result
@@ -93,15 +93,15 @@ class PrecisionTrace(TorchDispatchMode):
 
 
 def _tensors_in(values: Any) -> list[Tensor]:
-    return [one for one in tree_leaves(values) if isinstance(one, Tensor)]
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 def _changed_in_place(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
     if getattr(func, "namespace", "") == "c10d":  # Their schemas do not say so.
         return _tensors_in(args[:1])
     arguments = func._schema.arguments if hasattr(func, "_schema") else []
-    given = dict(zip((one.name for one in arguments), args, strict=False)) | kwargs
-    written = [one.name for one in arguments if one.alias_info and one.alias_info.is_write]
+    given = dict(zip((arg.name for arg in arguments), args, strict=False)) | kwargs
+    written = [arg.name for arg in arguments if arg.alias_info and arg.alias_info.is_write]
     return _tensors_in([given.get(name) for name in written])
 
 

@@ -58,7 +58,7 @@ def live(*bases: type) -> list[Any]:
     objects = gc.get_objects()
     # By their types, since `isinstance` would run the code of lazy proxy objects.
     kinds = {kind for kind in set(map(type, objects)) if any(b in kind.__mro__ for b in bases)}
-    return [one for one in objects if type(one) in kinds] if kinds else []
+    return [obj for obj in objects if type(obj) in kinds] if kinds else []
 
 
 def wrapper_classes() -> list[type]:
