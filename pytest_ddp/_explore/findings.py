@@ -45,7 +45,7 @@ _WORDS = {
     ),
     search.FLAKY: (
         "the test has passed, and then failed when it was run again",
-        "It failed before any order was forced on it.",
+        "No order that was forced on it explains that.",
         "look for something else that differs from run to run",
     ),
 }
@@ -66,7 +66,7 @@ def _finding(culprit: Culprit, command: str) -> Finding:
     if isinstance(order, FileOrder) and run.stopped_at:
         message, forced, remedy = _file_race(run, order)
     else:
-        message, forced, remedy = _WORDS[run.code]
+        message, forced, remedy = _WORDS[culprit.code]
         message = message.format(call=run.held_call)
     details = [
         f"\n{forced}\nThe test then failed:\n\n{culprit.failure.text.strip(chr(10))}\n",
@@ -76,7 +76,7 @@ def _finding(culprit: Culprit, command: str) -> Finding:
         f"Replay just this order: {command} --ddp-replay-order={order.code}",
     ]
     text = "\n".join(filter(None, details))
-    return Finding(run.code, message, details=text, remedy=remedy, ranks=sorted(run.stopped_at))
+    return Finding(culprit.code, message, details=text, remedy=remedy, ranks=sorted(run.stopped_at))
 
 
 def describe_suspects(run: Steering) -> str:

@@ -187,6 +187,12 @@ class Culprit(NamedTuple):
     #: Whether it failed a second time under that order. None if that was not tried.
     is_confirmed: bool | None
 
+    @property
+    def code(self) -> str:
+        """The hash seeds are the same each time, so they explain no failure that comes and goes."""
+        is_chance = self.run.code == HASH_SEED and self.is_confirmed is False
+        return FLAKY if is_chance else self.run.code
+
 
 @dataclass
 class SearchOutcome:
@@ -245,8 +251,8 @@ class Search:
 
     def _add(self, new: Culprit) -> None:
         # Beside a known fault, a failure that comes and goes is as a rule that fault again.
-        is_doubtful = new.run.code == FLAKY or new.is_confirmed is False
-        if new.run.code in self._accept or (self.culprits and is_doubtful):
+        is_doubtful = new.code == FLAKY or new.is_confirmed is False
+        if new.code in self._accept or (self.culprits and is_doubtful):
             return
         self._explained |= new.suspicion.subjects
         twin = next((old for old in self.culprits if _is_same_race(old, new)), None)
@@ -260,7 +266,7 @@ class Search:
 
 
 def _is_same_race(old: Culprit, new: Culprit) -> bool:
-    return old.run.code == new.run.code == FILE_RACE and old.failure.is_like(new.failure)
+    return old.code == new.code == FILE_RACE and old.failure.is_like(new.failure)
 
 
 def _examine(

@@ -140,7 +140,7 @@ def test_a_rank_in_a_collective_has_gone_as_far_as_it_can():
     def wait(ranks, standstill, tick):
         ranks.sample(1, "locked") if tick else ranks.block_in(1, BARRIER)
 
-    assert seconds_until_standstill(wait) < 0.5
+    assert 0.2 <= seconds_until_standstill(wait) < 0.5  # It takes two samples after the stop.
 
 
 def test_so_has_a_rank_that_polls():

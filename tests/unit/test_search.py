@@ -30,8 +30,8 @@ class Program:
             plan = {order: Suspicion(time) for time, order in enumerate(plan)}
         search = Search(accept)
         self.outcome = search.try_orders(self.attempt, plan, limit)
-        assert {culprit.run.code for culprit in search.culprits} <= set(codes.ACCEPTABLE)
-        return [(culprit.run.order, culprit.run.code) for culprit in search.culprits]
+        assert {culprit.code for culprit in search.culprits} <= set(codes.ACCEPTABLE)
+        return [(culprit.run.order, culprit.code) for culprit in search.culprits]
 
 
 def test_independent_faults_are_listed_in_the_order_of_the_program():
@@ -80,6 +80,7 @@ def test_a_failure_that_comes_and_goes_counts_only_if_it_is_the_first():
     assert Program({B: ["b"]}).explore([A, B]) == [(B, "file-race")]
     assert Program({A: "a", B: ["b"]}).explore([A, B]) == [(A, "file-race")]
     assert Program({A: "a"}, comes_up=False).explore([A]) == [(A, "flaky")]
+    assert Program({OWN_SEEDS: ["once"]}).explore([OWN_SEEDS]) == [(OWN_SEEDS, "flaky")]
 
 
 def test_no_order_is_blamed_if_every_run_fails():
