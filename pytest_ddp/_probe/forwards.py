@@ -33,6 +33,8 @@ from pytest_ddp.trace.records import RandomDraw, TrainedBatch, TrainedModel
 _MOST_DRAWS = 64
 #: So many of a draw's numbers identify it: even a mask of this length is one in four billion.
 _FIRST_NUMBERS = 32
+#: Two unrelated runs of this many numbers rise and fall alike once in 20,000 times.
+_FEWEST_TO_ORDER = 8
 #: Larger broadcasts are of weights, and would take long to search.
 _MOST_SEARCHED_BYTES = 1 << 24
 
@@ -197,8 +199,8 @@ class ForwardWatcher(Recorder):
         return model
 
     def _note_sharing(self, kind: str, ranks: tuple[int, ...], sent: list[Tensor]) -> None:
-        """A draw that is broadcast, or reduced, is meant to be the same on those ranks."""
-        if kind.startswith(("broadcast", "all_reduce")) and not passes.is_in_backward():
+        """A draw that one rank hands to others, in place of their own, is meant to be shared."""
+        if kind in ("broadcast", "scatter", "send", "recv") and not passes.is_in_backward():
             for draw, first in self._recent:
                 if any(_carries(tensor, draw, first) for tensor in sent):
                     draw.shared_with.append(list(ranks))
@@ -247,6 +249,8 @@ def _carries(sent: Tensor, draw: RandomDraw, first: Tensor) -> bool:
         return False
     if sent.numel() == math.prod(draw.shape):
         values = sent.detach().reshape(-1)[: len(first)].tolist()
+        if len(first) < _FEWEST_TO_ORDER:
+            return values == first.to(sent.dtype).tolist()
         in_order = [value for _, value in sorted(zip(first.tolist(), values, strict=True))]
         is_varied = len(set(values)) > 1 and len(set(first.tolist())) > 1
         return is_varied and in_order in (sorted(values), sorted(values, reverse=True))

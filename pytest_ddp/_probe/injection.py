@@ -26,6 +26,7 @@ def injecting(
             stack.enter_context(steps.step_ended.subscribed(injector.after_step))
         if any(fault.kind in BAD_NUMBERS for fault in pending.values()):
             stack.enter_context(hooks.after_backward.subscribed(injector.after_backward))
+            stack.enter_context(steps.gradients_ready.subscribed(injector.before_update))
         yield
 
 
@@ -41,10 +42,16 @@ class _Injector:
             signal.raise_signal(signal.Signals[str(fault.kind)])
 
     def after_backward(self) -> None:
-        step = steps.in_progress()
-        if not any(f.step == step and f.kind in BAD_NUMBERS for f in self._pending.values()):
-            return
-        if gradients := _finished_gradients():
+        """Fire before any GradScaler looks at the gradients."""
+        self._spoil(steps.in_progress(), _finished_gradients)
+
+    def before_update(self, update: steps.Update) -> None:
+        """Fire what is still due, as when the step runs inside the backward pass."""
+        self._spoil(update.step, lambda: _first_gradient(update.parameters))
+
+    def _spoil(self, step: int, find_gradients: Callable[[], list[torch.Tensor]]) -> None:
+        is_due = any(f.step == step and f.kind in BAD_NUMBERS for f in self._pending.values())
+        if is_due and (gradients := find_gradients()):
             for fault in self._take_due(step, bad_numbers=True):
                 for gradient in gradients:
                     gradient[(0,) * gradient.ndim] = float(str(fault.kind))
@@ -66,12 +73,11 @@ def _finished_gradients() -> list[torch.Tensor]:
     found = wrappers.live(Optimizer, DistributedDataParallel)
     if not all(getattr(model, "require_backward_grad_sync", True) for model in found):
         return []
-    gradients = []
-    for optimizer in found:
-        groups = vars(optimizer).get("param_groups", ())
-        own = (p.grad for group in groups for p in group["params"] if p.grad is not None)
-        shards = (grad.to_local() if hasattr(grad, "to_local") else grad for grad in own)
-        gradients += [shard.detach() for shard in shards if shard.numel() and not shard.is_sparse][
-            :1
-        ]
-    return gradients
+    optimizers = (optimizer for optimizer in found if isinstance(optimizer, Optimizer))
+    return [g for optimizer in optimizers for g in _first_gradient(steps.parameters_of(optimizer))]
+
+
+def _first_gradient(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    gradients = (p.grad for p in parameters if p.grad is not None)
+    shards = (grad.to_local() if hasattr(grad, "to_local") else grad for grad in gradients)
+    return [shard.detach() for shard in shards if shard.numel() and not shard.is_sparse][:1]

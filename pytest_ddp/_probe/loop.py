@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pytest_ddp._compat.torch import loaders
+from pytest_ddp._compat.torch import loaders, wrappers
 from pytest_ddp._probe import hooks, steps
 from pytest_ddp._probe.forwards import Forward, ForwardWatcher
 from pytest_ddp._probe.loaders import LoadedBatch, LoaderWatcher
@@ -31,7 +31,7 @@ class LoopRecorder(ForwardWatcher):
     def __init__(self, journal: JournalWriter, checks: Collection[str]) -> None:
         super().__init__(journal, checks)
         self._lists_batches, self._hashes = "rules" in checks, set(checks) != {"rules"}
-        self._has_begun = self._has_communicated = False
+        self._has_begun = self._has_communicated = self._has_gathered = False
         self._loaders = LoaderWatcher(self)
         self._trained_models: dict[str, TrainedModel] = {}
         self._batches: list[TrainedBatch] = []
@@ -63,6 +63,7 @@ class LoopRecorder(ForwardWatcher):
 
     def on_forward(self, forward: Forward) -> None:
         """Find the batch that is the model's input, or else those that it was likely made from."""
+        forward.batch.is_gathered = forward.takes_activations and self._has_gathered
         if not self._has_begun:
             self._has_begun = True
             self.journal.add(events.TrainingBegan(now()))
@@ -125,7 +126,11 @@ class LoopRecorder(ForwardWatcher):
         self._has_communicated = False
 
     def _note_collective(self, kind: str, ranks: tuple[int, ...], sent: list[Tensor]) -> None:
-        self._has_communicated |= len(ranks) > 1 and "barrier" not in kind
+        # A collective in a node of the graph is on activations, as in tensor parallelism.
+        in_node, parameter = wrappers.running_autograd_node()
+        is_reduction = "barrier" not in kind and not (in_node and parameter is None)
+        self._has_communicated |= len(ranks) > 1 and is_reduction
+        self._has_gathered |= kind == "all_gather"
 
     def on_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if self._is_checking() and isinstance(module, _DROPOUTS) and module.training and module.p:
@@ -152,6 +157,7 @@ class LoopRecorder(ForwardWatcher):
 
     def _after_update(self, update: steps.Update) -> None:
         self.settle()
+        self._has_gathered = False
         self._cleared.clear()
         self._keep(self._unstepped)
         unwrapped, self._unwrapped = self._unwrapped, {}

@@ -257,14 +257,15 @@ def _describe(module: nn.Module, built: _Built | None) -> str:
 
 def _name_in_parent(module: nn.Module, frames: list[FrameType]) -> str:
     """Return its name within the outermost module whose forward pass is running, if any."""
-    for parent in _running_modules(frames):
+    for parent in running_modules(frames):
         for name, child in parent.named_modules():
             if child is module:
                 return wrappers.without_wrapper_names(name)
     return ""
 
 
-def _running_modules(frames: list[FrameType]) -> Iterator[nn.Module]:
+def running_modules(frames: list[FrameType]) -> Iterator[nn.Module]:
+    """Yield the modules whose calls these frames are in, the outermost first."""
     for frame in reversed(frames):
         in_call = frame.f_code.co_filename == files.MODULE
         if in_call and isinstance(module := frame.f_locals.get("self"), nn.Module):

@@ -5,7 +5,10 @@ job. `_rules/replicas.py` compares the ranks' records.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from inspect import currentframe
+from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -13,9 +16,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pytest_ddp._common.stacks import users_place
-from pytest_ddp._compat.torch import wrappers
-from pytest_ddp._probe import steps
-from pytest_ddp._probe.models import DdpModel, Models
+from pytest_ddp._compat.torch import passes, wrappers
+from pytest_ddp._probe import callers, hooks, steps
+from pytest_ddp._probe.models import DdpModel, Models, running_modules
 from pytest_ddp._probe.parallelism import (
     Parallelism,
     name_parameters,
@@ -46,22 +49,30 @@ class ReplicaRecorder(Recorder):
         self._trackers: list[_Tracker] = []
         self._ddp_trackers: dict[DdpModel, _Tracker] = {}
         self._older_models = models.ddp_models()
-        #: The parameters that have been looked at. They are kept, so that their ids stay theirs.
-        self._seen: dict[int, Tensor] = {}
+        #: The parameters that have been looked at, by id.
+        self._seen: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         #: The widest set of ranks over which a wrapper averages gradients.
         self._data_ranks: Sequence[int] = ()
+        #: By id, the innermost modules that have called all_to_all. None stands for other code.
+        self._exchangers: dict[int, nn.Module | None] = {}
 
     def subscriptions(self) -> Iterator[Subscription]:
         self._models.follow_construction()
         for model in self._older_models:
             self._add_ddp_model(model)
         yield self._models.ddp_wrapped, self._add_ddp_model
+        yield hooks.before_collective, self._note_exchange
         yield steps.before_update, self._before_update
         yield steps.after_update, self._after_update
 
     def finish(self, *, is_complete: bool) -> None:
         for tracker in self._trackers if is_complete else ():
             tracker.finish()
+
+    def _note_exchange(self, kind: str, ranks: tuple[int, ...], sent: list[Tensor]) -> None:
+        if kind.startswith("all_to_all") and not self._seen and not passes.is_in_backward():
+            *_, module = None, *running_modules(callers.frames_from(currentframe()))
+            self._exchangers[id(module)] = module
 
     def _before_update(self, update: steps.Update) -> None:
         if dist.is_initialized() and dist.get_world_size() > 1:
@@ -81,9 +92,10 @@ class ReplicaRecorder(Recorder):
         parameters: Callable[[], Parameters],
         ranks: Sequence[int],
         spread: Parallelism,
-        among: int = 0,
+        among: int = 1,
+        **unwrapped: Any,
     ) -> "_Tracker":
-        """Track a replica. `among` is for a parameter outside any wrapper: how many there are."""
+        """Track a replica. One outside any wrapper is `among` so many, and has more fields."""
 
         def replicated() -> Parameters:
             return {n: p for n, p in parameters().items() if not matches_any(n, self._local)}
@@ -97,13 +109,9 @@ class ReplicaRecorder(Recorder):
             spread.wrapper,
             spread.hook,
             spread.tensor_parallel,
+            **unwrapped,
         )
-        if among:
-            ((replica.unwrapped, parameter),) = parameters().items()
-            replica.elements = parameter.numel()
-        self._trackers.append(
-            _Tracker(self.journal, replica, replicated, _MOST_SAMPLES // (among or 1))
-        )
+        self._trackers.append(_Tracker(self.journal, replica, replicated, _MOST_SAMPLES // among))
         return self._trackers[-1]
 
     def _add_ddp_model(self, model: DdpModel) -> None:
@@ -124,7 +132,7 @@ class ReplicaRecorder(Recorder):
         new = {id(p): p for p in update.parameters if id(p) not in self._seen}
         if not new:
             return
-        self._seen |= new
+        self._seen.update(new)
         stepped, partners = set(map(id, update.parameters)), []
         for model in self._ddp_trackers:
             own = set(map(id, module.parameters())) if (module := model.module()) else set()
@@ -138,24 +146,48 @@ class ReplicaRecorder(Recorder):
         rest = list(new.values())
         if any(tensors.is_sharded(p) or wrappers.is_flattened(p) for p in rest):
             rest = self._add_sharded(rest)
-        outside = [parameter for parameter in rest if type(parameter) is nn.Parameter]
-        ranks = next(iter(partners), self._data_ranks or range(dist.get_world_size()))
-        named = name_parameters(update.parameters) if outside else {}
+        # A larger plain tensor is as a rule a rank's own, as a flat partition is.
+        outside = {
+            id(p): p
+            for p in rest
+            if type(p) is nn.Parameter or (type(p) is Tensor and p.numel() == 1)
+        }
+        if outside:
+            ranks = next(iter(partners), self._data_ranks or range(dist.get_world_size()))
+            self._add_unwrapped(outside, name_parameters(update.parameters), ranks)
+
+    def _add_unwrapped(
+        self, outside: dict[int, Tensor], named: Parameters, ranks: Sequence[int]
+    ) -> None:
+        owners = owners_of(outside.values(), nn.Module)
+        layers = {id(p): id(owner) for owner in owners for p in owner.parameters(recurse=False)}
+        exchangers = self._exchangers.values()
+        experts = {
+            id(p) for module in exchangers if module is not None for p in module.parameters()
+        }
         for name, parameter in named.items():
-            if any(parameter is other for other in outside):
-                self._add({name: parameter}.copy, ranks, Parallelism(), among=len(outside))
+            if (key := id(parameter)) in outside:
+                self._add(
+                    {name: parameter}.copy,
+                    ranks,
+                    Parallelism(),
+                    len(outside),
+                    unwrapped=name,
+                    elements=parameter.numel(),
+                    layer=layers.get(key, key),
+                    may_be_expert=key in experts or id(None) in self._exchangers,
+                )
 
     def _adopt_master_copies(self, update: steps.Update) -> bool:
         """An optimizer with as many loose elements as a DDP model trains holds its fp32 copies."""
         # An older model may be garbage, which one rank has collected and another has not.
         trackers = (t for model, t in self._ddp_trackers.items() if model not in self._older_models)
-        is_copy = not owners_of(update.parameters, nn.Module) if self._ddp_trackers else False
         elements = _count_elements(update.parameters)
         alike = [
-            t
-            for t in trackers
-            if is_copy and elements == _count_elements(list(_trainable(t.parameters()).values()))
+            t for t in trackers if elements == _count_elements(_trainable(t.parameters()).values())
         ]
+        if alike and owners_of(update.parameters, nn.Module):
+            return False  # It is a second network of the same size.
         for tracker in alike:
             tracker.master_optimizers.add(update.optimizer)
         return bool(alike)
@@ -218,7 +250,7 @@ class _Tracker:
             self._replica.wrapper, self._replica.hook = "DDP", wrappers.communication_hook(wrapper)
             self._journal.record(self._replica)
         if update.step != self._step:
-            self._read(own)
+            self._complete_last_update(self._read(own))
         self._updated, self._unfinished = updated, None
 
     def after_update(self, update: steps.Update, place: str, settings: dict[str, str]) -> None:
@@ -236,6 +268,7 @@ class _Tracker:
             gradients,
             settings,
             unused[:_MOST_UNUSED_NAMES],
+            digest_texts(updated),
         )
         self._journal.record(record)
         self._unfinished = record if update.optimizer in self.master_optimizers else None
@@ -243,10 +276,12 @@ class _Tracker:
     def finish(self) -> None:
         if not self._has_stopped:
             self._samples = {}
-            final = self._read(self._trained(), is_final=True)
-            if self._unfinished is not None:
-                self._unfinished.after = final
-                self._journal.record(self._unfinished)
+            self._complete_last_update(self._read(self._trained(), is_final=True))
+
+    def _complete_last_update(self, state: str) -> None:
+        if self._unfinished is not None:
+            self._unfinished.after = state
+            self._journal.record(self._unfinished)
 
     def _trained(self) -> Parameters:
         """Return the parameters that have ever been trainable."""
@@ -294,5 +329,5 @@ def _plain_settings(optimizer: Optimizer) -> dict[str, str]:
     }
 
 
-def _count_elements(parameters: Sequence[Tensor]) -> int:
+def _count_elements(parameters: Iterable[Tensor]) -> int:
     return sum(p.numel() for p in parameters if not nn.parameter.is_lazy(p))

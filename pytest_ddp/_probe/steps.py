@@ -2,7 +2,7 @@
 
 An *update* is one call of an optimizer's `step()` that returns. A call that one optimizer makes
 inside another's, as ZeRO does, is part of it. A call that only creates the optimizer's state, as in
-`get_state_dict`, is no update.
+`get_state_dict`, is no update, nor is one that a GradScaler has cancelled.
 
 A *step* is made of all updates until an optimizer comes to one of its parameters for a second time.
 So the two optimizers of a GAN take one step together, as do DeepSpeed's calls for each parameter
@@ -78,6 +78,10 @@ class _Count:
             self.step, self.updated, self.is_open = update.step, set(), True
         self.updated |= _pairs(update.optimizer, update.parameters)
         self.expected -= self.updated
+        # A spare optimizer of the same parameters, or a wrapper such as SAM's, may never be called.
+        if self.awaited:
+            done = {parameter for _, parameter in self.updated}
+            self.awaited -= [o for o in self.awaited if set(map(id, parameters_of(o))) <= done]
         self.awaited.discard(update.optimizer)
         self.has_new_gradients = False
         if not (self.expected or self.awaited):
@@ -170,9 +174,7 @@ def _begin_call(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
     closure = kwargs.get("closure") or (args[1] if args[1:] else None)
     count.has_new_gradients |= callable(closure)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    if _calls or _only_creates_state(optimizer, parameters, stack):
-        if _calls and optimizer is not getattr(_calls[0][1], "optimizer", optimizer):
-            count.new.discard(optimizer)  # It never steps by itself.
+    if _calls or _is_skipped(optimizer) or _only_creates_state(optimizer, parameters, stack):
         _calls.append((stack[0], None))
         return None
     update = Update(optimizer, parameters, count.number_of(optimizer, parameters))
@@ -213,6 +215,12 @@ def _forget_raised_calls() -> list[FrameType]:
     return stack
 
 
+def _is_skipped(optimizer: Optimizer) -> bool:
+    """A GradScaler calls a fused optimizer even after an overflow, and tells it to do nothing."""
+    found = getattr(optimizer, "found_inf", None)
+    return isinstance(found, Tensor) and passes.has_values(found) and bool(found.any())
+
+
 def _only_creates_state(
     optimizer: Optimizer, parameters: list[Tensor], stack: list[FrameType]
 ) -> bool:
@@ -232,6 +240,10 @@ def _has_rate(group: dict[str, Any]) -> bool:
     """Return False if the optimizer sets its own rate, or a CUDA graph forbids reading it."""
     rate = group.get("lr")
     return passes.has_values(rate) if isinstance(rate, Tensor) else isinstance(rate, int | float)
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in vars(optimizer).get("param_groups", ()) for p in group["params"]]
 
 
 def _pairs(optimizer: Optimizer, parameters: list[Tensor]) -> set[_Pair]:

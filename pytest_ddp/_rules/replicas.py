@@ -10,6 +10,7 @@ So a rank may skip steps and catch up, as under join(), and ranks may each updat
 weights and exchange the results, as ZeRO does.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -63,6 +64,7 @@ class _History:
             first,
             after=update.after,
             gradients=first.gradients + update.gradients,
+            names=first.names + update.names,
             settings=update.settings | first.settings,
             unused=[*first.unused, *update.unused],
         )
@@ -94,7 +96,9 @@ class _Divergence:
         return len(self.steps) == 2 and self.steps[0].before != self.steps[1].before
 
 
-def check_sync(trace: Trace, *, is_named: bool = True) -> Iterator[Finding]:
+def check_sync(
+    trace: Trace, *, is_named: bool = True, infers_local: bool = True
+) -> Iterator[Finding]:
     """Yield a finding for each model whose replicas diverged, and one for all unwrapped parameters.
 
     Unless the test `is_named` for the check, training with no wrapper at all is not judged, since
@@ -112,7 +116,7 @@ def check_sync(trace: Trace, *, is_named: bool = True) -> Iterator[Finding]:
         h.replica.wrapper or h.replica.tensor_parallel or (h.steps and not h.replica.unwrapped)
         for h in histories
     )
-    local = _sharded_by_hand(trace, histories)
+    local = _local_by_design(trace, histories) if infers_local else {}
     judged = [
         h
         for h in histories
@@ -131,10 +135,10 @@ def check_sync(trace: Trace, *, is_named: bool = True) -> Iterator[Finding]:
 def left_out(trace: Trace) -> str:
     """Return the remark on the parameters that `check_sync` takes for shards, if there are any."""
     histories = [history for rank in trace.ranks for history in _histories(rank)]
-    names = list(dict.fromkeys(h.replica.unwrapped for h in _sharded_by_hand(trace, histories)))
+    names = list(dict.fromkeys(h.replica.unwrapped for h in _local_by_design(trace, histories)))
     return (
-        f"check_sync left out {abbreviate_list(names)}: no wrapper covers them, they began with "
-        "other values on each rank, and the ranks exchange activations or shards"
+        f"check_sync left out {abbreviate_list(names)}: no wrapper covers them, and they seem to "
+        "be experts, shards or pipeline stages. To decide that yourself, give local_parameters="
         if names
         else ""
     )
@@ -177,49 +181,50 @@ class _Peers:
         )
 
 
-def _sharded_by_hand(trace: Trace, histories: list[_History]) -> dict[_History, None]:
-    """Return the unwrapped parameters that are local by design, as experts and slices are.
+def _local_by_design(trace: Trace, histories: list[_History]) -> dict[_History, None]:
+    """Return the unwrapped parameters that are experts, hand-made shards or pipeline stages.
 
-    Such a parameter is in a layer that began with other values on each rank. So is a head that
-    nobody has broadcast, which is why the ranks must also be seen to work on one model together.
+    An expert or a shard begins with other values on each rank. So does a head that nobody has
+    broadcast, which is why the ranks must also be seen to work on one model together. A parameter
+    whose gradient is equal on two ranks was reduced, and so is meant to be a replica.
     """
-    peers = _Peers(histories)
-    apart = [
-        history
-        for history in histories
-        if history.replica.unwrapped and history.steps
+    peers, calls = _Peers(histories), [call for rank in trace.ranks for call in _first_calls(rank)]
+    is_data_parallel = any(history.replica.wrapper for history in histories)
+    made = (event.call for rank in trace.ranks for event in rank.events_of(events.CallBegan))
+    gathers = (call for call in made if call.kind == "all_gather" and not call.via)
+    gathered = {_elements(c) for c in gathers if not c.is_on_activations}
+    shares_activations = any(call.is_on_activations for call in calls)
+    unreduced, apart, has_reduced = [], set(), False
+    for history in (h for h in histories if h.replica.unwrapped and h.steps):
+        replica, first = history.replica, history.steps[0]
+        others = [[other.steps[0] for other in own if other.steps] for own in peers.of(history)]
         if any(
-            all(history.steps[0].before not in other.states for other in own)
-            for own in peers.of(history)
-        )
-    ]
-    if not apart:
-        return {}
-    calls = [event.call for rank in trace.ranks for event in rank.events_of(events.CallBegan)]
-    calls = [call for call in calls if not call.via and len(call.group.members) > 1]
-    is_data_parallel = any(h.replica.wrapper for h in histories)
-    if not any(_moves_activations(call, is_data_parallel=is_data_parallel) for call in calls):
-        gathered = {
-            _elements(call)
-            for call in calls
-            if call.kind.startswith("all_gather") and not call.is_on_activations
-        }
-        apart = [
-            history
-            for history in apart
-            if history.replica.elements in gathered and not is_data_parallel
-        ]
-    layers = {history.replica.unwrapped.rpartition(".")[0] for history in apart} - {""}
-    return dict.fromkeys(
-        h for h in histories if h in apart or h.replica.unwrapped.rpartition(".")[0] in layers
-    )
+            first.gradients == step.gradients and not step.unused for own in others for step in own
+        ):
+            has_reduced = True
+            continue
+        unreduced.append(history)
+        # Beside a wrapper, activations are as a rule gathered for a loss, as CLIP's is.
+        is_shard = replica.elements in gathered or (shares_activations and not is_data_parallel)
+        starts_apart = any(all(first.before != step.before for step in own) for own in others)
+        if starts_apart and (replica.may_be_expert or is_shard):
+            apart.add((replica.rank, replica.layer))
+    if any(call.is_point_to_point for call in calls) and not (is_data_parallel or has_reduced):
+        return dict.fromkeys(unreduced)
+    return dict.fromkeys(h for h in unreduced if (h.replica.rank, h.replica.layer) in apart)
 
 
-def _moves_activations(call: Call, *, is_data_parallel: bool) -> bool:
-    """Beside a wrapper, activations are as a rule gathered for a loss, as CLIP's is."""
-    if call.is_point_to_point or call.kind.startswith("all_to_all"):
-        return True
-    return call.is_on_activations and _elements(call) > 1 and not is_data_parallel
+def _first_calls(rank: RankTrace) -> Iterator[Call]:
+    """Yield the program's own calls before its first update, but those on a single number."""
+    for event in itertools.takewhile(
+        lambda e: not isinstance(e, events.OptimizerStepped), rank.events
+    ):
+        if (
+            isinstance(event, events.CallBegan)
+            and not (call := event.call).via
+            and _elements(call) > 1
+        ):
+            yield call
 
 
 def _elements(call: Call) -> int:
@@ -381,6 +386,12 @@ def _cause(divergence: _Divergence) -> LikelyCause:
             "the ranks took different numbers of optimizer steps: "
             f"rank {rank} took {count} and rank {other_rank} took {other_count}",
             "step on every rank, and let all ranks decide together whether to skip a step",
+        )
+    if len(steps) == 2 and steps[0].names != steps[1].names:
+        return LikelyCause(
+            "the ranks' optimizers update different parameters, and the results do not reach all",
+            "after the step, broadcast each parameter from the rank that updates it; or give "
+            "every rank's optimizer all of them",
         )
     if not same_gradients:
         return explain_unreduced(

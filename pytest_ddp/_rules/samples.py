@@ -180,7 +180,9 @@ def _repeating_workers(rank: int, record: LoopRecord) -> Iterator[Finding]:
 def _equal_inputs(pair: Partners, one: LoopRecord, two: LoopRecord) -> Iterator[Finding]:
     """Compare what the model itself was given, which needs no loader."""
     both = zip(one.batches_of(pair.model), two.batches_of(pair.model), strict=False)
-    real = [(a, b) for a, b in both if a.inputs.keys and not a.inputs.is_placeholder]
+    real = [
+        (a, b) for a, b in both if a.inputs.keys and not (a.inputs.is_placeholder or a.is_gathered)
+    ]
     equal = [a for a, b in real if _are_equal(a, b)]
     if equal and len(equal) >= _MOST_BATCHES * len(real):
         yield Finding(

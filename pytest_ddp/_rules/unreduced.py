@@ -41,7 +41,8 @@ def explain_unreduced(unused: Sequence[str], parallelism: Distribution) -> Likel
             "before a step; under FSDP1, leave no_sync() for it",
         )
     return LikelyCause(
-        f"{_NEVER_REDUCED}; no DDP wrapper that still exists covers the parameter",
+        "the gradient was never reduced between these ranks; no DDP wrapper that still exists "
+        "covers the parameter",
         "wrap the model, keep the wrapper and call it; or all_reduce each gradient before the step",
     )
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from pytest_ddp._common.errors import summarize
+from pytest_ddp._common.text import first_line
 from pytest_ddp._config.settings import Settings
 from pytest_ddp._protocol.replies import Notice, RankOutcome
 from pytest_ddp._protocol.verdict import Cause, Verdict
@@ -64,7 +65,14 @@ def _rules_of(settings: Settings) -> Iterator[tuple[str, Rule]]:
     if settings.check_rng:
         yield "check_rng", randomness.check_rng
     if settings.check_sync:
-        yield "check_sync", partial(replicas.check_sync, is_named="check_sync" in settings.named)
+        yield (
+            "check_sync",
+            partial(
+                replicas.check_sync,
+                is_named="check_sync" in settings.named,
+                infers_local=not settings.local_parameters,
+            ),
+        )
     for rule in settings.rules:
         yield "rules", partial(_run_users_rule, rule)
 
@@ -75,11 +83,16 @@ def _run_checks(trace: Trace, settings: Settings) -> tuple[list[Finding], list[N
     for check, rule in _rules_of(settings):
         if not any(rank.events for rank in trace.ranks):
             notices.append(Notice("idle", check, _NO_TORCH))
-        elif _is_complete(trace, check):
+        elif _is_complete(trace, check) and not (check == "rules" and _only_ran_examples(trace)):
             found = list(rule(trace))
-            findings += found
+            for finding in found:
+                # No `pytest.raises(RankError)` may take a broken rule for the expected finding.
+                if finding.code == RULE_RAISED and finding.code not in settings.accept:
+                    notices.append(Notice("bug", check, str(finding)))
+                else:
+                    findings.append(finding)
             notices += _notices_on(check, found, trace)
-    if settings.check_sync and (text := replicas.left_out(trace)):
+    if settings.check_sync and not settings.local_parameters and (text := replicas.left_out(trace)):
         notices.append(Notice("remark", "check_sync", text))
     return findings, notices
 
@@ -88,6 +101,13 @@ def _is_complete(trace: Trace, check: str) -> bool:
     """Say whether all ranks recorded to the end, as they do not for an example that is rejected."""
     ends = (rank.events_of(events.RecordingEnded) for rank in trace.ranks)
     return all(any(check in end.checks for end in own) for own in ends)
+
+
+def _only_ran_examples(trace: Trace) -> bool:
+    """Say whether this is the body of a `@given` test, whose examples have traces of their own."""
+    kinds = [type(event) for event in trace.ranks[0].events]
+    has_paused = events.RequestBegan in kinds[kinds.index(events.BodyBegan) :]
+    return has_paused and not any(rank.steps or rank.collectives for rank in trace.ranks)
 
 
 def _notices_on(check: str, findings: list[Finding], trace: Trace) -> Iterator[Notice]:
@@ -128,16 +148,10 @@ def _run_users_rule(rule: Rule, recorded: Trace) -> list[Finding]:
                     f"a rule must yield pytest_ddp.trace.Finding objects, got {finding!r}"
                 )
     except Exception as error:
-        details = "".join(
-            traceback.format_exception(
-                type(error), error, error.__traceback__ and error.__traceback__.tb_next
-            )
-        )
-        return [
-            Finding(
-                RULE_RAISED, f"the rule {name} raised {summarize(error)}", details=details.rstrip()
-            )
-        ]
+        below_here = error.__traceback__ and error.__traceback__.tb_next
+        details = "".join(traceback.format_exception(error.with_traceback(below_here))).rstrip()
+        message = f"the rule {name} raised {first_line(summarize(error))}"
+        return [Finding(RULE_RAISED, message, details=details)]
     if not findings and (reason := trace.why_unchecked()):
         return [Finding(UNCHECKED, f"{name} {reason}")]
     return findings

@@ -73,6 +73,8 @@ class TrainedBatch(Message):
     loss: str = ""
     #: The `Epoch.number` of the loader's batch that it was made from; 0 for none.
     epoch: int = 0
+    #: Its input is another model's output, after an all_gather, and so equal on all ranks.
+    is_gathered: bool = False
     draws: list[RandomDraw] = field(default_factory=list)
     shared_inputs: list[SharedInput] = field(default_factory=list)
 
@@ -157,6 +159,10 @@ class Replica(Message):
     #: For a single parameter that no wrapper or mesh covers, its name and its number of elements.
     unwrapped: str = ""
     elements: int = 0
+    #: For such a parameter, a number that it shares with the others of its `nn.Module`.
+    layer: int = 0
+    #: It may be an expert's: the ranks have called all_to_all, and not in some other module.
+    may_be_expert: bool = False
 
 
 @dataclass
@@ -175,6 +181,8 @@ class ReplicaUpdate(Message):
     settings: dict[str, str]
     #: The first few trainable parameters that had no gradient.
     unused: list[str]
+    #: A digest of the names of the parameters that were updated.
+    names: str = ""
 
 
 @dataclass

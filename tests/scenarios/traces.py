@@ -127,6 +127,67 @@ def test_experts(ddp, own_optimizers):
     )
 
 
+class Mixture(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.expert = nn.Linear(4, 4)
+
+    def forward(self, rows):
+        return Exchange.apply(self.expert(Exchange.apply(rows)))
+
+
+@check_sync
+def test_experts_excuse_no_head(ddp):
+    """parameter weight (number 4) differs; [unwrapped-parameter]"""
+    modules = DDP(nn.Linear(4, 4)), Mixture(), nn.Linear(4, 1)
+    train(*modules, call=lambda batch: modules[2](modules[1](modules[0](batch))))
+
+
+@check_sync
+def test_gathered_outputs_excuse_no_parameter_whose_gradient_is_reduced(ddp):
+    """[unwrapped-parameter]"""
+    model = nn.Linear(4, 4)
+
+    def gathered(batch):
+        dist.all_gather([torch.empty(2, 4), torch.empty(2, 4)], output := model(batch))
+        return output
+
+    train(
+        model, call=gathered, reduce=lambda: [dist.all_reduce(p.grad) for p in model.parameters()]
+    )
+
+
+@pytest.mark.ddp(check_sync=True, accept=["unchecked"])
+def test_pipeline_stages(ddp):
+    stage = seeded(lambda: nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)))
+
+    def forward(batch):
+        if ddp.rank:
+            dist.recv(batch, 0)
+            return stage(batch)
+        dist.send(output := stage(batch), 1)
+        return output
+
+    train(stage, call=forward)
+
+
+@check_sync
+def test_temperature_that_is_a_plain_tensor(ddp):
+    """[unwrapped-parameter]"""
+    model, temperature = DDP(nn.Linear(4, 1)), torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([*model.parameters(), temperature], 0.1)
+    (model(torch.randn(4)) * temperature).backward()
+    optimizer.step()
+
+
+@check_sync
+def test_each_rank_updates_its_own_part_and_keeps_it(ddp):
+    """update different parameters; [replicas-differ]"""
+    model = DDP(nn.Linear(4, 1))
+    model(torch.randn(4)).backward()
+    torch.optim.SGD(list(model.parameters())[ddp.rank :: 2], 0.1).step()
+
+
 @pytest.mark.ddp(check_sync=True, local_parameters=["1.*"])
 def test_parameters_that_are_declared_local(ddp):
     train(nn.Sequential(DDP(nn.Linear(4, 4)), nn.Linear(4, 1)))
@@ -240,6 +301,12 @@ def test_something_else_is_broadcast(ddp):
     denoise(in_place(lambda noise: broadcast(torch.arange(8.0).view(2, 4), 0)))
 
 
+@check_rng
+def test_noise_is_only_reduced_for_a_log(ddp):
+    """[same-noise]"""
+    denoise(in_place(lambda noise: dist.all_reduce(noise.clone())))
+
+
 @pytest.mark.ddp(check_rng=True, world_size=4)
 def test_noise_is_broadcast_to_other_ranks_than_those_that_share_the_model(ddp):
     """ranks 0 and 2; [same-noise]"""
@@ -338,9 +405,28 @@ def a_new_model_for_each_step(ended):
         ended()
 
 
+def a_spare_optimizer(ended):
+    model = two_layers()
+    first, _spare = (torch.optim.SGD(model.parameters(), 0.1) for _ in range(2))
+    loop(ended, [first.step], model)
+
+
+def a_fused_step_that_the_scaler_cancels(ended):
+    model, scaler = two_layers(), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    for factor in (float("inf"), 1, 1, 1):
+        model.zero_grad()
+        scaler.scale(model(torch.ones(4)) * factor / 1000).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        if factor == 1:
+            ended()
+
+
 LOOPS = [
     after_get_state_dict, after_a_step_that_raises, warm_up_from_zero, two_optimizers, zero,
-    a_call_for_each_group, gan, a_new_model_for_each_step,
+    a_call_for_each_group, gan, a_new_model_for_each_step, a_spare_optimizer,
+    a_fused_step_that_the_scaler_cancels,
 ]  # fmt: skip
 
 
@@ -361,6 +447,14 @@ def test_a_step_has_one_meaning(ddp_group, run):
     faults = [Fault("SIGUSR1", step=step) for step in (1, 2, 3)]
     group = ddp_group.using(rules=[three_steps], inject=faults)
     assert group.run(signals_by_step, run) == [[1, 2, 3]] * 2
+
+
+@pytest.mark.ddp(inject=Fault("nan", step=2))
+def test_a_bad_number_in_a_step_after_one_that_an_optimizer_sat_out(ddp):
+    critic, generator = DDP(nn.Linear(4, 1)), DDP(nn.Linear(4, 1))
+    optimizers = [torch.optim.SGD(net.parameters(), 0.1) for net in (critic, generator)]
+    loop(lambda: None, [optimizers[0].step], critic)
+    assert critic.module.weight.isnan().any()
 
 
 # Rules of the user's own, and findings that a test accepts.
@@ -418,6 +512,19 @@ def test_rule_sees_no_step(ddp):
 def test_rule_on_each_example(ddp, no_sync):
     """[extra-all-reduce]; no_sync=False"""
     accumulate(no_sync)
+
+
+@pytest.mark.ddp(rules=[three_steps])
+@settings(max_examples=2, derandomize=True, database=None)
+@given(st.booleans())
+def test_the_body_around_examples_is_not_judged(ddp, no_sync):
+    accumulate(no_sync)
+
+
+def test_a_broken_rule_is_no_rank_error(ddp_group):
+    """raised ZeroDivisionError; [rule-raised]"""
+    with pytest.raises(RankError):
+        ddp_group.using(rules=[lambda trace: 1 / 0]).run(accumulate)
 
 
 def test_rule_on_a_script(ddp_group, tmp_path):

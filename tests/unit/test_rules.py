@@ -93,10 +93,11 @@ def test_two_equal_numbers_are_never_shown_as_a_difference(other, shown):
 @pytest.mark.parametrize(
     ("made", "is_wrapped", "is_local"),
     [
-        (call("all_to_all_single"), True, True),
-        (call("send"), True, True),
+        (call("send"), False, True),
+        (call("send"), True, False),
+        (call("send", size=1), False, False),
         (call("all_reduce", is_on_activations=True), False, True),
-        (call("all_gather"), False, True),
+        (call("all_gather"), True, True),
         (call("all_gather", size=8), False, False),
         (call("all_gather", is_on_activations=True), True, False),
         (call("all_reduce", size=1, is_on_activations=True), False, False),
@@ -105,7 +106,7 @@ def test_two_equal_numbers_are_never_shown_as_a_difference(other, shown):
 )
 def test_a_layer_that_starts_apart_is_local_only_on_evidence(made, is_wrapped, is_local):
     ranks = (
-        [*replica(rank, f"{x}z z", 1, "expert.weight"), made, *replica(rank, "ab b")][
+        [*replica(rank, f"{x}{x.upper()} z{x}", 1, "expert.weight"), made, *replica(rank, "ab b")][
             : None if is_wrapped else 4
         ]
         for rank, x in enumerate("xy")
@@ -115,8 +116,23 @@ def test_a_layer_that_starts_apart_is_local_only_on_evidence(made, is_wrapped, i
     assert ("unwrapped-parameter" in codes(check_sync(trace))) != is_local
 
 
-def test_a_parameter_that_starts_equal_is_never_taken_for_local():
-    ranks = ([*replica(r, f"a{x} {x}", 0, "head.weight"), call("send")] for r, x in enumerate("xy"))
+@pytest.mark.parametrize(
+    ("states", "is_local"),
+    [(("ax x", "by y"), True), (("ax x", "ay y"), False), (("ax y", "bx z"), False)],
+    ids=["expert", "starts equal", "has one gradient"],
+)
+def test_what_an_all_to_all_excuses(states, is_local):
+    ranks = [list(replica(rank, own, 0, "expert.weight")) for rank, own in enumerate(states)]
+    for own in ranks:
+        own[0].may_be_expert = True
+    assert codes(check_sync(trace_of(*ranks))) == [
+        "unchecked" if is_local else "unwrapped-parameter"
+    ]
+    assert codes(check_sync(trace_of(*ranks), infers_local=False)) == ["unwrapped-parameter"]
+
+
+def test_an_option_alone_does_not_judge_training_with_no_wrapper():
+    ranks = (replica(r, f"a{x} {x}", 0, "head.weight") for r, x in enumerate("xy"))
     trace = trace_of(*ranks)
     assert codes(check_sync(trace)) == ["unwrapped-parameter"]
     assert codes(check_sync(trace, is_named=False)) == ["unchecked"]
@@ -128,7 +144,9 @@ def loop(batches=(), epochs=(), size=2):
 
 
 def batch(*keys, draws=(), epoch=0):
-    return TrainedBatch("model", "train.py:5", Samples(list(keys), True), 1, "", epoch, list(draws))
+    return TrainedBatch(
+        "model", "train.py:5", Samples(list(keys), True), 1, "", epoch, draws=list(draws)
+    )
 
 
 def epoch(indices, **fields):
