@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from pytest_ddp._common.arguments import Fault
 from pytest_ddp._config import values
 from pytest_ddp._config.values import SettingError
+from pytest_ddp._protocol.jobs import JobPlan
 from pytest_ddp._protocol.requests import RunUsersCode
 from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._protocol.watch import Order
@@ -134,13 +135,11 @@ class Settings(_Shared):
     named: frozenset[str] = frozenset()
     #: Those that `using` names.
     named_by_using: frozenset[str] = frozenset()
-    #: If given, the file that tells each rank what to do for `assert_same_training`.
-    training_plan: str = ""
 
     @property
     def for_processes(self) -> "Settings":
         """These settings, without those that may change from one call on some ranks to the next."""
-        varying = [*CHECKS, *CUMULATIVE, "is_recorded", "named", "named_by_using", "training_plan"]
+        varying = [*CHECKS, *CUMULATIVE, "is_recorded", "named", "named_by_using"]
         varying += ["timeout", "inject", "explore", "explore_limit"]
         return replace(self, **{name: getattr(Settings, name) for name in varying})
 
@@ -149,11 +148,12 @@ class Settings(_Shared):
         """Whether the run has the user's own W&B settings. In a sandbox that takes both flags."""
         return self.allow_wandb and (self.sandbox is None or self.allow_network)
 
-    def instruct(self, request: R) -> R:
+    def instruct(self, request: R, plan: JobPlan | None = None) -> R:
         """Return the request, with what these settings ask of the user's code in a rank."""
         faults = [[fault.kind, fault.step, fault.rank] for fault in self.inject]
+        checks: dict[str, Any] = self.checks if plan is None else {**self.checks, "job": [plan]}
         return replace(
-            request, checks=self.checks, faults=faults, accept=list(self.accept), seed=self.seed
+            request, checks=checks, faults=faults, accept=list(self.accept), seed=self.seed
         )
 
     @property
@@ -164,7 +164,7 @@ class Settings(_Shared):
             found["check_sync"] = list(self.local_parameters)
         if self.rules or self.is_recorded:
             found["rules"] = []
-        return found | ({"same_training": [self.training_plan]} if self.training_plan else {})
+        return found
 
 
 @dataclass(frozen=True)

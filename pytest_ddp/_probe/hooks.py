@@ -4,10 +4,13 @@ Whatever watches or steers training subscribes here, and patches nothing of torc
 patched while a hook has subscribers. The hooks on optimizers are in `steps`.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Generic, ParamSpec
+from unittest import mock
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -69,6 +72,21 @@ def _patch_zero_grad() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _patch_autocast() -> Iterator[None]:
+    enter = torch.autocast.__enter__
+
+    @functools.wraps(enter)
+    def enter_and_tell(context: Any) -> Any:
+        entered = enter(context)
+        if not torch.compiler.is_compiling() and torch.is_autocast_enabled(context.device):
+            autocast_entered(torch.get_autocast_dtype(context.device))
+        return entered
+
+    with mock.patch.object(torch.autocast, "__enter__", enter_and_tell):
+        yield
+
+
 _modules = Shared(lambda: passes.around_each_module(before_module, after_module))
 _backward = Shared(lambda: passes.around_each_backward(before_backward, after_backward))
 
@@ -80,6 +98,8 @@ after_module: Hook[[nn.Module, tuple[Any, ...], Any]] = Hook(_modules)
 before_backward: Hook[[Any]] = Hook(_backward)
 after_backward: Hook[[]] = Hook(_backward)
 gradients_cleared: Hook[[]] = Hook(Shared(_patch_zero_grad))
+#: Autocast to this dtype is turned on, outside compiled code.
+autocast_entered: Hook[[torch.dtype]] = Hook(Shared(_patch_autocast))
 #: torch or NumPy has drawn random numbers.
 after_draw: Hook[[draws.Draw]] = Hook(Shared(lambda: draws.after_each_draw(after_draw)))
 #: A collective is about to be made: its kind, its group's ranks, and the tensors of its first

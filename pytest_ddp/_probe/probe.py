@@ -12,12 +12,16 @@ from pytest_ddp._common.arguments import Fault
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._probe import steps
 from pytest_ddp._probe.accesses import AccessWatcher
+from pytest_ddp._probe.follower import Follower
 from pytest_ddp._probe.injection import injecting
 from pytest_ddp._probe.late_results import LateResults
 from pytest_ddp._probe.loop import LoopRecorder
 from pytest_ddp._probe.observer import Observer
+from pytest_ddp._probe.preemption import PreemptionRecorder
+from pytest_ddp._probe.recorders import Recorder
 from pytest_ddp._probe.replicas import ReplicaRecorder
-from pytest_ddp._probe.training import TrainingWatcher
+from pytest_ddp._probe.training import Leader
+from pytest_ddp._protocol.jobs import JobPlan, PreemptionPlan
 from pytest_ddp._protocol.watch import Watch
 from pytest_ddp._sandbox.originals import keeping_originals
 from pytest_ddp.trace import events
@@ -58,7 +62,7 @@ class Probe:
             accesses.go_on()
 
     @contextmanager
-    def recording(self, checks: Mapping[str, list[str]]) -> Iterator[None]:
+    def recording(self, checks: Mapping[str, Any]) -> Iterator[None]:
         """Record the block for these of `Settings.checks`."""
         __tracebackhide__ = True
         with ExitStack() as stack:
@@ -72,14 +76,12 @@ class Probe:
                     self._journal, self.observer.models, checks["check_sync"]
                 )
                 stack.enter_context(replicas.running())
-            if "same_training" in checks:
-                from pytest_ddp.checks.training.in_rank import recording_training
-
-                stack.enter_context(recording_training(self._journal, *checks["same_training"]))
+            for plan in checks.get("job", ()):
+                stack.enter_context(self._recorder_for(plan).running())
             yield
 
     @contextmanager
-    def running_body(self, checks: Mapping[str, list[str]]) -> Iterator[None]:
+    def running_body(self, checks: Mapping[str, Any]) -> Iterator[None]:
         """Like `recording`, for a test's body, an example, a function or a script."""
         __tracebackhide__ = True
         if checks:
@@ -102,6 +104,11 @@ class Probe:
         with injecting(faults, self._rank, announce):
             yield
 
+    def _recorder_for(self, plan: JobPlan) -> Recorder:
+        if isinstance(plan, PreemptionPlan):
+            return PreemptionRecorder(self._journal, plan, self._rank)
+        return (Leader if plan.baseline is None else Follower)(self._journal, plan)
+
     def _follow(self, watch: Watch) -> None:
         stop = next((stop for stop in watch.stops if stop.rank == self._rank), None)
         self._accesses = AccessWatcher(self._journal, self.observer.threads, watch.folder, stop)
@@ -113,6 +120,3 @@ class Probe:
             late.site, self.observer.late_results = watch.late_site, late
         if watch.counts_steps:
             self._until_answer.enter_context(self._step_events.held())
-            step = watch.sigterm_steps[self._rank] if watch.sigterm_steps else 0
-            training = TrainingWatcher(self._journal, self._rank, watch.weights_folder, step)
-            self._until_answer.callback(training.finish)

@@ -3,11 +3,13 @@
 A rank answers each `Request` with one `RankOutcome` that bears the request's id.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_ddp._protocol.debugging import DebuggerOptions
 from pytest_ddp._protocol.encoding import Message
+from pytest_ddp._protocol.jobs import JobPlan
 from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._protocol.watch import Watch
 
@@ -25,8 +27,8 @@ class Request(Message):
 class RunUsersCode(Request):
     """Base of the requests that begin the user's code. `Settings.instruct` fills its fields in."""
 
-    #: As `Settings.checks` gives them.
-    checks: dict[str, list[str]] = field(default_factory=dict)
+    #: As `Settings.checks` gives them. For a check of a whole job, "job" has its plan.
+    checks: Mapping[str, Sequence[str | JobPlan]] = field(default_factory=dict)
     #: The kind, the step and the rank of each fault to inject.
     faults: list[list[Any]] = field(default_factory=list)
     accept: list[str] = field(default_factory=list)

@@ -35,12 +35,8 @@ class Watch(Message):
     stops: list[Stop] = field(default_factory=list)
     #: The site of the async calls whose results are kept back until they are waited for.
     late_site: str = ""
-    #: Optimizer steps are recorded. The next two fields need that.
+    #: Optimizer steps are recorded.
     counts_steps: bool = False
-    #: If given, each rank leaves its weights in this folder.
-    weights_folder: str = ""
-    #: For each rank, the optimizer step at whose end it gets SIGTERM.
-    sigterm_steps: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from pytest_ddp._config.settings import DEFAULT_TIMEOUT, Settings, override, var
 from pytest_ddp._config.values import SettingError
 from pytest_ddp._process.client import RankProcess
 from pytest_ddp._protocol import pickling
+from pytest_ddp._protocol.jobs import JobPlan
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import RunFunction, Teardown
 from pytest_ddp._protocol.verdict import Verdict
@@ -83,7 +84,7 @@ class Driver:
                 warnings.warn_explicit(str(warning.message), warning.category, *place)
         if result.verdict.status in ("skipped", "xfailed"):
             reports.raise_for(result.verdict)
-        self._judge_call(settings, result, is_raised=True)
+        self.judge_call(settings, result, is_raised=True)
         if result.verdict.status != "passed":
             raise_rank_error(result)
         # One at a time, so that a large result is never held twice over for all ranks.
@@ -98,6 +99,7 @@ class Driver:
         steering: Steering | None,
         *,
         may_debug: bool = False,
+        plan: JobPlan | None = None,
     ) -> RequestResult:
         """Make the call on every rank, and return what came of it, whatever that is.
 
@@ -109,7 +111,7 @@ class Driver:
             environ = self.environ_for(settings)
             request = RunFunction(self.item.nodeid, environ, cwd, list(sys.path), payload)
             steering = steering or self._steering_of_test(settings)
-            result = self._ask(settings, settings.instruct(request), steering, may_debug)
+            result = self._ask(settings, settings.instruct(request, plan), steering, may_debug)
             return self._noted(settings, judged(result, settings))
 
     def run_script(
@@ -129,7 +131,7 @@ class Driver:
                 self._debug(ranks, verdict)
 
         processes, result = self.launch_script(settings, script, steering, debug)
-        self._judge_call(settings, result, is_raised=raises(result.verdict))
+        self.judge_call(settings, result, is_raised=raises(result.verdict))
         if raises(result.verdict):
             raise_rank_error(result)
         if result.verdict.status == "passed":
@@ -143,6 +145,7 @@ class Driver:
         script: Script,
         steering: Steering | None,
         on_failure: OnFailure = lambda ranks, verdict: None,
+        plan: JobPlan | None = None,
     ) -> tuple[list[ScriptResult], RequestResult]:
         """Run a script in a new process for each rank, and return what came of it."""
         __tracebackhide__ = True
@@ -157,6 +160,7 @@ class Driver:
                     gpus=lease.gpus if lease else (),
                     environ=self.environ_for(settings),
                     steering=steering or self._steering_of_test(settings),
+                    plan=plan,
                     sources=self._hosts.sources.scripts,
                     may_fork=not settings.fresh and config.stash[OPTIONS].start_method != "spawn",
                     name=self.item.nodeid,
@@ -217,7 +221,7 @@ class Driver:
         if self._config.getoption("usepdb", False) and prompts.error_would_escape():
             prompts.open_post_mortem(self._pool.prompts, self.item, ranks, verdict)
 
-    def _judge_call(self, settings: Settings, result: RequestResult, *, is_raised: bool) -> None:
+    def judge_call(self, settings: Settings, result: RequestResult, *, is_raised: bool) -> None:
         """Fail the test, and not by a `RankError`, if the call did less than it was asked to.
 
         `is_raised` says that a failure of the call will be raised to the test. That error comes

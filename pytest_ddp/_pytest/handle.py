@@ -1,6 +1,6 @@
 """The value of the `ddp_group` fixture."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from os import PathLike
 from typing import Any, TypeVar
@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._config.settings import Settings, merged
 from pytest_ddp._explore.calls import explore_call
+from pytest_ddp._pytest import jobs
 from pytest_ddp._pytest.check_log import CheckLog
 from pytest_ddp._pytest.driver import Driver
-from pytest_ddp._run.scripts import Script, ScriptResult
+from pytest_ddp._run.scripts import ScriptResult
+from pytest_ddp.trace import Trace
 
 T = TypeVar("T")
 
@@ -63,44 +65,24 @@ class GroupHandle:
         diagnosis, a failed check or a timeout; and, unless `check=False`, if the script fails.
         """
         __tracebackhide__ = True
-        driver, script = self._driver, named_script(path, args, environ or {}, cwd)
+        driver, path = self._driver, os.fspath(path)
+        script = jobs.named_script("ddp_group.run_script", path, args, environ or {}, cwd)
         make_call = partial(driver.run_script, script=script, check=check)
         return explore_call(driver, driver.settings(self._arguments), make_call)
 
+    def record(self, job: jobs.Job, /) -> Trace:
+        """Run a job once, on new processes and in a sandbox, and return what its ranks did.
 
-def driver_and_settings(handle: GroupHandle) -> tuple[Driver, Settings]:
+        `job` is a function that each rank calls with a folder, or a list with a script and its
+        arguments, in which "{folder}" stands for that. Raises `RankError` if the job fails.
+        """
+        __tracebackhide__ = True
+        return jobs.record(self._driver, self._driver.settings(self._arguments), job)
+
+
+def driver_and_settings(check: str, handle: object) -> tuple[Driver, Settings]:
     """Open a handle up, for a check that makes many runs of a job."""
+    __tracebackhide__ = True
+    if not isinstance(handle, GroupHandle):
+        raise TypeError(f"{check} takes the ddp_group fixture first, got {handle!r}")
     return handle._driver, handle._driver.settings(handle._arguments)
-
-
-def named_script(
-    path: str | PathLike[str],
-    args: Sequence[object],
-    environ: Mapping[str, object],
-    cwd: str | PathLike[str] | None,
-) -> Script:
-    """Check the arguments of `run_script`, and return the script that they name."""
-    __tracebackhide__ = True
-    folder = os.path.abspath(os.curdir if cwd is None else cwd)
-    if not os.path.isdir(folder):
-        raise FileNotFoundError(f"ddp_group.run_script found no folder at cwd={folder!r}")
-    argv = [_script_argument(os.fspath(path), folder, args), *map(str, args)]
-    return Script(argv, {name: str(value) for name, value in environ.items()}, folder)
-
-
-def _script_argument(path: str, folder: str, args: Sequence[object]) -> str:
-    __tracebackhide__ = True
-    if path == "-m":
-        if not args or not all(part.isidentifier() for part in str(args[0]).split(".")):
-            raise ValueError(
-                f"ddp_group.run_script takes a module's name after '-m', got {args[:1]!r}; "
-                "write, for example, run_script('-m', 'package.train')"
-            )
-        return path
-    whole = os.path.normpath(os.path.join(folder, path))
-    if not os.path.isfile(whole):
-        raise FileNotFoundError(
-            f"ddp_group.run_script found no script at {path!r}; "
-            f"a relative path starts from {folder!r}"
-        )
-    return whole

@@ -273,7 +273,7 @@ def _flush_output() -> None:
 
 
 def run_body(
-    action: Callable[[], T], probe: Probe, device: torch.device, checks: Mapping[str, list[str]]
+    action: Callable[[], T], probe: Probe, device: torch.device, checks: Mapping[str, Any]
 ) -> T:
     """Run the user's code, record it for the checks that it asked for, and wait for its GPU."""
     __tracebackhide__ = True
@@ -291,7 +291,7 @@ class FixtureWatch:
     fixture may patch the same ones and outlast the body, so those checks start only with the body.
     """
 
-    def __init__(self, probe: Probe, checks: Mapping[str, list[str]]) -> None:
+    def __init__(self, probe: Probe, checks: Mapping[str, Any]) -> None:
         self._probe = probe
         self._waiting = {
             name: arguments for name, arguments in checks.items() if name == "check_sync"
@@ -306,7 +306,7 @@ class FixtureWatch:
             self._waiting, self._started = {}, set(checks)
             self.running.enter_context(self._probe.recording(checks))
 
-    def left_to_body(self, checks: Mapping[str, list[str]]) -> dict[str, list[str]]:
+    def left_to_body(self, checks: Mapping[str, Any]) -> dict[str, list[str]]:
         """Return those of the checks that no fixture has started. None will from now on."""
         self._waiting = {}
         return {name: arguments for name, arguments in checks.items() if name not in self._started}

@@ -25,6 +25,7 @@ from pytest_ddp._process.assignments import hosted_store, local_assignments
 from pytest_ddp._process.client import RankProcess
 from pytest_ddp._process.script_sources import ScriptSources
 from pytest_ddp._protocol.debugging import DebuggerOptions, MayExit
+from pytest_ddp._protocol.jobs import JobPlan
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import RunScript
 from pytest_ddp._protocol.verdict import Verdict, merge
@@ -80,6 +81,8 @@ class RunSpec:
     #: The variables that it inherits. By default this process's, less the user's W&B account.
     environ: Mapping[str, str] | None = None
     steering: Steering | None = None
+    #: What a check of a whole job asks of the ranks.
+    plan: JobPlan | None = None
     #: Servers that are kept between runs, so that later ones start sooner.
     sources: ScriptSources | None = None
     may_fork: bool = False
@@ -116,7 +119,8 @@ def run(script: Script, spec: RunSpec) -> tuple[list[ScriptResult], RequestResul
             str(store),
             rank=0,
         )
-        requests = [settings.instruct(replace(request, rank=process.rank)) for process in processes]
+        request = settings.instruct(request, spec.plan)
+        requests = [replace(request, rank=process.rank) for process in processes]
         supervisor = ScriptSupervisor(processes, spec)
         supervisor.send(requests, 0, spec.steering)
         try:

@@ -13,17 +13,17 @@ if TYPE_CHECKING:
     from pytest_ddp.checks.gatherable import assert_gatherable as assert_gatherable
     from pytest_ddp.checks.in_sync import assert_in_sync as assert_in_sync
     from pytest_ddp.checks.partitions import assert_partitions as assert_partitions
-    from pytest_ddp.checks.preemption.survives import (
+    from pytest_ddp.checks.preemption import (
         assert_survives_preemption as assert_survives_preemption,
     )
     from pytest_ddp.checks.rank_resolution import assert_resolves_rank as assert_resolves_rank
     from pytest_ddp.checks.resumes import assert_resumes as assert_resumes
+    from pytest_ddp.checks.same_training import assert_same_training as assert_same_training
     from pytest_ddp.checks.single_process import (
         assert_matches_single_process as assert_matches_single_process,
     )
     from pytest_ddp.checks.single_writer import (
         assert_single_writer as assert_single_writer,
     )
-    from pytest_ddp.checks.training.same import assert_same_training as assert_same_training
 
 __all__, __getattr__ = lazily(__name__)

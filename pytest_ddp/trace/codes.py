@@ -35,7 +35,20 @@ _ASSERTIONS = (
 _ORDERS = ("file-race", "result-before-wait", "hash-seed", "import-time-value", "flaky")
 
 #: From the checks that run a whole job several times.
-_JOBS: tuple[str, ...] = ()
+NOT_REPEATABLE = "not-repeatable"
+_JOBS = (
+    "wrong-start",
+    "wrong-learning-rate",
+    "wrong-update",
+    "wrong-steps",
+    "wrong-output",
+    NOT_REPEATABLE,
+    "resume-fails",
+    "resume-differs",
+    "progress-lost",
+    "never-resumes",
+    "sigterm-disagreement",
+)
 
 #: From the diagnosis, for faults after which the ranks can go on.
 NOT_CONTIGUOUS, MODELS_DIFFER = _DIAGNOSIS = "not-contiguous", "models-differ"

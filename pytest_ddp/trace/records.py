@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from pytest_ddp._protocol.encoding import Message
+from pytest_ddp._protocol.jobs import JobRecord
 
 
 @dataclass
@@ -207,4 +208,4 @@ class ReplicaSample(Message):
     is_final: bool = False
 
 
-Record = LoopRecord | Replica | ReplicaUpdate | ReplicaSample
+Record = JobRecord | LoopRecord | Replica | ReplicaUpdate | ReplicaSample

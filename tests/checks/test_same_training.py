@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-
 from pytest_ddp.checks.training import storage
 from pytest_ddp.checks.training.messages import StoredPiece
 

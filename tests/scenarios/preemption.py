@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import sys
@@ -310,3 +311,14 @@ def test_bad_input(ddp_group):
         assert_survives_preemption(ddp_group.using(check_collectives=False), job)
     with pytest.raises(ValueError, match="inject"):
         assert_survives_preemption(ddp_group.using(inject=Fault("nan", step=1)), job)
+
+
+def test_independent_faults_are_all_listed_and_accepted_one_by_one(ddp_group):
+    forgetful = loading(lambda state: state | {"optimizer": None})
+    broken = partial(job, save=save_in_place, load=forgetful, on_sigterm="leave")
+    codes = ["resume-fails", "resume-differs", "sigterm-disagreement"]
+    for accepted in (0, 2):
+        with pytest.raises(AssertionError) as caught:
+            assert_survives_preemption(ddp_group.using(accept=codes[:accepted]), broken)
+        found = re.findall(r"(?m)^the job .* \[([a-z-]+)\]$", str(caught.value))
+        assert found == codes[accepted:]

@@ -1,6 +1,7 @@
 """Jobs for `assert_same_training`, broken and mended. Every test here passes."""
 
 import random
+import re
 import time
 from contextlib import nullcontext
 from functools import partial
@@ -416,3 +417,21 @@ def test_bad_input(ddp_group):
         assert_same_training(job, ddp_group)
     with pytest.raises(ValueError, match="inject"):
         passes(ddp_group.using(inject=Fault("nan", step=1)))
+
+
+def codes_of(group, **parts):
+    with pytest.raises(AssertionError) as caught:
+        passes(group, **parts)
+    return re.findall(r"(?m) \[([a-z-]+)\]$", str(caught.value))
+
+
+def test_independent_faults_are_all_listed_and_accepted_one_by_one(ddp_group):
+    parts = {
+        "make": lambda: DistributedDataParallel(new_model(nn.Dropout)),
+        "optimize": lambda ps: torch.optim.SGD(ps, 0.1, weight_decay=dist.get_world_size()),
+        "steps": lambda: 4 // dist.get_world_size(),
+    }
+    codes = ["unfair-comparison", "wrong-update", "wrong-steps"]
+    assert codes_of(ddp_group, **parts) == codes
+    assert codes_of(ddp_group.using(accept=codes[:2]), **parts) == codes[2:]
+    passes(ddp_group.using(accept=codes), **parts)

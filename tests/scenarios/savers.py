@@ -129,8 +129,9 @@ def test_survives(ddp_group, job):
 
 
 def test_lightning_survives_every_kill_and_no_skewed_sigterm(ddp_group):
-    """Kills are tried before signals, so a failure by a signal shows that all of them passed."""
-    with pytest.raises(AssertionError, match=r"SIGTERM to rank 0 as step 1 .* ranks then disagree"):
+    """Kills are tried before signals, so a first finding by a signal shows that all passed."""
+    first = r"^the job does not survive SIGTERM to rank 0 as step 1 .* ranks then disagree"
+    with pytest.raises(AssertionError, match=first):
         assert_survives_preemption(ddp_group, with_lightning)
 
 

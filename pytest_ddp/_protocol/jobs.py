@@ -1,0 +1,155 @@
+"""What a check of a whole job asks of its ranks in the request, and what they put in the journal.
+
+Weights and gradients are too large for the journal. They stay in files, and a `StoredShard` refers
+to them.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pytest_ddp._protocol.encoding import Message
+
+SAME_TRAINING, PREEMPTION = "assert_same_training", "assert_survives_preemption"
+
+
+@dataclass
+class StoredShard(Message):
+    """One rank's part of a tensor, in a file. Later versions may follow there, as a series."""
+
+    path: str
+    dtype: str
+    shape: list[int]
+    #: Where it begins in the whole tensor, and in the file.
+    offsets: list[int]
+    whole_shape: list[int]
+    position: int = 0
+
+
+@dataclass
+class PreemptionPlan(Message):
+    """For one run of `assert_survives_preemption`."""
+
+    #: If given, each rank stores its weights in this folder.
+    folder: str = ""
+    #: For each rank, the optimizer step at whose end it gets SIGTERM.
+    sigterm_steps: list[int] = field(default_factory=list)
+
+
+@dataclass
+class StoredWeights(Message):
+    """The parameters of a rank's optimizers, before they were trained and as the job ended."""
+
+    first: list[StoredShard]
+    last: list[StoredShard]
+
+
+@dataclass
+class TrainedShard(Message):
+    """One rank's part of a parameter, throughout the first run of `assert_same_training`."""
+
+    name: str
+    #: Three series. Number n has the values after n updates, and the gradient and the summary of
+    #: the update that starts from them. The last of the values are those at the job's end.
+    values: StoredShard
+    gradients: StoredShard
+    summaries: StoredShard
+    #: Equal for the shards of one parameter on different ranks.
+    identity: str
+    #: Of its first values and its first gradient, and so equal for its replicas.
+    digest: str
+    #: The plain settings of its parameter group at its first update.
+    settings: dict[str, str]
+    is_ignored: bool
+    updates: int = 0
+
+
+@dataclass
+class TrainingPlan(Message):
+    """For one run of `assert_same_training`."""
+
+    #: Where the first run is stored.
+    folder: str
+    rtol: float | None
+    ignore: list[str]
+    #: The shards of each parameter in the first run. None in that run itself.
+    baseline: list[list[TrainedShard]] | None = None
+
+
+#: "timing" is an update that comes in another step, and "count" one that only one run makes. Only
+#: the rule can find "left out" and "samples", which take all ranks to see.
+DifferenceKind = Literal[
+    "unpaired", "start", "left out", "samples", "timing", "rate", "gradient", "update", "count",
+    "end",
+]  # fmt: skip
+#: In the text of a `ParameterDifference`, they stand for the later run and for the first.
+HERE, THERE = "{here}", "{there}"
+
+
+@dataclass
+class ParameterDifference(Message):
+    """One way in which a parameter's training is not the first run's."""
+
+    step: int
+    kind: DifferenceKind
+    name: str
+    #: What follows the parameter's name in a sentence.
+    text: str
+    #: As a share of the first run's gradient or update.
+    relative_error: float = 0.0
+    #: The gradient is just this multiple of the first run's, and has so many elements.
+    factor: float | None = None
+    elements: int = 0
+    #: Names the shard, and hashes its gradient and its values, to tell whether replicas agree.
+    shard: str = ""
+    gradient: str = ""
+    values: str = ""
+    #: It is so small that one activation on the other side of a kink, as ReLU has, could cause it.
+    is_slight: bool = False
+    #: For a learning rate, this run's and the first run's.
+    rates: list[float] = field(default_factory=list)
+    #: For an update, a setting of the optimizer that differs; and whether the optimizer was given
+    #: the first run's own gradient.
+    settings: str = ""
+    had_same_gradient: bool = False
+
+
+@dataclass
+class StepSamples(Message):
+    """What one rank has trained on for one update."""
+
+    step: int = 0
+    #: A hash of each sample, and how many numbers they have in all.
+    keys: list[int] = field(default_factory=list)
+    elements: int = 0
+    losses: list[str] = field(default_factory=list)
+    is_placeholder: bool = False
+    #: The lines that drew random numbers for it, each with its `RandomDraw.is_certain`.
+    draws: dict[str, bool] = field(default_factory=dict)
+
+
+@dataclass
+class RankTraining(Message):
+    """What a rank of `assert_same_training` knows when its job has ended."""
+
+    rank: int = 0
+    steps: int = 0
+    #: The epsilon of the least precise dtype that was computed in.
+    epsilon: float = 0.0
+    #: How many numbers went into its modules.
+    activations: int = 0
+    batch_norms: list[str] = field(default_factory=list)
+    wrapper: str = ""
+    #: As in `Parallelism`; a rank that holds hand-made slices counts as sharing its batch with all.
+    data_ranks: list[int] = field(default_factory=list)
+    model_ranks: list[int] = field(default_factory=list)
+    #: In the first run: what it stored, whether any parameter had a gradient or changed, and the
+    #: step at which the disk had too little room, if it did.
+    shards: list[TrainedShard] = field(default_factory=list)
+    has_learned: bool = False
+    full_at: int = 0
+    #: In later runs: the positions in the baseline of the parameters that it trained.
+    paired: list[int] = field(default_factory=list)
+
+
+JobPlan = TrainingPlan | PreemptionPlan
+JobRecord = StoredWeights | ParameterDifference | StepSamples | RankTraining

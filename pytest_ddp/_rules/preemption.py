@@ -1,0 +1,337 @@
+"""Where to interrupt a job, and what the traces of its interrupted and resumed runs show.
+
+A *moment* is a point in the job's file operations at which a kill would leave something new. An
+`Interruption` is a run that was cut short, by a kill at a moment or by SIGTERM at a step.
+"""
+
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+from typing import NamedTuple
+
+from pytest_ddp._common.text import abbreviate_list, group_ranks, name_ranks
+from pytest_ddp._protocol.verdict import Verdict
+from pytest_ddp._rules.races import changes_files, describe_access, folded, name_pattern
+from pytest_ddp.trace import Finding, Trace
+from pytest_ddp.trace.events import CallBegan, FileAccessed, OptimizerStepped, SignalHandled
+
+FAILS, DIFFERS, LOST = "resume-fails", "resume-differs", "progress-lost"
+NEVER, DISAGREE = "never-resumes", "sigterm-disagreement"
+#: The most moments from one line of one rank, as when it writes or deletes a hundred files. Each
+#: costs two runs of the job.
+_MOST_FOR_A_SITE = 12
+_MOST_FILES_SHOWN = 20
+_ATOMIC_SAVE = (
+    "write each checkpoint under another name and os.replace() it when all of it, from all ranks, "
+    "is there; delete the one before only after that, and resume from whole ones alone"
+)
+_SAVE_ALL = (
+    "save and restore all state together: the model, the optimizer, the scheduler, the position in "
+    "the data and the random generators"
+)
+_AGREE = (
+    "let the handler only set a flag; all_reduce the flag once in each step, and let all ranks "
+    "save and stop at the step at which they see it"
+)
+
+#: A file access, after its rank.
+RankAccess = tuple[int, FileAccessed]
+#: Says whether the file at a path is there, and could be a checkpoint.
+MayHoldWeights = Callable[[str], bool]
+
+
+def accesses(trace: Trace) -> list[RankAccess]:
+    return [(rank.rank, access) for rank in trace.ranks for access in rank.events_of(FileAccessed)]
+
+
+def files_read(trace: Trace) -> set[str]:
+    return {a.path for _, a in accesses(trace) if a.kind == "read" and a.existed}
+
+
+def steps_taken(trace: Trace) -> int:
+    """Return the most optimizer steps that a rank has taken."""
+    updates = (update for rank in trace.ranks for update in rank.events_of(OptimizerStepped))
+    return max((update.number for update in updates), default=0)
+
+
+def _changes_with_steps(trace: Trace) -> Iterator[tuple[FileAccessed, int]]:
+    """Yield each change to a file with the number of steps that its rank had taken."""
+    for rank in trace.ranks:
+        step = 0
+        for event in rank.events:
+            if isinstance(event, OptimizerStepped):
+                step = event.number
+            elif isinstance(event, FileAccessed) and changes_files(event):
+                yield event, step
+
+
+class Moment(NamedTuple):
+    """Just before an access, or in the middle of it."""
+
+    rank: int
+    access: FileAccessed
+    halfway: bool
+
+    @property
+    def time(self) -> tuple[int, bool]:
+        return self.access.time, self.halfway
+
+    @property
+    def thread(self) -> tuple[int, int]:
+        return self.rank, self.access.thread
+
+
+def distinct_moments(made: Iterable[RankAccess]) -> list[Moment]:
+    """Return the moments in the order of their times, with repeated saves folded."""
+    alike: defaultdict[Hashable, list[Moment]] = defaultdict(list)
+    #: The kind of each thread's latest change to each file.
+    latest: dict[Hashable, str] = {}
+    for rank, access in made:
+        if not changes_files(access):
+            continue
+        before = latest.get((rank, access.thread, access.path))
+        latest[rank, access.thread, access.path] = access.kind
+        # A file's first write is the moment just after its creation, which has its own.
+        is_first_write = access.kind == "write" and before == "create"
+        for halfway in [False] * (not is_first_write) + [True] * access.has_middle:
+            key = rank, access.site, name_pattern(access.path), is_first_write, halfway
+            alike[key].append(Moment(rank, access, halfway))
+    by_site: defaultdict[Hashable, list[Moment]] = defaultdict(list)
+    # One moment of each save is enough to resume from the middle, as at the end of an epoch.
+    of_each_save = max(alike.values(), key=len, default=[])
+    kept = (repeats if repeats is of_each_save else folded(repeats) for repeats in alike.values())
+    for moment in sorted(itertools.chain.from_iterable(kept), key=lambda moment: moment.time):
+        by_site[moment.rank, moment.access.site, moment.halfway].append(moment)
+    chosen = itertools.chain.from_iterable(map(_spread, by_site.values()))
+    return sorted(chosen, key=lambda moment: moment.time)
+
+
+def _spread(moments: list[Moment]) -> list[Moment]:
+    """Keep a limited number, evenly spaced, with the first and the last among them."""
+    last, most = len(moments) - 1, _MOST_FOR_A_SITE
+    return [moments[n] for n in sorted({round(k * last / (most - 1)) for k in range(most)})]
+
+
+def before_last_save(whole: Trace, moments: Sequence[Moment]) -> Moment | None:
+    """Return the moment at which the last save begins, when the one before it is complete."""
+    steps = {access.time: step for access, step in _changes_with_steps(whole)}
+    return max(moments, key=lambda moment: steps[moment.access.time], default=None)
+
+
+def sigterm_plans(whole: Trace) -> Iterator[list[int]]:
+    """Yield the step at which each rank gets the signal: all at once, or one rank a step early."""
+    updates = (update for rank in whole.ranks for update in rank.events_of(OptimizerStepped))
+    handled, size = {u.number for u in updates if u.handles_sigterm}, len(whole.ranks)
+    steps = sorted(handled - {steps_taken(whole)}) or sorted(handled)
+    # Two in a row from the middle, so that one at least is as a rule no step with a save.
+    middle = steps[len(steps) // 2 - 1 : len(steps) // 2 + 1]
+    for step in sorted({*steps[:1], *middle, *steps[-1:]}):
+        yield [step] * size
+        for early in (0, size - 1) if size > 1 else ():
+            yield [step + (rank != early) for rank in range(size)]
+
+
+def only_exits(signalled: Trace) -> bool:
+    """Say whether the handler has raised at once, and nothing was saved: that is as a kill is."""
+    for rank in signalled.ranks:
+        for event in reversed(rank.events):
+            if isinstance(event, OptimizerStepped):
+                break
+            is_change = isinstance(event, FileAccessed) and changes_files(event)
+            if is_change or isinstance(event, CallBegan):
+                return False
+    return not any(rank.events_of(SignalHandled) for rank in signalled.ranks)
+
+
+def emergency_changes(signalled: Trace, whole: Trace) -> list[RankAccess]:
+    """Return the changes that a run made after SIGTERM, from lines that a whole run never uses."""
+    usual = {access.site for _, access in accesses(whole)}
+    return [(r, a) for r, a in accesses(signalled) if changes_files(a) and a.site not in usual]
+
+
+@dataclass(frozen=True)
+class Interruption:
+    """One run that was cut short, as far as its report and the judging of progress need it."""
+
+    #: It completes "the job does not survive".
+    description: str
+    #: The most optimizer steps that a rank had taken.
+    steps: int
+    #: How many changes to files each rank had completed from each site.
+    changes: Counter[tuple[int, str]]
+    #: The listing of the folder that it left.
+    held: list[str]
+    #: For a kill, the moment as the whole run had it; and whether it left a file half-made.
+    moment: Moment | None = None
+    is_halfway: bool = False
+    is_by_sigterm: bool = False
+
+    @classmethod
+    def of(cls, trace: Trace, description: str, held: list[str]) -> "Interruption":
+        done = ((r, a.site) for r, a in accesses(trace) if changes_files(a) and not a.stops)
+        return cls(description, steps_taken(trace), Counter(done), held)
+
+    @classmethod
+    def by_kill(cls, trace: Trace, moment: Moment, folder: str, held: list[str]) -> "Interruption":
+        access = next(access for _, access in accesses(trace) if access.stops)
+        when = "just before"
+        if moment.halfway:
+            when = "halfway, as" if access.kind == "write" else "just after"
+        cut = cls.of(trace, f"a kill {when} {describe_access(moment.rank, access, folder)}", held)
+        return replace(cut, moment=moment, is_halfway=moment.halfway)
+
+    @classmethod
+    def by_sigterm(cls, trace: Trace, steps: list[int], held: list[str]) -> "Interruption":
+        ranks_by_step = sorted(group_ranks(dict(enumerate(steps))).items())
+        parts = [f"to {name_ranks(ranks)} as step {step} ends" for step, ranks in ranks_by_step]
+        return replace(cls.of(trace, f"SIGTERM {', and '.join(parts)}", held), is_by_sigterm=True)
+
+    def after_sigterm(self, step: int) -> "Interruption":
+        """Return this kill as one in the grace period, whose moment the whole run does not have."""
+        text = f"SIGTERM as step {step} ends, and then {self.description}"
+        return replace(self, description=text, moment=None)
+
+    def comes_before(self, other: "Interruption") -> bool:
+        """Say whether the job had done nothing by this one that it had not done by the other."""
+        ours, theirs = self.moment, other.moment
+        if ours and theirs and ours.thread == theirs.thread:
+            return ours.time < theirs.time
+        if self.is_by_sigterm and not other.is_by_sigterm:
+            return False  # The handler may have saved at a step at which no other run does.
+        half = Counter([(ours.rank, ours.access.site)] if ours and ours.halfway else [])
+        return self.steps <= other.steps and self.changes + half <= other.changes
+
+    def finding(self, code: str, text: str, remedy: str, *details: str) -> Finding:
+        """Return the finding that the job does not survive this."""
+        files = [f"  {line}" for line in self.held[:_MOST_FILES_SHOWN]]
+        if hidden := self.held[_MOST_FILES_SHOWN:]:
+            files.append(f"  and {len(hidden)} more")
+        steps = f"{self.steps} optimizer {'step' if self.steps == 1 else 'steps'}"
+        state = f"It had ended {steps}, and its folder {'held:' if files else 'was empty.'}"
+        message = f"the job does not survive {self.description}: {text}"
+        return Finding(code, message, details="\n".join([state, *files, *details]), remedy=remedy)
+
+
+class Survival(NamedTuple):
+    """An interruption after which the job has ended well."""
+
+    cut: Interruption
+    #: The steps that the resumed run did not have to take.
+    kept: int
+
+
+def disagreement(
+    cut: Interruption, verdict: Verdict, report: str, cut_off: Sequence[int]
+) -> Iterator[Finding]:
+    """Judge how a run has ended after SIGTERM. The ranks that are `cut_off` have lost a peer."""
+    origins = {cause.outcome.origin for cause in verdict.causes}
+    if "diagnosis" in origins:
+        yield cut.finding(DISAGREE, "its ranks then disagree", _AGREE, _without_remedies(report))
+    elif "timeout" in origins:
+        yield cut.finding(DISAGREE, "it then does not end", _AGREE, report)
+    elif cut_off:
+        details = (
+            f"One rank stopped while {name_ranks(cut_off)} went on to a collective, and lost the "
+            "connection. On NCCL that is a hang."
+        )
+        yield cut.finding(DISAGREE, "its ranks then disagree on when to stop", _AGREE, details)
+
+
+def failed_resume(cut: Interruption, resumed: Trace, verdict: Verdict, report: str) -> Finding:
+    """Choose the remedy by how the run has failed, and whether it had got back to training."""
+    origins = {cause.outcome.origin for cause in verdict.causes}
+    errors = " ".join(cause.outcome.summary for cause in verdict.causes)
+    remedy = _SAVE_ALL if steps_taken(resumed) else _ATOMIC_SAVE
+    if "FileExistsError" in errors or "Directory not empty" in errors:
+        remedy = "let a save replace, or first remove, what an interrupted save has left"
+    elif "timeout" in origins:
+        remedy = "if it waits for a file, such as the killed run's lock, remove that first"
+    elif "diagnosis" in origins:
+        remedy = f"all ranks must resume from one step: {_ATOMIC_SAVE}"
+        report = _without_remedies(report)
+    elif steps_taken(resumed) and cut.is_halfway:
+        remedy = "write this file under another name and os.replace() it, or skip a torn last line"
+    return cut.finding(FAILS, "started again, it fails", remedy, report)
+
+
+def _without_remedies(diagnosis: str) -> str:
+    """Keep a diagnosis's headline and table. Its remedies know nothing of the interruption."""
+    return "\n\n".join(diagnosis.split("\n\n")[:2])
+
+
+def remedy_for_other_end(cut: Interruption, survivals: list[Survival], *, is_resized: bool) -> str:
+    """If the job has gone on well from another checkpoint, a whole one holds all that it needs."""
+    remedy = _SAVE_ALL + is_resized * (
+        "; for another world size, keep the position in the data as a count of global steps or "
+        "samples"
+    )
+    if not any(survival.kept > 0 for survival in survivals):
+        torn = f"; and if the kill came in the middle of a save, {_ATOMIC_SAVE}"
+        return remedy + torn * (cut.moment is not None)
+    if cut.is_by_sigterm:
+        return (
+            "the job resumes well after a kill, so look at what it does after SIGTERM: let the "
+            "handler only set a flag, save between two steps, and do not mark a job that stops "
+            "early as done"
+        )
+    return f"if the kill came in the middle of a save, {_ATOMIC_SAVE}; else {remedy}"
+
+
+def lost_progress(new: Survival, known: list[Survival]) -> Iterator[Finding]:
+    """Find a later interruption after which the job keeps less than after an earlier one."""
+    for earlier, later in (pair for old in known for pair in ((old, new), (new, old))):
+        if earlier.kept > later.kept and earlier.cut.comes_before(later.cut):
+            details = (
+                f"Started again, it goes on from step {later.kept}. After "
+                f"{earlier.cut.description}, which comes earlier, it went on from step "
+                f"{earlier.kept}."
+            )
+            yield later.cut.finding(LOST, "it loses work that it had saved", _ATOMIC_SAVE, details)
+
+
+def passed_over(
+    cut: Interruption, whole: Trace, resumed: Trace, folder: str, may_hold_weights: MayHoldWeights
+) -> Iterator[Finding]:
+    """Find a file that a run has resumed from, although a later one of its series was there.
+
+    The run must have started on the whole run's last folder, in which every save is complete.
+    """
+    written = {a.path: step for a, step in _changes_with_steps(whole) if a.kind != "delete"}
+    read, kept = files_read(resumed), steps_taken(whole) - steps_taken(resumed)
+    for old in sorted(read & written.keys()):
+        series = [path for path in written if re.sub(r"\d+", "#", path) == re.sub(r"\d+", "#", old)]
+        newest = max(series, key=written.__getitem__)
+        is_redone = kept <= written[old] < written[newest]
+        if is_redone and newest not in read and may_hold_weights(newest):
+            used, unused = (PurePath(path).relative_to(folder) for path in (old, newest))
+            yield cut.finding(
+                LOST,
+                f"started again, it goes on from {used}, although {unused} was saved later",
+                "choose the newest checkpoint by the number in its name; as text, 9 sorts after 12",
+            )
+
+
+def unread_save(survival: Survival, saved: Collection[str], resumed: Trace) -> Iterator[Finding]:
+    """Find a checkpoint, among those `saved` only for SIGTERM, that was saved in vain."""
+    if saved and files_read(resumed).isdisjoint(saved) and survival.kept < survival.cut.steps:
+        yield survival.cut.finding(
+            LOST,
+            f"it saves {PurePath(min(saved)).name}, and started again it never reads that, but "
+            "goes on from an earlier step",
+            "let the handler save the checkpoint that the job loads when it starts",
+        )
+
+
+def never_resumes(midway: list[list[str]], survivals: list[Survival]) -> Finding:
+    """Word the finding. `midway` lists the folder after each interruption amid the steps."""
+    listings = midway if any(midway) else [survival.cut.held for survival in survivals]
+    reason = "it wrote nothing there"
+    if held := max(listings, key=len, default=[]):
+        reason = f"although that held {abbreviate_list(held)}, it began at its first step again"
+    remedy = (
+        "save checkpoints in the folder that the job is given, and load the latest at its start"
+    )
+    return Finding(NEVER, f"the job never resumes from its folder: {reason}", remedy=remedy)

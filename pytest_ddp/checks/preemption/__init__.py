@@ -1,1 +1,0 @@
-"""`assert_survives_preemption`, which starts in `survives`."""

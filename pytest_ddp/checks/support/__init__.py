@@ -1,1 +1,0 @@
-"""The parts that several checks share: messages, communication, and reading training state."""

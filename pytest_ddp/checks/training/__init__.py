@@ -1,1 +1,0 @@
-"""`assert_same_training`, which starts in `same`."""
