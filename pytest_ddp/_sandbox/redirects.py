@@ -21,9 +21,8 @@ Original = Callable[..., Any]
 #: They hold no user's data, and their links are not to be followed by name.
 _NOT_FILES = ("/proc/", "/sys/", "/dev/")
 _SHARED_MEMORY = "/dev/shm/"
-_FLAGS_BY_LETTER = {
-    "w": os.O_WRONLY | os.O_TRUNC, "x": os.O_WRONLY | os.O_EXCL, "a": os.O_WRONLY, "+": os.O_RDWR
-}  # fmt: skip
+_MAKES = os.O_WRONLY | os.O_CREAT
+_FLAGS_BY_LETTER = {"w": _MAKES | os.O_TRUNC, "x": _MAKES | os.O_EXCL, "a": _MAKES, "+": os.O_RDWR}
 #: The audit events that change a file, each with the positions of the paths that it changes.
 _CHANGES = {
     "open": (0,), "os.chmod": (0,), "os.chown": (0,), "os.link": (0, 1), "os.mkdir": (0,),
