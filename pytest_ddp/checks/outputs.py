@@ -144,7 +144,8 @@ class _OutputPair:
         largest = max((abs(value) for _, value in expected if _is_finite(value)), default=0.0)
         for row, ((step, value), (at, other)) in enumerate(zip(own, expected, strict=False)):
             values = [member[row][1] for member in members if row < len(member)]
-            mean = sum(values) / len(values) if all(map(_is_finite, values)) else value
+            has_mean = len(values) > 1 and all(map(_is_finite, values))
+            mean = sum(values) / len(values) if has_mean else value
             if not (self._agree(value, other, largest) or self._agree(mean, other, largest)):
                 message = f"W&B's {key} at step {at} is {self._both(value, other)}"
                 yield OutputDifference(key, message, self._cause(value, other), value)

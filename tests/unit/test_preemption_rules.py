@@ -1,0 +1,96 @@
+"""The judges of `assert_survives_preemption`, on traces and weights that are made by hand."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from pytest_ddp._rules import preemption as rules
+from pytest_ddp._rules.preemption import Interruption, Survival
+from pytest_ddp._state.endings import result_differences, weight_difference
+from pytest_ddp._state.shards import store_shard
+from pytest_ddp.trace import Trace
+from pytest_ddp.trace.events import FileAccessed, OptimizerStepped, SignalHandled
+
+
+def access(kind, path, time=0):
+    return FileAccessed(time, 0, kind, f"/job/{path}", kind, 0, "train.py:1", existed=True)
+
+
+def steps(first, last, *, handled=False):
+    return [OptimizerStepped(0, number, handled) for number in range(first, last + 1)]
+
+
+def cut_at(step, held=()):
+    return Interruption(f"a kill at step {step}", step, Counter(), list(held))
+
+
+def test_a_later_kill_may_not_keep_less():
+    earlier = [Survival(cut_at(2), kept=2)]
+    assert not list(rules.lost_progress(Survival(cut_at(3), kept=2), earlier))
+    assert not list(rules.lost_progress(Survival(cut_at(1), kept=0), earlier))
+    (finding,) = rules.lost_progress(Survival(cut_at(3), kept=1), earlier)
+    assert (finding.code, "goes on from step 1" in finding.details) == ("progress-lost", True)
+
+
+@pytest.mark.parametrize(("taken", "is_found"), [(2, True), (1, False)])
+def test_passing_over_the_newest_checkpoint_must_cost_its_steps(taken, is_found):
+    whole = Trace([[*steps(1, 2), access("create", "9"), *steps(3, 4), access("create", "12")]])
+    resumed = Trace([[access("read", "9"), *steps(1, taken)]])
+    assert any(rules.passed_over(cut_at(4), whole, resumed, "/job", lambda _: True)) == is_found
+
+
+@pytest.mark.parametrize(
+    ("read", "kept", "is_found"), [("old", 2, True), ("old", 3, False), ("new", 2, False)]
+)
+def test_a_save_after_sigterm_must_be_read(read, kept, is_found):
+    resumed = Trace([[access("read", read)]])
+    assert any(rules.unread_save(Survival(cut_at(3), kept), {"/job/new"}, resumed)) == is_found
+
+
+def test_the_steps_of_sigterm():
+    plans = list(rules.sigterm_plans(Trace([steps(1, 9, handled=True)] * 2)))
+    assert plans[:3] == [[1, 1], [1, 2], [2, 1]]
+    assert [plan[0] for plan in plans[::3]] == [1, 4, 5, 8]
+    assert not list(rules.sigterm_plans(Trace([steps(1, 9)] * 2)))
+
+
+def test_a_handler_that_only_exits():
+    assert rules.only_exits(Trace([[access("create", "a"), *steps(1, 1), access("read", "a")]]))
+    assert not rules.only_exits(Trace([[*steps(1, 1), access("create", "a")]]))
+    assert not rules.only_exits(Trace([[*steps(1, 1), SignalHandled(0)]]))
+
+
+def test_the_moment_before_the_last_save():
+    saves = [[access("create", "part", n), access("rename", "last", n + 1)] for n in (10, 20)]
+    whole = Trace([[*steps(1, 1), *saves[0], *steps(2, 2), *saves[1]]])
+    moments = rules.distinct_moments(rules.accesses(whole))
+    assert rules.before_last_save(whole, moments).access == saves[1][0]
+
+
+def test_a_long_listing_is_cut_short():
+    assert "  19\n  and 5 more" in cut_at(1, map(str, range(25))).finding("c", "t", "r").details
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rtol", "error", "differs"),
+    [
+        (torch.float32, 0.0, 3 * 2**-23, False),
+        (torch.float32, 0.0, 5 * 2**-23, True),
+        (torch.float16, 0.0, 2**-10, True),
+        (torch.float32, 1e-2, 0.0049, False),
+        (torch.float32, 1e-2, 0.0051, True),
+    ],
+)
+def test_weights_may_differ_by_a_share_of_their_move(tmp_path, dtype, rtol, error, differs):
+    ours, last, first = (
+        [[store_shard(torch.full([2], value, dtype=dtype), str(tmp_path / str(value)))]]
+        for value in (1 + error, 1, 0.5)
+    )
+    assert bool(weight_difference(ours, last, first, rtol)) == differs
+
+
+def test_results_may_differ_by_a_share_of_their_size():
+    assert not result_differences([1.009], [1.0], 1e-2)
+    assert result_differences([1.011], [1.0], 1e-2)
+    assert result_differences([torch.tensor(1001)], [torch.tensor(1000)], 1e-2)

@@ -1,0 +1,283 @@
+"""The recorders and the judges of `assert_same_training`, each threshold on both of its sides."""
+
+import gc
+import os
+import sys
+import tempfile
+import tracemalloc
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from pytest_ddp._probe import steps
+from pytest_ddp._probe.follower import Follower
+from pytest_ddp._probe.preemption import PreemptionRecorder
+from pytest_ddp._probe.training import Leader
+from pytest_ddp._protocol.jobs import (
+    ParameterDifference,
+    PreemptionPlan,
+    RankTraining,
+    StepSamples,
+    TrainingPlan,
+)
+from pytest_ddp._rules.training import TrainingRun, compare_training
+from pytest_ddp._state import shards
+from pytest_ddp._state.compare import Tolerance
+from pytest_ddp.checks.outputs import Outputs, output_differences
+from pytest_ddp.trace import Trace, events
+from pytest_ddp.trace.journal import JournalReader, JournalWriter
+
+EPSILON = torch.finfo(torch.float32).eps
+
+
+def job(values=((1.0, 1.0),), gradients=((1.0, 2.0),), rate=0.1, count=4, after=lambda p: None):
+    parameters = [torch.nn.Parameter(torch.tensor(own)) for own in values]
+    optimizer = torch.optim.SGD(parameters, rate)
+    for _ in range(count):
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = torch.tensor(gradient)
+        optimizer.step()
+        after(parameters[0].data)
+
+
+def recorded(make_recorder, run):
+    with tempfile.TemporaryFile() as file:
+        journal = JournalWriter(file.fileno())
+        with make_recorder(journal).running(), steps.counting_afresh():
+            run()
+        journal.flush()
+        file.seek(0)
+        return TrainingRun(Trace([list(JournalReader().read(file.read()))]), "here")
+
+
+@pytest.fixture
+def follow(tmp_path):
+    """Return a function that makes a first run and a later one in this process."""
+
+    def both(first_parts=None, **parts):
+        plan = TrainingPlan(tempfile.mkdtemp(dir=tmp_path), None, [])
+        first = recorded(partial(Leader, plan=plan), partial(job, **first_parts or {}))
+        plan.baseline = first.parameters
+        return recorded(partial(Follower, plan=plan), partial(job, **parts)), first
+
+    return both
+
+
+def codes(run, first, accepted=()):
+    return [finding.code for finding in compare_training(run, first, accepted, lambda _: None)]
+
+
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [
+        ({}, []),
+        ({"values": [[1 + 3 * EPSILON] * 2]}, []),
+        ({"values": [[1 + 5 * EPSILON] * 2]}, ["wrong-start"]),
+        ({"rate": 0.1 * (1 + 5e-7)}, []),
+        ({"rate": 0.1 * (1 + 1.5e-6)}, ["wrong-learning-rate"]),
+        ({"gradients": [[1.0, 2.1]], "rate": 0.2}, ["wrong-learning-rate", "wrong-gradient"]),
+        ({"count": 3}, ["wrong-steps"]),
+        ({"count": 5}, ["wrong-steps"]),
+        ({"after": lambda values: values.add_(0.01)}, ["wrong-update"]),
+    ],
+)
+def test_each_fault_has_its_code(follow, parts, expected):
+    assert codes(*follow(**parts)) == expected
+
+
+def test_a_rate_near_zero_and_a_change_near_rounding(follow):
+    assert codes(*follow({"rate": 0.0}, rate=5e-16)) == []
+    assert codes(*follow({"rate": 0.0}, rate=2e-15)) == ["wrong-learning-rate"]
+    still = {"rate": 0.0, "count": 1}
+    assert codes(*follow(still, **still, after=lambda values: values.add_(EPSILON))) == []
+    assert codes(*follow(still, **still, after=lambda values: values.add_(2 * EPSILON)))
+
+
+def test_an_accepted_start_hides_the_first_gradient_and_no_later_one(follow):
+    parts = {"values": [[2.0, 2.0]], "gradients": [[5.0, 1.0]]}
+    assert codes(*follow(**parts)) == ["wrong-start"]
+    assert codes(*follow({"count": 1}, **parts, count=1), ["wrong-start"]) == []
+    assert codes(*follow(**parts), ["wrong-start"]) == ["wrong-gradient"]
+
+
+@pytest.mark.parametrize(("factor", "is_slight", "reports"), [(1.019, True, 4), (1.021, False, 2)])
+def test_slight_differences_are_all_reported(follow, factor, is_slight, reports):
+    run, _ = follow(gradients=[[factor, 2 * factor]])
+    assert [found.is_slight for found in run.differences] == [is_slight] * reports
+
+
+@pytest.mark.parametrize(("factor", "paired"), [(1.19, [1, 0]), (1.21, [0, 1])])
+def test_equal_parameters_are_paired_by_a_near_gradient(follow, factor, paired):
+    values = [[0.0, 0.0]] * 2
+    first = {"values": values, "gradients": [[1.0, 0.0], [0.0, 1.0]]}
+    run, _ = follow(first, values=values, gradients=[[0.0, factor], [factor, 0.0]])
+    assert run.ranks[0].paired == paired
+
+
+@pytest.mark.parametrize(("slices", "paired"), [(64, [0]), (65, [])])
+def test_a_slice_made_by_hand_is_paired(follow, slices, paired):
+    whole = [[float(n) for n in range(slices)]]
+    run, _ = follow({"values": whole, "gradients": whole}, values=[[7.0]], gradients=[[7.0]])
+    assert run.ranks[0].paired == paired
+
+
+@pytest.mark.parametrize(("free", "full_at"), [((1 << 28) + 24, 0), ((1 << 28) + 23, 1)])
+def test_the_first_run_leaves_room_on_the_disk(tmp_path, monkeypatch, free, full_at):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free))
+    run = recorded(partial(Leader, plan=TrainingPlan(str(tmp_path), None, [])), job)
+    assert run.ranks[0].full_at == full_at
+
+
+@pytest.mark.parametrize("role", ["leader", "follower", "preemption"])
+def test_a_ranks_memory_does_not_grow_with_the_job(tmp_path, role):
+    sizes, plan = [], TrainingPlan(str(tmp_path), None, [])
+
+    def long_job():
+        parameter = torch.nn.Parameter(torch.ones(2))
+        for number in range(1, 301):
+            parameter.grad = torch.ones(2)
+            torch.optim.SGD([parameter], 0.1).step()
+            if number in (100, 300) and tracemalloc.is_tracing():
+                gc.collect()
+                # Python keeps the names of the last few thousand attributes that C code asked for.
+                getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
+                sizes.append(tracemalloc.get_traced_memory()[0])
+
+    journal = JournalWriter(fd := os.open(os.devnull, os.O_WRONLY))
+    recorder = Leader(journal, plan)
+    if role == "follower":
+        baseline = recorded(partial(Leader, plan=plan), long_job).parameters
+        recorder = Follower(journal, replace(plan, baseline=baseline))
+    elif role == "preemption":
+        recorder = PreemptionRecorder(journal, PreemptionPlan(str(tmp_path)), 0)
+    with recorder.running(), steps.journal_steps(journal).held(), steps.counting_afresh():
+        tracemalloc.start()
+        try:
+            long_job()
+        finally:
+            tracemalloc.stop()
+    os.close(fd)
+    assert sizes[1] - sizes[0] < 4_000
+
+
+def test_any_part_is_read_back_from_shards_that_were_cut_another_way(tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "_BLOCK", 12)
+    versions, stored = torch.randn(3, 5, 6), []
+    for start in (0, 3):
+        own = versions[:, :, start : start + 3]
+        shard = shards.store_shard(own[0], str(tmp_path / str(start)))
+        stored.append(replace(shard, offsets=[0, start], whole_shape=[5, 6]))
+        for number in (1, 2):
+            shards.stored_at(shard, number).write(own[number])
+    for number, expected in enumerate(versions):
+        shards.ShardedTensor(stored, number).copy_into(found := torch.empty(4, 4), [1, 1])
+        assert torch.equal(found, expected[1:, 1:5])
+        assert torch.equal(shards.ShardedTensor(stored, number).whole(), expected)
+
+
+def run_of(*by_rank, steps=8, activations=0):
+    ranks = [*range(len(by_rank))]
+    ends = [RankTraining(rank, steps, activations=activations, data_ranks=ranks) for rank in ranks]
+    records = ([*own, end] for own, end in zip(by_rank, ends, strict=True))
+    return TrainingRun(Trace([events.Recorded(0, r) for r in own] for own in records), "here")
+
+
+def gradient_at(step, **details):
+    return ParameterDifference(step, "gradient", "w", "differs", **details)
+
+
+@pytest.mark.parametrize(
+    ("steps", "activations", "expected"),
+    [(8, 2_000_000, []), (7, 2_000_000, ["wrong-gradient"]), (8, 1_999_999, ["wrong-gradient"])],
+)
+def test_only_rare_slight_differences_are_taken_for_kinks(steps, activations, expected):
+    slight = [gradient_at(step, is_slight=True) for step in (2, 5)]
+    assert codes(run_of(slight, steps=steps, activations=activations), run_of([])) == expected
+
+
+def test_another_numbering_of_steps_is_only_a_cause():
+    timing = ParameterDifference(1, "timing", "w", "is updated in another step")
+    assert codes(run_of([timing]), run_of([])) == []
+    assert codes(run_of([timing, gradient_at(2)]), run_of([])) == ["wrong-steps"]
+
+
+@pytest.mark.parametrize(
+    ("step", "size", "expected"),
+    [(1, 5, "unfair-comparison"), (2, 8, "unfair-comparison"), (2, 5, "wrong-gradient")],
+)
+def test_another_global_batch_is_unfair_and_a_padded_one_is_a_fault(step, size, expected):
+    ours, theirs = (StepSamples(step, [*range(count)], count) for count in (size, 4))
+    assert codes(run_of([ours, gradient_at(step)]), run_of([theirs])) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("draws", "expected"),
+    [
+        ([True], "unfair-comparison"),
+        ([False] * 2, "unfair-comparison"),
+        ([False], "wrong-gradient"),
+    ],
+)
+def test_an_uncertain_draw_counts_only_if_it_repeats(draws, expected):
+    samples = [StepSamples(n, draws={"t.py:1": certain}) for n, certain in enumerate(draws, 1)]
+    assert codes(run_of([*samples, gradient_at(1)]), run_of([])) == [expected]
+
+
+@pytest.mark.parametrize(("elements", "is_named"), [(1, False), (2, True)])
+def test_a_factor_needs_two_numbers(elements, is_named):
+    run = run_of([gradient_at(1, factor=3.0, elements=elements)])
+    (finding,) = compare_training(run, run_of([]), (), lambda _: None)
+    assert ("times a factor (3)" in finding.cause) == is_named
+
+
+@pytest.mark.parametrize(("rate", "is_named"), [(2 + 1e-6, True), (2 + 3e-6, False)])
+def test_a_rate_that_is_scaled_by_the_world_size(rate, is_named):
+    run = run_of([ParameterDifference(1, "rate", "w", "differs", rates=[rate, 1.0])], [])
+    (finding,) = compare_training(run, run_of([]), (), lambda _: None)
+    assert ("scaled by the world size" in finding.cause) == is_named
+
+
+def differences(ours, theirs, *, logged=True, key="loss"):
+    def outputs(size, value):
+        run = SimpleNamespace(group=None, id="run", ranks=[0], history=[{key: value}])
+        return Outputs("here", size, [] if logged else [{key: value}], [run] * logged)
+
+    return output_differences(outputs(2, ours), outputs(1, theirs), Tolerance(1e-9))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "agree"),
+    [
+        (0.124, 0.123, True),
+        (0.125, 0.123, False),
+        (0.13, 0.12, False),
+        (0.123457, 0.123456, True),
+        (0.1234568, 0.1234567, False),
+        (10**12 + 1, 10**12, False),
+    ],
+)
+def test_a_logged_value_may_be_rounded_either_way(ours, theirs, agree):
+    assert (not differences(ours, theirs)) == agree
+
+
+def test_a_returned_count_must_be_equal():
+    assert differences(10**12 + 1, 10**12, logged=False)
+    assert not differences(10**12 + 0.5, 10**12, logged=False)
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"), [(2.015, "a sum"), (2.03, "alone"), (0.504, "share"), (0.508, "alone")]
+)
+def test_a_factor_of_the_world_size_in_an_output(value, cause):
+    assert cause in differences(value, 1.0)[0].cause.text
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "is_a_reading"),
+    [("time", 0.25, True), ("time", 0.255, False), ("mem", 0.255, True), ("mem_loss", 1.0, False)],
+)
+def test_readings(key, value, is_a_reading):
+    assert differences(value, 7.0, key=key)[0].is_a_reading == is_a_reading
