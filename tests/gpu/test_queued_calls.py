@@ -14,7 +14,7 @@ from pytest_ddp._gpu.devices import take_inventory
 pytestmark = pytest.mark.slow
 
 PLUGINS = Path(__file__).parent / "stand_in"
-IMPATIENT = "from pytest_ddp._controller import monitor\nmonitor.PATIENCE = 2.0\n"
+IMPATIENT = "from pytest_ddp._run import monitor\nmonitor.PATIENCE = 2.0\n"
 #: NCCL may buffer a small send, and it ignores tags. So these programs do not hang on it.
 ONLY_FOR_GLOO = "not test_both_send and not test_tags"
 #: The wait for the GPU that ends the body finds the call that Gloo leaves to the teardown.
