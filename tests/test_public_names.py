@@ -17,7 +17,7 @@ EXPORTS = {
         SavedCheckpoint checkpoint_layouts model_outputs rank_environments resolve_rank
         saved_checkpoints""",
 }
-GROUP_HANDLE = "run run_script using world_size"
+GROUP_HANDLE = "record run run_script using world_size"
 FIXTURES = "ddp ddp_case ddp_group ddp_tmp_path wandb_server"
 OPTIONS = """accept allow-network allow-wandb
     all backend check-data check-rng check-sync debug-rank device explore explore-limit
