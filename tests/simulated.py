@@ -52,10 +52,10 @@ class Ranks:
         self.sample(rank, "locked", **sample)
         return serial
 
-    def sample(self, rank, activity, others=(), **fields):
+    def sample(self, rank, activity, others=(), quiet=True, **fields):
         """Sample the main thread, unless `activity` is None, and these other threads."""
         main = [events.ThreadSample(events.MAIN_THREAD, "", activity, **fields)] if activity else []
-        self.write(rank, events.ThreadsSampled, (*main, *others), True)
+        self.write(rank, events.ThreadsSampled, (*main, *others), quiet)
 
     def end_request(self, rank, others=()):
         self.write(rank, events.WaitEnded, events.MAIN_THREAD)

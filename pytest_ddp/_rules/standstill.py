@@ -22,6 +22,9 @@ from pytest_ddp.trace.events import (
 #: A thread polls once it has repeated its own accesses this often in a row, for this many
 #: nanoseconds. Code that gets on may look at a file a few times too, or often within a moment.
 _POLLS, _POLLING_TIME = 3, 100_000_000
+#: The most seconds of sleep that one look can show. After a longer gap, as when a busy machine has
+#: stalled every process, nothing is known of the time in between.
+_LONGEST_GAP = 0.1
 
 
 def longest_stop(usual_seconds: float) -> float:
@@ -96,7 +99,7 @@ class Standstill:
         is_current = all(r.sample_count >= self._sample_counts[n] + 2 for n, r in live.items())
         moving = [thread for rank in live for thread in self._moving(rank, live[rank])]
         if is_current and not any(thread.is_runnable for thread in moving):
-            self._napped += now - self._last_look
+            self._napped += min(now - self._last_look, _LONGEST_GAP)
         self._last_look = now
         is_over = self._napped > self._patience or now - self._began > self._limit
         return is_over or (is_current and not moving)
@@ -130,7 +133,9 @@ class Standstill:
         if serials := _awaited(record, thread):
             return not record.unpaired.keys().isdisjoint(serials)
         wakes_soon = thread.gives_up_in is not None and thread.gives_up_in < self._patience
-        return thread.activity == "locked" and not wakes_soon
+        # The GIL and malloc have locks too, whose holder may be a thread that is starved of CPU.
+        may_be_freed = thread.thread == MAIN_THREAD and not (record.sample and record.sample.quiet)
+        return thread.activity == "locked" and not (wakes_soon or may_be_freed)
 
 
 def _awaited(record: RankRecord, thread: ThreadSample) -> tuple[int, ...]:

@@ -166,3 +166,18 @@ def test_a_rank_that_sleeps_gets_time_and_one_starved_of_cpu_gets_more():
     asleep = seconds_until_standstill(lambda ranks, *_: ranks.sample(1, "asleep"))
     starved = seconds_until_standstill(lambda r, *_: r.sample(1, "running", is_runnable=True))
     assert 3 < asleep < 15 == longest_stop(1.0) <= starved
+
+
+def test_a_lock_is_no_standstill_while_another_thread_of_the_rank_can_run():
+    assert seconds_until_standstill(lambda r, *_: r.sample(1, "locked", quiet=True)) < 0.5
+    assert seconds_until_standstill(lambda r, *_: r.sample(1, "locked", quiet=False)) > 3
+
+
+def test_a_stall_of_the_whole_machine_does_not_count_as_a_ranks_sleep():
+    ranks, clock = FileRanks(2), FakeClock()
+    standstill = Standstill(1.0, clock)
+    standstill.see(0, ranks.access(0, "create", stops=True))
+    for clock.now in (0.0, 0.1, 0.2, 0.3, 9.0):
+        ranks.sample(0, "asleep")
+        ranks.sample(1, "asleep")
+        assert not standstill.is_reached(ranks.ledger(), finished=())
