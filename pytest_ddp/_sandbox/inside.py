@@ -61,20 +61,27 @@ def enter_for_good(sandbox: Sandbox, store: str) -> None:
         )
     file_operations.install_hooks()
     linux.write_only_below(children.kernel_writable(sandbox))
-    _for_good.enter_context(entered(sandbox, is_confined=True))
+    stay = _begin_for_good(sandbox)
+    _for_good.enter_context(_open_files_redirected(stay.view, stay.redirects))
 
 
 def enter_as_child(encoded: bytes) -> None:
     """Enter it in a Python that one of its processes has started, and so is confined already."""
-    stay = _Stay(cast(Sandbox, decode(encoded)), is_confined=True)
+    _begin_for_good(cast(Sandbox, decode(encoded)))
+
+
+def _begin_for_good(sandbox: Sandbox) -> "_Stay":
+    """`entered` would not do: Python closes a generator as it exits, when its module is gone."""
+    stay = _Stay(sandbox, is_confined=True)
     _current.append(stay)
     stay.begin()
+    return stay
 
 
 @contextmanager
-def entered(sandbox: Sandbox, *, is_confined: bool = False) -> Iterator[None]:
+def entered(sandbox: Sandbox) -> Iterator[None]:
     """Be in the sandbox during the block."""
-    stay = _Stay(sandbox, is_confined=is_confined)
+    stay = _Stay(sandbox, is_confined=False)
     _current.append(stay)
     try:
         stay.begin()

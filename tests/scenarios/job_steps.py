@@ -187,12 +187,13 @@ torch.distributed.destroy_process_group()
 """
 
 
-def test_recording_a_script(ddp_group, tmp_path, monkeypatch):
+def test_recording_a_script(ddp_group, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "short.py").write_text(SCRIPT)
     for job in (["short.py", 2, "{folder}"], ["-m", "short", 2]):
         assert [len(rank.steps) for rank in ddp_group.record(job).ranks] == [2, 2]
     assert not (tmp_path / "done").exists()
+    assert "Exception ignored" not in capsys.readouterr().err
     with pytest.raises(RankError, match="IndexError"):
         ddp_group.record(["short.py"])
 
