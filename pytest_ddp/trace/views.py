@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
+from pytest_ddp._common.stacks import Frame
 from pytest_ddp.trace import events
 from pytest_ddp.trace.calls import DDP_CONSTRUCTOR, GATHER_GROUP, Call
 from pytest_ddp.trace.finding import Finding
@@ -27,6 +28,7 @@ class Collective:
     via: str
     #: The user's line, as in "train.py:41".
     where: str
+    _stack: tuple[Frame, ...] = field(default=(), repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -118,10 +120,11 @@ class RankTrace:
                 steps[-1].collectives += (call for call in calls if call.via != DDP_CONSTRUCTOR)
                 steps[-1].batches += batches
                 calls, batches = [], []
-        # A call before the first forward pass belongs to the loop if its line comes up again.
-        in_loop = {(call.name, call.where) for step in steps[1:] for call in step.collectives}
+        # A call before the first forward pass belongs to the loop if it comes up again. Its line
+        # alone does not tell, since all that a trainer does comes from the line with `fit()`.
+        in_loop = {_origin(call) for step in steps[1:] for call in step.collectives}
         if steps:
-            steps[0].collectives[:0] = (c for c in setup if (c.name, c.where) in in_loop)
+            steps[0].collectives[:0] = (c for c in setup if _origin(c) in in_loop)
         return steps
 
     @cached_property
@@ -158,6 +161,10 @@ class Trace:
 Rule = Callable[[Trace], Iterable[Finding]]
 
 
+def _origin(call: Collective) -> object:
+    return call.name, call.where, call._stack
+
+
 def _with_collectives(recorded: Sequence[events.Event]) -> Iterator[events.Event | Collective]:
     refused = {event.serial for event in recorded if isinstance(event, events.CallRefused)}
     views: dict[Call, Collective] = {}  # A loop's calls share one `Call`, and so one view.
@@ -176,4 +183,6 @@ def _is_the_programs(call: Call) -> bool:
 def _view_of(call: Call) -> Collective:
     specs = [spec for payload in call.gives or call.takes for spec in payload]
     shapes, dtypes = tuple(spec.dims for spec in specs), tuple(spec.dtype for spec in specs)
-    return Collective(call.kind, call.group.members, shapes, dtypes, call.via, call.place)
+    return Collective(
+        call.kind, call.group.members, shapes, dtypes, call.via, call.place, call.stack
+    )

@@ -267,6 +267,18 @@ def test_the_views_of_steps():
     assert len(rank.collectives) == 6
 
 
+def test_the_first_step_leaves_out_what_a_trainer_sets_up_from_the_same_line():
+    def barrier(function):
+        return call("barrier", stack=(Frame("trainer.py", 1, function),))
+
+    first, second = (events.OptimizerStepped(0, n, False, "train.py:1", ()) for n in (1, 2))
+    began = events.TrainingBegan(0)
+    (rank,) = trace_of(
+        [barrier("setup"), barrier("log"), began, first, barrier("log"), second]
+    ).ranks
+    assert [len(step.collectives) for step in rank.steps] == [1, 1]
+
+
 def test_how_a_finding_reads():
     finding = Finding(
         "code", "it is wrong", details="a table", cause="why", remedy="how.", where="a.py:1"
