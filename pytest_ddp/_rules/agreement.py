@@ -34,6 +34,8 @@ class Entry:
     request: int
     #: How far its rank had come with its training.
     progress: PassCounts = PassCounts()  # noqa: RUF009
+    #: The call that its rank had begun before it.
+    previous: Call | None = None
     #: Every rank that it needs has made the matching call.
     paired: bool = False
     #: It has raised, or its timeout has passed. It may still be paired, but it need not be.

@@ -11,7 +11,7 @@ from pytest_ddp._rules.agreement import CallMismatch, Entry, OpenCall, compare
 from pytest_ddp._rules.pairing import GroupQueue, HeldRecvs, Mailbox, Streams
 from pytest_ddp._rules.skipped_work import PassCounts
 from pytest_ddp.trace import codes, events
-from pytest_ddp.trace.calls import GroupId
+from pytest_ddp.trace.calls import Call, GroupId
 
 #: A group, a receiver and a tag.
 _Address = tuple[GroupId, int | None, int]
@@ -24,6 +24,7 @@ class RankRecord:
     request: int = 0
     #: Its training in that request.
     progress: PassCounts = PassCounts()  # noqa: RUF009
+    latest_call: Call | None = None
     #: When it last ended a request.
     ended_at: int = 0
     #: By serial, the calls whose operator has not returned, which may yet be refused.
@@ -156,7 +157,8 @@ class Ledger:
             record.sample = None
 
     def _call_began(self, rank: int, record: RankRecord, event: events.CallBegan) -> None:
-        record.begun[event.serial] = Entry(*event, rank, record.request, record.progress)
+        entry = Entry(*event, rank, record.request, record.progress, record.latest_call)
+        record.begun[event.serial], record.latest_call = entry, event.call
 
     def _call_returned(self, rank: int, record: RankRecord, event: events.CallReturned) -> None:
         self._make(record, event.serial)

@@ -166,7 +166,9 @@ def _positions(fault: Fault, ledger: Ledger) -> dict[int, Position]:
     entries = entries_of(fault)
     if all(entry.call.is_point_to_point for entry in entries.values()):
         return {}
-    positions = {rank: Position(e.progress, e.call, e.model) for rank, e in entries.items()}
+    positions = {
+        rank: Position(e.progress, e.call, e.model, e.previous) for rank, e in entries.items()
+    }
     for rank in fault.absent if isinstance(fault, Abandoned) else ():
         positions[rank] = Position(ledger.ranks[rank].progress)
     return dict(sorted(positions.items()))

@@ -46,8 +46,12 @@ class PassCounts(NamedTuple):
     #: Its latest forward pass of each kind. An evaluation counts only if it communicates.
     training: events.ForwardBegan | None = None
     evaluation: events.ForwardBegan | None = None
+    #: Its latest evaluation, whether that communicates or not.
+    any_evaluation: events.ForwardBegan | None = None
     #: Its latest forward pass, until a backward pass begins.
     pending: events.ForwardBegan | None = None
+    #: Its forward passes in training, of all models and from all lines.
+    forwards: int = 0
     evaluations: int = 0
     unsynced_forwards: int = 0
     #: Forward passes whose line ran again before any backward pass.
@@ -61,6 +65,7 @@ class PassCounts(NamedTuple):
 
     @property
     def batches(self) -> int:
+        """How often the line of its latest training pass has run."""
         return self.training.number if self.training else 0
 
     def after(self, event: events.Event) -> "PassCounts":
@@ -76,27 +81,32 @@ class PassCounts(NamedTuple):
             after = self._replace(bare_backwards=self.bare_backwards + 1)
         elif forward.mode == "eval" and forward is not self.training:  # It trains after all.
             evaluations = self.evaluations - forward.communicates
-            after = self._replace(training=forward, evaluations=evaluations)
+            after = self._replace(
+                training=forward, forwards=self.forwards + 1, evaluations=evaluations
+            )
         return after._replace(pending=None, missing=None, backwards=self.backwards + 1)
 
     def _after_forward(self, event: events.ForwardBegan) -> "PassCounts":
         trained_here = self.training is not None and self.training.place == event.place
         if event.mode == "no_grad" or (event.mode == "eval" and not trained_here):
             if not event.communicates:
-                return self
-            return self._replace(evaluation=event, evaluations=self.evaluations + 1)
+                return self._replace(any_evaluation=event)
+            return self._replace(
+                evaluation=event, any_evaluation=event, evaluations=self.evaluations + 1
+            )
         # DDP does not miss a backward pass that would have reduced nothing.
         is_due = self.training is not None and self.training.mode != "no_sync"
         is_unfollowed = is_due and event.repeats_without_backward
         return self._replace(
             training=event,
+            forwards=self.forwards + 1,
             unsynced_forwards=self.unsynced_forwards + (event.mode == "no_sync"),
             unfollowed_forwards=self.unfollowed_forwards + is_unfollowed,
         )
 
     def __str__(self) -> str:
         counts = {
-            "batches": self.batches,
+            "batches" if self.batches == self.forwards else "forward passes": self.forwards,
             "backward passes": self.backwards,
             "evaluations": self.evaluations,
             "steps skipped by a GradScaler": self.scaler_skips,
@@ -111,6 +121,8 @@ class Position(NamedTuple):
     #: None if the rank has finished.
     call: Call | None = None
     model: Model | None = None
+    #: The call that it made before that one.
+    previous: Call | None = None
 
     @property
     def stack(self) -> _Stack:
@@ -130,6 +142,21 @@ class Position(NamedTuple):
     @property
     def is_in_step(self) -> bool:
         return any(map(_calls_step, self.stack))
+
+
+def _batches(own: Position, peer: Position) -> tuple[int, int]:
+    """Return counts that can be compared. Those of two lines may not show which rank is ahead."""
+    ours, theirs = own.progress, peer.progress
+    if ours.training and theirs.training and ours.training.place != theirs.training.place:
+        by_line, in_all = ours.batches - theirs.batches, ours.forwards - theirs.forwards
+        if by_line * in_all <= 0:
+            return ours.forwards, theirs.forwards
+    return ours.batches, theirs.batches
+
+
+def _lead(own: Position, peer: Position) -> int:
+    ours, theirs = _batches(own, peer)
+    return ours - theirs
 
 
 def _calls_step(frame: Frame) -> bool:
@@ -178,7 +205,7 @@ def _unused_parameters(own: Position, peer: Position, peer_name: str) -> Suspect
 
 def _no_sync(own: Position, peer: Position, peer_name: str) -> Suspect | None:
     ours, theirs = own.progress, peer.progress
-    is_level = ours.batches >= theirs.batches
+    is_level = _lead(own, peer) >= 0
     if not (peer.wrapper and is_level and ours.unsynced_forwards > theirs.unsynced_forwards):
         return None
     switch = "no_sync()" if peer.wrapper == "DDP" else "no_sync() or set_requires_gradient_sync"
@@ -191,7 +218,7 @@ def _no_sync(own: Position, peer: Position, peer_name: str) -> Suspect | None:
 
 def _inner_module(own: Position, peer: Position, peer_name: str) -> Suspect | None:
     ours, theirs = own.progress, peer.progress
-    is_behind = ours.batches < theirs.batches
+    is_behind = _lead(own, peer) < 0
     if not (peer.wrapper and is_behind and ours.bare_backwards > theirs.bare_backwards):
         return None
     bypass = "model.module" if peer.wrapper == "DDP" else "model.forward"
@@ -215,13 +242,16 @@ def _runs_alone(own: Position, peer: Position, peer_name: str) -> Suspect | None
 
 
 def _uneven_batches(own: Position, peer: Position, peer_name: str) -> Suspect | None:
-    ours, theirs = own.progress.batches, peer.progress.batches
+    ours, theirs = _batches(own, peer)
     if not theirs:  # There is no wrapper, and the loop reduces by hand.
         ours, theirs = own.progress.backwards, peer.progress.backwards
     is_training = own.wrapper and own.progress.pending in (None, own.progress.training)
     if ours >= theirs or is_training or _rank_condition(own.stack, peer.stack):
         return None
     loops = _loops_left(own.stack, peer.stack)
+    has_just_entered = peer.previous and _loops_left(peer.previous.stack, peer.stack) == loops
+    if ours and loops and has_just_entered and _loops_left(peer.stack, own.stack):
+        return None  # The peer has begun a new epoch, and `own` has more to do in another loop.
     if _rank_condition(
         peer.stack, own.stack
     ):  # The peer has an extra batch, or only an extra call.
@@ -250,14 +280,32 @@ def _evaluation(own: Position, peer: Position, peer_name: str) -> Suspect | None
         return None
     is_evaluating = ours is own.progress.pending or not own.wrapper
     if ours and is_evaluating and ours.place == theirs.place and ours.number < theirs.number:
-        text = (
-            f"the ranks evaluate different numbers of batches ({theirs.place}): {_RANKS} ran "
-            f"{ours.number}, and {peer_name} at least {theirs.number}"
-        )
-        remedy = "give every rank the same number, with dummy batches where a rank has too few"
-        return Suspect(LikelyCause(text, remedy))
+        return _fewer_evaluations(ours, theirs, peer_name)
     mode = "under no_grad" if theirs.mode == "no_grad" else "in eval mode"
     return _alone(f"{peer_name} evaluated the model alone, {mode} ({theirs.place})", peer)
+
+
+def _uneven_evaluation(own: Position, peer: Position, peer_name: str) -> Suspect | None:
+    """The loop that evaluates makes a call of its own for each batch, as to gather the outputs."""
+    ours, theirs = own.progress.any_evaluation, peer.progress.any_evaluation
+    if not (ours and theirs and ours.place == theirs.place and ours.number < theirs.number):
+        return None
+    line = int(theirs.place.rpartition(":")[2] or 0)
+    is_in_loop = any(line in loop.lines for loop in _loops_left(own.stack, peer.stack))
+    if peer.wrapper or not is_in_loop or _conditions(peer.stack, own.stack):
+        return None
+    return _fewer_evaluations(ours, theirs, peer_name)
+
+
+def _fewer_evaluations(
+    ours: events.ForwardBegan, theirs: events.ForwardBegan, peer_name: str
+) -> Suspect:
+    text = (
+        f"the ranks evaluate different numbers of batches ({theirs.place}): {_RANKS} ran "
+        f"{ours.number}, and {peer_name} at least {theirs.number}"
+    )
+    remedy = "give every rank the same number, with dummy batches where a rank has too few"
+    return Suspect(LikelyCause(text, remedy))
 
 
 def _alone(text: str, peer: Position) -> Suspect:
@@ -272,7 +320,7 @@ def _alone(text: str, peer: Position) -> Suspect:
 
 def _skipped_backward(own: Position, peer: Position, peer_name: str) -> Suspect | None:
     ours, theirs = own.progress, peer.progress
-    if not ours.training or ours.batches < theirs.batches:
+    if not ours.training or _lead(own, peer) < 0:
         return None
     text = f"{_RANKS} ran the forward pass ({ours.training.place}) and skipped the backward pass"
     remedy = "call backward() on every rank, or agree to skip it, with an all_reduce of a flag"
@@ -308,7 +356,7 @@ def _skipped_step(own: Position, peer: Position, peer_name: str) -> Suspect | No
         f"{_RANKS} skipped an optimizer step, while {peer_name} communicates inside it",
         "call step() on every rank, or agree to skip it, with an all_reduce of a flag",
     )
-    if ours.batches > theirs.batches or ours.backwards > theirs.backwards:
+    if _lead(own, peer) > 0 or ours.backwards > theirs.backwards:
         return Suspect(cause)
     return None if own.wrapper else _if_past(own, peer, cause)
 
@@ -316,7 +364,7 @@ def _skipped_step(own: Position, peer: Position, peer_name: str) -> Suspect | No
 def _detached_loss(own: Position, peer: Position, peer_name: str) -> Suspect | None:
     """With all counts alike, DDP stays silent only in a backward pass that never reaches it."""
     ours, theirs = own.progress, peer.progress
-    is_level = ours.batches >= theirs.batches > 0 and ours.backwards >= theirs.backwards
+    is_level = theirs.batches and _lead(own, peer) >= 0 and ours.backwards >= theirs.backwards
     if not (is_level and peer.wrapper == "DDP" and peer.is_in_backward) or own.is_in_backward:
         return None
     cause = LikelyCause(
@@ -324,7 +372,7 @@ def _detached_loss(own: Position, peer: Position, peer_name: str) -> Suspect | N
         "replaced by a constant",
         "let the loss depend on the model's output on every rank, if only as `output.sum() * 0`",
     )
-    return Suspect(cause) if ours.batches > theirs.batches else _if_past(own, peer, cause)
+    return Suspect(cause) if _lead(own, peer) > 0 else _if_past(own, peer, cause)
 
 
 #: A later rule may take for granted that the earlier ones have found nothing.
@@ -335,6 +383,7 @@ _RULES: tuple[Callable[[Position, Position, str], Suspect | None], ...] = (
     _runs_alone,
     _uneven_batches,
     _evaluation,
+    _uneven_evaluation,
     _skipped_backward,
     _scaler_skipped,
     _skipped_step,
@@ -417,5 +466,11 @@ def _blocks_under(node: ast.AST, function_end: int, loop_end: int) -> Iterator[_
         ends = {ast.Return: function_end, ast.Continue: loop_end}
         last = next((line for kind, line in ends.items() if isinstance(node.body[-1], kind)), end)
         yield _Block(range(node.body[0].lineno, last), ast.unparse(node.test))
+    elif isinstance(node, ast.ExceptHandler | ast.match_case):
+        lines = range(node.body[0].lineno, (node.body[-1].end_lineno or 0) + 1)
+        yield _Block(lines, "this branch is taken")
+    elif isinstance(node, ast.Expr) and isinstance(choice := node.value, ast.BoolOp | ast.IfExp):
+        test = choice.test if isinstance(choice, ast.IfExp) else choice.values[0]
+        yield _Block(range(node.lineno, end), ast.unparse(test))
     for child in ast.iter_child_nodes(node):
         yield from _blocks_under(child, function_end, loop_end)

@@ -101,6 +101,43 @@ def test_uneven_batches_of_a_compiled_model(ddp):
     train(torch.compile(wrapped("plain"), backend="eager"), 2 + ddp.rank)
 
 
+def test_uneven_batches_in_a_second_loop(ddp):
+    """Says: rank 0 ran 3, and rank 1 at least 4; rank 1: forward passes 4
+    Never: skipped the backward
+    """
+    model = wrapped("plain")
+    train(model, 3)
+    for _ in range(ddp.rank):
+        model(BATCH).sum().backward()
+    dist.barrier()
+
+
+def test_more_metrics_on_one_rank_are_no_uneven_batches(ddp):
+    """Says: different paths
+    Never: numbers of batches
+    """
+    model = wrapped("plain")
+    for _ in range(2):
+        train(model, 2)
+        for _ in range(1 + ddp.rank):
+            dist.all_reduce(torch.zeros(2))
+
+
+@with_and_without_buffers
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_uneven_evaluation_that_reduces_each_batch(ddp, kind, epochs):
+    """Says: evaluate different numbers of batches; rank 0 ran 2, and rank 1 at least 3
+    Never: join()
+    """
+    model = wrapped(kind)
+    for _ in range(epochs):
+        train(model, 2)
+        with torch.no_grad():
+            for _ in range(2 + ddp.rank):
+                dist.all_reduce(model(BATCH))
+    dist.barrier()
+
+
 def test_one_rank_saves_under_fsdp(ddp):
     """Says: Cause: some ranks skip the call"""
     model = wrapped("fsdp1")

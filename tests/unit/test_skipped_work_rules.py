@@ -23,6 +23,11 @@ def train():
             barrier()  # if launched
         if dist.is_initialized():
             barrier()  # if distributed
+        try:
+            save()
+        except OSError:
+            barrier()  # on an error
+        rank == 0 and barrier()  # after an and
         if rank:
             return
         barrier()  # past a return
@@ -67,6 +72,8 @@ def at(tmp_path):
         (["fb", "if distributed"], "rank 0 ran 1, and rank 1 at least 2"),
         (["fb", "on one rank"], None),
         (["fb", "past a return"], None),
+        (["fb", "on an error"], "perhaps the ranks have different numbers of batches"),
+        (["fb", "after an and"], None),
         (["fb", "after"], None),
         (["fb f"], "skipped the backward pass"),
         (["fb f", "after"], "skipped the backward pass"),
