@@ -38,6 +38,10 @@ _UNSHARDED = LikelyCause(
     "and this worker's samples. If each rank already holds a shard of its own, pass the whole "
     "data set as dataset=",
 )
+_SAME_SHARD = LikelyCause(
+    "every rank takes the same share of the data",
+    "give the sampler each process's global rank, and not its local rank or a constant",
+)
 _REPEATED_BY_WORKERS = LikelyCause(
     "the shards do not overlap, but a rank reads its shard several times, as happens when every "
     "DataLoader worker runs through the same IterableDataset",
@@ -177,7 +181,7 @@ def _classify(
     """
     surplus, unread = read - expected, expected - read
     one_step = sum(max(map(len, steps), default=0) for steps in samples.steps.values())
-    if not surplus:
+    if not surplus or surplus.total() < one_step <= expected.total() - read.total():
         is_remainder = unread.total() < one_step
         return ("inexact-shards", _DROPPED) if is_remainder else ("unread-samples", _UNCOVERED)
     shards = [set(samples.read_by(rank)) for rank in samples.steps]
@@ -185,5 +189,7 @@ def _classify(
         return "same-samples", _UNSHARDED
     if not unread and surplus.total() < one_step and surplus.keys() <= expected.keys():
         return "inexact-shards", _PADDED
+    if len(shards) > 1 and len(shards[0]) > 1 and all(shard == shards[0] for shard in shards):
+        return "same-samples", _SAME_SHARD
     are_disjoint = not unread and sum(map(len, shards)) == len(expected)
     return "same-samples", _REPEATED_BY_WORKERS if are_disjoint else ORDERED_DIFFERENTLY

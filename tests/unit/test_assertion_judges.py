@@ -165,6 +165,13 @@ def test_less_than_a_step_may_be_padded_or_dropped():
     assert epoch([0, 2, 1], [1, 3, 0], 4, exact=False) == ["same-samples"]
     assert epoch([0, 2], [1, 3], 6, exact=False) == ["unread-samples"]
     assert epoch([0, 2], [1], 6) == ["unread-samples", "uneven-shards"]
+    assert epoch([0, 4, 8], [1, 5, 0], 9) == ["unread-samples"]  # A sampler for four ranks.
+
+
+def test_ranks_that_take_one_share_have_not_shuffled_differently():
+    samples = EpochSamples({rank: [[0], [2]] for rank in (0, 1)}, [0, 1, 2, 3])
+    (found,) = partitions.judge_epoch(samples, 0)
+    assert "same share" in found.cause
 
 
 @pytest.mark.parametrize(("size", "enough"), [(90, 10), (12, 4), (3, 2)])
