@@ -320,7 +320,12 @@ class _Preemptions:
         if any(0 < kept < total for _, kept in survivals) or (not total and has_read):
             return
         midway = [cut.held for cut, _ in survivals if 0 < cut.steps < self._steps]
-        if any(midway) or not any(kept > 0 for _, kept in survivals):
+        if None in self._resumed.values():
+            cautions.nothing_compared(
+                f"{CHECK} never saw the job go on training from a checkpoint, and the test accepts "
+                f"the starts that failed; take {rules.FAILS} out of accept= to see why they did"
+            )
+        elif any(midway) or not any(kept > 0 for _, kept in survivals):
             self._add([rules.never_resumes(midway, survivals)])
         else:
             cautions.issue(

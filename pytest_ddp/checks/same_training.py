@@ -118,16 +118,15 @@ class _Baseline:
                 f"{CHECK} let gradients pass that differ by under 2% at step {steps} alone, as by "
                 "rounding at a ReLU's kink"
             )
-        findings = self._training_findings(run)
-        differences = [] if findings else self._output_differences(run, outputs)
+        if findings := self._training_findings(run):
+            findings = self._unless_repeatable() or self._without_noise(findings)
+        if findings:
+            return findings
+        differences = self._output_differences(run, outputs)
         steady = [difference for difference in differences if not difference.is_a_reading]
-        if findings or (steady and not cautions.accepts(_OUTPUTS)):
-            noise = self._training_findings(self._again[0])
-            if noise and not cautions.accepts(NOT_REPEATABLE):
-                return [self._not_repeatable(noise[0])]
-            noisy = {finding.code for finding in noise}
-            noisy |= {GRADIENTS, UNFAIR} if noisy & {GRADIENTS, UNFAIR} else set()
-            findings = [finding for finding in findings if finding.code not in noisy]
+        if steady and not cautions.accepts(_OUTPUTS):
+            if findings := self._unless_repeatable():
+                return findings
             unsteady = {difference.name for difference in self._output_differences(*self._again)}
             steady = [difference for difference in steady if difference.name not in unsteady]
         if steady:
@@ -138,7 +137,7 @@ class _Baseline:
             cautions.remark(
                 f"{CHECK} left out what seems to be measured, and not computed: {names}"
             )
-        return findings
+        return []
 
     def _run(self, job: ReadyJob, size: int, label: str) -> tuple[TrainingRun, Outputs]:
         __tracebackhide__ = True
@@ -168,14 +167,26 @@ class _Baseline:
         found = output_differences(outputs, self._outputs, tolerance)
         return [each for each in found if not matches_any(each.name, self._plan.ignore)]
 
-    def _not_repeatable(self, noise: Finding) -> Finding:
-        return Finding(
+    def _without_noise(self, findings: list[Finding]) -> list[Finding]:
+        """Leave out the kinds of difference that two runs at one size have too."""
+        noisy = {finding.code for finding in self._training_findings(self._again[0])}
+        noisy |= {GRADIENTS, UNFAIR} if noisy & {GRADIENTS, UNFAIR} else set()
+        return [finding for finding in findings if finding.code not in noisy]
+
+    def _unless_repeatable(self) -> list[Finding]:
+        """Return a finding if two runs at one size differ, and the test does not accept that."""
+        __tracebackhide__ = True
+        noise = self._training_findings(self._again[0])
+        if not noise or cautions.accepts(NOT_REPEATABLE):
+            return []
+        finding = Finding(
             NOT_REPEATABLE,
             f"{CHECK} cannot judge the job, since two runs of it {self._first.label} differ",
-            details=f"The difference: {noise.message}.",
+            details=f"The difference: {noise[0].message}.",
             cause="its weights or its data come from a generator that it does not seed",
             remedy="seed every random generator at its start, and use deterministic algorithms",
         )
+        return [finding]
 
 
 def _explain_factor(run: TrainingRun, factors: Sequence[float | None]) -> LikelyCause | None:

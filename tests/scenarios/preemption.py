@@ -208,6 +208,12 @@ def test_never_resuming(ddp_group):
     fails(ddp_group, partial(job, save=lambda *_: None), "never resumes", "it wrote nothing")
 
 
+def test_accepting_that_every_resume_fails(ddp_group):
+    broken = partial(job, load=loading(lambda state: state["epoch"]), every=3)
+    with pytest.warns(UncheckedWarning, match="take resume-fails out of accept="):
+        assert_survives_preemption(ddp_group.using(world_size=1, accept=["resume-fails"]), broken)
+
+
 def test_saving_only_at_the_end(ddp_group):
     with pytest.warns(UncheckedWarning, match="saves only as it ends"):
         assert_survives_preemption(ddp_group, partial(job, every=STEPS))

@@ -324,6 +324,8 @@ def test_first_weights(ddp_group):
     fails(ddp_group, "before step 1", "one seed", make=partial(make, dist.get_world_size))
     unseeded = partial(make, lambda: random.SystemRandom().getrandbits(60))
     fails(ddp_group, "cannot judge the job", "does not seed", make=unseeded)
+    accepting = ddp_group.using(accept=["not-repeatable"])
+    fails(accepting, "wrong-output", make=unseeded, after=lambda *_: float(dist.get_world_size()))
 
 
 @pytest.mark.thorough
