@@ -170,7 +170,7 @@ def judge(evidence: ResumeEvidence) -> Iterator[Finding]:
             message = "the load has lost other state too" if number else headline(found)
             yield cause.finding("state-not-restored", message, step=found.step)
     if evidence.lost_random_state or not found:
-        message = "the load has lost the random state too" if found else headline(evidence.resumed)
+        message = "the load has lost the random state" if found else headline(evidence.resumed)
         yield _RANDOM_STATE_LOST.finding("random-state-not-restored", message)
 
 
