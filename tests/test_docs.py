@@ -47,7 +47,8 @@ def run(new_project):
 
 
 def test_no_two_examples_share_a_name():
-    names = [name for code, _ in EXAMPLES.values() for name in re.findall(r"def (test_\w+)", code)]
+    blocks = [*(code for code, _ in EXAMPLES.values()), *CODE_EXAMPLES.values()]
+    names = re.findall(r"def (test_\w+)", "".join(blocks))
     assert len(names) == len(set(names)) > 20
 
 
@@ -73,8 +74,8 @@ def test_each_code_has_an_example():
 @pytest.mark.parametrize("code", CODE_EXAMPLES)
 def test_example_of_a_code(run, code):
     """Its test is parametrized by `fixed`. Unfixed it gives this finding, and no other."""
-    prefix = f"codes/test_{code.replace('-', '_')}.py::"
-    results = {key: run[key] for key in run.results if key.startswith(prefix)}
+    (name,) = re.findall(r"def (test_\w+)", CODE_EXAMPLES[code])
+    results = {key: run[key] for key in run.results if key.startswith(f"{name}[")}
     assert {"False" in key for key in results} == {False, True}, run.output
     for key, result in results.items():
         assert result.outcome == ("failed" if "False" in key else "passed"), result.text
