@@ -41,6 +41,13 @@ def run(new_project):
     for name, (code, _) in EXAMPLES.items():
         project.write(f"{name}/__init__.py", "")
         project.write(f"{name}/test_train.py", code)
+    return project.run("--ddp-backend=gloo", "--ddp-strict")
+
+
+@pytest.fixture(scope="module")
+def run_of_codes(new_project):
+    """Apart from the rest, of which one reads RANK on import and so changes how ranks start."""
+    project = new_project()
     for code, example in CODE_EXAMPLES.items():
         project.write(f"codes/test_{code.replace('-', '_')}.py", CODES_PRELUDE + example)
     return project.run("--ddp-backend=gloo", "--ddp-strict")
@@ -72,14 +79,16 @@ def test_each_code_has_an_example():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("code", CODE_EXAMPLES)
-def test_example_of_a_code(run, code):
+def test_example_of_a_code(run_of_codes, code):
     """Its test is parametrized by `fixed`. Unfixed it gives this finding, and no other."""
-    (name,) = re.findall(r"def (test_\w+)", CODE_EXAMPLES[code])
+    run, (name,) = run_of_codes, re.findall(r"def (test_\w+)", CODE_EXAMPLES[code])
     results = {key: run[key] for key in run.results if key.startswith(f"{name}[")}
     assert {"False" in key for key in results} == {False, True}, run.output
     for key, result in results.items():
         assert result.outcome == ("failed" if "False" in key else "passed"), result.text
         shown = {known for known in CODE_EXAMPLES if f" [{known}]" in result.text}
+        if code == "sigterm-disagreement":  # It quotes the diagnosis as its evidence.
+            shown.discard(codes.UNMATCHED_CALL)
         assert shown == ({code} if "False" in key else set()), result.text
 
 
