@@ -10,8 +10,9 @@ from typing import Any
 
 import pytest
 
-from pytest_ddp import _roles
+from pytest_ddp import _roles, _virtual
 from pytest_ddp._common import cautions
+from pytest_ddp._common.environment import VIRTUAL_GPUS
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._compat.torch.harness_classes import is_torch_class
 from pytest_ddp._config import markers, options, own_label
@@ -51,15 +52,24 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     _watch_reads(early_config)
+    _start_virtual_gpus(early_config)
+
+
+def _start_virtual_gpus(config: pytest.Config) -> None:
+    """Under --ddp-device=virtual pytest itself has them, since tests ask for GPUs on import."""
+    if IS_RANK not in config.stash and (count := options.virtual_gpus(config)):
+        patch = pytest.MonkeyPatch()
+        config.add_cleanup(patch.undo)
+        patch.setenv(VIRTUAL_GPUS, str(count))
+        _virtual.start()
 
 
 def _watch_reads(config: pytest.Config) -> None:
     """Notice from now on which of a launcher's variables are read. Ranks have their own."""
-    if READS not in config.stash:
-        reads = config.stash[READS] = LauncherReads()
-        config.add_cleanup(reads.stop)
-        if IS_RANK not in config.stash:
-            reads.start()
+    reads = config.stash[READS] = LauncherReads()
+    config.add_cleanup(reads.stop)
+    if IS_RANK not in config.stash:
+        reads.start()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -68,7 +78,8 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers", "no_ddp: run the test as usual, despite --ddp-all or a wider ddp marker"
     )
     options.read(config)
-    _watch_reads(config)  # A conftest may be what loads this plugin.
+    if READS not in config.stash:  # A conftest has loaded this plugin.
+        pytest_load_initial_conftests(config)
     with ExitStack() as stack:
         stack.enter_context(cautions.strictness(config.stash[OPTIONS].strict))
         config.add_cleanup(stack.pop_all().close)
@@ -202,7 +213,9 @@ def pytest_testnodedown(node: Any) -> None:
 
 def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter") -> None:
     reports = list(chain.from_iterable(terminalreporter.stats.values()))
-    for line in chain(check_log.summary_lines(reports), tally.summary_lines(reports)):
+    is_virtual = terminalreporter.config.stash[OPTIONS].device == "virtual"
+    checked = check_log.summary_lines(reports, all_are_virtual=is_virtual)
+    for line in chain(checked, tally.summary_lines(reports)):
         terminalreporter.write_line(line)  # Also under -q, since it says what a pass means.
     if terminalreporter.verbosity >= 0:
         for line in dict.fromkeys(terminalreporter.config.stash.get(SUMMARY_LINES, [])):

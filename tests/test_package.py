@@ -25,7 +25,7 @@ ALLOWED = {
     "trace": TRACE,
     "_sandbox": BASE | {"_protocol"},
     "_state": TRACE,
-    "_probe": TRACE | {"_sandbox", "_state"},
+    "_probe": TRACE | {"_sandbox", "_state", "_virtual"},
     "_rules": TRACE,
     "_virtual": BASE,
     "strategies": BASE | {"_virtual"},
@@ -42,7 +42,7 @@ ALLOWED = {
     "_explore": SIDES | {"_run", "_pytest", "_state"},
     "_debug": BASE | {"_protocol"},
     "_timeline": SIDES,
-    "_rank": SIDES | IN_RANK,
+    "_rank": SIDES | IN_RANK | {"_virtual", ""},
     "regressions": {"", "checks", "strategies"},
 }
 

@@ -17,6 +17,8 @@ _NAMES = frozenset({
 })  # fmt: skip
 #: They describe the job's resources, and no library takes them for a launch.
 _KEPT = ("SLURM_CONF", "SLURM_TMPDIR", "SLURM_SUBMIT_", "SLURM_MEM_", "SLURM_CPUS_PER_TASK")
+#: In a process that has virtual GPUs, how many its node has.
+VIRTUAL_GPUS = "PYTEST_DDP_VIRTUAL_GPUS"
 #: Set while `wandb_server` is active, to its URL.
 WANDB_ROOT = "PYTEST_DDP_WANDB_URL"
 #: These name every folder in which the wandb client keeps files.
@@ -107,7 +109,9 @@ def with_port(url: str, port: int) -> str:
 
 def rank_environ(base: Mapping[str, str], launcher: Mapping[str, str], rank: int) -> dict[str, str]:
     """Return a rank's whole environment: `base`, with the `launcher` variables in place."""
-    return with_wandb_rank({"OMP_NUM_THREADS": "1", **without_launcher(base), **launcher}, rank)
+    inherited = without_launcher(base)
+    inherited.pop(VIRTUAL_GPUS, None)
+    return with_wandb_rank({"OMP_NUM_THREADS": "1", **inherited, **launcher}, rank)
 
 
 def replace_environ(environ: Mapping[str, str]) -> None:

@@ -1,5 +1,6 @@
 """Telling the user's frames from the harness's, and reading faulthandler's dumps."""
 
+import functools
 import inspect
 import linecache
 import re
@@ -81,6 +82,7 @@ def is_standard_library(path: str) -> bool:
     return path.startswith(_STDLIB) and not any(folder in path for folder in _INSTALLED)
 
 
+@functools.lru_cache(maxsize=4096)
 def is_users(path: str) -> bool:
     """Say whether this file is the project's own, and not a library's or generated."""
     if path.startswith(_PACKAGE):

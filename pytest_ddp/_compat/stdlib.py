@@ -8,7 +8,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import thread as thread_pool
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache, partial
 from operator import methodcaller
 from types import CodeType, FrameType
@@ -91,6 +91,18 @@ def python_threads() -> list[threading.Thread]:
     return [
         thread for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread)
     ]
+
+
+def around_each_thread(context: Callable[[], AbstractContextManager[None]]) -> None:
+    """From now on, run each new thread inside `context`, whichever methods its class overrides."""
+    thread_class: Any = threading.Thread
+    bootstrap = thread_class._bootstrap_inner
+
+    def bootstrap_inside(thread: threading.Thread) -> None:
+        with context():
+            bootstrap(thread)
+
+    thread_class._bootstrap_inner = bootstrap_inside
 
 
 def _is_harmless(thread: threading.Thread) -> bool:

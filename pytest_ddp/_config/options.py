@@ -67,6 +67,18 @@ def read(config: pytest.Config) -> None:
         raise pytest.UsageError(str(error)) from None
 
 
+def virtual_gpus(config: pytest.Config) -> int:
+    """Return how many the pytest process is to have. It can be asked before conftests load."""
+    try:
+        if _value(config, "device") == "virtual":
+            return int(
+                _value(config, "virtual-gpus") or max(2, *_value(config, "world-size") or [2])
+            )
+    except SettingError:
+        pass  # `read` reports it.
+    return 0
+
+
 def any_is_set(config: pytest.Config) -> bool:
     """Say whether the command line or the ini file gives any option of the plugin."""
 
@@ -232,7 +244,8 @@ def _folder(config: pytest.Config, name: str) -> str | None:
 
 def _items(config: pytest.Config, name: str) -> tuple[str, list[str]]:
     """Return the setting's source, and the items of its value. One that is not set has [""]."""
-    if isinstance(value := config.getoption(_key(name)), str):
+    early = getattr(config.known_args_namespace, _key(name), None)
+    if isinstance(value := config.getoption(_key(name), None) or early, str):
         return f"--ddp-{name}", _split(value)
     return _key(name), _ini_items(config, name)
 

@@ -77,7 +77,11 @@ class _Shared:
     """The settings that an option gives every test, and a marker one test."""
 
     device: str = _choice(
-        "auto|cpu|cuda", "where ddp.device is; cuda with Gloo gives Gloo CUDA tensors"
+        "auto|cpu|cuda|virtual",
+        "where ddp.device is; virtual gives GPUs and NCCL that are computed on the CPU",
+    )
+    virtual_gpus: int | None = _setting(
+        None, values.count, "N", "the virtual GPUs of a node (default: one for each rank, or 2)"
     )
     #: Infinite if the limit is turned off.
     timeout: float | None = _setting(
@@ -109,6 +113,20 @@ class _Shared:
 
 
 @dataclass(frozen=True)
+class Layout:
+    """How a test's ranks are spread over the nodes that this machine imitates."""
+
+    world_size: int
+    env: RankEnvironment | None
+    #: How many each node has; 0 on the CPU and on real GPUs.
+    virtual_gpus: int = 0
+
+    @property
+    def ranks_per_node(self) -> tuple[int, ...]:
+        return self.env.ranks_per_node if self.env else (self.world_size,)
+
+
+@dataclass(frozen=True)
 class Settings(_Shared):
     """How one test runs."""
 
@@ -135,6 +153,15 @@ class Settings(_Shared):
     named: frozenset[str] = frozenset()
     #: Those that `using` names.
     named_by_using: frozenset[str] = frozenset()
+
+    @property
+    def layout(self) -> Layout:
+        layout = Layout(self.world_size, self.env)
+        if self.device != "virtual":
+            return layout
+        # Many scripts that want several GPUs leave without a word if they find only one.
+        least = 2 if len(layout.ranks_per_node) == 1 else 1
+        return replace(layout, virtual_gpus=self.virtual_gpus or max(least, *layout.ranks_per_node))
 
     @property
     def for_processes(self) -> "Settings":
@@ -164,6 +191,8 @@ class Settings(_Shared):
             found["check_sync"] = list(self.local_parameters)
         if self.rules or self.is_recorded:
             found["rules"] = []
+        if self.device == "virtual":
+            found["gpus"] = []
         return found
 
 
@@ -290,6 +319,8 @@ def _applied(wider: Settings, chosen: dict[str, Any]) -> Settings:
     values.require_known_codes("accept", chosen.get("accept", ()), has_rules=bool(sums["rules"]))
     named = wider.named | _NAMEABLE.intersection(chosen)
     settings = replace(wider, **chosen | sums, named=named)
+    if wider.device == "virtual" and settings.device != "cpu":
+        settings = replace(settings, device="virtual")  # They serve a test that asks for GPUs.
     if settings.env is not None and settings.env.world_size != settings.world_size:
         raise SettingError(
             f"world_size is {settings.world_size}, but env={settings.env!r} has "

@@ -27,7 +27,7 @@ class Placement:
     """The backend and the number of GPUs that a test gets, or the reason why it cannot run."""
 
     backend: str
-    #: How many GPUs the ranks use between them; 0 on the CPU.
+    #: How many real GPUs the ranks use between them; 0 on the CPU and on virtual GPUs.
     gpus: int
     #: Why this was chosen, for pytest's header.
     reason: str
@@ -43,6 +43,8 @@ def wants_cpu(settings: Settings, options: Options) -> bool:
 
 def place(settings: Settings, options: Options, inventory: Inventory) -> Placement:
     """Choose the backend and the number of GPUs for a test, as docs/gpus.md tabulates."""
+    if settings.device == "virtual":
+        return _place_on_virtual_gpus(settings, options)
     if ":" in settings.backend:
         return _place_compound(settings, options, inventory)
     if wants_cpu(settings, options):
@@ -61,6 +63,23 @@ def place(settings: Settings, options: Options, inventory: Inventory) -> Placeme
     if problem:
         return Placement("gloo", gpus, f"{found}; {problem}")
     return Placement("nccl", gpus, found)
+
+
+def _place_on_virtual_gpus(settings: Settings, options: Options) -> Placement:
+    backend = "nccl" if settings.backend == "auto" else settings.backend
+    count, ranks = settings.layout.virtual_gpus, max(settings.layout.ranks_per_node)
+    found = f"{count} on a node, computed on the CPU"
+    if options.require_gpus:
+        return Placement(
+            backend, ranks, found, "the test asks for virtual GPUs, which are not real"
+        )
+    if count < ranks and not options.share_gpu:
+        obstacle = (
+            f"the test needs a GPU for each of {ranks} ranks on a node, and virtual_gpus is "
+            f"{count} (--ddp-share-gpu puts several ranks on one)"
+        )
+        return Placement(backend, 0, found, obstacle)
+    return Placement(backend, 0, found)
 
 
 def _place_compound(settings: Settings, options: Options, inventory: Inventory) -> Placement:

@@ -39,7 +39,7 @@ _harness_files: set[str] = set()
 @lru_cache(maxsize=4096)
 def owner_of(path: str) -> Owner:
     """Say whose code the file at `path` holds."""
-    if path == files.PASSES:
+    if path.startswith(files.PASSAGES):
         return Owner.PASSAGE
     if is_harness(path):
         _harness_files.add(path)

@@ -66,7 +66,11 @@ class Probe:
         """Record the block for these of `Settings.checks`."""
         __tracebackhide__ = True
         with ExitStack() as stack:
-            if checks:
+            if "gpus" in checks:
+                from pytest_ddp._probe.gpus import GpuRecorder
+
+                stack.enter_context(GpuRecorder(self._journal, ["gpus"]).running())
+            if checks.keys() - {"gpus"}:
                 self.observer.start()
                 stack.enter_context(self._step_events.held())
             if on_loop := [check for check in _ON_LOOP if check in checks]:

@@ -134,7 +134,8 @@ class Waits:
         __tracebackhide__ = True
         work = original(*args, **kwargs)
         call = None if work is None else self._by_work.get(compat.address_of(work))
-        if call is not None and call[2].is_point_to_point and call[2].stream is None:
+        is_on_gloo = call is not None and call[2].stream is None and work not in compat.imitated
+        if call is not None and call[2].is_point_to_point and is_on_gloo:
             self._handles.follow(work, call)
         return work
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
-from pytest_ddp._common.environment import torchrun_variables
+from pytest_ddp._common.environment import VIRTUAL_GPUS, torchrun_variables
 from pytest_ddp._common.unpatched import os, socket
-from pytest_ddp.strategies.launchers import RankEnvironment
+from pytest_ddp._config.settings import Layout
 
 #: The longest path of a Unix socket that every system takes.
 _LONGEST_ADDRESS = 100
@@ -37,13 +37,13 @@ def torchrun_assignments(node_ranks: Sequence[int]) -> list[RankAssignment]:
     ]
 
 
-def local_assignments(
-    size: int, env: RankEnvironment | None, gpus: Sequence[str]
-) -> list[RankAssignment]:
+def local_assignments(layout: Layout, gpus: Sequence[str]) -> list[RankAssignment]:
     """Assign ranks on this machine, which have leased `gpus`."""
-    assignments = torchrun_assignments([0] * size)
+    assignments, env = torchrun_assignments([0] * layout.world_size), layout.env
     if env is not None:
         assignments = [RankAssignment(r.rank, r.local_rank, r.node_rank, r.env) for r in env.ranks]
+    if layout.virtual_gpus:
+        return [_on_virtual_gpu(assignment, layout) for assignment in assignments]
     if gpus:
         return [_on_gpu(assignment, assignments, gpus, gpus) for assignment in assignments]
     return [_without_gpus(assignment if env else _on_cpu(assignment)) for assignment in assignments]
@@ -90,6 +90,18 @@ def _without_gpus(assignment: RankAssignment) -> RankAssignment:
 def _on_cpu(assignment: RankAssignment) -> RankAssignment:
     """Tell accelerate to use the CPU; it would otherwise call every rank process 0 of 1."""
     return replace(assignment, variables=assignment.variables | {"ACCELERATE_USE_CPU": "true"})
+
+
+def _on_virtual_gpu(assignment: RankAssignment, layout: Layout) -> RankAssignment:
+    count = layout.virtual_gpus
+    visible = ",".join(map(str, range(count)))
+    variables = {VIRTUAL_GPUS: str(count), "CUDA_VISIBLE_DEVICES": visible}
+    if count < max(layout.ranks_per_node):
+        variables |= _sharing_variables(assignment.rank)
+    elif len(layout.ranks_per_node) > 1:
+        variables["NCCL_HOSTID"] = f"node {assignment.node_rank}"
+    device = f"cuda:{assignment.local_rank % count}"
+    return replace(assignment, variables=assignment.variables | variables, device=device)
 
 
 def _on_gpu(

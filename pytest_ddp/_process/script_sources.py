@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pytest_ddp._common.environment import VIRTUAL_GPUS
 from pytest_ddp._common.modules import modules_in
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._process.client import ForkServerClient, close_all, spawn_clean_server
@@ -24,7 +25,7 @@ _KEPT = 8
 _READ_NATIVELY = (
     "ATEN_", "C10_", "CUDA_", "DNNL_", "FSSPEC_", "GLOG_", "GOMP_", "KMP_", "LANG", "LC_", "LD_",
     "MALLOC_", "MKL_", "NPY_", "OMP_", "ONEDNN_", "OPENBLAS_", "PYTHON", "PYTORCH_", "TMPDIR",
-    "TORCH_", "TQDM_", "TZ",
+    "TORCH_", "TQDM_", "TZ", VIRTUAL_GPUS,
 )  # fmt: skip
 #: CUDA reads it only when it is first used, which no warm server has done.
 _READ_LATER = "CUDA_VISIBLE_DEVICES"

@@ -31,6 +31,7 @@ from pytest_ddp._config.keys import (
     file_key,
     tests_by_function,
 )
+from pytest_ddp._config.settings import Settings
 from pytest_ddp._gpu import devices
 from pytest_ddp._gpu.placement import Inventory
 from pytest_ddp._process import fork_server
@@ -91,7 +92,7 @@ class Sources:
         self._environ = wandb_account.offline(self._users_environ, self._wandb_folder)
         #: The tests whose files a rank's template collects; if empty, all that use ranks.
         self._tests: list[pytest.Item] = []
-        self._by_seed: dict[str, Sources] = {}
+        self._others: dict[str, Sources] = {}
         self._is_for_repeats = False
         #: A clean template that has been started, and not yet waited for.
         self._starting: list[ForkServerClient] = []
@@ -156,21 +157,30 @@ class Sources:
 
         Their interpreter is started now, without waiting, and serves the whole run.
         """
-        variable = hash_seed(seeds, rank)
-        if (key := str(variable)) not in self._by_seed:
-            own = self._by_seed[key] = Sources(self._session, self._environ | variable)
-            own._cwd, own._is_for_repeats = self._cwd, True
-            own.has_rank_templates = self._method != "spawn"
-            own._starting = [own._start_clean()]
-        self._by_seed[key]._cover(self._config.stash[CURRENT_ITEM])
-        return self._by_seed[key]
+        own = self._apart(hash_seed(seeds, rank))
+        own._is_for_repeats = True
+        own._cover(self._config.stash[CURRENT_ITEM], lambda settings: settings.explore)
+        return own
 
-    def _cover(self, item: pytest.Item) -> None:
-        """Let the templates know this test and all that are marked for exploring, and no more."""
+    def with_virtual_gpus(self) -> "Sources":
+        """Return sources whose ranks import for themselves, and so see their GPUs as they do."""
+        own = self._apart({})
+        own._cover(self._config.stash[CURRENT_ITEM], lambda settings: settings.device == "virtual")
+        return own
+
+    def _apart(self, variables: dict[str, str]) -> "Sources":
+        if (key := str(variables)) not in self._others:
+            own = self._others[key] = Sources(self._session, self._environ | variables)
+            own._cwd, own.has_rank_templates = self._cwd, self._method != "spawn"
+            own._starting = [own._start_clean()]
+        return self._others[key]
+
+    def _cover(self, item: pytest.Item, is_like_it: Callable[[Settings], bool]) -> None:
+        """Let the templates know this test and the others that will need them, and no more."""
         if self.has_rank_templates and all(test.path != item.path for test in self._tests):
             self._close_templates()
             marked = (test for test in self._session.items if SETTINGS in test.stash)
-            self._tests = [item, *(test for test in marked if test.stash[SETTINGS].explore)]
+            self._tests = [item, *(test for test in marked if is_like_it(test.stash[SETTINGS]))]
 
     def prepare(self, rank: int, variables: dict[str, str]) -> bool:
         """Start this rank's template if it needs one. Say whether `for_rank` would not wait."""
@@ -231,8 +241,8 @@ class Sources:
 
     def close(self) -> None:
         self.scripts.close()
-        while self._by_seed:
-            self._by_seed.popitem()[1].close()
+        while self._others:
+            self._others.popitem()[1].close()
         self._close_templates()
         sources = (source for source in (self._warm, self._clean) if source is not None)
         close_all([*self._starting, *(source.server for source in sources)])

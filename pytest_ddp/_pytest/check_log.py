@@ -6,7 +6,7 @@ fixture, and not just for the first. This module imports no torch, since every r
 it.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +20,8 @@ from pytest_ddp._protocol.replies import Notice, RankOutcome
 
 #: The attribute of a report, which xdist passes on: whether each option's check compared anything.
 _ATTRIBUTE = "ddp_checked"
+#: Likewise, set if the test has used virtual GPUs.
+_VIRTUAL_ATTRIBUTE = "ddp_virtual"
 _LOG: "pytest.StashKey[CheckLog]" = pytest.StashKey()
 #: The logs of the wider fixtures that have been set up, and not yet torn down.
 _FIXTURE_LOGS: "pytest.StashKey[dict[pytest.FixtureDef[Any], CheckLog]]" = pytest.StashKey()
@@ -81,6 +83,7 @@ class CheckLog:
         self._alone: dict[str, bool] = {}
         self._remarks: dict[str, bool] = {}
         self._has_calls = False
+        self._was_virtual = False
         #: The test's call phase has passed, and `judge` has found nothing wrong with it.
         self.has_passed = False
         if self._settings is not None:
@@ -131,6 +134,7 @@ class CheckLog:
         for log in (log for log in logs if log._is_taken_by(self._item)):
             self._compared |= log._compared
             self._has_calls |= log._has_calls
+            self._was_virtual |= log._was_virtual
             self._bugs = log._bugs | self._bugs
             self._unchecked = log._unchecked | self._unchecked
             for (check, by_using), demand in log._demands.items():
@@ -145,6 +149,7 @@ class CheckLog:
     def add(self, settings: Settings, outcomes: Iterable[RankOutcome]) -> None:
         """Take in one step that the ranks have made under these settings."""
         self._has_calls = True
+        self._was_virtual |= settings.device == "virtual"
         notices = [notice for outcome in outcomes for notice in outcome.notices]
         compared = {notice.setting for notice in notices if notice.kind == "compared"}
         reasons = {one.setting: one.text for one in reversed(notices) if one.kind == "idle"}
@@ -212,6 +217,8 @@ class CheckLog:
 
     def count_in(self, report: pytest.TestReport) -> None:
         """Put on the report of the test's call what the summary needs."""
+        if self._was_virtual and not report.skipped:
+            setattr(report, _VIRTUAL_ATTRIBUTE, True)
         if self._settings is not None or self._has_calls:
             checks = [check for check in CHECKS if getattr(self._options, check)]
             if checks:
@@ -238,8 +245,12 @@ class CheckLog:
         return is_named and self._fixture.node in item.listchain()
 
 
-def summary_lines(reports: Iterable[object]) -> Iterator[str]:
-    """Yield a line for each check that an option has turned on, with the tests that it checked."""
+def summary_lines(reports: Sequence[object], *, all_are_virtual: bool) -> Iterator[str]:
+    """Say if GPUs were virtual, and which tests each check that an option turned on has checked."""
+    virtual = {getattr(r, "nodeid", "") for r in reports if hasattr(r, _VIRTUAL_ATTRIBUTE)}
+    if virtual or all_are_virtual:
+        tests = "this run" if all_are_virtual else f"{len(virtual)} test{'s' * (len(virtual) > 1)}"
+        yield f"ddp: the GPUs of {tests} were virtual, and computed on the CPU"
     counted = [r for r in reports if isinstance(r, pytest.TestReport) and hasattr(r, _ATTRIBUTE)]
     for check in CHECKS:
         by_test = {

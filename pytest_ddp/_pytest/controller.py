@@ -1,5 +1,6 @@
 """The controller's hooks. Pytest's own protocol runs every test, so other plugins see no change."""
 
+import re
 from collections.abc import Generator
 from typing import Any
 
@@ -12,7 +13,7 @@ from pytest_ddp._config.keys import (
     IS_PLACEHOLDER,
     NODES,
     ON_RANKS,
-    READS,
+    OPTIONS,
     SETTINGS,
     SUMMARY_LINES,
 )
@@ -27,6 +28,8 @@ from pytest_ddp._pytest.driver import Driver
 from pytest_ddp._pytest.pool import Pool
 from pytest_ddp._pytest.prompts import HAD_POST_MORTEM
 from pytest_ddp._pytest.remote import VERDICT, RemoteTest
+
+_ABOUT_GPUS = re.compile("gpu|cuda|nccl|accelerator", re.IGNORECASE)
 
 
 class Controller:
@@ -49,8 +52,7 @@ class Controller:
         config.stash[NODES] = cluster.hosts if cluster else ()
         self._header = [f"ddp: {cluster.description}"] if cluster else []
         self._header += [
-            f"ddp: world size {', '.join(map(str, sorted(sizes)))}, {where}, "
-            f"ranks {self.sources.description}"
+            f"ddp: world size {', '.join(map(str, sorted(sizes)))}, {where}"
             for where, sizes in self._sizes_by_placement().items()
         ]
         getattr(config, "workeroutput", {})["ddp_header"] = self._header
@@ -96,9 +98,8 @@ class Controller:
         if SETTINGS in item.stash and item.get_closest_marker("skipif"):
             self._hosts.require_any_gpu(item.stash[SETTINGS], driven=not item.stash[ON_RANKS])
         if item.stash.get(ON_RANKS, False):
-            placeable = not self._hosts.place(item.stash[SETTINGS], driven=False).obstacle
-            if placeable and item.config.stash[READS].may_change_marks:
-                compat.hide_marks(item, ("skip", "skipif", "xfail"))  # The ranks apply their own.
+            if self._hosts.ranks_apply_marks(item.stash[SETTINGS]):
+                compat.hide_marks(item, ("skip", "skipif", "xfail"))
             alike = self._next_settings == item.stash[SETTINGS]
             self._running = RemoteTest(item, self._pool, next_is_alike=alike)
             compat.replace_phases(item, self._running.setup, self._running.call)
@@ -140,6 +141,12 @@ class Controller:
         report, log = (yield), CheckLog.of(item)
         if call.when == "call":
             log.count_in(report)
+        if (
+            report.skipped
+            and SETTINGS in item.stash
+            and item.config.stash[OPTIONS].device != "virtual"
+        ):
+            _name_virtual_gpus(report)
         if report.failed and (bugs := log.take_bugs()):
             compat.add_to_failure(report, "pytest-ddp", bugs)
         return report
@@ -214,7 +221,8 @@ class Controller:
         tests = [item.stash for item in self._session.items if SETTINGS in item.stash]
         sizes: dict[str, set[int]] = {}
         for settings, on_ranks in dict.fromkeys((test[SETTINGS], test[ON_RANKS]) for test in tests):
-            where = _describe(self._hosts.place(settings, driven=not on_ranks))
+            where = _describe(self._hosts.place(settings, driven=not on_ranks), settings)
+            where += f", ranks {self._hosts.describe_start(settings)}"
             sizes.setdefault(where, set()).add(settings.world_size)
         return sizes
 
@@ -230,7 +238,14 @@ class Controller:
         return verdicts
 
 
-def _describe(placement: Placement) -> str:
+def _describe(placement: Placement, settings: Settings) -> str:
     if placement.obstacle:
         return f"cannot run ({placement.obstacle})"
-    return f"{placement.backend} on {'GPU' if placement.gpus else 'CPU'} ({placement.reason})"
+    device = "virtual GPUs" if settings.device == "virtual" else "GPU" if placement.gpus else "CPU"
+    return f"{placement.backend} on {device} ({placement.reason})"
+
+
+def _name_virtual_gpus(report: pytest.TestReport) -> None:
+    """Tell a test that has skipped for want of GPUs how it could run."""
+    if isinstance(report.longrepr, tuple) and _ABOUT_GPUS.search(reason := report.longrepr[2]):
+        report.longrepr = *report.longrepr[:2], f"{reason}; --ddp-device=virtual imitates GPUs"

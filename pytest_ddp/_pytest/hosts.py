@@ -12,8 +12,8 @@ import pytest
 from pytest_ddp._common.environment import loopback_variables
 from pytest_ddp._compat import coverage
 from pytest_ddp._compat import pytest as compat
-from pytest_ddp._config.keys import CURRENT_ITEM, OPTIONS, SETTINGS
-from pytest_ddp._config.settings import Settings
+from pytest_ddp._config.keys import CURRENT_ITEM, OPTIONS, READS, SETTINGS
+from pytest_ddp._config.settings import Layout, Settings
 from pytest_ddp._gpu.leases import Lease
 from pytest_ddp._gpu.placement import Placement, place
 from pytest_ddp._multinode.cluster import Cluster
@@ -25,7 +25,6 @@ from pytest_ddp._pytest.prompts import debugger_options
 from pytest_ddp._pytest.sandboxes import coverage_in
 from pytest_ddp._run.group import GroupState, RankGroup
 from pytest_ddp._run.supervisor import Onlookers, RequestResult
-from pytest_ddp.strategies.launchers import RankEnvironment
 
 _MOST_NAMED = 10
 
@@ -34,11 +33,10 @@ _MOST_NAMED = 10
 class GroupKind:
     """What two tests must have in common to share ranks."""
 
-    world_size: int
+    layout: Layout
     backend: str
-    #: How many GPUs the ranks use between them.
+    #: How many real GPUs the ranks use between them.
     gpus: int
-    env: RankEnvironment | None
     init: bool
     check_collectives: bool
     #: For `ddp_group`, whose functions should not see the fixtures of other tests.
@@ -50,6 +48,10 @@ class GroupKind:
     sandbox: Sandbox | None = None
     #: As in `Join`. It holds the user's key.
     wandb_variables: dict[str, str | None] = field(default_factory=dict, repr=False)
+
+    @property
+    def world_size(self) -> int:
+        return self.layout.world_size
 
 
 class PooledGroup(RankGroup):
@@ -124,10 +126,9 @@ class Hosts:
         if placement.obstacle:
             raise compat.skip_of_the_test(placement.obstacle)
         return GroupKind(
-            settings.world_size,
+            settings.layout,
             placement.backend,
             placement.gpus,
-            settings.env,
             settings.init,
             settings.check_collectives,
             driven,
@@ -154,8 +155,22 @@ class Hosts:
         return str(base / f"ddp-shared-{next(self._folder_numbers)}-{name}")
 
     def _cluster_for(self, settings: Settings, *, driven: bool) -> Cluster | None:
-        """Functions are pickled, and drawn environments imitate nodes, so both stay local."""
-        return None if driven or settings.env else self.cluster
+        """Functions are pickled, and imitations need no other machine, so both stay local."""
+        return None if driven or settings.env or settings.device == "virtual" else self.cluster
+
+    def _imports_with_virtual_gpus(self, layout: Layout) -> bool:
+        """Say whether ranks must import for themselves, since this process has had no such GPUs."""
+        return bool(layout.virtual_gpus) and self._options.device != "virtual"
+
+    def ranks_apply_marks(self, settings: Settings) -> bool:
+        """Say whether the conditions of `skipif` and `xfail` may come out otherwise in a rank."""
+        may_differ = self._session.config.stash[READS].may_change_marks
+        may_differ = may_differ or self._imports_with_virtual_gpus(settings.layout)
+        return may_differ and not self.place(settings, driven=False).obstacle
+
+    def describe_start(self, settings: Settings) -> str:
+        is_apart = self._imports_with_virtual_gpus(settings.layout)
+        return "import for themselves" if is_apart else self.sources.description
 
     def close(self) -> None:
         if self._lasting_port is not None:
@@ -170,7 +185,7 @@ class Hosts:
             assignments = cluster.assignments(kind.world_size, on_gpus=kind.gpus > 0)
         else:
             gpus = group.lease.gpus if group.lease else ()
-            assignments = local_assignments(kind.world_size, kind.env, gpus)
+            assignments = local_assignments(kind.layout, gpus)
         port, variables = self._reserve_port(group), []
         for assignment in assignments:
             # By these, the user's own `init_process_group` finds the other ranks.
@@ -215,7 +230,9 @@ class Hosts:
         local = [self.sources] * (kind.world_size - len(remote))
         if kind.hash_seeds:
             local = [self.sources.with_hash_seed(kind.hash_seeds, n) for n in range(len(local))]
-        if kind.env:  # A library may read its rank as it is imported, which the template has done.
+        elif self._imports_with_virtual_gpus(kind.layout):
+            local = [self.sources.with_virtual_gpus()] * len(local)
+        if kind.layout.env:  # A library may read its rank on import, which the template has done.
             return [sources.clean() for sources in local]
         for rank, sources in enumerate(local):  # First for all, so that they collect side by side.
             sources.prepare(rank, variables[rank])
@@ -233,7 +250,8 @@ class Hosts:
 
     def _reserve_port(self, group: PooledGroup) -> int:
         """Return the group's MASTER_PORT. Templates may have read it, and then it never changes."""
-        if not (self.sources.has_rank_templates or group.kind.hash_seeds):
+        has_templates = self.sources.has_rank_templates or group.kind.hash_seeds
+        if not (has_templates or self._imports_with_virtual_gpus(group.kind.layout)):
             holder = group.resources.enter_context(reserve_port())
         else:
             holder = self._lasting_port = self._lasting_port or reserve_port()

@@ -117,6 +117,9 @@ class JobRunner:
             settings = replace(
                 self.settings, world_size=world_size, extra_seconds=extra_seconds, sandbox=sandbox
             )
+            # A node keeps its GPUs when fewer ranks run on it.
+            gpus = max(own.layout.virtual_gpus for own in (settings, self.settings))
+            settings = replace(settings, virtual_gpus=gpus or None)
             with redirect_stdout(output := io.StringIO()), redirect_stderr(output):
                 if isinstance(job, Script):
                     result = self._driver.launch_script(settings, job, steering, plan=plan)[1]

@@ -85,7 +85,7 @@ class Pool:
         Ranks that collect again are told of one test only, and so cannot be started ahead.
         """
         kind = like.kind
-        is_cheap = not (kind.gpus or kind.spread or kind.env) and self.hosts.sources.forks
+        is_cheap = not (kind.gpus or kind.spread or kind.layout.env) and self.hosts.sources.forks
         if is_cheap and self._spare is None and 2 * kind.world_size <= self._options.max_world_size:
             self._spare = self._started(PooledGroup(kind, self.onlookers, single_use=True))
 

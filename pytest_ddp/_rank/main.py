@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import pytest
 
+from pytest_ddp import _virtual
 from pytest_ddp._common.environment import changes_since, update_environ
 from pytest_ddp._common.unpatched import os, time
 from pytest_ddp._compat import coverage, exiting, notices
@@ -69,6 +70,7 @@ def prepare_template(session: pytest.Session, tests: CollectedTests | None = Non
 def run_forked(session: pytest.Session) -> NoReturn:
     """Be a rank in a fork of a template."""
     exiting.forget_inherited()
+    _virtual.start()
     fds, channel = take_descriptors()
     _NewRank(fds, channel, channel.receive()).work(session, session.config.stash[_TESTS])
 
@@ -77,6 +79,7 @@ def main() -> NoReturn:
     """Collect again, and then be a rank or the template of one."""
     exiting.forget_inherited()
     coverage.stop_inherited()
+    _virtual.start()
     fds, channel = take_descriptors()
     request = channel.receive()
     if isinstance(request, BeTemplate):

@@ -16,6 +16,7 @@ from functools import partial
 from inspect import currentframe
 from typing import TYPE_CHECKING, NoReturn
 
+from pytest_ddp import _virtual
 from pytest_ddp._common import cautions
 from pytest_ddp._common.errors import users_line
 from pytest_ddp._common.modules import after_import
@@ -54,6 +55,7 @@ def main() -> NoReturn:
     if request.sandbox is not None:
         inside.enter_for_good(request.sandbox, request.store)
     wandb_account.follow_client()
+    _virtual.start()
     _ScriptRank(request, channel, fds).run()
 
 
@@ -76,6 +78,7 @@ class _ScriptRank:
     def run(self) -> NoReturn:
         # These are the first exit handlers, and so run after the script's own.
         atexit.register(await_gloo_workers)
+        atexit.register(_virtual.finish)
         atexit.register(self._finish)
         real_os._exit = self._exit_at_once
         self._hooks.enter_context(cautions.forwarded_to(partial(notices.note, "unchecked")))

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
+from pytest_ddp import _virtual
 from pytest_ddp._compat import exiting
 from pytest_ddp._process import fork_server
 from pytest_ddp._process.fork_server import ForkServer
@@ -23,6 +24,7 @@ def main(imports: str, cuda: str, fd: str, controller_pid: str, scratch: str) ->
     """Run the import statements, and then serve forks that each run a script."""
 
     def load() -> None:
+        _virtual.start()
         exec(imports, {})
         importlib.import_module("pytest_ddp._probe.probe")  # Or else each fork would.
 

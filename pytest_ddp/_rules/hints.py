@@ -9,11 +9,37 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from pytest_ddp._common.environment import VIRTUAL_GPUS
 from pytest_ddp._common.errors import RankError, summarize
+from pytest_ddp._common.unpatched import os
 
 _TORCH = "https://github.com/pytorch/pytorch/issues"
 _LIGHTNING = "https://github.com/Lightning-AI/pytorch-lightning"
 _READY_TWICE = "Expected to mark a variable ready only once"
+#: torch's errors where there is no GPU, on its CPU build and on its CUDA build.
+_NO_CUDA = re.compile(
+    "not compiled with CUDA|compiled without CUDA|no NVIDIA driver|No CUDA GPUs are available"
+    "|have NCCL built in|only supported with GPUs|has no attribute '_cuda_|CUDA driver version"
+    "|from the 'CUDA' backend|not linked with support for cuda|without an accelerator|libcuda"
+    "|no accelerator support|[Aa]ccelerator expected|device_ids and output_device arguments only"
+)
+_ASKS_FOR_GPUS = re.compile(
+    r"(?i)(cuda|accelerator)\.(is_available|device_count)"
+    r"|\b(needs?|requires?|required|no|without|at least|not enough)\b.{0,40}\b(gpus?|cuda)\b"
+    r"|\b(gpus?|cuda)\b.{0,20}\b(required|needed|not available|unavailable|not found)"
+)
+_NEEDS_REAL_GPUS = re.compile(
+    f"{_NO_CUDA.pattern}|No module named '(triton|flash_attn)|FlashAttention|0 active drivers"
+)
+VIRTUAL_GPUS_REMEDY = (
+    "These ranks have no GPU. To run code that needs GPUs on the CPU, pass --ddp-device=virtual, "
+    'or device="virtual" to the ddp marker.'
+)
+_NOT_IMITATED = (
+    "pytest-ddp's virtual GPUs cannot imitate native CUDA code, such as Triton's, flash-attn's or "
+    "TorchScript's with a device in it, so this may be no fault of the code: turn that off for "
+    "the test, or run it on real GPUs."
+)
 
 
 @dataclass(frozen=True)
@@ -114,6 +140,8 @@ def hint_for(error: BaseException | None) -> str:
         if isinstance(link, RankError):
             return link.failures[link.rank].hint if link.rank in link.failures else ""
         with suppress(Exception):  # Its __str__ is the user's.
+            if hint := _on_gpus(link):
+                return hint
             if known := _recognize(link):
                 cause = known.cause
                 if "{parameter}" in cause:
@@ -121,6 +149,18 @@ def hint_for(error: BaseException | None) -> str:
                 source = f" See {known.report}" if known.report else ""
                 return f"Known cause: {cause}.\nRemedy: {known.remedy}.{source}"
     return ""
+
+
+def _on_gpus(error: BaseException) -> str:
+    """Say if the code has failed for want of GPUs, or at what virtual ones cannot imitate."""
+    text = summarize(error)
+    if os.environ.get(VIRTUAL_GPUS):
+        return _NOT_IMITATED if _NEEDS_REAL_GPUS.search(text) else ""
+    lines = [frame.line or "" for frame in traceback.extract_tb(error.__traceback__)[-1:]]
+    is_own_check = isinstance(error, AssertionError | SystemExit | RuntimeError | ValueError)
+    wants = _NO_CUDA.search(text) or (is_own_check and _ASKS_FOR_GPUS.search(f"{text} {lines}"))
+    is_cpu_rank = os.environ.get("CUDA_VISIBLE_DEVICES") == "" and "MASTER_PORT" in os.environ
+    return VIRTUAL_GPUS_REMEDY if wants and is_cpu_rank else ""
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -135,7 +175,8 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _recognize(error: BaseException) -> _Known | None:
-    text = summarize(error)
+    if "\nRemedy: " in (text := summarize(error)):  # The plugin has raised it, and explained it.
+        return None
     paths = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
     for known in _KNOWN:
         if any(known.frame in path for path in paths) and re.search(known.pattern, text):

@@ -11,7 +11,7 @@ from pytest_ddp._common.text import first_line
 from pytest_ddp._config.settings import Settings
 from pytest_ddp._protocol.replies import Notice, RankOutcome
 from pytest_ddp._protocol.verdict import Cause, Verdict
-from pytest_ddp._rules import randomness, replicas, samples
+from pytest_ddp._rules import gpus, randomness, replicas, samples
 from pytest_ddp._run.supervisor import RequestResult
 from pytest_ddp.trace import Finding, Rule, Trace, events
 from pytest_ddp.trace.codes import RULE_RAISED, UNCHECKED
@@ -60,6 +60,8 @@ def judged(result: RequestResult, settings: Settings) -> RequestResult:
 
 def _rules_of(settings: Settings) -> Iterator[tuple[str, Rule]]:
     """Yield each rule after the marker argument that asks for it. Causes come before effects."""
+    if settings.device == "virtual":
+        yield "gpus", gpus.own_gpus
     if settings.check_data:
         yield "check_data", samples.check_data
     if settings.check_rng:

@@ -142,7 +142,7 @@ def _start(script: Script, spec: RunSpec, stack: ExitStack) -> list[RankProcess]
     # While exploring, only the one run that is meant to has different hash seeds.
     seeds = settings.hash_seeds or ("same" if spec.steering else "")
     environs = []
-    for rank, own in enumerate(local_assignments(settings.world_size, settings.env, spec.gpus)):
+    for rank, own in enumerate(local_assignments(settings.layout, spec.gpus)):
         variables = {**own.variables, **rendezvous, **hash_seed(seeds, rank), **script.environ}
         environs.append(rank_environ(inherited, variables, rank))
     starts = sources.start(

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from pytest_ddp._common.arguments import require_choice, require_count
 from pytest_ddp._common.containers import Children, children_of, map_leaves, walk_leaves
-from pytest_ddp._virtual.devices import virtual_devices
+from pytest_ddp._virtual.data_parallel import virtual_devices
 from pytest_ddp.strategies.gather_rules import find_faults, overall_outcome
 from pytest_ddp.strategies.values import Outcome, PrintsAsCall
 

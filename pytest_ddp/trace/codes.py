@@ -53,6 +53,9 @@ _JOBS = (
 #: From the diagnosis, for faults after which the ranks can go on.
 NOT_CONTIGUOUS, MODELS_DIFFER = _DIAGNOSIS = "not-contiguous", "models-differ"
 
+#: From every run on virtual GPUs.
+OTHER_RANKS_GPU = "other-ranks-gpu"
+
 #: From `wandb_server.assert_single_run`.
 _WANDB = ("several-wandb-runs", "wandb-overwritten")
 
@@ -72,6 +75,7 @@ ACCEPTABLE = (
     *_ORDERS,
     *_JOBS,
     *_DIAGNOSIS,
+    OTHER_RANKS_GPU,
     *_WANDB,
     RULE_RAISED,
     UNCHECKED,

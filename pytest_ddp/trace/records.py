@@ -208,4 +208,14 @@ class ReplicaSample(Message):
     is_final: bool = False
 
 
-Record = JobRecord | LoopRecord | Replica | ReplicaUpdate | ReplicaSample
+@dataclass
+class GpuUse(Message):
+    """The virtual GPUs that a rank has used, each by a name that is the same on all ranks."""
+
+    #: The one with which it joined NCCL, or else the one that it selected.
+    own: str
+    #: For each other, its first tensor there, as in "cuda:0, loaded at train.py:41".
+    others: dict[str, str]
+
+
+Record = JobRecord | GpuUse | LoopRecord | Replica | ReplicaUpdate | ReplicaSample

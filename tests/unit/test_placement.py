@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_ddp._config.settings import Options, Settings
+from pytest_ddp._config.settings import Layout, Options, Settings
 from pytest_ddp._config.values import backends
 from pytest_ddp._gpu.placement import Inventory, place
 from pytest_ddp._process.assignments import launched_assignments, local_assignments
@@ -57,14 +57,14 @@ def views(seats):
 
 
 def test_the_local_rank_names_the_gpu():
-    assert views(local_assignments(2, None, "ab")) == [("a,b", "cuda:0"), ("a,b", "cuda:1")]
+    assert views(local_assignments(Layout(2, None), "ab")) == [("a,b", "cuda:0"), ("a,b", "cuda:1")]
     nodes = RankEnvironment("torchrun", [1, 1])
-    assert views(local_assignments(2, nodes, "ab")) == [("a", "cuda:0"), ("b", "cuda:0")]
-    assert views(local_assignments(2, None, ["MIG-a", "MIG-b"]))[1] == ("MIG-b", "cuda:0")
-    shared = local_assignments(2, None, "a")
+    assert views(local_assignments(Layout(2, nodes), "ab")) == [("a", "cuda:0"), ("b", "cuda:0")]
+    assert views(local_assignments(Layout(2, None), ["MIG-a", "MIG-b"]))[1] == ("MIG-b", "cuda:0")
+    shared = local_assignments(Layout(2, None), "a")
     assert views(shared) == [("a", "cuda:0")] * 2
     assert len({seat.variables["NCCL_HOSTID"] for seat in shared}) == 2
-    own = local_assignments(2, None, "ab")[0].variables
+    own = local_assignments(Layout(2, None), "ab")[0].variables
     assert (own.get("NCCL_HOSTID"), own["TORCH_NCCL_RETHROW_CUDA_ERRORS"]) == (None, "0")
 
 

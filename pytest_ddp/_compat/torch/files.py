@@ -20,8 +20,13 @@ FSDP = _in_torch("distributed/fsdp/")
 WRAPPERS = (DDP, AUTOGRAD, FSDP)
 SERIALIZATION = _in_torch("serialization.py")
 COMPILERS = (_in_torch("_dynamo/"), _in_torch("_inductor/"))
-#: Our wrappers around a backward pass and the like. A stack goes on through them.
-PASSES = os.path.join(os.path.dirname(__file__), "passes.py")
+#: Our wrappers around a backward pass and the like, and the way to and through the mode of virtual
+#: GPUs. A stack goes on through them.
+PASSAGES = (
+    *(os.path.join(os.path.dirname(__file__), name) for name in ("passes.py", "modes.py")),
+    os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "_virtual", ""),
+    _in_torch("overrides.py"),
+)
 #: The public collectives, which hand their `Work` to Python.
 COLLECTIVES = _in_torch("distributed/distributed_c10d.py")
 #: Those, the decorator that logs their errors, the way to the functional collectives, and the

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import weakref
 from collections.abc import Callable
 from itertools import takewhile
 from types import FrameType
@@ -16,6 +17,8 @@ from pytest_ddp._compat.torch.operators import hide_from_compiler
 #: Takes the place of a function. It is given the original, then the caller's arguments.
 Replacement = Callable[..., Any]
 
+#: The `Work` of each send and recv that a virtual NCCL has taken over, with what it knows of it.
+imitated: "weakref.WeakKeyDictionary[dist.Work, Any]" = weakref.WeakKeyDictionary()
 _read_pointer = ctypes.c_void_p.from_address
 _HEADER_SIZE = object.__basicsize__
 
@@ -54,11 +57,11 @@ def replace_waits(
     collect_futures: Replacement,
 ) -> None:
     """Send every use of these functions from Python through its replacement."""
-    _replace(dist.Work, "wait", work_wait)
-    _replace(dist.Work, "get_future", get_future)
-    _replace(torch._C.Future, "wait", future_wait)
-    _replace(torch._C.Future, "then", future_then)
-    _replace(torch._C, "_collect_all", collect_futures)
+    replace(dist.Work, "wait", work_wait)
+    replace(dist.Work, "get_future", get_future)
+    replace(torch._C.Future, "wait", future_wait)
+    replace(torch._C.Future, "then", future_then)
+    replace(torch._C, "_collect_all", collect_futures)
 
 
 def replace_completions(
@@ -74,13 +77,13 @@ def replace_completions(
     A function whose name has `ends` tells so by returning anything but False.
     """
     for name in ("wait", "is_completed", "result"):
-        _replace(dist.Work, name, work_ends)
-    _replace(dist.Work, "get_future", get_future)
+        replace(dist.Work, name, work_ends)
+    replace(dist.Work, "get_future", get_future)
     for name in ("wait", "done", "value"):
-        _replace(torch._C.Future, name, future_ends)
+        replace(torch._C.Future, name, future_ends)
     for name in ("then", "add_done_callback"):
-        _replace(torch._C.Future, name, future_is_chained)
-    _replace(torch._C, "_collect_all", collect_futures)
+        replace(torch._C.Future, name, future_is_chained)
+    replace(torch._C, "_collect_all", collect_futures)
 
 
 def is_async(frames: list[FrameType]) -> bool:
@@ -98,10 +101,11 @@ def is_async(frames: list[FrameType]) -> bool:
 def replace_messages(replacement: Replacement) -> None:
     """Likewise for the methods that start a send or a recv, and hand its `Work` to Python."""
     for name in ("send", "recv", "recv_anysource"):
-        _replace(dist.ProcessGroup, name, replacement)
+        replace(dist.ProcessGroup, name, replacement)
 
 
-def _replace(owner: Any, name: str, replacement: Replacement) -> None:
+def replace(owner: Any, name: str, replacement: Replacement) -> None:
+    """Send each use of one native method or function from Python through its replacement."""
     original = getattr(owner, name)
     may_be_overridden = owner in (dist.Work, dist.ProcessGroup)
 

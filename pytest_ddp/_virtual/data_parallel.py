@@ -1,10 +1,10 @@
-"""`virtual_devices`, under which torch's own DataParallel runs on the CPU.
+"""torch's own DataParallel on virtual GPUs, and under `virtual_devices` in any other process.
 
-A copy between devices becomes a clone. The rest of this module gives each replica a backward thread
-of its own, as it has on GPUs. Autograd has a thread for each GPU, but runs CPU work in the thread
-that called `backward`. So each replica's graph is detached from the outer graph at its inputs and
-parameters, and one node stands for all replicas in the outer graph. That node's backward runs the
-replicas' own, concurrently.
+Both use the same copies between devices. `virtual_devices` also gives each replica a backward
+thread of its own, as it has on GPUs. Autograd has a thread for each GPU, but runs CPU work in the
+thread that called `backward`. So each replica's graph is detached from the outer graph at its
+inputs and parameters, and one node stands for all replicas in the outer graph. That node's backward
+runs the replicas' own, concurrently.
 """
 
 import copy
@@ -23,7 +23,7 @@ from torch.nn.parallel import gather, parallel_apply
 from pytest_ddp._common.arguments import require_count
 from pytest_ddp._common.containers import Children, children_of, map_leaves
 from pytest_ddp._compat import notices
-from pytest_ddp._compat.torch import data_parallel
+from pytest_ddp._compat.torch import cuda, data_parallel
 from pytest_ddp._compat.torch.data_parallel import backward_keeps_graph
 
 #: How many seconds the backward threads wait for each other to start.
@@ -41,37 +41,46 @@ def virtual_devices(n: int) -> Iterator[None]:
     require_count("the number of virtual devices", n)
     with ExitStack() as stack:
         with notices.required("virtual_devices"):
-            stack.enter_context(data_parallel.on_cpu(n, _CpuComm, _parallel_apply, _gather))
+            comm = _Comm(lambda index: None)
+            stack.enter_context(data_parallel.on_cpu(n, comm, _parallel_apply, _gather))
         yield
 
 
-class _CpuComm:
-    """Replaces the module `torch.nn.parallel.comm`: a copy to a device is a clone on the CPU."""
+def install() -> None:
+    """Give the virtual GPUs of this process their copies, for which torch has only CUDA code."""
+    comm = _Comm(lambda index: torch.device("cpu" if index < 0 else f"cuda:{index}"))
+    cuda.replace_copies(comm.broadcast_coalesced, comm.scatter, comm.gather)
 
-    @staticmethod
+
+class _Comm:
+    """Does the work of `torch.nn.parallel.comm`. `device` says what the index of a GPU means."""
+
+    def __init__(self, device: Callable[[int], torch.device | None]) -> None:
+        self._device = device
+
     def broadcast_coalesced(
-        tensors: Sequence[Tensor], devices: Sequence[int]
+        self, tensors: Sequence[Tensor], devices: Sequence[int]
     ) -> list[list[Tensor]]:
         # The first device keeps the originals, so that its updates of buffers last.
         real = [_as_real(tensor) for tensor in tensors]
-        return [real, *([tensor.detach().clone() for tensor in real] for _ in devices[1:])]
+        return [real, *([self._copy(t.detach(), index) for t in real] for index in devices[1:])]
 
-    @staticmethod
     def reduce_add_coalesced(
-        inputs: Sequence[Sequence[Tensor]], destination: int
+        self, inputs: Sequence[Sequence[Tensor]], destination: int
     ) -> tuple[Tensor, ...]:
         return tuple(sum(copies[1:], copies[0]) for copies in zip(*inputs, strict=True))
 
-    @staticmethod
     def scatter(
-        tensor: Tensor, devices: Sequence[int], sizes: Sequence[int] | None, dim: int, streams: None
+        self, tensor: Tensor, devices: Sequence[int], sizes: Sequence[int] | None, dim: int, _: Any
     ) -> tuple[Tensor, ...]:
         chunks = tensor.chunk(len(devices), dim) if sizes is None else tensor.split(sizes, dim)
-        return tuple(_as_real(chunk).clone() for chunk in chunks)
+        return tuple(map(self._copy, map(_as_real, chunks), devices))
 
-    @staticmethod
-    def gather(tensors: Sequence[Tensor], dim: int, destination: object) -> Tensor:
-        return _as_real(torch.cat(list(tensors), dim))
+    def gather(self, tensors: Sequence[Tensor], dim: int, destination: Any) -> Tensor:
+        return _as_real(torch.cat([t.to(self._device(destination)) for t in tensors], dim))
+
+    def _copy(self, tensor: Tensor, index: int) -> Tensor:
+        return tensor.to(self._device(index), copy=True)
 
 
 def _as_real(tensor: Tensor) -> Tensor:

@@ -1,0 +1,110 @@
+"""`send` and `recv` as NCCL has them, on Gloo.
+
+NCCL ignores tags, and a small send completes before it is received. Its `Work` may be dropped,
+polled, or waited for twice, and on Gloo each of those loses the message or hangs. So a thread waits
+for Gloo's `Work`, and the program's waits are for that thread.
+"""
+
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from pytest_ddp._compat.torch import work as compat
+
+__tracebackhide__ = True
+
+#: The default of NCCL_BUFFSIZE. A larger send waits for its recv on NCCL too.
+_BUFFER_BYTES = 4 << 20
+#: The seconds for which an exit waits for a peer to receive what was sent. NCCL's default timeout.
+_EXIT_TIMEOUT = 600.0
+_wait_on_gloo = dist.Work.wait
+_in_flight: set["_Message"] = set()
+
+
+class _Message:
+    """One send or recv, from when it is posted until Gloo has completed it."""
+
+    def __init__(self, *, is_buffered: bool) -> None:
+        self.is_buffered = is_buffered
+        self.done = threading.Event()
+        self.error: Exception | None = None
+
+    def complete(self, work: dist.Work, group: dist.ProcessGroup) -> None:
+        """Wait for Gloo. The group must outlive that, even if the program destroys it."""
+        try:
+            _wait_on_gloo(work)
+        except RuntimeError as error:
+            self.error = error
+        self.done.set()
+        _in_flight.discard(self)
+
+
+def post(
+    call: str,
+    method: Callable[..., dist.Work],
+    group: dist.ProcessGroup,
+    tensors: list[Tensor],
+    *peer_and_tag: int,
+) -> dist.Work:
+    if call == "recv_anysource":
+        raise NotImplementedError(
+            "ProcessGroupNCCL does not support recvAnysource; give recv a src"
+        )
+    is_buffered = call == "send" and tensors[0].nbytes <= _BUFFER_BYTES
+    if is_buffered and tensors[0].is_contiguous():
+        tensors = [tensors[0].detach().clone()]
+    work = method(group, tensors, peer_and_tag[0], 0)
+    compat.imitated[work] = message = _Message(is_buffered=is_buffered)
+    _in_flight.add(message)
+    threading.Thread(target=message.complete, args=(work, group), daemon=True).start()
+    return work
+
+
+def wait(original: Callable[..., bool], work: dist.Work, *args: Any, **kwargs: Any) -> bool:
+    """Take the place of `Work.wait`."""
+    if (message := compat.imitated.get(work)) is None:
+        return original(work, *args, **kwargs)
+    timeout: timedelta | None = next(iter((*args, *kwargs.values())), None)
+    if not (message.is_buffered or message.done.wait(timeout.total_seconds() if timeout else None)):
+        raise dist.DistBackendError(f"the send or recv has not completed in {timeout}")
+    if message.error is not None:
+        raise message.error
+    return True
+
+
+def deliver_buffered() -> None:
+    """Wait until the sends that returned at once have been received."""
+    for message in list(_in_flight):
+        if message.is_buffered and not message.done.wait(_EXIT_TIMEOUT):
+            return
+
+
+class _Batch(dist.Work):
+    """NCCL gives one `Work` for all the messages of a `batch_isend_irecv`."""
+
+    def __init__(self, works: list[dist.Work]) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        return all([work.wait(timeout) for work in self._works])  # noqa: C419
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+
+def post_batch(original: Callable[..., list[dist.Work]], ops: list[dist.P2POp]) -> list[dist.Work]:
+    """Do `batch_isend_irecv`, in which NCCL also lets a rank send to itself."""
+    own = [op for op in ops if op.peer == dist.get_rank()]
+    sends = [op.tensor for op in own if op.op is dist.isend]
+    receives = [op.tensor for op in own if op.op is dist.irecv]
+    if len(sends) != len(receives):
+        raise dist.DistBackendError("NCCL error: invalid usage. A send to self has no recv")
+    for sent, received in zip(sends, receives, strict=True):
+        received.data.copy_(sent.view_as(received))
+    others = [op for op in ops if op.peer != dist.get_rank()]
+    return [_Batch(original(others) if others else [])]
