@@ -11,6 +11,7 @@ import loops
 import reruns
 import scale
 import timeline
+import virtual
 import wandb_service
 
 SECTIONS = {
@@ -22,6 +23,7 @@ SECTIONS = {
     "loops": loops.watching,
     "same-training": loops.same_training,
     "check-memory": check_memory.measure,
+    "virtual": virtual.step_cost,
     "collectives": scale.collectives,
     "sizes": scale.world_sizes,
     "soak": scale.soak,
