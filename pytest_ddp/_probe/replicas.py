@@ -135,7 +135,8 @@ class ReplicaRecorder(Recorder):
         self._seen.update(new)
         stepped, partners = set(map(id, update.parameters)), []
         for model in self._ddp_trackers:
-            own = set(map(id, module.parameters())) if (module := model.module()) else set()
+            module = model.module()  # A compiled one has no truth value.
+            own = set() if module is None else set(map(id, module.parameters()))
             if not own.isdisjoint(stepped):
                 partners.append(model.ranks)
                 new = {key: parameter for key, parameter in new.items() if key not in own}

@@ -79,7 +79,15 @@ def start_driver() -> int:
 def require_gpu(index: int) -> int:
     """Initialise CUDA, and return the index if there is such a GPU."""
     torch.cuda.init()
-    if not 0 <= index < (count := len(visible_gpus())):
+    return require_ordinal(index)
+
+
+def require_ordinal(index: int) -> int:
+    """Do that as native code does, after which `torch.cuda.is_initialized()` is still false.
+
+    A device mesh selects the GPU of LOCAL_RANK only while it is, and scripts rely on that.
+    """
+    if not 0 <= index < (count := start_driver()):
         raise CudaError(
             f"CUDA error: invalid device ordinal\nThe code asked for cuda:{index}, and this "
             f"process sees {count} virtual GPU{'s' * (count != 1)} on {socket.gethostname()}.\n"

@@ -6,6 +6,7 @@ for Gloo's `Work`, and the program's waits are for that thread.
 """
 
 import threading
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from pytest_ddp._common.unpatched import time
 from pytest_ddp._compat.torch import work as compat
 
 __tracebackhide__ = True
@@ -22,7 +24,7 @@ _BUFFER_BYTES = 4 << 20
 #: The seconds for which an exit waits for a peer to receive what was sent. NCCL's default timeout.
 _EXIT_TIMEOUT = 600.0
 _wait_on_gloo = dist.Work.wait
-_in_flight: set["_Message"] = set()
+_threads: "weakref.WeakKeyDictionary[threading.Thread, _Message]" = weakref.WeakKeyDictionary()
 
 
 class _Message:
@@ -40,7 +42,6 @@ class _Message:
         except RuntimeError as error:
             self.error = error
         self.done.set()
-        _in_flight.discard(self)
 
 
 def post(
@@ -59,8 +60,9 @@ def post(
         tensors = [tensors[0].detach().clone()]
     work = method(group, tensors, peer_and_tag[0], 0)
     compat.imitated[work] = message = _Message(is_buffered=is_buffered)
-    _in_flight.add(message)
-    threading.Thread(target=message.complete, args=(work, group), daemon=True).start()
+    thread = threading.Thread(target=message.complete, args=(work, group), daemon=True)
+    _threads[thread] = message
+    thread.start()
     return work
 
 
@@ -77,10 +79,14 @@ def wait(original: Callable[..., bool], work: dist.Work, *args: Any, **kwargs: A
 
 
 def deliver_buffered() -> None:
-    """Wait until the sends that returned at once have been received."""
-    for message in list(_in_flight):
-        if message.is_buffered and not message.done.wait(_EXIT_TIMEOUT):
-            return
+    """Wait until the sends that returned at once have been received.
+
+    Their threads must end too: one that frees a group as the interpreter exits aborts the process.
+    """
+    deadline = time.monotonic() + _EXIT_TIMEOUT
+    for thread, message in list(_threads.items()):
+        if message.is_buffered or message.done.is_set():
+            thread.join(max(0.0, deadline - time.monotonic()))
 
 
 class _Batch(dist.Work):

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -98,8 +97,8 @@ class _Group:
     def gpu_for_barrier(self, device_ids: Sequence[int]) -> int:
         """Choose as NCCL does, which is not by the current device."""
         known = [*device_ids, *([] if self.bound is None else [self.bound]), *self.used]
-        torch.cuda.init()
-        return driver.require_gpu(known[0] if known else dist.get_rank() % driver.start_driver())
+        by_rank = dist.get_rank() % driver.start_driver()
+        return driver.require_ordinal(known[0] if known else by_rank)
 
 
 _groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Group]" = weakref.WeakKeyDictionary()
@@ -117,7 +116,7 @@ def make_group(new: compat.GroupRequest, make_on_gloo: Callable[[], Any]) -> Any
         raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
     state = _Group(new.backends, new.store, new.rank or 0, new.size)
     if new.is_member and new.device_id is not None and "nccl" in new.backends.values():
-        state.bound = driver.require_gpu(new.device_id.index)
+        state.bound = driver.require_ordinal(new.device_id.index)
     with state.connecting(state.bound):
         group = make_on_gloo()
     if new.is_member:

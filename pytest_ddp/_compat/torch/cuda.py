@@ -4,6 +4,7 @@ torch's own Python above them runs unchanged, also where a module has imported a
 """
 
 import importlib
+import logging
 import uuid
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -97,6 +98,8 @@ def replace_driver(driver: Any, streams: Any, initialize: Callable[[], Any]) -> 
     marks = ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA")
     _cuda.nvtx._nvtx = SimpleNamespace(**dict.fromkeys(marks, _returning(0)))
     vars(torch.version)["cuda"] = torch.version.cuda or "12.8"
+    # With a version of CUDA, this module complains on import that Triton is missing.
+    logging.getLogger("torch.utils.flop_counter").addFilter(lambda r: "triton" not in str(r.msg))
     # cuDNN is said to be there, and takes no tensor, so that no weights are laid out for it.
     cudnn: Any = importlib.import_module("torch.backends.cudnn")
     vars(cudnn.m).update(is_available=_returning(True), is_acceptable=_returning(False))
