@@ -13,6 +13,7 @@ from pytest_ddp._compat.torch import modes
 from pytest_ddp._virtual import driver, generators, labels
 from pytest_ddp._virtual.driver import CPU
 from pytest_ddp._virtual.labels import Label, attach, label_storage, new_label
+from pytest_ddp._virtual.mode import MODE
 
 __tracebackhide__ = True
 
@@ -86,30 +87,38 @@ def _rebuild_on_gpu(rebuild: Callable[..., Any], arguments: tuple[Any, ...], lab
     return storage
 
 
+def _label_as_cpu(tensor: Tensor, verb: str) -> Tensor:
+    """Inside a call such as `deepcopy`, everything seems to be on the CPU, which proves nothing."""
+    if modes.is_on(MODE):
+        with modes.real_world():
+            attach(tensor, new_label(CPU, verb))
+    return tensor
+
+
 def _making_on_cpu(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(function)
     def make(*args: Any, **kwargs: Any) -> Tensor:
         with modes.real_world():
-            attach(tensor := function(*args, **kwargs), new_label(CPU, "made"))
-        return tensor
+            tensor = function(*args, **kwargs)
+        return _label_as_cpu(tensor, "made")
 
     return make
 
 
 def _set_storage(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """A storage with no label has come from a file, or from a loader's worker."""
-    with modes.real_world():
-        _set(tensor, *args, **kwargs)
-        if args and not isinstance(args[0], Tensor):
-            attach(tensor, new_label(CPU, "loaded"))
+    """A CPU tensor's new storage has come from a file or from a loader's worker."""
+    old = labels.label_of(tensor)
+    _set(tensor, *args, **kwargs)
+    if old and old.device == CPU and args and not isinstance(args[0], Tensor):
+        return _label_as_cpu(tensor, "loaded")
+    attach(tensor, old)
     return tensor
 
 
 def _label_new_tensor(tensor: Tensor, *args: Any, **kwargs: Any) -> None:
     """`torch.Tensor(3, 4)` calls this, and so does the constructor of each subclass."""
     if type(tensor) is Tensor and not (args and isinstance(args[0], Tensor)):
-        with modes.real_world():
-            attach(tensor, new_label(CPU, "made"))
+        _label_as_cpu(tensor, "made")
 
 
 class _TensorType(type):

@@ -210,7 +210,7 @@ RULES = {
     "typed constructors": (lambda: where(torch.cuda.LongTensor([1])), "own"),
     "a type's instances": (lambda: isinstance(gpu(1), torch.FloatTensor), False),
     "a default device": (with_default_device, "own own cpu"),
-    "deepcopy": (lambda: where(copy.deepcopy(nn.Linear(1, 1).cuda()).weight), "own"),
+    "deepcopy": (lambda: where(*copy.deepcopy([nn.Parameter(gpu(1)), gpu(1)])), "own own"),
     "sparse": (lambda: where(gpu(2, 2).to_sparse(), cpu(2).to_sparse().cuda()), "own own"),
     "vmap": (lambda: where(torch.vmap(lambda row: row + row.new_ones(2))(gpu(3, 2))), "own"),
     "gradients": (gradient_devices, "cpu own"),
