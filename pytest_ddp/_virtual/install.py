@@ -50,6 +50,7 @@ def _patch_torch() -> None:
     _imitate_nccl()
     modes.wrap_grouping(tensor_rules.group_by_device)
     modes.wrap_torchscript(_call_torchscript)
+    modes.keep_fake_tensors_on_cpu()
     modes.wrap_dtensor(MODE, _drawing_for_shard)
     after_import("torch._dynamo", lambda: torch.compiler.set_stance("force_eager"))
     after_import("triton.runtime.jit", lambda: cuda.refuse_triton(driver.cannot_imitate))

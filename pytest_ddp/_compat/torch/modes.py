@@ -200,6 +200,17 @@ def wrap_torchscript(replacement: Function) -> None:
         owner.__call__ = _as_method(replacement, owner.__call__)
 
 
+def keep_fake_tensors_on_cpu() -> None:
+    """A tracer such as `torch.export` copies each device, and would crash on a virtual one."""
+    converter: Any = importlib.import_module("torch._subclasses.fake_tensor").FakeTensorConverter
+
+    def in_real_world(original: Function, *args: Any, **kwargs: Any) -> Any:
+        with real_world():
+            return original(*args, **kwargs)
+
+    converter.from_real_tensor = _as_method(in_real_world, converter.from_real_tensor)
+
+
 def _as_method(replacement: Function, original: Function) -> Function:
     return lambda *args, **kwargs: replacement(original, *args, **kwargs)
 
