@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
+from pytest_ddp._common import descendants
 from pytest_ddp._common.process_trees import kill_process_group
 from pytest_ddp._common.unpatched import os, time
 from pytest_ddp._compat import exiting
@@ -81,15 +82,16 @@ class ForkServerClient:
         """
         self.scratch, fd = tempfile.mkdtemp(prefix="pytest-ddp-"), self._theirs.fileno()
         output = subprocess.DEVNULL if quiet else None
-        process = subprocess.Popen(
-            [*command, str(fd), str(os.getpid()), self.scratch],
-            env=environ,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            pass_fds=[fd],
-            start_new_session=True,
-        )
+        with descendants.left_alone():
+            process = subprocess.Popen(
+                [*command, str(fd), str(os.getpid()), self.scratch],
+                env=environ,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[fd],
+                start_new_session=True,
+            )
         self._pid, self._server_ended = process.pid, lambda: process.poll() is not None
         self._theirs.close()
 

@@ -19,7 +19,6 @@ from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.keys import NODES
 from pytest_ddp._config.settings import Settings
 from pytest_ddp._protocol.sandbox import Sandbox
-from pytest_ddp._sandbox import children
 from pytest_ddp._sandbox.view import FileView, cache_folders
 
 _ALLOW_NETWORK = "To let it use the network, pass allow_network=True to the ddp marker."
@@ -88,7 +87,6 @@ def open_sandbox(
             if not folder.exists():
                 copy_view(settings.sandbox.folder if settings.sandbox else start, folder)
             Path(sandbox.basetemp).mkdir(exist_ok=True)
-            children.write_startup_file(sandbox)
         yield sandbox
         with naming_full_disk(folder):
             _hand_over_coverage(config, sandbox)

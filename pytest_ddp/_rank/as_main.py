@@ -29,6 +29,8 @@ def run_as_main(argv: list[str]) -> None:
     `runpy` would put the old `__main__` back before the script's threads and exit handlers end.
     """
     module = sys.modules["__main__"] = ModuleType("__main__")
+    if "__mp_main__" in sys.modules:  # Spawned children pickle the script's classes by this name.
+        sys.modules["__mp_main__"] = module
     vars(module).update(__builtins__=builtins, __annotations__={})
     if argv[0] == "-m":
         sys.argv[:] = ["-m", *argv[2:]]

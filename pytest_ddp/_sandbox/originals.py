@@ -12,7 +12,7 @@ from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import file_operations
 from pytest_ddp._compat.file_operations import Operation, without_folder_links
 from pytest_ddp._protocol.sandbox import Sandbox
-from pytest_ddp._sandbox import children, inside
+from pytest_ddp._sandbox import inside
 from pytest_ddp._sandbox.view import CACHE_NAMES, FileView, cache_folders, is_below
 
 _FOLLOWING = ("create", "append", "write")
@@ -46,7 +46,6 @@ def trying_out(folder: str) -> Iterator[list[str]]:
     """Run the block in a sandbox in an empty folder. Yield a list of the paths that it changes."""
     folder, changed = os.path.realpath(folder), list[str]()
     sandbox = Sandbox(folder, folder, tuple(cache_folders(os.getcwd())), None)
-    children.write_startup_file(sandbox)
     with inside.entered(sandbox), _before_each_change(changed.append, left_alone=[folder]):
         yield changed
 

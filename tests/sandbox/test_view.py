@@ -30,7 +30,7 @@ from pytest_ddp._common import linux
 from pytest_ddp._common.disks import digest_tree
 from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._pytest.sandboxes import copy_view, refusals
-from pytest_ddp._sandbox import children, inside
+from pytest_ddp._sandbox import inside
 from pytest_ddp._sandbox.originals import keeping_originals
 
 needs_landlock = pytest.mark.skipif(linux.landlock_version() < 2, reason="needs Landlock")
@@ -48,7 +48,6 @@ def make_sandbox(folder, start=None):
     (folder / "tmp").mkdir(parents=True)
     copy_view(start, folder / "view")
     sandbox = Sandbox(str(folder / "view"), str(folder / "tmp"), (), ())
-    children.write_startup_file(sandbox)
     return sandbox
 
 
