@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pytest_ddp._common.modules import after_import
 from pytest_ddp._common.unpatched import os
-from pytest_ddp._compat import stdlib
+from pytest_ddp._compat import notices, stdlib
 from pytest_ddp._compat.torch import cuda, modes, work
 from pytest_ddp._compat.torch import nccl as nccl_compat
 from pytest_ddp._virtual import (
@@ -34,7 +34,8 @@ __tracebackhide__ = True
 
 def install() -> None:
     """Call it in the main thread. In a fork of a process that has, it only starts CUDA afresh."""
-    _patch_torch()
+    with notices.required("virtual GPUs"):
+        _patch_torch()
     driver.restart()
 
 

@@ -104,7 +104,7 @@ def replace_driver(driver: Any, streams: Any, initialize: Callable[[], Any]) -> 
     cudnn: Any = importlib.import_module("torch.backends.cudnn")
     vars(cudnn.m).update(is_available=_returning(True), is_acceptable=_returning(False))
     cudnn.m.version = _returning(91000)
-    torch.get_device_module.cache_clear()
+    getattr(torch.get_device_module, "cache_clear", _returning(None))()
     _explain_bad_forks(driver.FORKED)
 
 

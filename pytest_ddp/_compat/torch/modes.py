@@ -248,8 +248,9 @@ def _track_draws(
     def in_virtual_world(function: Function) -> Function:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
+            # torch 2.6 passes the tracker the mesh's type of device, as its dispatch sees that.
             with with_mode_on(mode):
-                return function(*args, **kwargs)
+                return function(*("cuda" if arg == "cpu" else arg for arg in args), **kwargs)
 
         return call
 
