@@ -19,6 +19,10 @@ _NAMES = frozenset({
 _KEPT = ("SLURM_CONF", "SLURM_TMPDIR", "SLURM_SUBMIT_", "SLURM_MEM_", "SLURM_CPUS_PER_TASK")
 #: In a process that has virtual GPUs, how many its node has.
 VIRTUAL_GPUS = "PYTEST_DDP_VIRTUAL_GPUS"
+#: On a virtual node: its name, the names of all nodes, and the folder that describes their disks.
+NODE_NAME, NODE_NAMES, NODE_DISKS = "PYTEST_DDP_NODE", "PYTEST_DDP_NODES", "PYTEST_DDP_DISKS"
+#: With it a rank finds its own file in that folder, whichever variables its launcher sets.
+NODE_SEAT = "PYTEST_DDP_SEAT"
 #: Set while `wandb_server` is active, to its URL.
 WANDB_ROOT = "PYTEST_DDP_WANDB_URL"
 #: These name every folder in which the wandb client keeps files.
@@ -110,7 +114,8 @@ def with_port(url: str, port: int) -> str:
 def rank_environ(base: Mapping[str, str], launcher: Mapping[str, str], rank: int) -> dict[str, str]:
     """Return a rank's whole environment: `base`, with the `launcher` variables in place."""
     inherited = without_launcher(base)
-    inherited.pop(VIRTUAL_GPUS, None)
+    for name in (VIRTUAL_GPUS, NODE_NAME, NODE_NAMES, NODE_SEAT):
+        inherited.pop(name, None)
     return with_wandb_rank({"OMP_NUM_THREADS": "1", **inherited, **launcher}, rank)
 
 

@@ -58,9 +58,11 @@ def guard_sockets(objection: Callable[[str, bool], str]) -> None:
     def guarded_method(name: str) -> Callable[..., Any]:
         # `connect`, `connect_ex` and `sendto` resolve a host name before they raise their audit
         # event, so the hook alone would let that look-up out.
+        unguarded = getattr(socket.socket, name)
+
         def method(self: socket.socket, *arguments: Any) -> Any:
             check("socket.connect", (self, arguments[-1] if arguments else None))
-            return getattr(super(socket.socket, self), name)(*arguments)
+            return unguarded(self, *arguments)
 
         return method
 

@@ -45,8 +45,9 @@ class Operation(NamedTuple):
 class Redirector(Protocol):
     """What keeps a run inside its private view of the files."""
 
-    #: The folder that holds the view.
-    tree: str
+    @property
+    def path_of(self) -> Callable[[str], str]:
+        """Gives the name by which the run knows a path on disk."""
 
     def at(self, kind: Kind, path: Any) -> AbstractContextManager[Any]:
         """Yield the path on disk at which native code can do this kind of thing to a file."""
@@ -158,7 +159,7 @@ def _absolute(path: Any, folder_fd: int | None) -> str:
 
 
 def _as_named(path: str) -> str:
-    return path.removeprefix(_redirectors[-1].tree) if _redirectors else path
+    return _redirectors[-1].path_of(path) if _redirectors else path
 
 
 def _located(kind: Kind, path: Any) -> AbstractContextManager[Any]:

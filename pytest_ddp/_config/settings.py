@@ -19,6 +19,7 @@ from pytest_ddp._protocol.jobs import JobPlan
 from pytest_ddp._protocol.requests import RunUsersCode
 from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._protocol.watch import Order
+from pytest_ddp.strategies.launch_variables import balanced_placement
 from pytest_ddp.strategies.launchers import RankEnvironment
 from pytest_ddp.trace import Rule
 
@@ -83,6 +84,9 @@ class _Shared:
     virtual_gpus: int | None = _setting(
         None, values.count, "N", "the virtual GPUs of a node (default: one for each rank, or 2)"
     )
+    nodes: int | None = _setting(
+        None, values.node_count, "N", "spread the ranks over this many virtual nodes (default: 1)"
+    )
     #: Infinite if the limit is turned off.
     timeout: float | None = _setting(
         None,
@@ -120,10 +124,31 @@ class Layout:
     env: RankEnvironment | None
     #: How many each node has; 0 on the CPU and on real GPUs.
     virtual_gpus: int = 0
+    #: How many virtual nodes there are. The nodes of an `env` may be no more than its variables.
+    nodes: int = 1
+    shared_disk: bool = True
 
     @property
     def ranks_per_node(self) -> tuple[int, ...]:
-        return self.env.ranks_per_node if self.env else (self.world_size,)
+        if self.env:
+            return self.env.ranks_per_node
+        return balanced_placement(self.world_size, self.nodes)
+
+    @property
+    def node_ranks(self) -> list[int]:
+        """The node of each rank."""
+        if self.env:
+            return [rank.node_rank for rank in self.env.ranks]
+        return [node for node, ranks in enumerate(self.ranks_per_node) for _ in range(ranks)]
+
+    @property
+    def node_names(self) -> list[str]:
+        """The host names, as an imitated srun has them too. None on a single node."""
+        return [f"node{node + 1:02}" for node in range(self.nodes)] if self.nodes > 1 else []
+
+    @property
+    def is_virtual(self) -> bool:
+        return bool(self.virtual_gpus or self.node_names)
 
 
 @dataclass(frozen=True)
@@ -135,6 +160,7 @@ class Settings(_Shared):
     backend: str = _setting("auto", partial(values.each, parse=values.backend))
     init: bool = _setting(True, values.flag)
     env: RankEnvironment | None = _setting(None, values.environment)
+    shared_disk: bool = _setting(True, values.flag)
     check_collectives: bool = _setting(True, values.flag)
     inject: tuple[Fault, ...] = _setting((), values.faults)
     #: Not compared, since a user's rule need not be hashable.
@@ -156,7 +182,10 @@ class Settings(_Shared):
 
     @property
     def layout(self) -> Layout:
-        layout = Layout(self.world_size, self.env)
+        nodes = min(self.nodes or (1 if self.shared_disk else 2), self.world_size)
+        if self.env and (self.nodes or not self.shared_disk or self.device == "virtual"):
+            nodes = len(self.env.ranks_per_node)
+        layout = Layout(self.world_size, self.env, 0, nodes, self.shared_disk or nodes == 1)
         if self.device != "virtual":
             return layout
         # Many scripts that want several GPUs leave without a word if they find only one.
@@ -283,7 +312,8 @@ def variants(
 ) -> list[Settings]:
     """Return the settings of each run of a test with these marker arguments."""
     chosen = parse_arguments(arguments, options.max_world_size)
-    sizes = chosen.pop("world_size", options.driven_sizes if driven else options.world_sizes)
+    sizes = chosen.get("world_size", options.driven_sizes if driven else options.world_sizes)
+    _require_ranks_for_nodes(chosen, max(sizes))
     backends = chosen.pop("backend", options.backends)
     defaults = Settings(**{each.name: getattr(options, each.name) for each in fields(_Shared)})
     return [
@@ -296,6 +326,7 @@ def variants(
 def override(settings: Settings, arguments: Mapping[str, Any], limit: int) -> Settings:
     """Return `settings` with the arguments of `ddp_group.using` applied."""
     chosen = parse_arguments(arguments, limit)
+    _require_ranks_for_nodes(chosen, max(chosen.get("world_size", [settings.world_size])))
     for name in {"world_size", "backend"} & chosen.keys():
         if len(chosen[name]) > 1:
             raise SettingError(
@@ -310,7 +341,22 @@ def merged(wider: Mapping[str, Any], closer: Mapping[str, Any]) -> dict[str, Any
     """Return the arguments of two markers together. The closer wins, unless their values add up."""
     both = (name for name in CUMULATIVE if name in wider and name in closer)
     added = {name: values.listed(wider[name]) + values.listed(closer[name]) for name in both}
+    nodes, size = wider.get("nodes"), closer.get("world_size")
+    if isinstance(closer.get("env"), RankEnvironment) and nodes:
+        wider = {**wider, "nodes": len(closer["env"].ranks_per_node)}
+    elif type(nodes) is int and type(size) is int and 0 < size < nodes:
+        wider = {**wider, "nodes": size}  # Fewer ranks take fewer nodes.
     return {**wider, **closer, **added}
+
+
+def _require_ranks_for_nodes(chosen: dict[str, Any], size: int) -> None:
+    """A test that asks for nodes may still be run on one rank by an option, or a wider marker."""
+    nodes = chosen.get("nodes", 1)
+    if nodes > size and (size > 1 or "world_size" in chosen) and not chosen.get("env"):
+        raise SettingError(
+            f"nodes is {nodes}, but world_size is {size}, and each node needs a rank; "
+            f"pass world_size={nodes} or more"
+        )
 
 
 def _applied(wider: Settings, chosen: dict[str, Any]) -> Settings:
@@ -325,6 +371,11 @@ def _applied(wider: Settings, chosen: dict[str, Any]) -> Settings:
         raise SettingError(
             f"world_size is {settings.world_size}, but env={settings.env!r} has "
             f"{settings.env.world_size} ranks; leave world_size out"
+        )
+    if settings.env and chosen.get("nodes") not in (None, len(settings.env.ranks_per_node)):
+        raise SettingError(
+            f"nodes is {settings.nodes}, but env={settings.env!r} has "
+            f"{len(settings.env.ranks_per_node)}; make the two agree"
         )
     for fault in settings.inject:
         if fault.rank is not None and fault.rank >= settings.world_size:

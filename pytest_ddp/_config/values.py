@@ -59,6 +59,15 @@ def count(source: str, value: object) -> int:
     return value
 
 
+def node_count(source: str, value: object) -> int:
+    if isinstance(value, list | tuple):
+        raise SettingError(
+            f"{source} must be one number, got {value!r}; to say how many ranks each node has, "
+            "add env=RankEnvironment('torchrun', [3, 1])"
+        )
+    return count(source, value)
+
+
 def rank(source: str, value: object) -> int:
     if not isinstance(value, int) or value < 0:
         raise SettingError(f"{source} must be the number of a rank, from 0, got {str(value)!r}")

@@ -8,7 +8,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
-from pytest_ddp._common.environment import VIRTUAL_GPUS, torchrun_variables
+from pytest_ddp._common.environment import (
+    NODE_NAME,
+    NODE_NAMES,
+    NODE_SEAT,
+    VIRTUAL_GPUS,
+    torchrun_variables,
+)
 from pytest_ddp._common.unpatched import os, socket
 from pytest_ddp._config.settings import Layout
 
@@ -39,9 +45,11 @@ def torchrun_assignments(node_ranks: Sequence[int]) -> list[RankAssignment]:
 
 def local_assignments(layout: Layout, gpus: Sequence[str]) -> list[RankAssignment]:
     """Assign ranks on this machine, which have leased `gpus`."""
-    assignments, env = torchrun_assignments([0] * layout.world_size), layout.env
+    assignments, env = torchrun_assignments(layout.node_ranks), layout.env
     if env is not None:
         assignments = [RankAssignment(r.rank, r.local_rank, r.node_rank, r.env) for r in env.ranks]
+    if names := layout.node_names:
+        assignments = [_on_virtual_node(assignment, names) for assignment in assignments]
     if layout.virtual_gpus:
         return [_on_virtual_gpu(assignment, layout) for assignment in assignments]
     if gpus:
@@ -92,14 +100,18 @@ def _on_cpu(assignment: RankAssignment) -> RankAssignment:
     return replace(assignment, variables=assignment.variables | {"ACCELERATE_USE_CPU": "true"})
 
 
+def _on_virtual_node(assignment: RankAssignment, names: Sequence[str]) -> RankAssignment:
+    variables = dict.fromkeys((NODE_NAME, "HOSTNAME"), names[assignment.node_rank])
+    variables |= {NODE_NAMES: ",".join(names), NODE_SEAT: str(assignment.rank)}
+    return replace(assignment, variables=assignment.variables | variables)
+
+
 def _on_virtual_gpu(assignment: RankAssignment, layout: Layout) -> RankAssignment:
     count = layout.virtual_gpus
     visible = ",".join(map(str, range(count)))
     variables = {VIRTUAL_GPUS: str(count), "CUDA_VISIBLE_DEVICES": visible}
     if count < max(layout.ranks_per_node):
         variables |= _sharing_variables(assignment.rank)
-    elif len(layout.ranks_per_node) > 1:
-        variables["NCCL_HOSTID"] = f"node {assignment.node_rank}"
     device = f"cuda:{assignment.local_rank % count}"
     return replace(assignment, variables=assignment.variables | variables, device=device)
 

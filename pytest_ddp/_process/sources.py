@@ -162,10 +162,10 @@ class Sources:
         own._cover(self._config.stash[CURRENT_ITEM], lambda settings: settings.explore)
         return own
 
-    def with_virtual_gpus(self) -> "Sources":
-        """Return sources whose ranks import for themselves, and so see their GPUs as they do."""
+    def with_imitations(self) -> "Sources":
+        """Return sources whose ranks import for themselves, on their virtual GPUs and nodes."""
         own = self._apart({})
-        own._cover(self._config.stash[CURRENT_ITEM], lambda settings: settings.device == "virtual")
+        own._cover(self._config.stash[CURRENT_ITEM], lambda settings: settings.layout.is_virtual)
         return own
 
     def _apart(self, variables: dict[str, str]) -> "Sources":

@@ -235,6 +235,9 @@ class Controller:
             self._session.shouldfail = losses
         for group, keep in self._pool.lend_for_teardown(nextitem):
             verdicts.append(remote.tear_down(item, group, Teardown(keep), self._pool))
+        if self._hosts.disks.in_use:
+            self._pool.await_exits()
+            self._hosts.disks.close()
         return verdicts
 
 
@@ -242,7 +245,12 @@ def _describe(placement: Placement, settings: Settings) -> str:
     if placement.obstacle:
         return f"cannot run ({placement.obstacle})"
     device = "virtual GPUs" if settings.device == "virtual" else "GPU" if placement.gpus else "CPU"
-    return f"{placement.backend} on {device} ({placement.reason})"
+    text, layout = f"{placement.backend} on {device} ({placement.reason})", settings.layout
+    if names := layout.node_names:
+        nodes = zip(names, layout.ranks_per_node, strict=True)
+        text += f", {len(names)} virtual nodes ({', '.join(f'{n} on {name}' for name, n in nodes)})"
+        text += "" if layout.shared_disk else " with no shared disk"
+    return text
 
 
 def _name_virtual_gpus(report: pytest.TestReport) -> None:

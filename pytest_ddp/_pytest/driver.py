@@ -108,7 +108,7 @@ class Driver:
         __tracebackhide__ = True
         payload, cwd = _pickled(call, self._constants), os.getcwd()
         with inside.left(), mocks_lifted():
-            environ = self.environ_for(settings)
+            environ = self._environ_of_ranks(settings)
             request = RunFunction(self.item.nodeid, environ, cwd, list(sys.path), payload)
             steering = steering or self._steering_of_test(settings)
             result = self._ask(settings, settings.instruct(request, plan), steering, may_debug)
@@ -158,7 +158,7 @@ class Driver:
                     settings,
                     seconds=time_limit(self.item, settings).seconds,
                     gpus=lease.gpus if lease else (),
-                    environ=self.environ_for(settings),
+                    environ=self._environ_of_ranks(settings),
                     steering=steering or self._steering_of_test(settings),
                     plan=plan,
                     sources=self._hosts.sources.scripts,
@@ -179,6 +179,10 @@ class Driver:
     def environ_for(self, settings: Settings) -> dict[str, str]:
         """Return the running test's variables, as a run with these settings gets them."""
         return self._hosts.sources.environ_of_test(with_wandb=settings.reaches_wandb)
+
+    def _environ_of_ranks(self, settings: Settings) -> dict[str, str]:
+        disks = self._hosts.disks.prepare(settings.layout, settings.sandbox)
+        return self.environ_for(settings) | disks
 
     def follow_environment(self) -> None:
         """Pass changed variables on to the ranks now, and not with the next call."""
@@ -245,7 +249,7 @@ class Driver:
         CheckLog.of(self.item).add(settings, result.outcomes)
         if self._pool.prompts.quit and result.verdict.status != "passed":
             pytest.exit(QUITTING)
-        return result
+        return self._hosts.disks.explained(result, settings)
 
     def _steering_of_test(self, settings: Settings) -> Steering | None:
         """Return what follows the test's calls, if it is explored or replayed as a whole."""

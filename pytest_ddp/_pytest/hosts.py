@@ -21,6 +21,7 @@ from pytest_ddp._process.assignments import local_assignments, reserve_port
 from pytest_ddp._process.sources import RankSource, Sources, recollect
 from pytest_ddp._protocol.requests import Join, Recollect, Teardown
 from pytest_ddp._protocol.sandbox import Sandbox
+from pytest_ddp._pytest.node_disks import NodeDisks
 from pytest_ddp._pytest.prompts import debugger_options
 from pytest_ddp._pytest.sandboxes import coverage_in
 from pytest_ddp._run.group import GroupState, RankGroup
@@ -100,6 +101,7 @@ class Hosts:
         self._session, self._options = session, session.config.stash[OPTIONS]
         #: Where this machine's ranks come from.
         self.sources = Sources(session)
+        self.disks = NodeDisks(session.config)
         #: Set if a launcher has started pytest several times.
         self.cluster: Cluster | None = None
         #: How ranks measure coverage, if they do.
@@ -156,26 +158,29 @@ class Hosts:
 
     def _cluster_for(self, settings: Settings, *, driven: bool) -> Cluster | None:
         """Functions are pickled, and imitations need no other machine, so both stay local."""
-        return None if driven or settings.env or settings.device == "virtual" else self.cluster
+        is_imitated = settings.env or settings.device == "virtual" or settings.layout.node_names
+        return None if driven or is_imitated else self.cluster
 
-    def _imports_with_virtual_gpus(self, layout: Layout) -> bool:
-        """Say whether ranks must import for themselves, since this process has had no such GPUs."""
-        return bool(layout.virtual_gpus) and self._options.device != "virtual"
+    def _imports_apart(self, layout: Layout) -> bool:
+        """Say whether ranks must import for themselves, to have their GPUs or their host name."""
+        lacks_gpus = bool(layout.virtual_gpus) and self._options.device != "virtual"
+        return lacks_gpus or bool(layout.node_names)
 
     def ranks_apply_marks(self, settings: Settings) -> bool:
         """Say whether the conditions of `skipif` and `xfail` may come out otherwise in a rank."""
         may_differ = self._session.config.stash[READS].may_change_marks
-        may_differ = may_differ or self._imports_with_virtual_gpus(settings.layout)
+        may_differ = may_differ or self._imports_apart(settings.layout)
         return may_differ and not self.place(settings, driven=False).obstacle
 
     def describe_start(self, settings: Settings) -> str:
-        is_apart = self._imports_with_virtual_gpus(settings.layout)
+        is_apart = self._imports_apart(settings.layout)
         return "import for themselves" if is_apart else self.sources.description
 
     def close(self) -> None:
         if self._lasting_port is not None:
             self._lasting_port.close()
         self.sources.close()
+        self.disks.close()
 
     def start(self, group: PooledGroup) -> None:
         """Start the group's ranks, and tell each who it is. It does not wait for them."""
@@ -194,6 +199,8 @@ class Hosts:
                 rendezvous = cluster.rendezvous(assignment.rank, port)
             variables.append(assignment.variables | rendezvous)
         sources = self._sources_of_ranks(kind, variables)
+        disks = self.disks.prepare(kind.layout, kind.sandbox)  # Templates outlast them.
+        variables = [own | disks for own in variables]
         stores = self._stores(group, f"store-{number}", sources[0])
         joins = []
         for rank, source, assignment in zip(ranks, sources, assignments, strict=True):
@@ -230,8 +237,8 @@ class Hosts:
         local = [self.sources] * (kind.world_size - len(remote))
         if kind.hash_seeds:
             local = [self.sources.with_hash_seed(kind.hash_seeds, n) for n in range(len(local))]
-        elif self._imports_with_virtual_gpus(kind.layout):
-            local = [self.sources.with_virtual_gpus()] * len(local)
+        elif self._imports_apart(kind.layout):
+            local = [self.sources.with_imitations()] * len(local)
         if kind.layout.env:  # A library may read its rank on import, which the template has done.
             return [sources.clean() for sources in local]
         for rank, sources in enumerate(local):  # First for all, so that they collect side by side.
@@ -251,7 +258,7 @@ class Hosts:
     def _reserve_port(self, group: PooledGroup) -> int:
         """Return the group's MASTER_PORT. Templates may have read it, and then it never changes."""
         has_templates = self.sources.has_rank_templates or group.kind.hash_seeds
-        if not (has_templates or self._imports_with_virtual_gpus(group.kind.layout)):
+        if not (has_templates or self._imports_apart(group.kind.layout)):
             holder = group.resources.enter_context(reserve_port())
         else:
             holder = self._lasting_port = self._lasting_port or reserve_port()

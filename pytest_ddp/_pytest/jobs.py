@@ -113,7 +113,9 @@ class JobRunner:
         __tracebackhide__ = True
         self._progress.begin_run(stage, extra_seconds)
         config, view, returned = self._driver.item.config, self.home / "sandbox", list[Any]()
-        with sandboxes.open_sandbox(config, self.settings, view, shared=[self.scratch]) as sandbox:
+        with sandboxes.open_sandbox(
+            config, self.settings, view, shared=[self.scratch], job_folder=self.folder
+        ) as sandbox:
             settings = replace(
                 self.settings, world_size=world_size, extra_seconds=extra_seconds, sandbox=sandbox
             )

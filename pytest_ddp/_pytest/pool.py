@@ -64,6 +64,7 @@ class Pool:
         # Without a journal, nobody knows what calls the test has left open.
         single_use = not settings.check_collectives or settings.env is not None
         single_use |= settings.fresh or settings.sandbox is not None
+        single_use |= bool(kind.layout.node_names)  # Their disks last for one test.
         if not single_use and (group := self._take_idle(kind)):
             self._lent.append(group)
             if group.tests[-1] is not item:
@@ -85,7 +86,8 @@ class Pool:
         Ranks that collect again are told of one test only, and so cannot be started ahead.
         """
         kind = like.kind
-        is_cheap = not (kind.gpus or kind.spread or kind.layout.env) and self.hosts.sources.forks
+        is_plain = not (kind.gpus or kind.spread or kind.layout.env or kind.layout.node_names)
+        is_cheap = is_plain and self.hosts.sources.forks
         if is_cheap and self._spare is None and 2 * kind.world_size <= self._options.max_world_size:
             self._spare = self._started(PooledGroup(kind, self.onlookers, single_use=True))
 

@@ -192,7 +192,7 @@ class RemoteTest:
 
     def _noted(self, result: RequestResult) -> RequestResult:
         """Run the rules on the result, and keep what is judged only once the test has passed."""
-        result = judged(result, self._settings)
+        result = self._pool.hosts.disks.explained(judged(result, self._settings), self._settings)
         self._fired_faults |= result.fired_faults
         CheckLog.of(self.item).add(self._settings, result.outcomes)
         return result

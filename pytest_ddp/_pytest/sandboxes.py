@@ -40,6 +40,11 @@ def new_folder_name(config: pytest.Config, kind: str) -> Path:
     return parent / f"ddp-{kind}-{next(_numbers)}-{os.urandom(4).hex()}"
 
 
+def new_temporary_name() -> Path:
+    """Name a folder with a path that is short enough for Unix sockets, which is not made yet."""
+    return Path(tempfile.gettempdir(), f"ddp-{os.urandom(4).hex()}").resolve()
+
+
 def remove_folder(folder: Path) -> None:
     """Remove a folder of the plugin's own, in which a run may have made others read-only."""
     shutil.rmtree(folder, ignore_errors=True)
@@ -69,17 +74,18 @@ def open_sandbox(
     *,
     start: str | Path | None = None,
     shared: Sequence[Path] = (),
+    job_folder: str | Path = "",
 ) -> Iterator[Sandbox]:
     """Give one run a sandbox. The caller owns `folder`, and may give it to a run that follows.
 
     A new folder's view is a copy of the one in `start`; within a repeat, of that repeat's own. The
-    run may really change the `shared` folders.
+    run may really change the `shared` folders, one of which holds the `job_folder`.
     """
     __tracebackhide__ = True
-    temporary = Path(tempfile.gettempdir(), f"ddp-{os.urandom(4).hex()}").resolve()
+    temporary = new_temporary_name()
     hosts = None if settings.allow_network else config.stash.get(NODES, ())
     folders = [*map(str, shared), *cache_folders(str(config.rootpath))]
-    sandbox = Sandbox(str(folder), str(temporary), tuple(folders), hosts)
+    sandbox = Sandbox(str(folder), str(temporary), tuple(folders), hosts, str(job_folder))
     with naming_full_disk(folder):
         temporary.mkdir(0o700)
     try:

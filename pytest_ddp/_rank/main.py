@@ -105,8 +105,8 @@ class _NewRank:
     def __init__(self, fds: list[int], channel: Channel, join: object) -> None:
         if not isinstance(join, Join):
             os._exit(1)
-        if join.sandbox is not None:
-            inside.enter_for_good(join.sandbox, join.store if isinstance(join.store, str) else "")
+        store = join.store if isinstance(join.store, str) else ""
+        inside.enter_for_good(join.sandbox, store, join.basetemp)
         wandb_account.follow_client()
         self.join, self._fds, self._channel = join, RankFds(*fds), channel
         self._out, self._err = os.dup(1), os.dup(2)

@@ -52,8 +52,7 @@ def main() -> NoReturn:
     request = channel.receive()
     if not isinstance(request, RunScript):
         os._exit(1)
-    if request.sandbox is not None:
-        inside.enter_for_good(request.sandbox, request.store)
+    inside.enter_for_good(request.sandbox, request.store)
     wandb_account.follow_client()
     _virtual.start()
     _ScriptRank(request, channel, fds).run()

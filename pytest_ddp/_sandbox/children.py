@@ -84,7 +84,7 @@ class Children:
         has_own = is_below(environ.get("TMPDIR", "."), self._sandbox.writable)
         return {
             **self._proxies,
-            "TMPDIR": environ["TMPDIR"] if has_own else self._sandbox.temporary,
+            "TMPDIR": environ["TMPDIR"] if has_own else self._sandbox.own_temporary,
         }
 
     def _export(self) -> list[str]:

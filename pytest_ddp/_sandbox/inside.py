@@ -12,17 +12,21 @@ import shutil
 import socket
 import stat
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
+from pathlib import Path
 from typing import Any, cast
 from unittest.mock import patch
 
 from pytest_ddp._common import linux, socket_guard
 from pytest_ddp._common.environment import (
+    NODE_DISKS,
+    NODE_SEAT,
     NOWHERE,
     WANDB_FOLDERS,
     WANDB_ROOT,
@@ -36,8 +40,9 @@ from pytest_ddp._compat import file_operations, stdlib
 from pytest_ddp._protocol.encoding import decode
 from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._sandbox import children
+from pytest_ddp._sandbox.node_disk import view_of
 from pytest_ddp._sandbox.redirects import Redirects
-from pytest_ddp._sandbox.view import FileView, is_below
+from pytest_ddp._sandbox.view import FileView
 
 #: These modules read HF_HUB_OFFLINE as they are imported, which may have been before the sandbox.
 _HUB_SETTINGS = ("huggingface_hub.constants", "datasets.config")
@@ -46,21 +51,27 @@ _current: list["_Stay"] = []
 _for_good = ExitStack()
 
 
-def enter_for_good(sandbox: Sandbox, store: str) -> None:
+def enter_for_good(sandbox: Sandbox | None, store: str, basetemp: str | None = None) -> None:
     """Enter it in a new process, before that starts a thread or runs any of the user's code.
 
-    `store` is the file through which the ranks meet, if they do so.
+    `store` is the file through which the ranks meet, if they do so, and `basetemp` the rank's own
+    folder. On a virtual node it enters the node's disk, also if the run has no sandbox.
     """
-    for folder in (sandbox.temporary, sandbox.basetemp):
+    if sandbox is None and NODE_SEAT not in os.environ:
+        return
+    for folder in (sandbox.temporary, sandbox.basetemp) if sandbox else ():
         with suppress(FileExistsError):  # Another node has none, and nobody else to empty it.
             os.makedirs(folder, 0o700)
             atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    if store:
-        sandbox = replace(
-            sandbox, shared=(*sandbox.shared, os.path.dirname(os.path.realpath(store)))
-        )
+    shared = [os.path.dirname(os.path.realpath(store))] if store else []
     file_operations.install_hooks()
-    linux.write_only_below(children.kernel_writable(sandbox))
+    if sandbox is not None:
+        linux.write_only_below([*children.kernel_writable(sandbox), *shared])
+    if sandbox is None or NODE_SEAT in os.environ:
+        file = Path(os.environ[NODE_DISKS], os.environ[NODE_SEAT])
+        sandbox = cast(Sandbox, decode(file.read_bytes()))
+        shared += [basetemp] if basetemp else []
+    sandbox = replace(sandbox, shared=(*sandbox.shared, *shared))
     stay = _begin_for_good(sandbox)
     _for_good.enter_context(_open_files_redirected(stay.view, stay.redirects))
 
@@ -102,6 +113,13 @@ def left() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def unredirected() -> Iterator[None]:
+    """Let this thread work with paths on disk, and change nothing else about the process."""
+    with _current[-1].redirects.direct() if _current else nullcontext():
+        yield
+
+
 def adapt_environ(environ: Mapping[str, str]) -> dict[str, str]:
     """Return these variables as they must be in this process's sandbox, if it is in one."""
     return _environ_in(_current[-1].sandbox, environ) if _current else dict(environ)
@@ -124,7 +142,7 @@ class _Stay:
 
     def __init__(self, sandbox: Sandbox, *, is_confined: bool) -> None:
         self.sandbox, self._is_confined = sandbox, is_confined
-        self.view = FileView(sandbox.folder, sandbox.writable)
+        self.view = view_of(sandbox)
         self.redirects = Redirects(self.view, self.note_refusal)
         #: What undoes the redirects, and what undoes the state that a new process would inherit.
         self._redirecting, self._inherited = ExitStack(), ExitStack()
@@ -160,7 +178,10 @@ class _Stay:
         """Give the process the run's variables and folders, and its way of starting children."""
         sandbox, undo, proxies = self.sandbox, self._inherited, {}
         undo.enter_context(_variables_set(_environ_in(sandbox, os.environ)))
-        undo.enter_context(stdlib.temporary_files_in(sandbox.temporary))
+        if sandbox.node is None:
+            undo.enter_context(stdlib.temporary_files_in(sandbox.temporary))
+        else:
+            undo.enter_context(patch.object(tempfile, "tempdir", sandbox.own_temporary))
         if sandbox.hosts is not None:
             for module in filter(None, map(sys.modules.get, _HUB_SETTINGS)):
                 undo.enter_context(patch.object(module, "HF_HUB_OFFLINE", True, create=True))
@@ -184,10 +205,15 @@ class _Stay:
 
 def _environ_in(sandbox: Sandbox, environ: Mapping[str, str]) -> dict[str, str]:
     """Return the variables with the run's own folders, and without the ways to the network."""
-    own = dict(environ)
+    own, view = dict(environ), view_of(sandbox)
     for name in WANDB_FOLDERS:  # wandb's service is native code.
-        if not is_below(own.get(name, "."), sandbox.writable):
+        if not (view.is_shared(own.get(name, ".")) or view.is_shared("")):
             own[name] = sandbox.folder
+    if sandbox.node is not None:
+        own["TMPDIR"] = sandbox.own_temporary
+        for folder in sandbox.shared:  # Or else each node of each test would compile anew.
+            if os.path.basename(folder).startswith("torchinductor_"):
+                own.setdefault("TORCHINDUCTOR_CACHE_DIR", folder)
     if sandbox.hosts is None:
         return own
     # Without this, a cached model loads only after many tries to reach the hub.
@@ -215,6 +241,8 @@ def _guard_sockets() -> None:
         hosts = _current[-1].sandbox.hosts if _current else None
         if hosts is None or host in hosts or (is_look_up and _is_this_machine(host)):
             return ""
+        if (disk := _current[-1].sandbox.node) and host in disk.views:
+            return ""  # A virtual node's name leads to loopback.
         if any(host in _addresses_of(node) for node in hosts):
             return ""
         _current[-1].note_refusal(f"a connection to {host}")

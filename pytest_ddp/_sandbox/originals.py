@@ -28,7 +28,8 @@ def keeping_originals(
 
     def keep(how: Callable[[FileView, str], None], path: str) -> None:
         for view in map(FileView, folders) if is_wanted(path) else ():
-            with suppress(OSError), file_operations.untold():  # Or else repeats find it changed.
+            # After an error, the repeats find it changed.
+            with suppress(OSError), file_operations.untold(), inside.unredirected():
                 view.create()
                 how(view, path)
 

@@ -35,7 +35,7 @@ class Redirects:
     """The replacements for Python's file calls. `refuse` is told of each write that is stopped."""
 
     def __init__(self, view: FileView, refuse: Callable[[str], None]) -> None:
-        self._view, self._refuse, self.tree = view, refuse, view.tree
+        self._view, self._refuse, self.path_of = view, refuse, view.path_of
         #: Its `is_direct` is set while the thread works with paths on disk.
         self._thread = threading.local()
         #: The path by which each descriptor of a folder was opened.
@@ -89,7 +89,8 @@ class Redirects:
     def argument_on_disk(self, argument: Any) -> Any:
         """Lead a child's argument into the view, if it is an absolute path in a working folder."""
         is_path = isinstance(argument, str | os.PathLike) and os.path.isabs(argument)
-        return self._view.by_way_of_tree(os.fsdecode(argument)) if is_path else argument
+        with self.direct():
+            return self._view.by_way_of_tree(os.fsdecode(argument)) if is_path else argument
 
     @contextmanager
     def direct(self, *named: Any) -> Iterator[None]:
@@ -152,12 +153,15 @@ class Redirects:
     @contextmanager
     def _reading(self, whole: str, path: Any, follow: bool = True) -> Iterator[str]:
         with self.direct(path):
+            self._view.note_need(whole)
             yield self._view.find(whole, follow=follow).on_disk
 
     @contextmanager
     def _changing(self, whole: str, path: Any, need: Need, follow: bool = True) -> Iterator[str]:
-        with self.direct(path), self._view.changing(whole, need, follow=follow) as on_disk:
-            yield on_disk
+        with self.direct(path):
+            self._view.note_need(os.path.dirname(whole))
+            with self._view.changing(whole, need, follow=follow) as on_disk:
+                yield on_disk
 
     def _opening(self, whole: str, path: Any, flags: int) -> AbstractContextManager[str]:
         __tracebackhide__ = True
@@ -252,8 +256,10 @@ class Redirects:
             return original(path, dir_fd=dir_fd)
         tell(kind, whole)
         with self.direct(path):
+            self._view.note_need(whole)
             place = self._view.find(whole, follow=False)
             if self._view.is_shared(place.path):
+                self._view.before_real_change(place.path)
                 return original(place.on_disk)
             return self._view.remove(place, is_folder=kind == "rmdir")
 
@@ -265,6 +271,10 @@ class Redirects:
         tell("rename", target, source=os.path.normpath(source))
         with self.direct(src, dst):
             old, new = (self._view.find(end, follow=False) for end in (source, target))
+            self._view.note_need(source)
+            for end in (old, new):
+                if self._view.is_shared(end.path):
+                    self._view.before_real_change(end.path)
             if self._view.is_shared(old.path) and self._view.is_shared(new.path):
                 return original(old.on_disk, new.on_disk)
             return self._view.rename(old, new)
@@ -283,8 +293,9 @@ class Redirects:
             return None
         tell("list", whole)
         with self.direct(path):
+            self._view.note_need(whole, is_listed=True)
             place = self._view.find(whole)
-            is_real = self._view.path_of(place.on_disk) == place.on_disk
+            is_real = not self._view.has_own_names(place)
             is_same = is_real and os.path.exists(path) and os.path.samefile(path, place.on_disk)
         return None if is_same else place
 

@@ -23,6 +23,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import reduce
 from typing import Literal, NamedTuple
 
 from pytest_ddp._common.unpatched import os
@@ -55,9 +56,15 @@ def is_below(path: str, folders: Iterable[str]) -> bool:
 
 
 class FileView:
-    """One process's handle on a view. The `shared` folders are used as they really are."""
+    """One process's handle on a view. The `shared` folders are used as they really are.
 
-    def __init__(self, folder: str, shared: Iterable[str] = ()) -> None:
+    That does not hold for the `private` folders inside those.
+    """
+
+    def __init__(
+        self, folder: str, shared: Iterable[str] = (), private: Iterable[str] = ()
+    ) -> None:
+        self._private = tuple(private)
         self._folder, self.tree = folder, f"{folder}/files"
         self._shared = tuple(f"{path}/" for path in shared)
         self._working_folders: set[str] = set()
@@ -72,7 +79,21 @@ class FileView:
                 os.symlink("/", f"{self.tree}/{_FALLBACK}")
 
     def is_shared(self, path: str) -> bool:
-        return f"{path}/".startswith(self._shared)
+        shared = self._shared
+        for folder in self._private:
+            if is_below(path, [folder]):
+                shared = tuple(inner for inner in shared if inner.startswith(f"{folder}/"))
+        return f"{path}/".startswith(shared)
+
+    def before_real_change(self, path: str) -> None:
+        """Hear that a shared path is about to change. Only a node has a use for it."""
+
+    def note_need(self, path: str, *, is_listed: bool = False) -> None:
+        """Hear that the run needs a file or a folder. Only a node has a use for it."""
+
+    def has_own_names(self, folder: Place) -> bool:
+        """Say whether only `names` can list this folder."""
+        return self._holds(folder.on_disk)
 
     def path_of(self, on_disk: str) -> str:
         """Return the name by which the run knows a path, which may be in the tree."""
@@ -111,6 +132,8 @@ class FileView:
                         _discard(node)
                     yield node
                 return
+        if not mode or (stat.S_ISREG(mode) and need != "absence"):
+            self.before_real_change(place.path)
         yield place.on_disk  # Without the lock, since opening a pipe waits for its other end.
 
     def remove(self, place: Place, *, is_folder: bool) -> None:
@@ -224,13 +247,16 @@ class FileView:
 
     def _resolve(self, path: str, follow: bool) -> Place:
         """Walk the path name by name, as the kernel does, since any link may lead into the view."""
-        names, walked, links = _names_in(self.path_of(path)), [Place("", self.tree)], 0
+        root = Place("", "/" if self.is_shared("") else self.tree)
+        names, walked, links = _names_in(self.path_of(path)), [root], 0
         while names:
             if (name := names.pop()) == "..":
                 del walked[max(1, len(walked) - 1) :]
                 continue
             whole = f"{walked[-1].path}/{name}"
             on_disk = whole if self.is_shared(whole) else self._entry(walked[-1].on_disk, name)
+            if whole in self._private:  # The way to it may have led through a shared folder.
+                on_disk = reduce(self._entry, reversed(_names_in(whole)), self.tree)
             if not ((names or follow) and (target := _target(on_disk))):
                 walked.append(Place(whole, on_disk))
                 continue

@@ -11,13 +11,17 @@ the *virtual* one of the user's Python, and the *real* one, where everything is 
 import sys
 
 from pytest_ddp._common import descendants
-from pytest_ddp._common.environment import VIRTUAL_GPUS
+from pytest_ddp._common.environment import NODE_NAME, NODE_NAMES, VIRTUAL_GPUS
 from pytest_ddp._common.modules import after_import
 from pytest_ddp._common.unpatched import os
 
 
 def start() -> None:
-    """Give a new process or a fork the virtual GPUs that its variables ask for, if any."""
+    """Give a new process or a fork the host name and the GPUs that its variables ask for."""
+    if name := os.environ.get(NODE_NAME):
+        from pytest_ddp._virtual import nodes
+
+        nodes.start(name, *os.environ[NODE_NAMES].split(","))
     if os.environ.get(VIRTUAL_GPUS) or f"{__name__}.install" in sys.modules:
         descendants.carry(start)
         after_import("torch", _start_gpus)

@@ -6,6 +6,7 @@ This module makes the runs. `_rules/preemption.py` chooses the moments and judge
 
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -25,6 +26,8 @@ from pytest_ddp._rules.preemption import Interruption, Moment, Survival, steps_t
 from pytest_ddp._rules.races import changes_files
 from pytest_ddp._rules.standstill import Standstill, longest_stop
 from pytest_ddp._run.steering import Steering
+from pytest_ddp._sandbox import node_disk
+from pytest_ddp._sandbox.view import FileView
 from pytest_ddp._state.endings import Weights, result_differences, weight_difference
 from pytest_ddp.trace import Finding, Trace
 from pytest_ddp.trace.codes import NOT_REPEATABLE
@@ -123,7 +126,10 @@ class _Preemptions:
         failing = [finding for finding in findings if not cautions.accepts(finding.code)]
         if run and any(finding.code not in self._findings for finding in failing):
             run.show_output()
+        layout = node_disk.explain_misses(str(self._runner.home / "sandbox")) if run else ""
         for finding in failing:
+            if layout and layout.partition(":")[2] not in finding.details:
+                finding = replace(finding, details=f"{finding.details}\n{layout}")
             self._findings.setdefault(finding.code, finding)
         return bool(failing)
 
@@ -185,7 +191,7 @@ class _Preemptions:
     def _resume(self, cut: Interruption) -> Trace | None:
         """Start the job again on the folder as it is, unless an equal folder has been tried."""
         __tracebackhide__ = True
-        state = disks.digest_tree(self._runner.folder)
+        state = " ".join(map(disks.digest_tree, self._folders().values()))
         if state not in self._resumed:
             run = self._run_to_the_end(self._resume_size, "resumed")
             verdict = run.result.verdict
@@ -241,7 +247,19 @@ class _Preemptions:
         home.rename(self._runner.home)
 
     def _listing(self) -> list[str]:
-        return disks.listing(self._runner.folder)
+        (_, first), *others = self._folders().items()
+        return disks.listing(first) + [
+            f"{line}, on {node}"
+            for node, folder in others
+            for line in disks.listing(folder)
+            if " (a link to " not in line  # In a view, links stand for files that it lacks.
+        ]
+
+    def _folders(self) -> dict[str, Path]:
+        """Map "" to the job's folder, and each node with a disk of its own to what it has there."""
+        views = sorted(self._runner.home.glob("sandbox/disk-*"))
+        own = {view.name[5:]: Path(FileView(str(view)).tree + self._folder) for view in views}
+        return {"": self._runner.folder, **{n: path for n, path in own.items() if path.is_dir()}}
 
     def _other_end(self, resumed: JobRun, cut: Interruption) -> Iterator[Finding]:
         """Compare a resumed run that has finished with the whole run."""
