@@ -51,8 +51,8 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    _start_virtual_gpus(early_config)  # First, or a rank would undo its variable as collection's.
     _watch_reads(early_config)
-    _start_virtual_gpus(early_config)
 
 
 def _start_virtual_gpus(config: pytest.Config) -> None:

@@ -120,7 +120,7 @@ def move(tensor: Tensor, device: Any, convert: Callable[[Any], Tensor]) -> Tenso
     if driver.process.is_bad_fork:
         raise RuntimeError(driver.FORKED)
     if result is tensor:  # Or else the two would share one storage, and so one label.
-        result = tensor.to(_CPU, copy=True)
+        result = Tensor.to(tensor, _CPU, copy=True)
     if not labels.is_guess(device):
         attach(result, new_label(index, "moved there"))
     if result.grad_fn is not None:

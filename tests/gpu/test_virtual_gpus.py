@@ -73,6 +73,26 @@ def test_the_option_runs_the_tests_that_need_gpus(project):
 
 
 @pytest.mark.slow
+def test_ranks_that_import_with_their_own_variables_see_them_on_import(project):
+    source = """
+        import os, pytest, torch
+
+        RANK, GPUS = os.environ.get("RANK"), torch.cuda.device_count()
+
+        @pytest.mark.ddp
+        def test_it(ddp):
+            assert (RANK, GPUS) == (str(ddp.rank), 2)
+    """
+    project.write("test_it.py", source)
+    project.run("--ddp-device=virtual", "--ddp-world-size=2").expect_all_passed()
+
+
+@pytest.mark.slow
+def test_libraries_take_their_gpu_paths(project):
+    project.add("virtual_libraries").run("--ddp-device=virtual").expect_all_passed()
+
+
+@pytest.mark.slow
 def test_a_skip_for_want_of_gpus_names_the_option(project):
     project.write("test_it.py", WRITTEN_FOR_GPUS)
     run = project.run("-k", "driven or on_cuda", env={"CUDA_VISIBLE_DEVICES": ""})
