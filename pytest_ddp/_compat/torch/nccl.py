@@ -71,11 +71,18 @@ class ProcessGroupNCCL:
             self.config, self._timeout = SimpleNamespace(), timedelta(minutes=10)
 
 
-def pretend_to_have_nccl() -> None:
+def pretend_to_have_nccl(refuse: Callable[[str], Any]) -> None:
     vars(torch._C).update(_nccl_version=lambda: _NCCL_VERSION, _nccl_version_suffix=lambda: b"")
     if not c10d._NCCL_AVAILABLE:
         c10d._NCCL_AVAILABLE, c10d.default_pg_nccl_timeout = True, timedelta(minutes=10)
         c10d.ProcessGroupNCCL = vars(dist)["ProcessGroupNCCL"] = ProcessGroupNCCL
+    c10d.ProcessGroupNCCL.__init__ = lambda *a, **k: refuse(
+        "a ProcessGroupNCCL that is made by hand"
+    )
+    # Under TORCH_DISTRIBUTED_DEBUG=DETAIL the object collectives log this.
+    vars(torch._C._distributed_c10d)["_hash_tensors"] = lambda tensors: hash(
+        tuple(byte for tensor in tensors for byte in tensor.tolist())
+    )
 
 
 def make_groups_on_gloo(make_group: Callable[[GroupRequest, Callable[[], Any]], Any]) -> None:
