@@ -30,6 +30,7 @@ _ASKS_FOR_GPUS = re.compile(
 )
 _NEEDS_REAL_GPUS = re.compile(
     f"{_NO_CUDA.pattern}|No module named '(triton|flash_attn)|FlashAttention|0 active drivers"
+    "|'torch._C' has no attribute '_cuda_|instantiate dummy base class|not recognized: cuda"
 )
 VIRTUAL_GPUS_REMEDY = (
     "These ranks have no GPU. To run code that needs GPUs on the CPU, pass --ddp-device=virtual, "

@@ -18,7 +18,7 @@ _ANY_DEVICE = frozenset({
     "copy_", "_foreach_copy_", "module_load", "fill_", "set data", "new_tensor", "new_full",
     "view_as", "expand_as", "reshape_as", "resize_as_", "is_same_size", "is_set_to", "result_type",
     "_has_compatible_shallow_copy_type", "broadcast_tensors", "atleast_1d", "atleast_2d",
-    "atleast_3d", "unflatten_dense_tensors",
+    "atleast_3d", "unflatten_dense_tensors", "_nested_view_from_jagged",
 })  # fmt: skip
 _INDEXING = frozenset({"__getitem__", "__setitem__", "index", "index_put", "index_put_"})
 #: After their first tensor, they take indices or lengths on the CPU.

@@ -160,7 +160,7 @@ def _numpy(func: Function, args: Args, kwargs: Kwargs) -> Any:
     mixtures.refuse(problem, args[0], remedy="call .cpu().numpy()", kind=TypeError)
 
 
-@rule("__repr__")
+@rule("__repr__", "__format__")
 def _repr(func: Function, args: Args, kwargs: Kwargs) -> Any:
     text, label = func(*args, **kwargs), label_of(args[0])
     if label is None or label.device == CPU:

@@ -212,9 +212,11 @@ RULES = {
     "a default device": (with_default_device, "own own cpu"),
     "deepcopy": (lambda: where(*copy.deepcopy([nn.Parameter(gpu(1)), gpu(1)])), "own own"),
     "sparse": (lambda: where(gpu(2, 2).to_sparse(), cpu(2).to_sparse().cuda()), "own own"),
+    "jagged": (lambda: where(torch.nested.nested_tensor([gpu(2)], layout=torch.jagged)), "own"),
     "vmap": (lambda: where(torch.vmap(lambda row: row + row.new_ones(2))(gpu(3, 2))), "own"),
     "gradients": (gradient_devices, "cpu own"),
     "repr": (lambda: repr(gpu(1)).replace(str(gpu().device), "own"), "tensor([1.], device='own')"),
+    "format": (lambda: f"{gpu(1)} {gpu():.1f}" == repr(gpu(1)) + " 1.0", True),
     "a thread starts on GPU 0": (lambda: in_thread(torch.cuda.current_device), 0),
     "a bad ordinal": (lambda: torch.cuda.set_device(63), Raises(RuntimeError, "device ordinal")),
     # Moves.

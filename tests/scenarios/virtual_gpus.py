@@ -65,6 +65,7 @@ def test_sound_gpus_are_there_on_import(ddp):
     assert (dist.get_backend(), torch.accelerator.current_accelerator().type) == ("nccl", "cuda")
     assert torch.cuda.is_bf16_supported()
     assert torch.cuda.max_memory_allocated() == 0 < torch.cuda.mem_get_info()[0]
+    assert torch.cuda.get_per_process_memory_fraction() == 1
     assert "CUDA OOMs: 0" in torch.cuda.memory_summary()
 
 
@@ -219,6 +220,20 @@ def test_sound_streams_and_events(ddp):
     assert start.elapsed_time(end) > 0
 
 
+def test_sound_a_profile_has_the_cpus_events(capfd):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        torch.ones(1, device="cuda").neg()
+    assert "aten::neg" in [event.key for event in profile.key_averages()]
+    assert "CUDA" not in capfd.readouterr().err
+
+
+@pytest.mark.ddp(fresh=True)
+def test_sound_objects_under_detailed_debugging(ddp):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    dist.all_gather_object(ranks := [None, None], ddp.rank)
+    assert ranks == [0, 1]
+
+
 def test_sound_an_unknown_device_is_never_refused(ddp):
     kept = []
     weight = torch.ones(2, device="cuda", requires_grad=True)
@@ -332,6 +347,16 @@ def test_broken_cuda_graphs():
     """virtual GPUs cannot imitate CUDA graphs, so this is no fault of the code"""
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         pass
+
+
+def test_broken_a_group_made_by_hand():
+    """virtual GPUs cannot imitate a ProcessGroupNCCL that is made by hand"""
+    dist.ProcessGroupNCCL(dist.HashStore(), 0, 1)
+
+
+def test_broken_a_handle_for_native_code():
+    """virtual GPUs cannot imitate native CUDA code"""
+    torch.cuda.current_blas_handle()
 
 
 def test_broken_an_operator_for_cuda_alone():

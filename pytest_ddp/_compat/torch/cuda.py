@@ -3,6 +3,7 @@
 torch's own Python above them runs unchanged, also where a module has imported a name from it.
 """
 
+import functools
 import importlib
 import logging
 import uuid
@@ -21,17 +22,21 @@ _PROPERTIES = {
     "name": "pytest-ddp virtual GPU", "major": 8, "minor": 0, "total_memory": 80 << 30,
     "multi_processor_count": 108, "max_threads_per_multi_processor": 2048, "warp_size": 32,
     "regs_per_multiprocessor": 65536, "L2_cache_size": 40 << 20, "is_integrated": 0,
-    "is_multi_gpu_board": 0, "gcnArchName": "pytest-ddp virtual GPU",
+    "is_multi_gpu_board": 0, "gcnArchName": "pytest-ddp virtual GPU", "max_threads_per_block": 1024,
+    "shared_memory_per_block": 48 << 10, "shared_memory_per_block_optin": 163 << 10,
+    "shared_memory_per_multiprocessor": 164 << 10, "clock_rate": 1410000,
+    "memory_clock_rate": 1593000, "memory_bus_width": 5120, "pci_domain_id": 0, "pci_device_id": 0,
 }  # fmt: skip
 _DO_NOTHING = (
     "_cuda_synchronize", "_cuda_emptyCache", "_cuda_ipc_collect", "_cuda_sleep",
-    "_cuda_resetPeakMemoryStats", "_cuda_resetAccumulatedMemoryStats", "_cuda_setMemoryFraction",
+    "_cuda_resetPeakMemoryStats", "_cuda_resetAccumulatedMemoryStats",
     "_cuda_set_sync_debug_mode", "_cuda_record_memory_history", "_cuda_clearCublasWorkspaces",
     "_cuda_record_memory_history_legacy", "_cuda_attach_out_of_memory_observer",
     "_cuda_cudaCachingAllocator_set_allocator_settings", "_cuda_set_cudnn_benchmark_limit",
     "_accelerator_synchronizeDevice", "_accelerator_emptyCache", "_accelerator_emptyHostCache",
     "_accelerator_resetPeakStats", "_accelerator_resetAccumulatedStats",
-    "_accelerator_setAllocatorSettings",
+    "_accelerator_setAllocatorSettings", "_cuda_cudaCachingAllocator_enable",
+    "_cuda_resetPeakHostMemoryStats", "_cuda_resetAccumulatedHostMemoryStats",
 )  # fmt: skip
 _POOLED_STATISTICS = (
     "allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes", "inactive_split_bytes",
@@ -42,6 +47,7 @@ _POOLED_STATISTICS = (
 def replace_driver(driver: Any, streams: Any, initialize: Callable[[], Any]) -> None:
     """Answer by those two modules of `_virtual`. `initialize` returns the GPUs' generators."""
     gpu, memory = torch.device("cuda"), (_PROPERTIES["total_memory"],) * 2
+    fractions: dict[int, float] = {}
     vars(_C).update(
         dict.fromkeys(_DO_NOTHING, _returning(None)),
         _has_cuda=True,
@@ -58,7 +64,10 @@ def replace_driver(driver: Any, streams: Any, initialize: Callable[[], Any]) -> 
         _cuda_get_sync_debug_mode=_returning(0),
         _cuda_get_cudnn_benchmark_limit=_returning(10),
         _cuda_getAllocatorBackend=_returning("native"),
+        _cuda_setMemoryFraction=lambda fraction, index: fractions.update({index: fraction}),
+        _cuda_getMemoryFraction=lambda index: fractions.get(index, 1.0),
         _cuda_memoryStats=_memory_statistics,
+        _cuda_hostMemoryStats=dict,
         _cuda_memorySnapshot=lambda *args: {"segments": [], "device_traces": []},
         _get_accelerator=_returning(gpu),
         _accelerator_getAccelerator=_returning(gpu),
@@ -87,7 +96,9 @@ def replace_driver(driver: Any, streams: Any, initialize: Callable[[], Any]) -> 
         _maybe_exchange_device=driver.exchange_device,
         _device_count_nvml=lambda: len(driver.visible_gpus()),
         _get_device_properties=lambda index: SimpleNamespace(
-            **_PROPERTIES, uuid=uuid.uuid5(uuid.NAMESPACE_DNS, driver.identity_of(index))
+            **_PROPERTIES,
+            uuid=uuid.uuid5(uuid.NAMESPACE_DNS, driver.identity_of(index)),
+            pci_bus_id=driver.visible_gpus()[index],
         ),
         **dict.fromkeys(("utilization", "memory_usage", "temperature"), _returning(0)),
         **dict.fromkeys(("power_draw", "clock_rate", "device_memory_used"), _returning(0)),
@@ -106,6 +117,22 @@ def replace_driver(driver: Any, streams: Any, initialize: Callable[[], Any]) -> 
     cudnn.m.version = _returning(91000)
     getattr(torch.get_device_module, "cache_clear", _returning(None))()
     _explain_bad_forks(driver.FORKED)
+    _profile_only_the_cpu()
+
+
+def _profile_only_the_cpu() -> None:
+    """Or else the profiler asks the real driver for an event, and warns, in each operator."""
+    profiler: Any = torch.autograd.profiler
+    set_up = profiler.profile.__init__
+
+    @functools.wraps(set_up)
+    def set_up_for_cpu(profile: Any, *args: Any, **kwargs: Any) -> None:
+        set_up(profile, *args, **kwargs | {"use_cpu": True})
+        if getattr(profile, "use_device", None) == "cuda":
+            profile.profiler_kind = profiler.ProfilerState.KINETO
+            profile.kineto_activities = {profiler.ProfilerActivity.CPU}
+
+    profiler.profile.__init__ = set_up_for_cpu
 
 
 def _explain_bad_forks(text: str) -> None:
