@@ -21,6 +21,7 @@ Method = Callable[..., dist.Work]
 _BITWISE = (ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR)
 _UNSUPPORTED = (torch.int16, torch.uint16)
 _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+_IN_PLACE = ("all_reduce", "broadcast", "reduce")
 #: By call, the position of the argument whose strides NCCL checks.
 _CHECKED = {"all_reduce": 0, "broadcast": 0, "reduce": 0, "all_gather": 1}
 
@@ -30,6 +31,20 @@ def run(
 ) -> dist.Work:
     """Make a collective on Gloo with the result that it would have on NCCL."""
     _require_support(call, args)
+    if call in _IN_PLACE or not any(tensor.requires_grad for tensor in tensors_in(args)):
+        return _run(call, method, group, args, kwargs)
+    # Gloo writes some results by operators that autograd records or refuses. NCCL never does.
+    with torch.no_grad():
+        return _run(call, method, group, (_untracked(args[0]), *args[1:]), kwargs)
+
+
+def _untracked(outputs: Any) -> Any:
+    return outputs.data if isinstance(outputs, Tensor) else [_untracked(part) for part in outputs]
+
+
+def _run(
+    call: str, method: Method, group: dist.ProcessGroup, args: Any, kwargs: dict[str, Any]
+) -> dist.Work:
     if call in ("all_gather_into_tensor", "reduce_scatter_tensor"):
         args = *_concatenated(args[0], args[1], group.size()), *args[2:]
     options = next((arg for arg in (*args, *kwargs.values()) if hasattr(arg, "reduceOp")), None)
@@ -83,7 +98,8 @@ def _reduce(call: Method, options: Any, args: Any, size: int) -> dist.Work:
             return call(args[0], sources, *args[2:])
         for tensor in outputs:
             tensor.data.mul_(factor)
-    if op == ReduceOp.AVG and not (dtype.is_floating_point and compat.GLOO_AVERAGES):
+    gloo_averages = compat.GLOO_AVERAGES and dtype.is_floating_point
+    if op == ReduceOp.AVG and (outputs[0].requires_grad or not gloo_averages):
         options.reduceOp = ReduceOp.SUM
         (work := call(*args)).wait()
         for tensor in outputs:

@@ -61,6 +61,10 @@ def note_fork() -> None:
     process.is_bad_fork = process.visible is not None
 
 
+def is_in_bad_fork() -> bool:
+    return process.is_bad_fork
+
+
 def visible_gpus() -> list[int]:
     """Apply CUDA_VISIBLE_DEVICES as the driver does: the list ends at its first bad entry."""
     if process.visible is not None:

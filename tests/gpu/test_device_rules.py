@@ -157,6 +157,14 @@ def gathered_as_a_stack():
     return stack[:, 0].tolist()
 
 
+def written_past_autograd():
+    weight, rows = gpu(2).requires_grad_(), gpu(4).requires_grad_()
+    dist.reduce_scatter_tensor(weight, rows)
+    dist.all_reduce(weight, ReduceOp.AVG)
+    dist.all_gather_into_tensor(rows, weight)
+    return rows.tolist()
+
+
 def exchanged_unevenly():
     rank = dist.get_rank()
     dist.all_to_all(taken := [gpu(1 + rank), gpu(1 + rank)], [gpu(1) * rank, gpu(2) * rank])
@@ -325,6 +333,7 @@ RULES = {
     "a scaled sum": (lambda: reduced(gpu(1), dist._make_nccl_premul_sum(0.25)), [0.5]),
     "uneven all_gather": (gathered_unevenly, [0, 1, 1, 1]),
     "stacked all_gather": (gathered_as_a_stack, [0, 1]),
+    "tensors that require grad": (written_past_autograd, [2, 2, 2, 2]),
     "uneven all_to_all": (exchanged_unevenly, [0, 1]),
     "objects": (objects_keep_their_gpu, True),
     "monitored_barrier": (dist.monitored_barrier, Raises(ValueError, "GLOO")),

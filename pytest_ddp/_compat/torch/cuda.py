@@ -91,7 +91,7 @@ def replace_driver(driver: Any, streams: Any, initialize: Callable[[], Any]) -> 
             cudaHostUnregister=_returning(0),
             cudaError=SimpleNamespace(success=0),
         ),
-        _is_in_bad_fork=lambda: driver.process.is_bad_fork,
+        _is_in_bad_fork=driver.is_in_bad_fork,
         _exchange_device=driver.exchange_device,
         _maybe_exchange_device=driver.exchange_device,
         _device_count_nvml=lambda: len(driver.visible_gpus()),
