@@ -31,7 +31,6 @@ from pytest_ddp._pytest.hosts import PooledGroup
 from pytest_ddp._pytest.output import REPORT_LIMIT
 from pytest_ddp._pytest.pool import Pool, StartFailed
 from pytest_ddp._pytest.prompts import QUITTING, debugger_options
-from pytest_ddp._pytest.sandboxes import coverage_in
 from pytest_ddp._run import scripts
 from pytest_ddp._run.group import GroupState
 from pytest_ddp._run.judge import judged
@@ -164,7 +163,7 @@ class Driver:
                     sources=self._hosts.sources.scripts,
                     may_fork=not settings.fresh and config.stash[OPTIONS].start_method != "spawn",
                     name=self.item.nodeid,
-                    coverage=coverage_in(settings.sandbox, self._hosts.coverage),
+                    coverage=self._hosts.coverage_of(settings.layout, settings.sandbox),
                     onlookers=self._pool.onlookers,
                     debugger=debugger_options(config),
                     on_failure=on_failure,

@@ -176,6 +176,10 @@ class Hosts:
         is_apart = self._imports_apart(settings.layout)
         return "import for themselves" if is_apart else self.sources.description
 
+    def coverage_of(self, layout: Layout, sandbox: Sandbox | None) -> dict[str, Any] | None:
+        """Return the settings with which a run's ranks measure coverage, if they do."""
+        return coverage_in(self.disks.around(layout, sandbox), self.coverage)
+
     def close(self) -> None:
         if self._lasting_port is not None:
             self._lasting_port.close()
@@ -220,7 +224,7 @@ class Hosts:
                     store=stores[rank],
                     relay_port=source.relay_port,
                     basetemp=str(base / f"ddp-{number}-rank{rank}") if base else None,
-                    coverage=coverage_in(kind.sandbox, self.coverage),
+                    coverage=self.coverage_of(kind.layout, kind.sandbox),
                     recollect=self._recollect(source, group.single_use),
                     debugger=debugger_options(self._session.config),
                     sandbox=kind.sandbox,

@@ -1,8 +1,10 @@
 """Making the disks of virtual nodes, which last as long as their test or their sandbox."""
 
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import pytest
 
@@ -10,7 +12,7 @@ from pytest_ddp._common.environment import NODE_DISKS
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import pytest as compat
 from pytest_ddp._config.settings import Layout, Settings
-from pytest_ddp._protocol.encoding import encode
+from pytest_ddp._protocol.encoding import decode, encode
 from pytest_ddp._protocol.sandbox import NodeDisk, Sandbox
 from pytest_ddp._pytest import sandboxes
 from pytest_ddp._run.supervisor import RequestResult
@@ -39,29 +41,39 @@ class NodeDisks:
             return {}
         base = sandbox or self._own or self._open()
         node_disk.forget_misses(base.folder)
-        ranks = "-".join(map(str, layout.node_ranks))
-        folder = Path(base.temporary, f"ranks-{ranks}-{'shared' if layout.shared_disk else 'own'}")
+        folder = _folder_of_ranks(layout, base)
         if not folder.exists():
             with sandboxes.naming_full_disk(folder):
                 folder.mkdir()
                 self._make(layout, base, folder)
         return {NODE_DISKS: str(folder)}
 
+    def around(self, layout: Layout, sandbox: Sandbox | None) -> Sandbox | None:
+        """Return the sandbox that would keep a prepared run's coverage from its usual place."""
+        return sandbox or (None if layout.shared_disk else self._own)
+
     def explained(self, result: RequestResult, settings: Settings) -> RequestResult:
         """Add to a failure's notes what the layout of the nodes may have to do with it."""
         base, verdict = settings.sandbox or self._own, result.verdict
         if base is None or verdict.status != "failed" or not settings.layout.node_names:
             return result
-        failure = "\n".join(cause.outcome.summary for cause in verdict.causes)
-        if text := node_disk.explain_misses(base.folder, failure):
+        failures = {rank: cause.outcome.summary for cause in verdict.causes for rank in cause.ranks}
+        first, text = verdict.causes[0].outcome, ""
+        with suppress(FileNotFoundError):  # No rank has been started.
+            own = decode((_folder_of_ranks(settings.layout, base) / str(first.rank)).read_bytes())
+            text = node_disk.explain_native_miss(cast(Sandbox, own), first.summary)
+        if text := text or node_disk.explain_misses(base.folder, failures):
             return replace(result, verdict=replace(verdict, notes=[*verdict.notes, f"\n{text}"]))
         return result
 
     def close(self) -> None:
         """Remove the current test's disks. Its ranks must be gone."""
-        if self._own is not None:
-            sandboxes.remove_folder(Path(self._own.folder))
-            self._own = None
+        own, self._own = self._own, None
+        if own is not None:
+            try:
+                sandboxes.hand_over_coverage(self._config, own)
+            finally:
+                sandboxes.remove_folder(Path(own.folder))
 
     def _open(self) -> Sandbox:
         folder = str(sandboxes.new_temporary_name())
@@ -77,7 +89,11 @@ class NodeDisks:
         for name in () if layout.shared_disk else names[1:]:
             views[name] = f"{base.folder}/disk-{name}"
             if not os.path.isdir(views[name]):
-                sandboxes.copy_view(base.folder, Path(views[name]))
+                view = sandboxes.copy_view(base.folder, Path(views[name]))
+                if base.job_folder:  # So not even what native code writes there shows through.
+                    view.hide(base.job_folder)
+                    with view.changing(base.job_folder, "absence") as empty:
+                        os.mkdir(empty)
         basetemp = base.basetemp if is_sandboxed else compat.basetemp(self._config)
         private = tuple(map(str, filter(None, (basetemp, base.job_folder))))
         for rank, node in enumerate(layout.node_ranks):
@@ -99,3 +115,8 @@ class NodeDisks:
         roots |= {os.path.realpath(root): folder for root, folder in roots.items()}
         project = {str(self._config.rootpath), os.getcwd()}
         return {root: folder for root, folder in roots.items() if root not in project}
+
+
+def _folder_of_ranks(layout: Layout, base: Sandbox) -> Path:
+    ranks = "-".join(map(str, layout.node_ranks))
+    return Path(base.temporary, f"ranks-{ranks}-{'shared' if layout.shared_disk else 'own'}")

@@ -95,7 +95,7 @@ def open_sandbox(
             Path(sandbox.basetemp).mkdir(exist_ok=True)
         yield sandbox
         with naming_full_disk(folder):
-            _hand_over_coverage(config, sandbox)
+            hand_over_coverage(config, sandbox)
     finally:
         remove_folder(temporary)
 
@@ -160,7 +160,7 @@ def coverage_in(sandbox: Sandbox | None, usual: dict[str, Any] | None) -> dict[s
     return coverage.writing_to(sandbox.coverage_folder, usual) if sandbox and usual else usual
 
 
-def _hand_over_coverage(config: pytest.Config, sandbox: Sandbox) -> None:
+def hand_over_coverage(config: pytest.Config, sandbox: Sandbox) -> None:
     """Move the data files of the run's ranks to where they will be combined."""
     if description := coverage.describe(config):
         target = Path(description["arguments"]["data_file"]).parent

@@ -9,10 +9,10 @@ A node also logs each file that it misses while another node has it, to explain 
 """
 
 import json
-import os as real_os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 from pytest_ddp._common.text import name_ranks
 from pytest_ddp._common.unpatched import os
@@ -28,6 +28,25 @@ _UNSHARED = (
     "With shared_disk=False each node has its own disk.\nRemedy: let one rank of each node write "
     "it (local rank 0), or let the rank that has it read it and broadcast what it holds."
 )
+#: A missing file, in other words than those of Python's own error.
+_NATIVE_MISS = re.compile(r"No such file or directory(?!: ')|does not exist|unable to open")
+
+
+class _Miss(NamedTuple):
+    """A line of the log: a rank has needed a file that its node lacks, and the `other` has."""
+
+    rank: int
+    node: str
+    other: str
+    path: str
+    #: Where the file is on disk once the node has made it.
+    own: str
+    is_temporary: bool
+    #: The rank is making it, so any lack has been no harm.
+    is_made: bool
+
+    def is_named_in(self, text: str) -> bool:
+        return bool(re.search(rf"[/'\"]{re.escape(os.path.basename(self.path))}(?![\w.-])", text))
 
 
 def view_of(sandbox: Sandbox) -> FileView:
@@ -43,7 +62,8 @@ class NodeView(FileView):
         node = self._disk = sandbox.node
         own = node.views[node.name]
         super().__init__(own, sandbox.writable, node.private if own != sandbox.folder else ())
-        self._sandbox, self._last_logged = sandbox, ""
+        self._sandbox = sandbox
+        self._last_logged: _Miss | None = None
         self._any_temporary = re.compile(
             rf"{re.escape(sandbox.temporary)}/({'|'.join(node.views)})(?![^/-])"
         )
@@ -96,6 +116,12 @@ class NodeView(FileView):
                     if not name.startswith("."):
                         self._log_if_elsewhere(f"{folder}/{name}")
 
+    def note_making(self, path: str) -> None:
+        self.note_need(os.path.dirname(path))
+        with suppress(OSError):
+            if _is_absent((place := self.find(path)).on_disk):
+                self._log_if_elsewhere(place.path, is_made=True)
+
     def _elsewhere(self, path: str) -> Iterator[tuple[str, str]]:
         """Yield each other node that has its own file at this path, and where that is on disk."""
         temporary = self._any_temporary.match(path)
@@ -109,16 +135,22 @@ class NodeView(FileView):
                 places = [other.tree + path, *[path] * (is_first and not self.is_shared(path))]
             yield from ((name, place) for place in places if os.access(place, os.F_OK))
 
-    def _log_if_elsewhere(self, path: str) -> None:
-        if path == self._last_logged or not (found := next(self._elsewhere(path), None)):
+    def _log_if_elsewhere(self, path: str, *, is_made: bool = False) -> None:
+        if not (found := next(self._elsewhere(path), None)):
             return
-        self._last_logged = path
         own = path if self.is_shared(path) else self.tree + path
-        remedy = _TEMPORARY if self._any_temporary.match(path) else _UNSHARED
-        entry = [self._disk.rank, self._disk.name, found[0], self._as_typed(path), own, remedy]
-        log = os.open(f"{self._sandbox.folder}/{_LOG}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        disk, is_temporary = self._disk, bool(self._any_temporary.match(path))
+        miss = _Miss(
+            disk.rank, disk.name, found[0], self._as_typed(path), own, is_temporary, is_made
+        )
+        if miss == self._last_logged:  # It may be polling.
+            return
+        self._last_logged = miss
+        log = os.open(
+            f"{self._sandbox.folder}/{_LOG}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600
+        )
         if os.fstat(log).st_size < _MOST_BYTES_LOGGED:
-            os.write(log, f"{json.dumps(entry)}\n".encode())
+            os.write(log, f"{json.dumps(miss)}\n".encode())
         os.close(log)
 
     def _as_typed(self, path: str) -> str:
@@ -137,26 +169,41 @@ def _is_absent(on_disk: str) -> bool:
 
 def forget_misses(folder: str) -> None:
     with suppress(FileNotFoundError):
-        real_os.unlink(f"{folder}/{_LOG}")
+        os.unlink(f"{folder}/{_LOG}")
 
 
-def explain_misses(folder: str, failure: str = "") -> str:
-    """Name a file that a node has looked for in vain, and still lacks, while another had it.
+def explain_misses(folder: str, failures: Mapping[int, str]) -> str:
+    """Name a file that a node has looked for in vain, and never got, while another had it.
 
-    That is the cause if the text of the `failure` names the file too, and otherwise only may be.
+    That is the cause if the text of that rank's failure names the file, and otherwise only may be.
     """
-    entries = []
+    misses: list[_Miss] = []
     with suppress(FileNotFoundError), open(f"{folder}/{_LOG}", encoding="utf-8") as log:
-        entries = [json.loads(line) for line in log if line.endswith("\n")]
-    lacking = [entry for entry in entries if not os.access(entry[4], os.F_OK)]
+        misses = [_Miss(*json.loads(line)) for line in log if line.endswith("\n")]
+    made = {miss.own for miss in misses if miss.is_made}
+    lacking = [miss for miss in misses if miss.own not in made and not os.access(miss.own, os.F_OK)]
     if not lacking:
         return ""
-    named = [
-        e for e in lacking if re.search(rf"[/'\"]{re.escape(os.path.basename(e[3]))}\b", failure)
-    ]
-    _, node, other, path, _, remedy = (named or lacking)[-1]
-    ranks = sorted({entry[0] for entry in lacking if (entry[1], entry[3]) == (node, path)})
+    named = [miss for miss in lacking if miss.is_named_in(failures.get(miss.rank, ""))]
+    last = (named or lacking)[-1]
+    ranks = sorted({miss.rank for miss in lacking if miss.own == last.own})
     return (
         f"{'The cause is' if named else 'The cause may be'} the layout of the nodes: "
-        f"{name_ranks(ranks)} on {node} did not find {path}, which is on {other}. {remedy}"
+        f"{name_ranks(ranks)} on {last.node} did not find {last.path}, which is on {last.other}. "
+        f"{_TEMPORARY if last.is_temporary else _UNSHARED}"
     )
+
+
+def explain_native_miss(sandbox: Sandbox, failure: str) -> str:
+    """Say if a rank's failure is about a file that its node has, but only for Python's calls."""
+    view = view_of(sandbox)
+    for path in re.findall(r"/[^\s'\"<>:,]+", failure) if _NATIVE_MISS.search(failure) else ():
+        for needed in (path, os.path.dirname(path)):
+            with suppress(OSError):
+                if _is_absent(needed) and not _is_absent(view.find(needed).on_disk):
+                    return (
+                        f"The cause may be a limit of virtual nodes: this node has {needed}, but "
+                        "native code and other programs do not find it by that path.\nRemedy: give "
+                        "them a path from tempfile, or one that is relative to the working folder."
+                    )
+    return ""

@@ -159,7 +159,7 @@ class Redirects:
     @contextmanager
     def _changing(self, whole: str, path: Any, need: Need, follow: bool = True) -> Iterator[str]:
         with self.direct(path):
-            self._view.note_need(os.path.dirname(whole))
+            self._view.note_making(whole)
             with self._view.changing(whole, need, follow=follow) as on_disk:
                 yield on_disk
 
@@ -272,6 +272,7 @@ class Redirects:
         with self.direct(src, dst):
             old, new = (self._view.find(end, follow=False) for end in (source, target))
             self._view.note_need(source)
+            self._view.note_making(target)
             for end in (old, new):
                 if self._view.is_shared(end.path):
                     self._view.before_real_change(end.path)

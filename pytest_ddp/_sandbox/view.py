@@ -91,6 +91,9 @@ class FileView:
     def note_need(self, path: str, *, is_listed: bool = False) -> None:
         """Hear that the run needs a file or a folder. Only a node has a use for it."""
 
+    def note_making(self, path: str) -> None:
+        """Hear that the run makes or changes a file or a folder. Only a node has a use for it."""
+
     def has_own_names(self, folder: Place) -> bool:
         """Say whether only `names` can list this folder."""
         return self._holds(folder.on_disk)

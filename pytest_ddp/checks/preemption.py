@@ -126,7 +126,7 @@ class _Preemptions:
         failing = [finding for finding in findings if not cautions.accepts(finding.code)]
         if run and any(finding.code not in self._findings for finding in failing):
             run.show_output()
-        layout = node_disk.explain_misses(str(self._runner.home / "sandbox")) if run else ""
+        layout = node_disk.explain_misses(str(self._runner.home / "sandbox"), {}) if run else ""
         for finding in failing:
             if layout and layout.partition(":")[2] not in finding.details:
                 finding = replace(finding, details=f"{finding.details}\n{layout}")

@@ -29,6 +29,11 @@ def test_scenario(run, name):
 
 
 @pytest.mark.slow
+def test_the_layout_is_not_blamed_without_evidence(run):
+    assert "The cause" not in run["test_a_failure_of_another_kind"].text
+
+
+@pytest.mark.slow
 def test_the_header_names_them(run):
     assert "2 virtual nodes (1 on node01, 1 on node02) with no shared disk" in run.output
 

@@ -67,6 +67,22 @@ def test_a_temporary_path_is_broadcast(ddp):
     write_and_read(Path(from_rank_0(tempfile.mkdtemp()), "weights.pt"), ddp.rank == 0)
 
 
+def test_native_code_at_a_literal_path():
+    """a limit of virtual nodes: this node has /tmp/pytest-ddp-scenario-cache"""
+    Path("/tmp", NAME).write_bytes(b"1")
+    torch.from_file(f"/tmp/{NAME}", size=1, dtype=torch.uint8)
+
+
+def test_a_failure_of_another_kind(ddp):
+    """another bug"""
+    for rank in range(2):
+        if rank == ddp.rank and not (cache := Path("/tmp", NAME)).exists():
+            cache.touch()
+        dist.barrier()
+    cache.unlink()
+    raise ValueError(f"another bug, with /tmp/{NAME}")
+
+
 def test_the_disk_is_shared(ddp, ddp_tmp_path):
     write_and_read(ddp_tmp_path / "last.pt", ddp.rank == 0)
 
