@@ -18,13 +18,6 @@ from pytest_ddp._sandbox.view import is_below
 _active: list[Sandbox] = []
 
 
-def _enter(encoded: str) -> None:
-    """The same Python, started as a child, calls this first."""
-    from pytest_ddp._sandbox.inside import enter_as_child
-
-    enter_as_child(encoded.encode())
-
-
 def kernel_writable(sandbox: Sandbox) -> list[str]:
     """Return the folders in which native code may write."""
     return [*sandbox.writable, "/dev", "/proc"]
@@ -48,11 +41,14 @@ class Children:
         self._proxies, self._is_confined = proxies, is_confined
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
-        """Do that during the block. Native code in this process gets the proxies too."""
+    def installed(self, enter: Callable[[str], None]) -> Iterator[None]:
+        """Do that during the block. Native code in this process gets the proxies too.
+
+        A child that is the same Python first calls `enter`, with the encoded sandbox.
+        """
         _active.append(self._sandbox)
         descendants.adapters.append(self.adapt)
-        descendants.carry(_enter, to_json(self._sandbox))
+        descendants.carry(enter, to_json(self._sandbox))
         names = self._export()
         try:
             with file_calls.redirected({os.system: _system}):
@@ -60,9 +56,9 @@ class Children:
         finally:
             _active.remove(self._sandbox)
             descendants.adapters.remove(self.adapt)
-            descendants.drop(_enter)
+            descendants.drop(enter)
             if _active:
-                descendants.carry(_enter, to_json(_active[-1]))
+                descendants.carry(enter, to_json(_active[-1]))
             for name in names:
                 os.putenv(name, os.environ[name]) if name in os.environ else os.unsetenv(name)
 

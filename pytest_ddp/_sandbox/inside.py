@@ -76,9 +76,9 @@ def enter_for_good(sandbox: Sandbox | None, store: str, basetemp: str | None = N
     _for_good.enter_context(_open_files_redirected(stay.view, stay.redirects))
 
 
-def enter_as_child(encoded: bytes) -> None:
+def enter_as_child(encoded: str) -> None:
     """Enter it in a Python that one of its processes has started, and so is confined already."""
-    _begin_for_good(cast(Sandbox, decode(encoded)))
+    _begin_for_good(cast(Sandbox, decode(encoded.encode())))
 
 
 def _begin_for_good(sandbox: Sandbox) -> "_Stay":
@@ -188,7 +188,7 @@ class _Stay:
             if WANDB_ROOT not in os.environ:  # Otherwise the mock server is the proxy.
                 proxies = proxy_variables(NOWHERE, *sandbox.hosts)
         starter = children.Children(sandbox, self.redirects, proxies, is_confined=self._is_confined)
-        undo.enter_context(starter.installed())
+        undo.enter_context(starter.installed(enter_as_child))
         undo.callback(self._leave_working_folder)
         os.chdir(self.redirects.folder_on_disk(os.getcwd()))
 
