@@ -8,8 +8,8 @@ import pytest_ddp
 from pytest_ddp import checks, strategies
 
 EXPORTS = {
-    pytest_ddp: """Fault GroupHandle OldRelease RankContext RankError RankFailure RegressionCase
-        ScriptResult WandbArtifact WandbRun WandbServer spawn virtual_devices""",
+    pytest_ddp: """Fault GroupHandle Job OldRelease RankContext RankError RankFailure
+        RegressionCase ScriptResult WandbArtifact WandbRun WandbServer spawn virtual_devices""",
     checks: """UncheckedWarning assert_gatherable assert_in_sync assert_matches_single_process
         assert_partitions assert_resolves_rank assert_resumes assert_same_training
         assert_single_writer assert_survives_preemption""",

@@ -36,6 +36,15 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
+def code_of_zombie(pid: int) -> int | None:
+    """Return the exit code of a process that has ended, while its parent has not collected it."""
+    with contextlib.suppress(OSError, IndexError), FileIO(f"/proc/{pid}/stat") as file:
+        fields = file.readall().rpartition(b")")[2].split()
+        if fields[0] == b"Z" and fields[17] == b"1":  # Its other threads have ended too.
+            return os.waitstatus_to_exitcode(int(fields[49]))
+    return None
+
+
 def landlock_version() -> int:
     """Return the version of the kernel's Landlock; 0 if it has none."""
     if sys.platform != "linux":

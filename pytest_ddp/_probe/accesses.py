@@ -43,7 +43,7 @@ class AccessWatcher:
     def __init__(
         self, journal: JournalWriter, threads: Threads, folder: str, stop: Stop | None
     ) -> None:
-        self._journal, self._threads, self._stop = journal, threads, stop
+        self._journal, self._threads, self.stop = journal, threads, stop
         self._folder = os.path.join(folder, "") if folder else ""
         self._counts: defaultdict[str, itertools.count[int]] = defaultdict(itertools.count)
         self._may_go_on = threading.Event()
@@ -79,7 +79,7 @@ class AccessWatcher:
         stack = callers.stack_of(callers.frames_from(currentframe()))
         thread = self._threads.current()
         site = site_id(stack, kind)
-        occurrence, stop = next(self._counts[site]), self._stop
+        occurrence, stop = next(self._counts[site]), self.stop
         stops = stop is not None and (stop.site, stop.occurrence) == (site, occurrence)
         existed = os.path.lexists(path)
         if stop and stops and stop.halfway and operation.do_half:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from inspect import currentframe
 from sys import exc_info
+from threading import get_ident, get_native_id
 from types import FrameType
 from typing import Any
 
@@ -61,7 +62,7 @@ class Observer:
         self._sites = Sites(self._journal)
         self.late_results: LateResults | None = None
         self._serials = itertools.count(1)
-        self._recording = self._has_started = False
+        self._recording = self._has_started = self._was_recording = False
         #: The latest default group is of this rank alone. Its calls are not recorded: they need no
         #: other rank, and torch takes this one for rank 0 in them.
         self._is_alone = False
@@ -85,6 +86,18 @@ class Observer:
         self.threads.follow_starts()
         os.register_at_fork(after_in_child=self._leave_to_parent)
         self._sampler.start()
+
+    def take_rank(self, rank: int) -> None:
+        """Be another rank than the one that it was made as. It must have seen no group."""
+        self._rank, self._groups = rank, Groups(rank)
+
+    def begin_in_fork(self) -> None:
+        """Observe a fork of the process, which has none of its other threads."""
+        self.threads.main_ident, self.threads.main_native_id = get_ident(), get_native_id()
+        self._sampler = Sampler(self._journal, self.threads, self._waits)
+        if self._was_recording:
+            self._recording = True
+            self._sampler.start()
 
     def stop(self, error: Exception | None = None) -> None:
         """Stop for good, and say so. `error` shows that a private API of torch's has moved."""
@@ -162,7 +175,7 @@ class Observer:
 
     def _leave_to_parent(self) -> None:
         """A fork of the process, such as a loader's worker, is no rank."""
-        self._recording = False
+        self._was_recording, self._recording = self._recording, False
 
     def _blocking_call(
         self, kind: str, group: KnownGroup, timeout: float | None

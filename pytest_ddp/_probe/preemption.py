@@ -19,7 +19,7 @@ class PreemptionRecorder(Recorder):
 
     def __init__(self, journal: JournalWriter, plan: PreemptionPlan, rank: int) -> None:
         super().__init__(journal, [PREEMPTION])
-        self._plan, self._rank = plan, rank
+        self._plan, self.rank = plan, rank
         self._size_of_file = 0
         #: The optimizers made since the last update.
         self._new: list[Optimizer] = []
@@ -53,13 +53,13 @@ class PreemptionRecorder(Recorder):
         self._updated.update(map(id, update.parameters))
 
     def _after_step(self, number: int) -> None:
-        if number == self._plan.sigterm_steps[self._rank]:
+        if number == self._plan.sigterm_steps[self.rank]:
             self.journal.write(events.FaultInjected(now(), "SIGTERM"))
             signal.raise_signal(signal.SIGTERM)
             self.journal.write(events.SignalHandled(now()))
 
     def _store(self, parameter: Tensor) -> StoredShard:
-        path = f"{self._plan.folder}/{self._rank}"
+        path = f"{self._plan.folder}/{self.rank}"
         shard = shards.store_shard(parameter, path, self._size_of_file)
         self._size_of_file += shards.stored_at(shard).nbytes
         return shard

@@ -22,7 +22,7 @@ from pytest_ddp._probe.recorders import Recorder
 from pytest_ddp._probe.replicas import ReplicaRecorder
 from pytest_ddp._probe.training import Leader
 from pytest_ddp._protocol.jobs import JobPlan, PreemptionPlan
-from pytest_ddp._protocol.watch import Watch
+from pytest_ddp._protocol.watch import Stop, Watch
 from pytest_ddp._sandbox.originals import keeping_originals
 from pytest_ddp.trace import events
 from pytest_ddp.trace.journal import JournalWriter, now
@@ -34,15 +34,34 @@ _ON_LOOP = ("check_data", "check_rng", "rules")
 class Probe:
     """There is one in a rank, and it lasts as long as the process does."""
 
-    def __init__(self, journal_fd: int, rank: int, world_size: int) -> None:
+    def __init__(self, journal_fd: int | None, rank: int, world_size: int) -> None:
+        """With no journal, the process is not known to be a rank until `take_rank`."""
         self._journal, self._rank = JournalWriter(journal_fd), rank
         #: It sees no collective until it is started.
         self.observer = Observer(self._journal, rank, world_size)
         self._step_events = steps.journal_steps(self._journal)
         self._accesses: AccessWatcher | None = None
+        self._stops: Sequence[Stop] = ()
+        self._preemption: PreemptionRecorder | None = None
         #: Accesses are recorded until the next request begins, since other threads may go on.
         self._until_next_request, self._until_answer = ExitStack(), ExitStack()
         os.register_at_fork(after_in_child=self._journal.disown)
+
+    def take_rank(self, rank: int, journal_fd: int) -> None:
+        """Write out what has been recorded so far, and go on as this rank."""
+        self._rank = rank
+        self.observer.take_rank(rank)
+        if self._accesses is not None:
+            self._accesses.stop = self._own_stop()
+        if self._preemption is not None:
+            self._preemption.rank = rank
+        self._journal.write_to(journal_fd)
+
+    def begin_in_fork(self) -> None:
+        """Let a fork record for itself, if the process that it was forked from is no rank."""
+        self._until_answer.close()
+        self._journal.begin_afresh()
+        self.observer.begin_in_fork()
 
     def begin_request(self, number: int, watch: Watch | None) -> None:
         """Begin a piece of work that all ranks know by this number."""
@@ -110,11 +129,16 @@ class Probe:
 
     def _recorder_for(self, plan: JobPlan) -> Recorder:
         if isinstance(plan, PreemptionPlan):
-            return PreemptionRecorder(self._journal, plan, self._rank)
+            self._preemption = PreemptionRecorder(self._journal, plan, self._rank)
+            return self._preemption
         return (Leader if plan.baseline is None else Follower)(self._journal, plan)
 
+    def _own_stop(self) -> Stop | None:
+        return next((stop for stop in self._stops if stop.rank == self._rank), None)
+
     def _follow(self, watch: Watch) -> None:
-        stop = next((stop for stop in watch.stops if stop.rank == self._rank), None)
+        self._stops = watch.stops
+        stop = None if self._journal.is_held else self._own_stop()
         self._accesses = AccessWatcher(self._journal, self.observer.threads, watch.folder, stop)
         if watch.originals:
             self._until_next_request.enter_context(keeping_originals(watch.originals))

@@ -291,12 +291,20 @@ class RankProcess:
                 self.stacks.fd,
                 self.journal.fd,
             )
-            self.child = server.start(argv, environ, cwd, [self.stdout.fd, self.stderr.fd, *fds])
+            self.child = self._start(argv, environ, cwd, [self.stdout.fd, self.stderr.fd, *fds])
             self._descriptors = ours.pop_all()
 
     @property
     def alive(self) -> bool:
         return self.child.code is None and not self._is_killed and not self.requests.is_closed()
+
+    @property
+    def root_pid(self) -> int | None:
+        """The process whose tree a kill of the job must end, while that runs."""
+        return self.child.pid if self.child.code is None else None
+
+    def await_exit(self, timeout: float) -> None:
+        self.server.wait_for_exit([self.child], timeout)
 
     def signal(self, number: int, after: float = 0.0) -> None:
         self.server.signal(self.child, number, after)
@@ -308,6 +316,11 @@ class RankProcess:
 
     def close(self) -> None:
         self._descriptors.close()
+
+    def _start(
+        self, argv: list[str] | None, environ: Mapping[str, str], cwd: str, fds: Sequence[int]
+    ) -> Child:
+        return self.server.start(argv, environ, cwd, fds)
 
 
 def _channel_pair(ours: ExitStack, theirs: ExitStack) -> tuple[Channel, int]:

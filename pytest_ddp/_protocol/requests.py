@@ -134,6 +134,13 @@ class RunScript(RunUsersCode):
     #: The file through which the script's processes find each other.
     store: str
     rank: int
+    #: If the script starts its own ranks, the folder by which they reach the controller.
+    desk: str = ""
+
+    @property
+    def strays_file(self) -> str:
+        """A process makes it if the script starts ranks of its own, and was not meant to."""
+        return f"{self.store}-strays"
 
 
 @dataclass(frozen=True)

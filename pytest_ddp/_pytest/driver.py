@@ -31,7 +31,7 @@ from pytest_ddp._pytest.hosts import PooledGroup
 from pytest_ddp._pytest.output import REPORT_LIMIT
 from pytest_ddp._pytest.pool import Pool, StartFailed
 from pytest_ddp._pytest.prompts import QUITTING, debugger_options
-from pytest_ddp._run import scripts
+from pytest_ddp._run import own_ranks, scripts
 from pytest_ddp._run.group import GroupState
 from pytest_ddp._run.judge import judged
 from pytest_ddp._run.scripts import OnFailure, RunSpec, Script, ScriptResult
@@ -40,6 +40,8 @@ from pytest_ddp._run.supervisor import Deadline, RequestResult
 from pytest_ddp._sandbox import inside
 
 _MAX_GROUPS = 4
+#: In a script's arguments, it stands for the number of ranks of the run.
+WORLD_SIZE = "{world_size}"
 #: A function, with its positional and its keyword arguments.
 FunctionCall = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
@@ -148,7 +150,11 @@ class Driver:
     ) -> tuple[list[ScriptResult], RequestResult]:
         """Run a script in a new process for each rank, and return what came of it."""
         __tracebackhide__ = True
-        script, config = replace(script, cwd=inside.folder_on_disk(script.cwd)), self._config
+        argv = [part.replace(WORLD_SIZE, str(settings.world_size)) for part in script.argv]
+        script = replace(script, argv=argv, cwd=inside.folder_on_disk(script.cwd))
+        config = self._config
+        if script.own_ranks and not settings.virtual_gpus:  # It may start a rank for each GPU.
+            settings = replace(settings, virtual_gpus=settings.world_size)
         with inside.left(), mocks_lifted():
             self._make_room(settings)
             lease = self._pool.lease(self._hosts.require(settings, driven=True).gpus)
@@ -169,7 +175,7 @@ class Driver:
                     on_failure=on_failure,
                     alarms=(pytest.fail.Exception,),  # pytest-timeout's
                 )
-                processes, result = scripts.run(script, spec)
+                processes, result = (own_ranks if script.own_ranks else scripts).run(script, spec)
             for process in processes:
                 sys.stdout.write(label_lines(process.rank, process.stdout[-REPORT_LIMIT:]))
                 sys.stderr.write(label_lines(process.rank, process.stderr[-REPORT_LIMIT:]))

@@ -57,24 +57,27 @@ class GroupHandle:
         check: bool = True,
         environ: Mapping[str, object] | None = None,
         cwd: str | PathLike[str] | None = None,
+        own_ranks: bool = False,
     ) -> list[ScriptResult]:
         """Run a Python script once per rank, as torchrun would, and return how each ended.
 
         `path` may be "-m", with a module as the first argument. `environ` adds variables, and `cwd`
         is the script's working folder, from which a relative path starts. Raises `RankError` for a
         diagnosis, a failed check or a timeout; and, unless `check=False`, if the script fails.
+
+        With `own_ranks` the script is started once, and followed into the ranks that it starts.
         """
         __tracebackhide__ = True
         driver, path = self._driver, os.fspath(path)
-        script = jobs.named_script("ddp_group.run_script", path, args, environ or {}, cwd)
+        job = jobs.Job([path, *args], cwd=cwd, environ=environ, own_ranks=own_ranks)
+        script = jobs.named_script("ddp_group.run_script", job)
         make_call = partial(driver.run_script, script=script, check=check)
         return explore_call(driver, driver.settings(self._arguments), make_call)
 
-    def record(self, job: jobs.Job, /) -> Trace:
+    def record(self, job: jobs.AnyJob, /) -> Trace:
         """Run a job once, on new processes and in a sandbox, and return what its ranks did.
 
-        `job` is a function that each rank calls with a folder, or a list with a script and its
-        arguments, in which "{folder}" stands for that. Raises `RankError` if the job fails.
+        `job` is a `Job`, or its command alone. Raises `RankError` if the job fails.
         """
         __tracebackhide__ = True
         return jobs.record(self._driver, self._driver.settings(self._arguments), job)

@@ -7,7 +7,7 @@ import io
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -29,12 +29,39 @@ from pytest_ddp._run.steering import Steering
 from pytest_ddp._run.supervisor import RequestResult
 from pytest_ddp.trace import Trace, events
 
-#: A function that each rank calls with the folder, or a script and its arguments.
-Job = Callable[[Path], object] | Sequence[object]
 #: A job whose script has been found, and whose arguments have the folder filled in.
 ReadyJob = Callable[[Path], object] | Script
 #: In a script's arguments, it stands for the job's folder.
 FOLDER = "{folder}"
+
+
+@dataclass(frozen=True)
+class Job:
+    """A whole training job, for `ddp_group.record` and for the checks that run one many times."""
+
+    #: A function that each rank calls with a folder, or a script and its arguments. In those,
+    #: "{folder}" stands for the folder, and "{world_size}" for the number of ranks.
+    command: Callable[[Path], object] | Sequence[object]
+    _: KW_ONLY
+    #: A script's working folder, and the variables that it gets besides the test's.
+    cwd: str | PathLike[str] | None = None
+    environ: Mapping[str, object] | None = None
+    #: Start the script once, and follow it into the ranks that it starts.
+    own_ranks: bool = False
+
+    def __post_init__(self) -> None:
+        __tracebackhide__ = True
+        if not isinstance(self.own_ranks, bool):
+            raise TypeError(f"own_ranks must be True or False, got {self.own_ranks!r}")
+        if callable(self.command) and (self.cwd is not None or self.environ or self.own_ranks):
+            raise ValueError(
+                f"Job takes cwd=, environ= and own_ranks= for a script, got {self.command!r}; "
+                "give it a list with a script and its arguments, or leave them out"
+            )
+
+
+#: A command alone also serves as a job.
+AnyJob = Job | Callable[[Path], object] | Sequence[object]
 
 
 @dataclass(frozen=True)
@@ -80,17 +107,18 @@ class JobRunner:
         self._progress = Progress(driver.item)
         self._refused: set[str] = set()
 
-    def prepare(self, job: Job) -> ReadyJob:
+    def prepare(self, job: AnyJob) -> ReadyJob:
         __tracebackhide__ = True
-        if callable(job):
-            return job
-        if isinstance(job, str | bytes | PathLike) or not isinstance(job, Sequence) or not job:
+        job = job if isinstance(job, Job) else Job(job)
+        if callable(command := job.command):
+            return command
+        if isinstance(command, str | bytes) or not isinstance(command, Sequence) or not command:
             raise TypeError(
                 f"{self._check} takes a function of a folder, or a list with a script and its "
-                f"arguments, got {job!r}; write, for example, ['train.py', '--out', '{FOLDER}']"
+                f"arguments, got {command!r}; write, for example, ['train.py', '--out', '{FOLDER}']"
             )
-        path, *arguments = (str(argument).replace(FOLDER, str(self.folder)) for argument in job)
-        return named_script(self._check, path, arguments, {}, None)
+        filled = [str(argument).replace(FOLDER, str(self.folder)) for argument in command]
+        return named_script(self._check, replace(job, command=filled))
 
     def clear(self) -> None:
         """Let the next run be the job's first, with an empty folder."""
@@ -119,9 +147,10 @@ class JobRunner:
             settings = replace(
                 self.settings, world_size=world_size, extra_seconds=extra_seconds, sandbox=sandbox
             )
-            # A node keeps its GPUs when fewer ranks run on it.
-            gpus = max(own.layout.virtual_gpus for own in (settings, self.settings))
-            settings = replace(settings, virtual_gpus=gpus or None)
+            if not (isinstance(job, Script) and job.own_ranks):
+                # A node keeps its GPUs when fewer ranks run on it.
+                gpus = max(own.layout.virtual_gpus for own in (settings, self.settings))
+                settings = replace(settings, virtual_gpus=gpus or None)
             with redirect_stdout(output := io.StringIO()), redirect_stderr(output):
                 if isinstance(job, Script):
                     result = self._driver.launch_script(settings, job, steering, plan=plan)[1]
@@ -177,7 +206,7 @@ def running_jobs(check: str, driver: Driver, settings: Settings) -> Iterator[Job
         sandboxes.remove_folder(scratch)
 
 
-def record(driver: Driver, settings: Settings, job: Job) -> Trace:
+def record(driver: Driver, settings: Settings, job: AnyJob) -> Trace:
     """Do the work of `ddp_group.record`."""
     __tracebackhide__ = True
     with running_jobs("ddp_group.record", driver, replace(settings, is_recorded=True)) as runner:
@@ -219,16 +248,12 @@ def _call_job(function: Callable[[Path], object], folder: Path, may_stop: bool) 
         raise
 
 
-def named_script(
-    caller: str,
-    path: str,
-    args: Sequence[object],
-    environ: Mapping[str, object],
-    cwd: str | PathLike[str] | None,
-) -> Script:
+def named_script(caller: str, job: Job) -> Script:
     """Check the arguments of `run_script`, or a job's list, and return the script they name."""
     __tracebackhide__ = True
-    folder = os.path.abspath(os.curdir if cwd is None else cwd)
+    assert not callable(job.command)
+    path, *args = map(str, job.command)
+    folder = os.path.abspath(os.curdir if job.cwd is None else job.cwd)
     if not os.path.isdir(folder):
         raise FileNotFoundError(f"{caller} found no folder at cwd={folder!r}")
     target = path if path == "-m" else os.path.normpath(os.path.join(folder, path))
@@ -236,9 +261,10 @@ def named_script(
         raise FileNotFoundError(
             f"{caller} found no script at {path!r}; a relative path starts from {folder!r}"
         )
-    if path == "-m" and not (args and all(map(str.isidentifier, str(args[0]).split(".")))):
+    if path == "-m" and not (args and all(map(str.isidentifier, args[0].split(".")))):
         raise ValueError(
-            f"{caller} takes a module's name after '-m', got {args[:1]!r}; write, for example, "
-            "'-m', 'package.train'"
+            f"{caller} takes a module's name after '-m', got {tuple(args[:1])!r}; write, for "
+            "example, '-m', 'package.train'"
         )
-    return Script([target, *map(str, args)], {k: str(v) for k, v in environ.items()}, folder)
+    environ = {name: str(value) for name, value in (job.environ or {}).items()}
+    return Script([target, *args], environ, folder, job.own_ranks)

@@ -32,10 +32,12 @@ from pytest_ddp._protocol.channel import (
     take_descriptors,
 )
 from pytest_ddp._protocol.debugging import MayExit
+from pytest_ddp._protocol.encoding import Message
+from pytest_ddp._protocol.own_ranks import DidNoWork
 from pytest_ddp._protocol.replies import RankOutcome, RankWarning
 from pytest_ddp._protocol.requests import RunScript
 from pytest_ddp._protocol.watch import GoOn
-from pytest_ddp._rank import as_main, outcomes
+from pytest_ddp._rank import as_main, outcomes, stray_ranks
 from pytest_ddp._rank.as_main import await_gloo_workers, is_clean_exit, masked_error
 from pytest_ddp._sandbox import inside, wandb_account
 
@@ -55,26 +57,33 @@ def main() -> NoReturn:
     inside.enter_for_good(request.sandbox, request.store)
     wandb_account.follow_client()
     _virtual.start()
-    _ScriptRank(request, channel, fds).run()
+    if request.desk:
+        from pytest_ddp._rank.own_ranks import OwnRank
+
+        OwnRank(request, channel).run()
+    stray_ranks.refuse(request.strays_file)
+    ScriptRank(request, channel, fds).run()
 
 
-class _ScriptRank:
+class ScriptRank:
     """Runs the script, and tells the controller how it ended before the process does."""
 
-    def __init__(self, request: RunScript, channel: Channel, fds: RankFds) -> None:
+    def __init__(self, request: RunScript, channel: Channel | None, fds: RankFds | None) -> None:
+        """A process that is not known to be a rank has no channel and no descriptors yet."""
         self._request, self._channel, self._fds = request, channel, fds
         self._pid = os.getpid()
-        self._port = os.environ["MASTER_PORT"]
+        self._port = os.environ.get("MASTER_PORT", "")
         self._probe: Probe | None = None
         self._coverage: RankCoverage | None = None
-        self._hooks = ExitStack()
+        self._hooks, self._recording = ExitStack(), ExitStack()
         self._outcome = RankOutcome(request.rank, "passed")
-        self._has_finished = False
+        self._has_finished = self._has_optimizer = False
         self._debugger = RankDebugger(request.rank, request.debugger, self._listen, _quit)
         self._interrupts: Channel | None = None
         self._may_exit = threading.Event()
 
-    def run(self) -> NoReturn:
+    def begin(self) -> None:
+        """Get ready for the script's first line."""
         # These are the first exit handlers, and so run after the script's own.
         atexit.register(await_gloo_workers)
         atexit.register(_virtual.finish)
@@ -83,13 +92,15 @@ class _ScriptRank:
         self._hooks.enter_context(cautions.forwarded_to(partial(notices.note, "unchecked")))
         self._hooks.enter_context(cautions.accepting(self._request.accept))
         self._notice_ignored_errors()
-        self._debugger.install()
-        if self._request.debugger.post_mortem:
-            self._listen()
+        if self._fds is not None:
+            self._serve_debugger()
         after_import("torch", self._attach)
         if self._request.coverage:
             self._coverage = RankCoverage(self._request.coverage)
             self._coverage.enter(self._request.test, "call")
+
+    def run(self) -> NoReturn:
+        self.begin()
         error = None
         try:
             as_main.run_as_main(self._request.argv)
@@ -103,6 +114,13 @@ class _ScriptRank:
         code = as_main.report(error)
         del error
         as_main.exit_interpreter(code)
+
+    def _serve_debugger(self) -> None:
+        request = self._request
+        self._debugger = RankDebugger(request.rank, request.debugger, self._listen, _quit)
+        self._debugger.install()
+        if request.debugger.post_mortem:
+            self._listen()
 
     def _ended_by(self, error: BaseException, where: str = "") -> None:
         """Keep the script's first failure, which no later exit with 0 takes back."""
@@ -134,30 +152,56 @@ class _ScriptRank:
 
     def _attach(self) -> None:
         """Start whatever needs torch."""
-        from pytest_ddp._compat.torch import groups
+        from torch.optim import Optimizer
+
+        from pytest_ddp._compat.torch import groups, passes
         from pytest_ddp._probe.groups import guard_groups
         from pytest_ddp._probe.probe import Probe
 
         request = self._request
         guard_groups(request.world_size)
-        self._meet_through_a_file()
-        probe = self._probe = Probe(self._fds.journal, request.rank, request.world_size)
+        probe = self._probe = Probe(None, request.rank, request.world_size)
         if request.check_collectives or request.checks:
-            probe.observer.start()
             try:
                 groups.around_group_creation(probe.observer.creating)
             except notices.MOVED as error:
                 probe.observer.stop(error)
-        probe.begin_request(request.id, request.watch)
+        self._follow_groups()
+        self._hooks.enter_context(passes.before_each(Optimizer, "__init__", self._note_optimizer))
+        self._hooks.enter_context(self._recording)
+        if self._fds is not None:
+            self._take_rank()
+        self._record()
+
+    def _note_optimizer(self, *_: object) -> None:
+        self._has_optimizer = True
+
+    def _follow_groups(self) -> None:
+        if self._port.isdecimal():
+            self._meet_through_a_file(int(self._port))
+
+    def _record(self) -> None:
+        """Start the recorders, which need not know the rank."""
+        assert self._probe is not None
+        self._probe.begin_request(self._request.id, self._request.watch)
+        self._recording.enter_context(self._probe.running_body(self._request.checks))
+
+    def _take_rank(self) -> None:
+        """Start all that needs both torch and the rank."""
+        request, probe = self._request, self._probe
+        assert probe is not None
+        assert self._fds is not None
+        probe.take_rank(request.rank, self._fds.journal)
+        if request.check_collectives or request.checks:
+            probe.observer.start()
         if request.watch is not None and request.watch.stops:
             self._listen()
         if request.debugger.post_mortem:
             probe.observer.keep_frames()
             self._debugger.call_frames = probe.observer.frames_of
-        self._hooks.enter_context(probe.injecting(request.faults, self._save_coverage))
-        self._hooks.enter_context(probe.running_body(request.checks))
+        self._recording.enter_context(probe.injecting(request.faults, self._save_coverage))
 
-    def _meet_through_a_file(self) -> None:
+    def _meet_through_a_file(self, port: int | None) -> None:
         """Keep the ranks' addresses out of the launcher's store, which any local user can write."""
         import torch.distributed as dist
 
@@ -168,13 +212,13 @@ class _ScriptRank:
         def make_store(seat: groups.Seat | None) -> dist.Store:
             return open_store() if seat is None else groups.unused_keys(open_store(), seat)
 
-        if self._port.isdecimal():
-            with notices.optional("the rendezvous through a private file"):
-                groups.serve_rendezvous(int(self._port), make_store)
+        with notices.optional("the rendezvous through a private file"):
+            groups.serve_rendezvous(port, make_store)
 
     def _listen(self) -> Channel:
         """Return the channel for interrupts. A thread reads it from the first need on."""
         if self._interrupts is None:
+            assert self._fds is not None
             self._interrupts = Channel.from_fd(self._fds.interrupts)
             threading.Thread(
                 target=self._take_interrupts, args=(self._interrupts,), daemon=True
@@ -218,7 +262,20 @@ class _ScriptRank:
         if self._coverage is not None:
             self._coverage.save()
         found = [RankWarning(text, [], __file__, 1) for text in notices.take_warnings()]
-        self._channel.send(replace(outcome, warnings=found, notices=notices.take()))
+        outcome = replace(outcome, warnings=found, notices=notices.take())
+        self._answer([outcome] if self._has_worked() else [DidNoWork(), outcome])
+
+    def _has_worked(self) -> bool:
+        if self._probe is None or self._has_optimizer:
+            return self._has_optimizer
+        from pytest_ddp._compat.torch.groups import groups_made
+
+        return groups_made() > 0
+
+    def _answer(self, messages: list[Message]) -> None:
+        assert self._channel is not None
+        for message in messages:
+            self._channel.send(message)
         if self._request.debugger.post_mortem:
             self._may_exit.wait()  # The controller ends this wait, by its word or by its own end.
 

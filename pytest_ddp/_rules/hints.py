@@ -28,6 +28,12 @@ _ASKS_FOR_GPUS = re.compile(
     r"|\b(needs?|requires?|required|no|without|at least|not enough)\b.{0,40}\b(gpus?|cuda)\b"
     r"|\b(gpus?|cuda)\b.{0,20}\b(required|needed|not available|unavailable|not found)"
 )
+_LACKS_GPUS = re.compile(
+    r"(?i)^(?=.*\b(gpus?|cuda|accelerators?)\b)"
+    r".*\b(need\w*|requir\w*|no|not|\w+n't|cannot|unable|without|only|least|\w*sufficient"
+    r"|unavailable|few\w*|exit\w*|skip\w*|abort\w*)\b"
+)
+_FALLS_BACK = re.compile(r"(?i)\b(us(e|ing)|back to|(running|training) on) (the )?cpu\b")
 _NEEDS_REAL_GPUS = re.compile(
     f"{_NO_CUDA.pattern}|No module named '(triton|flash_attn)|FlashAttention|0 active drivers"
     "|'torch._C' has no attribute '_cuda_|instantiate dummy base class|not recognized: cuda"
@@ -162,6 +168,11 @@ def _on_gpus(error: BaseException) -> str:
     wants = _NO_CUDA.search(text) or (is_own_check and _ASKS_FOR_GPUS.search(f"{text} {lines}"))
     is_cpu_rank = os.environ.get("CUDA_VISIBLE_DEVICES") == "" and "MASTER_PORT" in os.environ
     return VIRTUAL_GPUS_REMEDY if wants and is_cpu_rank else ""
+
+
+def says_it_lacks_gpus(line: str) -> bool:
+    """Say whether a program that ends with this line of output gives too few GPUs as its reason."""
+    return bool(_LACKS_GPUS.search(line)) and not _FALLS_BACK.search(line)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

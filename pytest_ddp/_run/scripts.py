@@ -17,7 +17,12 @@ from pathlib import Path
 from typing import Any
 
 from pytest_ddp._common import clock, stacks
-from pytest_ddp._common.environment import hash_seed, loopback_variables, rank_environ
+from pytest_ddp._common.environment import (
+    hash_seed,
+    loopback_variables,
+    rank_environ,
+    without_launcher,
+)
 from pytest_ddp._common.text import describe_exit
 from pytest_ddp._common.unpatched import os, time
 from pytest_ddp._config.settings import DEFAULT_TIMEOUT, Settings
@@ -26,9 +31,11 @@ from pytest_ddp._process.client import RankProcess
 from pytest_ddp._process.script_sources import ScriptSources
 from pytest_ddp._protocol.debugging import DebuggerOptions, MayExit
 from pytest_ddp._protocol.jobs import JobPlan
-from pytest_ddp._protocol.replies import RankOutcome
+from pytest_ddp._protocol.own_ranks import DidNoWork
+from pytest_ddp._protocol.replies import Notice, RankOutcome
 from pytest_ddp._protocol.requests import RunScript
 from pytest_ddp._protocol.verdict import Verdict, merge
+from pytest_ddp._rules.hints import VIRTUAL_GPUS_REMEDY, says_it_lacks_gpus
 from pytest_ddp._run.judge import judged
 from pytest_ddp._run.steering import Steering
 from pytest_ddp._run.supervisor import Deadline, Onlookers, RequestResult, Supervisor, WatchedRanks
@@ -41,7 +48,16 @@ KILL_AFTER = 30.0
 _KILL_TIMEOUT = 4.0
 #: The characters at the end of stderr in which a crash's stack is looked for.
 _STDERR_SEARCHED = 1 << 20
-_LAST_LINES = 20
+_LAST_LINES, _LONGEST_LINE = 20, 300
+_STARTS_RANKS = (
+    "the script starts ranks of its own: one of its child processes called init_process_group. "
+    "It was started once for each rank, as torchrun would, so nothing watched those. Pass "
+    "own_ranks=True to run_script, or to Job"
+)
+_LEFT_EARLY = (
+    "the script checked nothing: it made no process group, and exited with 0 after printing "
+    f"{{line!r}}. {VIRTUAL_GPUS_REMEDY}"
+)
 
 #: Under `--pdb`, it is told of the first failure while the processes are still there.
 OnFailure = Callable[[Sequence[RankProcess], Verdict], None]
@@ -67,6 +83,8 @@ class Script:
     #: The variables to add, and the working folder.
     environ: Mapping[str, str]
     cwd: str
+    #: It is started once, and starts its ranks itself. Such a script is for `own_ranks.run`.
+    own_ranks: bool = False
 
 
 @dataclass(frozen=True)
@@ -103,48 +121,56 @@ def run(script: Script, spec: RunSpec) -> tuple[list[ScriptResult], RequestResul
     or `is_recorded`.
     """
     __tracebackhide__ = True
-    settings = spec.settings
     with ExitStack() as stack:
-        processes = _start(script, spec, stack)
-        store = Path(processes[0].server.scratch, f"store-{os.urandom(4).hex()}")
-        stack.callback(store.unlink, missing_ok=True)
-        request = RunScript(
-            spec.name,
-            script.argv,
-            settings.world_size,
-            settings.check_collectives,
-            spec.coverage,
-            spec.debugger,
-            settings.sandbox,
-            str(store),
-            rank=0,
-        )
-        request = settings.instruct(request, spec.plan)
+        processes = start(script, spec, stack)
+        request = request_for(script, spec, processes[0], stack)
         requests = [replace(request, rank=process.rank) for process in processes]
-        supervisor = ScriptSupervisor(processes, spec)
+        supervisor = ScriptSupervisor(processes, spec, request.strays_file)
         supervisor.send(requests, 0, spec.steering)
-        try:
-            result = supervisor.wait(Deadline.after(spec.seconds))
-        except spec.alarms:
-            result = supervisor.wait(Deadline(-math.inf, spec.seconds))
-    return supervisor.results, judged(result, settings)
+        result = supervisor.wait_through_alarms(Deadline.after(spec.seconds))
+    return supervisor.results, judged(result, spec.settings)
 
 
-def _start(script: Script, spec: RunSpec, stack: ExitStack) -> list[RankProcess]:
-    """Start a process for each rank, with torchrun's variables. `stack` ends them."""
+def request_for(script: Script, spec: RunSpec, first: RankProcess, stack: ExitStack) -> RunScript:
+    """Return rank 0's request. `stack` removes the files that it names."""
+    settings, store = spec.settings, Path(first.server.scratch, f"store-{os.urandom(4).hex()}")
+    request = RunScript(
+        spec.name,
+        script.argv,
+        settings.world_size,
+        settings.check_collectives,
+        spec.coverage,
+        spec.debugger,
+        settings.sandbox,
+        str(store),
+        rank=0,
+    )
+    for path in (store, Path(request.strays_file)):
+        stack.callback(path.unlink, missing_ok=True)
+    return settings.instruct(request, spec.plan)
+
+
+def start(script: Script, spec: RunSpec, stack: ExitStack) -> list[RankProcess]:
+    """Start each rank's process with torchrun's variables, or else one. `stack` ends them."""
     settings, inherited = spec.settings, spec.environ
     if inherited is None:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="pytest-ddp-"))
         offline = wandb_account.offline(os.environ, folder)
         inherited = os.environ if settings.reaches_wandb else offline
     sources = spec.sources or stack.enter_context(closing(ScriptSources()))
-    rendezvous = loopback_variables(stack.enter_context(hosted_store()), store_is_hosted=True)
+    port = 0 if script.own_ranks else stack.enter_context(hosted_store())
+    rendezvous = loopback_variables(port, store_is_hosted=True)
     # While exploring, only the one run that is meant to has different hash seeds.
     seeds = settings.hash_seeds or ("same" if spec.steering else "")
+    assignments = local_assignments(settings.layout, spec.gpus)
     environs = []
-    for rank, own in enumerate(local_assignments(settings.layout, spec.gpus)):
-        variables = {**own.variables, **rendezvous, **hash_seed(seeds, rank), **script.environ}
-        environs.append(rank_environ(inherited, variables, rank))
+    for rank, own in enumerate(assignments[:1] if script.own_ranks else assignments):
+        variables = {**own.variables, **rendezvous, **hash_seed(seeds, rank)}
+        if script.own_ranks:  # The ranks inherit them, so none may be about one rank.
+            variables = without_launcher(variables)
+            variables.pop("NCCL_HOSTID", None)
+            variables |= {"PYTHONHASHSEED": "random"} if seeds == "own" else {}
+        environs.append(rank_environ(inherited, {**variables, **script.environ}, rank))
     starts = sources.start(
         script.argv, environs, script.cwd, may_fork=spec.may_fork, cuda=bool(spec.gpus)
     )
@@ -152,7 +178,7 @@ def _start(script: Script, spec: RunSpec, stack: ExitStack) -> list[RankProcess]
     for rank, (server, command) in enumerate(starts):
         process = RankProcess(rank, server, command, environs[rank], script.cwd)
         processes.append(stack.enter_context(closing(process)))
-        stack.callback(_kill, [process])
+        stack.callback(kill, [process])
     return processes
 
 
@@ -161,7 +187,7 @@ class ScriptSupervisor(Supervisor):
 
     tick = 0.02
 
-    def __init__(self, processes: list[RankProcess], spec: RunSpec) -> None:
+    def __init__(self, processes: list[RankProcess], spec: RunSpec, strays_file: str = "") -> None:
         # The output is kept whole, for the results.
         onlookers = replace(spec.onlookers, show_output=lambda ranks: None)
         is_checked = spec.settings.check_collectives
@@ -170,16 +196,24 @@ class ScriptSupervisor(Supervisor):
         self.results: list[ScriptResult] = []
         #: While it is set, each process that has ended its script waits to be let go.
         self._on_failure = spec.on_failure if spec.debugger.post_mortem else None
+        self._spec, self._strays_file = spec, strays_file
         self._terminate_at = math.inf
         #: The ranks that had not ended when they were sent a signal.
         self._signalled: set[int] = set()
+
+    def wait_through_alarms(self, deadline: Deadline) -> RequestResult:
+        __tracebackhide__ = True
+        try:
+            return self.wait(deadline)
+        except self._spec.alarms:
+            return self.wait(Deadline(-math.inf, deadline.seconds))
 
     def stop(self) -> None:
         """Kill the processes, and take in what they said last."""
         self._offer_post_mortem()
         self._is_stopping = True
         self._signalled.update(self._pending)
-        _kill(self._ranks)
+        kill(self._ranks)
         while self._read(0):
             pass
         self._pending.clear()
@@ -187,7 +221,19 @@ class ScriptSupervisor(Supervisor):
     def _note_exit(self, process: RankProcess, code: int) -> None:
         super()._note_exit(process, code)
         if code:
-            self._terminate_at = min(self._terminate_at, clock.seconds() + _GRACE)
+            self._begin_grace()
+
+    def _begin_grace(self) -> None:
+        self._terminate_at = min(self._terminate_at, clock.seconds() + _GRACE)
+
+    def _refuse(self, text: str) -> None:
+        """End the run for the way in which the script starts its ranks."""
+        self._diagnosis = RankOutcome(0, "failed", text, origin="diagnosis", fatal=True)
+
+    def _examine(self, deadline: Deadline) -> bool:
+        if self._strays_file and os.access(self._strays_file, os.F_OK):
+            self._refuse(_STARTS_RANKS)
+        return super()._examine(deadline)
 
     def _act(self, deadline: Deadline) -> None:
         now = clock.seconds()
@@ -207,7 +253,30 @@ class ScriptSupervisor(Supervisor):
         self._examine(Deadline.after(0))
         self._offer_post_mortem()
         self.results = [_result_of(process) for process in self._ranks]
-        self._outcomes = {result.rank: self._final_outcome(result) for result in self.results}
+        self._outcomes = self._final_outcomes()
+        is_idle = all(DidNoWork() in self._messages[result.rank] for result in self.results)
+        has_passed = all(outcome.status == "passed" for outcome in self._outcomes.values())
+        if is_idle and has_passed and (notice := self._notice_on_gpus()):
+            first = self._outcomes[0]
+            self._outcomes[0] = replace(first, notices=[notice, *first.notices])
+        for rank, outcome in self._outcomes.items():
+            has_failed = outcome.status == "failed" and outcome.origin in ("", "crash")
+            if has_failed and not outcome.hint and not outcome.path and self._lack_of_gpus(rank):
+                self._outcomes[rank] = replace(outcome, hint=VIRTUAL_GPUS_REMEDY)
+
+    def _lack_of_gpus(self, rank: int) -> str:
+        """Return the last line of a rank on the CPU, if that says that it has too few GPUs."""
+        if self._spec.gpus or self._spec.settings.layout.virtual_gpus:
+            return ""
+        outputs = self.results[rank].stdout, self.results[rank].stderr
+        lines = (text[-_LONGEST_LINE:].strip().rpartition("\n")[2] for text in outputs)
+        return next(filter(says_it_lacks_gpus, lines), "")
+
+    def _notice_on_gpus(self) -> Notice | None:
+        """For a script that has done no work and exited with 0, say if it left for want of GPUs."""
+        for line in filter(None, map(self._lack_of_gpus, range(len(self.results)))):
+            return Notice("unchecked", "", _LEFT_EARLY.format(line=line))
+        return None
 
     def _offer_post_mortem(self) -> None:
         """Once there is a first cause, or all have ended well, let the processes go."""
@@ -223,30 +292,39 @@ class ScriptSupervisor(Supervisor):
             for process in self._ranks:
                 process.interrupts.send(MayExit())
 
-    def _final_outcome(self, result: ScriptResult) -> RankOutcome:
-        """Fail a process for what it has said, or for its exit code: either may hide a failure."""
-        rank, code = result.rank, result.returncode
-        said = self._outcomes.get(rank) or RankOutcome(rank, "failed", origin="crash")
-        if said.origin in ("timeout", "diagnosis"):
-            return said
-        if code and rank in self._signalled:
-            summary = f"{describe_exit(code)} on being stopped"
-            return RankOutcome(rank, "stopped", summary, notices=said.notices)
-        if said.status == "failed" and said.origin != "crash":
-            return replace(said, details=said.details or _last_words(result))
-        if code == 0:
-            return RankOutcome(rank, "passed", warnings=said.warnings, notices=said.notices)
-        frames = stacks.parse_dump(result.stderr[-_STDERR_SEARCHED:])
-        return RankOutcome(
-            rank,
-            "failed",
-            describe_exit(code),
-            details=stacks.format_stacks(frames) or _last_words(result),
-            origin="crash",
-            at=said.at or time.time(),
-            fatal=True,
-            notices=said.notices,
-        )
+    def _final_outcomes(self) -> dict[int, RankOutcome]:
+        outcomes = {}
+        for result in self.results:
+            rank, code = result.rank, result.returncode
+            said = self._outcomes.get(rank) or RankOutcome(rank, "failed", origin="crash")
+            if said.origin in ("timeout", "diagnosis"):
+                outcomes[rank] = said
+            elif code and rank in self._signalled:
+                summary = f"{describe_exit(code)} on being stopped"
+                outcomes[rank] = RankOutcome(rank, "stopped", summary, notices=said.notices)
+            else:
+                outcomes[rank] = final_outcome(said, result)
+        return outcomes
+
+
+def final_outcome(said: RankOutcome, result: ScriptResult) -> RankOutcome:
+    """Fail a process for what it has said, or for its exit code: either may hide a failure."""
+    rank, code = result.rank, result.returncode
+    if said.status == "failed" and said.origin != "crash":
+        return replace(said, details=said.details or _last_words(result))
+    if code == 0:
+        return RankOutcome(rank, "passed", warnings=said.warnings, notices=said.notices)
+    frames = stacks.parse_dump(result.stderr[-_STDERR_SEARCHED:])
+    return RankOutcome(
+        rank,
+        "failed",
+        describe_exit(code),
+        details=stacks.format_stacks(frames) or _last_words(result),
+        origin="crash",
+        at=said.at or time.time(),
+        fatal=True,
+        notices=said.notices,
+    )
 
 
 def _last_words(result: ScriptResult) -> str:
@@ -255,11 +333,11 @@ def _last_words(result: ScriptResult) -> str:
     return "\n".join(["Its stderr ends with:", *lines]) if lines else ""
 
 
-def _kill(processes: Sequence[RankProcess]) -> None:
+def kill(processes: Sequence[RankProcess]) -> None:
     for process in processes:
         process.signal(signal.SIGKILL)
     for process in processes:
-        process.server.wait_for_exit([process.child], _KILL_TIMEOUT)
+        process.await_exit(_KILL_TIMEOUT)
 
 
 def _result_of(process: RankProcess) -> ScriptResult:

@@ -128,6 +128,8 @@ class Supervisor(ABC):
         #: The ranks that are still waited for.
         self._pending = {process.rank: process for process in self._ranks}
         self._request_id = 0
+        #: What was sent with the request.
+        self.watch: Watch | None = None
         self._has_stops = False
         #: Connections between the ranks have been cut on purpose.
         self._disconnected = not connected
@@ -156,7 +158,7 @@ class Supervisor(ABC):
                 watch, self._has_stops = steering.watch, bool(steering.watch.stops)
         if self._watched.onlookers.wants_timeline:
             watch = replace(watch or Watch(), counts_steps=True)
-        watch = None if self._disconnected else watch
+        watch = self.watch = None if self._disconnected else watch
         for process in self._ranks:
             process.requests.send(replace(requests[process.rank], id=request_id, watch=watch))
 

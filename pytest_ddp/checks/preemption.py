@@ -19,7 +19,7 @@ from pytest_ddp._protocol.jobs import PREEMPTION as CHECK
 from pytest_ddp._protocol.jobs import PreemptionPlan, StoredWeights
 from pytest_ddp._protocol.watch import Stop, Watch
 from pytest_ddp._pytest.handle import GroupHandle, driver_and_settings
-from pytest_ddp._pytest.jobs import FOLDER, Job, JobRun, JobRunner, running_jobs
+from pytest_ddp._pytest.jobs import FOLDER, AnyJob, Job, JobRun, JobRunner, running_jobs
 from pytest_ddp._rules import preemption as rules
 from pytest_ddp._rules.ledger import Ledger
 from pytest_ddp._rules.preemption import Interruption, Moment, Survival, steps_taken
@@ -43,7 +43,7 @@ _BINARY_LOGS = ("tfevents", ".wandb")
 
 def assert_survives_preemption(
     ddp_group: GroupHandle,
-    job: Job,
+    job: AnyJob,
     *,
     resume_world_size: int | None = None,
     rtol: float | None = None,
@@ -66,9 +66,10 @@ def assert_survives_preemption(
         raise ValueError(f"{CHECK}: rtol must be a number from 0 to below 1, got {rtol!r}")
     if not settings.check_collectives:
         raise ValueError(f"{CHECK} cannot observe a job with check_collectives=False; turn it on")
-    if isinstance(job, list | tuple) and job and not any(FOLDER in str(part) for part in job):
+    command = job.command if isinstance(job, Job) else job
+    if isinstance(command, list | tuple) and command and FOLDER not in str(list(map(str, command))):
         raise ValueError(
-            f"{CHECK} must tell the script its folder, but no argument in {list(job)!r} has "
+            f"{CHECK} must tell the script its folder, but no argument in {list(command)!r} has "
             f"'{FOLDER}'; write, for example, ['train.py', '--out', '{FOLDER}']"
         )
     with running_jobs(CHECK, driver, settings) as runner:
@@ -78,7 +79,7 @@ def assert_survives_preemption(
 class _Preemptions:
     """All the runs of one job."""
 
-    def __init__(self, runner: JobRunner, job: Job, resume_size: int, rtol: float) -> None:
+    def __init__(self, runner: JobRunner, job: AnyJob, resume_size: int, rtol: float) -> None:
         __tracebackhide__ = True
         self._runner, self._job, self._rtol = runner, runner.prepare(job), rtol
         self._size, self._resume_size = runner.settings.world_size, resume_size
@@ -370,7 +371,7 @@ class _Killer(Steering):
         is_waiting = self._standstill.stopped and not self.has_killed
         if is_waiting and self._standstill.is_reached(ledger, finished):
             self.has_killed = True
-            kill_together(p.child.pid for p in ranks if p.child.pid and p.child.code is None)
+            kill_together({process.root_pid for process in ranks if process.root_pid})
 
 
 def _weights(trace: Trace) -> tuple[Weights, Weights]:

@@ -22,7 +22,7 @@ from pytest_ddp._probe.parallelism import Parallelism
 from pytest_ddp._protocol.jobs import SAME_TRAINING as CHECK
 from pytest_ddp._protocol.jobs import TrainingPlan
 from pytest_ddp._pytest.handle import GroupHandle, driver_and_settings
-from pytest_ddp._pytest.jobs import Job, JobRunner, ReadyJob, running_jobs
+from pytest_ddp._pytest.jobs import AnyJob, JobRunner, ReadyJob, running_jobs
 from pytest_ddp._rules.training import GRADIENTS, UNFAIR, TrainingRun, compare_training
 from pytest_ddp._state.state_entries import as_patterns, matches_any
 from pytest_ddp._wandb.handle import WandbServer
@@ -37,10 +37,10 @@ _OUTPUTS = "wrong-output"
 
 def assert_same_training(
     ddp_group: GroupHandle,
-    job: Job,
+    job: AnyJob,
     *,
     world_sizes: Sequence[int] = (1, 2),
-    reference: Job | None = None,
+    reference: AnyJob | None = None,
     rtol: float | None = None,
     ignore: str | Iterable[str] = (),
 ) -> None:

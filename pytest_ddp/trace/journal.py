@@ -42,8 +42,9 @@ class JournalWriter:
     process. Most other events stay in a buffer until the next write, or the sampler's next look.
     """
 
-    def __init__(self, fd: int) -> None:
-        self._fd: int | None = fd
+    def __init__(self, fd: int | None) -> None:
+        """With no file, it holds the events back until `write_to` names one."""
+        self._fd, self.is_held = fd, fd is None
         self._buffer: list[bytes] = []
         self._lock = threading.RLock()  # A signal handler may make a call in the midst of another.
         self._counter = itertools.count()
@@ -102,14 +103,25 @@ class JournalWriter:
 
     def flush(self) -> None:
         with self._lock:
-            if lines := self._buffer[:]:
+            if not self.is_held and (lines := self._buffer[:]):
                 del self._buffer[: len(lines)]
                 if self._fd is not None:
                     os.write(self._fd, b"".join(lines))
 
+    def write_to(self, fd: int) -> None:
+        self._fd, self.is_held = fd, False
+        self.flush()
+
+    def begin_afresh(self) -> None:
+        """After `disown`, begin a journal of the fork's own, and hold it back."""
+        self.is_held, self._buffer[:] = True, [b"O %d\n" % (time.time_ns() - now())]
+        for cache in self._caches:
+            cache.clear()
+
     def disown(self) -> None:
         """In a fork of the writing process, drop every event from now on."""
         self._fd, self._lock = None, threading.RLock()  # Another thread may have held the old one.
+        self.is_held = False
 
 
 class JournalReader:

@@ -3,11 +3,12 @@
 import functools
 import importlib
 import inspect
+import socket
 import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +19,10 @@ from torch.distributed import distributed_c10d as c10d
 from pytest_ddp._compat.torch.changes import TorchChanged
 
 _creations: Counter[str] = Counter()
+_STORE_PARAMETERS = (
+    "host_name", "port", "world_size", "is_master", "timeout", "wait_for_workers", "multi_tenant",
+    "master_listen_fd", "use_libuv",
+)  # fmt: skip
 
 
 def preload() -> None:
@@ -199,8 +204,55 @@ def unused_keys(store: dist.Store, seat: Seat) -> dist.Store:
     return dist.PrefixStore(f"world{number}of{seat.world_size}", store)
 
 
-def serve_rendezvous(port: int, make_store: Callable[[Seat | None], dist.Store]) -> None:
-    """Answer `env://` and `tcp://` rendezvous at `port` with a store of ours.
+def before_joining(notify: Callable[[Seat], None]) -> None:
+    """Call `notify`, perhaps twice, before `init_process_group` waits for others or listens."""
+    module: Any = importlib.import_module("torch.distributed.rendezvous")
+    original = module._create_c10d_store
+
+    def create_store(
+        hostname: str, port: int, rank: int, world_size: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        if _is_making_default_group():
+            notify(Seat(rank, world_size))
+        return original(hostname, port, rank, world_size, *args, **kwargs)
+
+    def before_group(new: NewGroup) -> AbstractContextManager[object]:
+        if new.is_default and new.rank is not None and new.backend != "fake":
+            notify(Seat(new.rank, len(new.members)))
+        return nullcontext()
+
+    module._create_c10d_store = create_store
+    around_group_creation(before_group)
+
+
+def _is_making_default_group() -> bool:
+    return any(
+        frame.f_globals is vars(c10d) and frame.f_code.co_name == "init_process_group"
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+
+
+def move_stores(port_for: Callable[[int], int]) -> None:
+    """Put each `TCPStore` on loopback, at the port that `port_for` gives for the one it names."""
+    store: Any = dist.TCPStore
+    original = store.__init__
+
+    def init(self: object, *args: Any, **kwargs: Any) -> None:
+        __tracebackhide__ = True
+        given = dict(zip(_STORE_PARAMETERS, args, strict=False), **kwargs)
+        given |= {"host_name": "127.0.0.1", "port": port_for(given["port"])}
+        if given.get("is_master") and given.get("master_listen_fd") is None:
+            given["use_libuv"] = False  # In torch 2.6, the libuv server takes no descriptor.
+            with suppress(OSError):  # The port is served. torch shares that server, or raises.
+                listener = socket.create_server(("127.0.0.1", given["port"]))
+                given["master_listen_fd"] = listener.detach()
+        original(self, **given)
+
+    store.__init__ = init
+
+
+def serve_rendezvous(port: int | None, make_store: Callable[[Seat | None], dist.Store]) -> None:
+    """Answer `env://` and `tcp://` rendezvous at `port`, or at any, with a store of ours.
 
     torch's own would listen on every interface. `make_store` gets None for a rendezvous that is
     not `init_process_group`'s, such as RPC's.
@@ -211,12 +263,8 @@ def serve_rendezvous(port: int, make_store: Callable[[Seat | None], dist.Store])
     def create_store(
         hostname: str, asked_port: int, rank: int, world_size: int, *args: Any, **kwargs: Any
     ) -> Any:
-        if asked_port != port:
+        if port not in (None, asked_port):
             return original(hostname, asked_port, rank, world_size, *args, **kwargs)
-        makes_group = any(
-            frame.f_globals is vars(c10d) and frame.f_code.co_name == "init_process_group"
-            for frame, _ in traceback.walk_stack(inspect.currentframe())
-        )
-        return make_store(Seat(rank, world_size) if makes_group else None)
+        return make_store(Seat(rank, world_size) if _is_making_default_group() else None)
 
     module._create_c10d_store = create_store
