@@ -142,6 +142,25 @@ def test_a_script_that_leaves_for_want_of_gpus(ddp_group, command, own_ranks):
     assert "--ddp-device=virtual" in caught.value.failures[0].hint
 
 
+SPAWNS_A_WORKER = """
+import torch
+
+class Batch:
+    def __init__(self, samples):
+        self.gpus = torch.cuda.device_count()
+
+if __name__ == "__main__":
+    options = {"collate_fn": Batch, "num_workers": 1, "multiprocessing_context": "spawn"}
+    print(next(iter(torch.utils.data.DataLoader([0], **options))).gpus)
+"""
+
+
+def test_a_spawned_child_has_the_virtual_gpus_and_the_scripts_classes(ddp_group, tmp_path):
+    (tmp_path / "load.py").write_text(SPAWNS_A_WORKER)
+    alone = ddp_group.using(device="virtual", virtual_gpus=3, world_size=1)
+    assert alone.run_script(tmp_path / "load.py")[0].stdout == "3\n"
+
+
 def test_which_last_lines_tell_of_too_few_gpus():
     assert says_it_lacks_gpus("Requires at least 2 GPUs to run.")
     assert says_it_lacks_gpus("CUDA isn't available")
