@@ -32,7 +32,7 @@ from pytest_ddp._protocol.own_ranks import (
 )
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import RunScript
-from pytest_ddp._rank.script import ScriptRank
+from pytest_ddp._rank.script_rank import ScriptRank
 
 if TYPE_CHECKING:
     from multiprocessing.process import BaseProcess
