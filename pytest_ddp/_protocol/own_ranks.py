@@ -18,6 +18,8 @@ class Claim(Message):
 
     rank: int
     world_size: int
+    #: The port that the script names for the rendezvous, or 0.
+    port: int
     pid: int
     #: The function or the file that the process was started to run.
     entry: str

@@ -35,6 +35,10 @@ _TWICE = (
     "two of the script's processes have joined the default group as rank {rank}. Give each process "
     "its own rank, and run one group of ranks at a time"
 )
+_PORTS = (
+    "the script's ranks would never meet: rank {one.rank} looks for the others at port {one.port}, "
+    "and rank {other.rank} at port {other.port}. Choose the port once, before the ranks start"
+)
 _NONE = (
     "the script has started no ranks: none of its processes called init_process_group. If it is "
     "written for torchrun, leave own_ranks=True out. If not, tell it to use {size}, and to wait "
@@ -196,6 +200,10 @@ class _RoundSupervisor(ScriptSupervisor):
             started = max(claim.world_size, claim.rank + 1)
             self._refuse(_WRONG_SIZE.format(ranks=_count(started), size=size, started=started))
         elif (rank := self._followed[claim.rank]).claim is None:
+            for other in (own.claim for own in self._followed):
+                if other and claim.port and other.port not in (0, claim.port):
+                    self._refuse(_PORTS.format(one=other, other=claim))
+                    return False
             return claim.rank in self._pending
         elif claim.rank not in self._outcomes and not self._has_unread(rank) and rank.is_running:
             self._refuse(_TWICE.format(rank=claim.rank))

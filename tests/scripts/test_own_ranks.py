@@ -24,6 +24,8 @@ how, mode, size, port = *sys.argv[1:3], int(sys.argv[3]), sys.argv[4]
 
 def main(rank):
     os.environ.update(MASTER_ADDR="localhost", MASTER_PORT=port)
+    if mode == "ports":
+        os.environ["MASTER_PORT"] = str(int(port) - rank)
     torch.manual_seed(0)
     model, samples = torch.nn.Linear(2, 1), torch.arange(16.0).view(8, 2) / 9
     sampler = torch.utils.data.DistributedSampler(samples, size, rank, shuffle=False)
@@ -100,6 +102,7 @@ def test_each_set_of_ranks_is_followed_and_ends_with_the_script(ddp_group, comma
         ("fork", "afterwards", r"OSError: no good \(in the process that starts the ranks\)"),
         ("process", "early", r"^rank 1: KeyError: 'too early' \(before init_process_group\)"),
         ("subprocess", "exits", r"^rank 1: exited with code 3"),
+        ("fork", "ports", r"would never meet: rank \d looks for the others at port"),
         ("not at all", "sound", "started no ranks"),
     ],
 )

@@ -193,6 +193,8 @@ class Seat(NamedTuple):
 
     rank: int
     world_size: int
+    #: Where it would look for the others; 0 if that is not known.
+    port: int = 0
 
 
 def unused_keys(store: dist.Store, seat: Seat) -> dist.Store:
@@ -213,7 +215,7 @@ def before_joining(notify: Callable[[Seat], None]) -> None:
         hostname: str, port: int, rank: int, world_size: int, *args: Any, **kwargs: Any
     ) -> Any:
         if _is_making_default_group():
-            notify(Seat(rank, world_size))
+            notify(Seat(rank, world_size, port))
         return original(hostname, port, rank, world_size, *args, **kwargs)
 
     def before_group(new: NewGroup) -> AbstractContextManager[object]:
