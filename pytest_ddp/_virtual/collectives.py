@@ -23,7 +23,13 @@ _UNSUPPORTED = (torch.int16, torch.uint16)
 _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 _IN_PLACE = ("all_reduce", "broadcast", "reduce")
 #: By call, the position of the argument whose strides NCCL checks.
-_CHECKED = {"all_reduce": 0, "broadcast": 0, "reduce": 0, "all_gather": 1}
+_CHECKED = {
+    "all_reduce": 0,
+    "broadcast": 0,
+    "reduce": 0,
+    "all_gather": 1,
+    "all_gather_into_tensor": 1,
+}
 
 
 def run(

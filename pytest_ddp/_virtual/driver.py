@@ -19,8 +19,9 @@ CPU = -1
 CudaError: type[RuntimeError] = getattr(torch, "AcceleratorError", RuntimeError)
 FORKED = (
     "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, you must "
-    "use the 'spawn' start method.\nRemedy: keep a loader's workers on the CPU, and move each "
-    "batch to the GPU in the training loop; or pass multiprocessing_context='spawn'."
+    "use the 'spawn' start method.\nRemedy: start ranks and other processes with 'spawn', or "
+    "fork them before any use of CUDA, even is_available(). Keep a loader's workers on the CPU, "
+    "and move each batch to the GPU in the training loop; or pass multiprocessing_context='spawn'."
 )
 
 

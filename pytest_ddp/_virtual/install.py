@@ -19,8 +19,10 @@ from pytest_ddp._virtual import (
     data_parallel,
     driver,
     generators,
+    kernels,  # noqa: F401  (It adds rules.)
     labels,
     messages,
+    mixtures,
     nccl,
     storages,
     streams,
@@ -72,8 +74,10 @@ def _keep_the_mode_on() -> None:
 
 
 @contextmanager
-def _in_backward(outputs: Any) -> Iterator[None]:
+def _in_backward(outputs: Any, gradients: Any) -> Iterator[None]:
     with modes.real_world():
+        for output, gradient in zip(outputs, gradients, strict=False):
+            mixtures.require_gradient_beside(output, gradient)
         known = filter(None, map(labels.label_of, labels.tensors_in(outputs)))
         label = next(known, None)
     outer = driver.thread.likely_device

@@ -113,6 +113,18 @@ def _require_one_device(operation: Operation, operands: list[_Operand]) -> None:
     refuse_mixture(first.tensor, other.tensor)
 
 
+def require_gradient_beside(output: object, gradient: object) -> None:
+    """Check a gradient that a backward pass starts from. Autograd moves a scalar by itself."""
+    if isinstance(output, Tensor) and isinstance(gradient, Tensor) and gradient.dim():
+        own, given = label_of(output), label_of(gradient)
+        if own and given and own.device != given.device:
+            problem = (
+                f"invalid gradient - expected device {name_of(own.device)} but got "
+                f"{name_of(given.device)}"
+            )
+            refuse(problem, gradient, remedy="make the gradient with torch.ones_like(output)")
+
+
 def refuse_mixture(one: Tensor, other: Tensor, remedy: str = "") -> NoReturn:
     devices = " and ".join(name_of(label.device) for label in map(label_of, (one, other)) if label)
     problem = (

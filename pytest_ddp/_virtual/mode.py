@@ -37,6 +37,7 @@ _FROM_TENSORS = ("tensor", "as_tensor", "asarray", "sparse_")
 _LOOK_UP_ROWS = ("embedding", "cross_entropy", "nll_loss", "index_select", "gather", "take")
 _NO_CPU_KERNEL = re.compile(
     r"Could not run '(\S+)' with arguments from the 'CPU'|(\S+ not implemented for '(Half|BFloat))"
+    r"|Unsupported dtype Half"
 )
 
 

@@ -282,6 +282,23 @@ RULES = {
         Raises(RuntimeError, "re-initialize CUDA in forked subprocess"),
     ),
     "a loader pins": (lambda: first_batch(torch.stack, pin_memory=True).is_pinned(), True),
+    "a CPU gradient": (
+        lambda: (gpu(2).requires_grad_() * 2).backward(cpu(2)),
+        Raises(RuntimeError, "expected device cuda"),
+    ),
+    "a CPU scalar as a gradient": (lambda: gpu(2).requires_grad_().sum().backward(cpu()), None),
+    # Kernels.
+    "a product of integers": (
+        lambda: gpu(2, 2).long() @ gpu(2, 2).long(),
+        Raises(RuntimeError, "not implemented for 'Long'"),
+    ),
+    "which the CPU has": (lambda: (cpu(2).long() @ cpu(2).long()).item(), 2),
+    "histc of integers": (lambda: torch.histc(gpu(3).long(), 2, 0, 2).tolist(), [0, 3]),
+    "an RNN that trains": (lambda: nn.GRU(2, 2).cuda()(gpu(1, 2))[1].sum().backward(), None),
+    "an RNN that does not": (
+        lambda: nn.GRU(2, 2).cuda().eval()(gpu(1, 2))[1].sum().backward(),
+        Raises(RuntimeError, "only be called in training mode"),
+    ),
     # Random numbers.
     "a GPU has other numbers": (lambda: len(set(map(tuple, draws(0, 0)))), 2),
     "and a seed of its own": (
@@ -325,6 +342,10 @@ RULES = {
         Raises(ValueError, "device_ids"),
     ),
     "gaps": (lambda: reduced(gpu(4)[::2]), Raises(ValueError, "contiguous")),
+    "gaps to gather": (
+        lambda: dist.all_gather_into_tensor(gpu(4), gpu(4)[::2]),
+        Raises(ValueError, "contiguous"),
+    ),
     "int16": (lambda: reduced(gpu(1, dtype=torch.int16)), Raises(TypeError, "not supported")),
     "bitwise": (lambda: reduced(gpu(1).int(), ReduceOp.BAND), Raises(ValueError, "BAND")),
     "a sum of bools": (summed_bools, [1]),

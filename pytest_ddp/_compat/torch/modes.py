@@ -162,13 +162,13 @@ def own_autocast(is_on: bool) -> Iterator[None]:
         yield
 
 
-def around_autograd_engine(context: Callable[[Any], AbstractContextManager[None]]) -> None:
-    """Enter `context`, which is given the outputs, around each backward pass and all its hooks."""
+def around_autograd_engine(context: Callable[[Any, Any], AbstractContextManager[None]]) -> None:
+    """Enter `context`, given the outputs and their gradients, around each backward pass."""
     run = torch.autograd._engine_run_backward
 
-    def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        with context(outputs):
-            return run(outputs, *args, **kwargs)
+    def run_backward(outputs: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
+        with context(outputs, gradients):
+            return run(outputs, gradients, *args, **kwargs)
 
     vars(torch.autograd)["_engine_run_backward"] = run_backward
 
