@@ -159,5 +159,8 @@ def _remedy_for(operands: list[_Operand]) -> str:
             "that a module keeps must be a parameter or a buffer, or module.to() leaves it behind"
         )
     if any(label.origin.startswith("loaded") for label in on_gpus):
-        return "pass map_location to torch.load, which returns a tensor to the GPU that saved it"
+        return (
+            "pass map_location to torch.load, which returns a tensor to the GPU that saved it. So "
+            "do the object collectives: give those CPU tensors"
+        )
     return "call torch.cuda.set_device(local_rank) first, and put every tensor on that GPU"

@@ -222,6 +222,10 @@ RULES = {
     "sparse": (lambda: where(gpu(2, 2).to_sparse(), cpu(2).to_sparse().cuda()), "own own"),
     "jagged": (lambda: where(torch.nested.nested_tensor([gpu(2)], layout=torch.jagged)), "own"),
     "vmap": (lambda: where(torch.vmap(lambda row: row + row.new_ones(2))(gpu(3, 2))), "own"),
+    "batched gradients": (
+        lambda: where(torch.autograd.functional.jacobian(torch.sin, gpu(2), vectorize=True)),
+        "own",
+    ),
     "gradients": (gradient_devices, "cpu own"),
     "repr": (lambda: repr(gpu(1)).replace(str(gpu().device), "own"), "tensor([1.], device='own')"),
     "format": (lambda: f"{gpu(1)} {gpu():.1f}" == repr(gpu(1)) + " 1.0", True),

@@ -104,6 +104,8 @@ def storage_of(tensor: Any) -> object:
     with real_world():
         if _C._functorch.is_functorch_wrapped_tensor(tensor):
             return storage_of(_C._functorch.get_unwrapped(tensor))
+        if _C._functorch.is_legacy_batchedtensor(tensor):  # Autograd's own vmap hides its values.
+            return None
         if hasattr(tensor, "__tensor_flatten__"):
             inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
             return next((storage_of(part) for part in inner if isinstance(part, Tensor)), None)
