@@ -57,6 +57,12 @@ class DdpModel:
     def __init__(self, wrapper: DistributedDataParallel) -> None:
         self.module, self.wrapper = weakref.ref(wrapper.module), weakref.ref(wrapper)
         self.ranks = wrappers.averaged_ranks(wrapper)
+        #: A watched test has wrapped it. For later tests it is garbage, unless they train it.
+        self.is_of_a_test = False
+
+    def parameter_ids(self) -> set[int]:
+        module = self.module()  # A compiled one has no truth value.
+        return set() if module is None else set(map(id, module.parameters()))
 
 
 class Models:

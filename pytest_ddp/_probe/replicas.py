@@ -59,8 +59,9 @@ class ReplicaRecorder(Recorder):
     def subscriptions(self) -> Iterator[Subscription]:
         self._models.follow_construction()
         for model in self._older_models:
-            self._add_ddp_model(model)
-        yield self._models.ddp_wrapped, self._add_ddp_model
+            if not model.is_of_a_test:
+                self._add_ddp_model(model)
+        yield self._models.ddp_wrapped, self._note_wrapping
         yield hooks.before_collective, self._note_exchange
         yield steps.before_update, self._before_update
         yield steps.after_update, self._after_update
@@ -114,6 +115,10 @@ class ReplicaRecorder(Recorder):
         self._trackers.append(_Tracker(self.journal, replica, replicated, _MOST_SAMPLES // among))
         return self._trackers[-1]
 
+    def _note_wrapping(self, model: DdpModel) -> None:
+        model.is_of_a_test = True
+        self._add_ddp_model(model)
+
     def _add_ddp_model(self, model: DdpModel) -> None:
         """Keep the module alive from here on, so that all ranks have it to compare at the end."""
         module = model.module()
@@ -134,9 +139,12 @@ class ReplicaRecorder(Recorder):
             return
         self._seen.update(new)
         stepped, partners = set(map(id, update.parameters)), []
+        if all(stepped.isdisjoint(model.parameter_ids()) for model in self._ddp_trackers):
+            for model in self._older_models:
+                if not stepped.isdisjoint(model.parameter_ids()):
+                    self._add_ddp_model(model)
         for model in self._ddp_trackers:
-            module = model.module()  # A compiled one has no truth value.
-            own = set() if module is None else set(map(id, module.parameters()))
+            own = model.parameter_ids()
             if not own.isdisjoint(stepped):
                 partners.append(model.ranks)
                 new = {key: parameter for key, parameter in new.items() if key not in own}

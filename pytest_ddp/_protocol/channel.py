@@ -167,7 +167,7 @@ class Stream:
     def __init__(self, *, in_memory: bool = False) -> None:
         """Make it. One `in_memory` is quicker to write, and must be read as it grows."""
         self._file = (in_memory and linux.memory_file()) or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._freed = 0
+        self._freed, self._begun_line = 0, b""
         self.fd = self._file.fileno()
         fcntl.fcntl(self.fd, fcntl.F_SETFL, os.O_APPEND)
         self._offset = 0
@@ -191,6 +191,14 @@ class Stream:
                 linux.free_start_of_file(self.fd, self._offset)
                 self._freed = self._offset
             yield chunk
+
+    def unbroken_lines(self) -> Iterator[bytes]:
+        """Like `chunks`, but a piece always ends with a line, however long that is."""
+        for chunk in self.chunks(whole_lines=True):
+            self._begun_line += chunk
+            if chunk.endswith(b"\n"):
+                lines, self._begun_line = self._begun_line, b""
+                yield lines
 
     def text(self) -> str:
         return b"".join(self.chunks()).decode(errors="replace")

@@ -84,7 +84,7 @@ class Journals:
             yield event
 
     def _read(self, rank: int, stream: Stream, reader: JournalReader) -> Iterable[events.Event]:
-        chunks = stream.chunks(whole_lines=True)
+        chunks = stream.unbroken_lines()
         news: Iterable[events.Event] = itertools.chain.from_iterable(map(reader.read, chunks))
         if self._expects_faults:
             news = self._noting_faults(rank, news)

@@ -25,9 +25,22 @@ def test_the_option_leaves_unwrapped_models_alone_and_follows_a_fixtures(project
         def test_local(ddp):
             torch.manual_seed(0)
             train(torch.nn.Linear(1, 1), ddp.rank)
+
+        KEPT = torch.nn.Linear(1, 1)
+
+        def test_wraps(ddp):
+            train(torch.nn.parallel.DistributedDataParallel(KEPT), ddp.rank)
+
+        def test_has_nothing_to_do_with_it(ddp):
+            KEPT.bias.data += ddp.rank
+
+        def test_trains_it_again(ddp):
+            train(KEPT, ddp.rank)
         """,
     )
     run = project.run("--ddp-check-sync", "--ddp-strict", "--ddp-backend=gloo", "-q", "-n1")
-    assert "ddp: check_sync checked 1 of 2 tests; 1 passed with no training" in run.output
+    assert "ddp: check_sync checked 3 of 5 tests; 2 passed with no training" in run.output
     run.expect("test_dropped", "failed", "replicas differ")
     run.expect("test_local", "passed")
+    run.expect("test_has_nothing_to_do_with_it", "passed")
+    run.expect("test_trains_it_again", "failed", "replicas differ")

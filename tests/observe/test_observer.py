@@ -212,3 +212,12 @@ def test_a_script_can_carry_the_observer_without_pytest(project):
     assert wait.serials == (began.serial,) == (returned.serial,)
     assert wait.thread == ended.thread != events.MAIN_THREAD
     assert began.time <= returned.time <= wait.time <= ended.time
+
+
+def test_a_record_of_megabytes_is_read_whole():
+    stream, line = Stream(), b"x" * 3_000_000 + b"\n"
+    os.write(stream.fd, b"first\n" + line[:-5])
+    assert list(stream.unbroken_lines()) == [b"first\n"]
+    os.write(stream.fd, line[-5:])
+    assert list(stream.unbroken_lines()) == [line]
+    stream.close()
