@@ -3,19 +3,28 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from pytest_ddp._common import cautions
 from pytest_ddp._common.containers import walk_leaves
-from pytest_ddp._common.text import distinct_numbers
+from pytest_ddp._common.environment import WANDB_ROOT
+from pytest_ddp._common.text import abbreviate_list, distinct_numbers
+from pytest_ddp._common.unpatched import os
+from pytest_ddp._probe.follower import tolerance_for
+from pytest_ddp._protocol.jobs import SAME_TRAINING, RankTraining, TrainingPlan
+from pytest_ddp._pytest.jobs import JobRun, JobRunner
 from pytest_ddp._state.compare import EXACT, Tolerance, difference
-from pytest_ddp._state.state_entries import comparable_values
-from pytest_ddp._wandb.handle import WandbRun
+from pytest_ddp._state.state_entries import comparable_values, matches_any
+from pytest_ddp._wandb.handle import WandbRun, WandbServer
+from pytest_ddp.trace import Finding
 from pytest_ddp.trace.finding import LikelyCause
 
+OUTPUTS = "wrong-output"
 #: Words in the name of a number that may be a reading of the clock, or of the machine.
 _CLOCK = {
     "duration", "elapsed", "eta", "fps", "ms", "runtime", "sec", "second", "seconds", "secs",
@@ -57,6 +66,8 @@ class Outputs(NamedTuple):
     returned: list[Any]
     #: The W&B runs that it has made or added to, each with only the rows that it has logged.
     logged: list[WandbRun]
+    #: That of the least precise dtype that it has computed in.
+    epsilon: float = 0.0
 
 
 class OutputDifference(NamedTuple):
@@ -77,7 +88,46 @@ class OutputDifference(NamedTuple):
         return bool(words & _MACHINE or (words & _CLOCK and round(number, 2) == number))
 
 
-def logged_since(before: list[WandbRun], now: list[WandbRun]) -> list[WandbRun]:
+class OutputCollector:
+    """Made before a run, it gathers what that run gives out."""
+
+    def __init__(self, runner: JobRunner) -> None:
+        self._runner, self._url = runner, os.environ.get(WANDB_ROOT)
+        self._before = WandbServer(self._url).runs if self._url else []
+
+    def outputs_of(self, run: JobRun, label: str, size: int) -> Outputs:
+        logged = _logged_since(self._before, WandbServer(self._url).runs) if self._url else []
+        ranks = (record for rank in run.trace.ranks for record in rank.records_of(RankTraining))
+        epsilon = max((rank.epsilon for rank in ranks), default=0.0)
+        return Outputs(label, size, run.returned, logged, epsilon)
+
+
+def output_findings(
+    run: Outputs, first: Outputs, again: Callable[[], Outputs], plan: TrainingPlan
+) -> list[Finding]:
+    """Judge a run whose training has no fault. `again` makes the first run a second time."""
+    __tracebackhide__ = True
+    # Metrics are as a rule computed in float32 at best.
+    epsilon = max(torch.finfo(torch.float32).eps, run.epsilon, first.epsilon)
+    tolerance = tolerance_for(epsilon, plan.rtol)
+    differences = output_differences(run, first, tolerance)
+    differences = [each for each in differences if not matches_any(each.name, plan.ignore)]
+    steady = [difference for difference in differences if not difference.is_a_reading]
+    if steady and not cautions.accepts(OUTPUTS):
+        unsteady = {each.name for each in output_differences(again(), first, tolerance)}
+        steady = [difference for difference in steady if difference.name not in unsteady]
+    if steady:
+        others = abbreviate_list([difference.name for difference in steady[1:]])
+        details = others and f"Others that differ: {others}."
+        return [steady[0].cause.finding(OUTPUTS, steady[0].message, details)]
+    if names := abbreviate_list([difference.name for difference in differences]):
+        cautions.remark(
+            f"{SAME_TRAINING} left out what seems to be measured, and not computed: {names}"
+        )
+    return []
+
+
+def _logged_since(before: list[WandbRun], now: list[WandbRun]) -> list[WandbRun]:
     known = {(run.project, run.id): run.history for run in before}
     found = []
     for run in now:

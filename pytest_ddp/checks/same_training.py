@@ -10,29 +10,21 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
-import torch
-
 from pytest_ddp._common import cautions
 from pytest_ddp._common.arguments import require_count, require_tolerance
-from pytest_ddp._common.environment import WANDB_ROOT
 from pytest_ddp._common.text import abbreviate_list
-from pytest_ddp._common.unpatched import os
-from pytest_ddp._probe.follower import tolerance_for
 from pytest_ddp._probe.parallelism import Parallelism
 from pytest_ddp._protocol.jobs import SAME_TRAINING as CHECK
 from pytest_ddp._protocol.jobs import TrainingPlan
 from pytest_ddp._pytest.handle import GroupHandle, driver_and_settings
 from pytest_ddp._pytest.jobs import AnyJob, JobRunner, ReadyJob, running_jobs
 from pytest_ddp._rules.training import GRADIENTS, UNFAIR, TrainingRun, compare_training
-from pytest_ddp._state.state_entries import as_patterns, matches_any
-from pytest_ddp._wandb.handle import WandbServer
+from pytest_ddp._state.state_entries import as_patterns
 from pytest_ddp.checks.gradient_faults import explain_common_factor
-from pytest_ddp.checks.outputs import OutputDifference, Outputs, logged_since, output_differences
+from pytest_ddp.checks.outputs import OutputCollector, Outputs, output_findings
 from pytest_ddp.trace import Finding
 from pytest_ddp.trace.codes import NOT_REPEATABLE
 from pytest_ddp.trace.finding import LikelyCause, raise_unless_accepted
-
-_OUTPUTS = "wrong-output"
 
 
 def assert_same_training(
@@ -122,34 +114,17 @@ class _Baseline:
             findings = self._unless_repeatable() or self._without_noise(findings)
         if findings:
             return findings
-        differences = self._output_differences(run, outputs)
-        steady = [difference for difference in differences if not difference.is_a_reading]
-        if steady and not cautions.accepts(_OUTPUTS):
-            if findings := self._unless_repeatable():
-                return findings
-            unsteady = {difference.name for difference in self._output_differences(*self._again)}
-            steady = [difference for difference in steady if difference.name not in unsteady]
-        if steady:
-            others = abbreviate_list([difference.name for difference in steady[1:]])
-            details = others and f"Others that differ: {others}."
-            return [steady[0].cause.finding(_OUTPUTS, steady[0].message, details)]
-        if names := abbreviate_list([difference.name for difference in differences]):
-            cautions.remark(
-                f"{CHECK} left out what seems to be measured, and not computed: {names}"
-            )
-        return []
+        return output_findings(outputs, self._outputs, lambda: self._again[1], self._plan)
 
     def _run(self, job: ReadyJob, size: int, label: str) -> tuple[TrainingRun, Outputs]:
         __tracebackhide__ = True
-        url = os.environ.get(WANDB_ROOT)
-        before = WandbServer(url).runs if url else []
+        collector = OutputCollector(self._runner)
         self._runner.clear()
         run = self._runner.run(job, f"running the job {label}", size, self._plan)
         run.show_output()
         if not run.has_finished:
             raise AssertionError(f"the job fails {label}:\n{run.report}")
-        logged = logged_since(before, WandbServer(url).runs) if url else []
-        return TrainingRun(run.trace, label), Outputs(label, size, run.returned, logged)
+        return TrainingRun(run.trace, label), collector.outputs_of(run, label, size)
 
     @cached_property
     def _again(self) -> tuple[TrainingRun, Outputs]:
@@ -159,13 +134,6 @@ class _Baseline:
     def _training_findings(self, run: TrainingRun) -> list[Finding]:
         accepted = self._runner.settings.accept
         return compare_training(run, self._first, accepted, partial(_explain_factor, run))
-
-    def _output_differences(self, run: TrainingRun, outputs: Outputs) -> list[OutputDifference]:
-        epsilons = (rank.epsilon for each in (run, self._first) for rank in each.ranks.values())
-        # Metrics are as a rule computed in float32 at best.
-        tolerance = tolerance_for(max(torch.finfo(torch.float32).eps, *epsilons), self._plan.rtol)
-        found = output_differences(outputs, self._outputs, tolerance)
-        return [each for each in found if not matches_any(each.name, self._plan.ignore)]
 
     def _without_noise(self, findings: list[Finding]) -> list[Finding]:
         """Leave out the kinds of difference that two runs at one size have too."""
