@@ -26,6 +26,22 @@ class StoredShard(Message):
 
 
 @dataclass
+class HeldValue(Message):
+    """One rank's tensor or number, of the state that a job holds."""
+
+    #: "parameter", "buffer", "optimizer state", "optimizer setting", "schedule", "loss scale", or
+    #: "copy" for a tensor in a list or a dict that has the shapes of a model.
+    kind: str
+    #: It begins with the job's variable, as in "ema.head.bias". The label is unique in a rank.
+    name: str
+    label: str
+    #: It is a parameter that an optimizer updates.
+    is_trained: bool = False
+    shard: StoredShard | None = None
+    number: float = 0
+
+
+@dataclass
 class PreemptionPlan(Message):
     """For one run of `assert_survives_preemption`."""
 
@@ -73,6 +89,8 @@ class TrainingPlan(Message):
     ignore: list[str]
     #: The shards of each parameter in the first run. None in that run itself.
     baseline: list[list[TrainedShard]] | None = None
+    #: The job's clocks and memory readings are off, which shows the outputs that come from them.
+    skews_clock: bool = False
 
 
 #: "timing" is an update that comes in another step, and "count" one that only one run makes. Only

@@ -88,27 +88,30 @@ def state_entries(
     *,
     replicated_only: bool = False,
     by_value: bool = False,
+    with_prefixes: bool = False,
 ) -> list[StateEntry]:
     """List the entries of these kinds in `obj`. No two of them have the same label.
 
     `replicated_only` leaves out what each rank is meant to keep for itself: the tensors that DDP
     was told to ignore, and ZeRO's optimizer state. It also refuses an iterator inside `obj`.
     `by_value` takes every object apart, where otherwise only what looks like training state counts.
+    `with_prefixes` begins a name with its module's or optimizer's, even if there is only one.
     """
     contents = list(contents_of(list(obj) if isinstance(obj, Iterator) else obj, by_value=by_value))
     modules = _distinct_modules(contents)
     entries: list[StateEntry] = []
     per_rank_ids: set[int] = set()
     for name, module in modules:
-        entries += _module_entries(module, prefix=name if len(modules) > 1 else "")
+        prefix = name if with_prefixes or len(modules) > 1 else ""
+        entries += _module_entries(module, prefix)
         if by_value:
-            entries += _extra_state_entries(module, prefix=name if len(modules) > 1 else "")
+            entries += _extra_state_entries(module, prefix)
         if replicated_only:
             per_rank_ids |= wrappers.ignored_by_ddp(module)
     names_by_id = {id(entry.value): entry.name for entry in entries}
     optimizers = [(name, value) for name, value in contents if isinstance(value, Optimizer)]
     for name, optimizer in optimizers:
-        prefix = name if len(optimizers) > 1 else ""
+        prefix = name if with_prefixes or len(optimizers) > 1 else ""
         entries += _optimizer_entries(optimizer, prefix, names_by_id, replicated_only)
     entries += _other_entries(contents, refuse_iterators=replicated_only)
     parameters = [entry for entry in entries if entry.kind == "parameter"]

@@ -9,6 +9,7 @@ import io
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import IO
 
@@ -80,8 +81,8 @@ class StoredTensor:
 class TensorStore:
     """A file with no name, to which tensors are appended. They last until it is closed."""
 
-    def __init__(self) -> None:
-        self._file = SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
+    def __init__(self, folder: Path | None = None) -> None:
+        self._file = SpooledTemporaryFile(_IN_MEMORY, dir=folder)  # noqa: SIM115
 
     def add(self, tensor: Tensor) -> StoredTensor:
         """Copy a tensor, or this rank's shard of it."""

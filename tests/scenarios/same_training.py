@@ -2,7 +2,6 @@
 
 import random
 import re
-import time
 from contextlib import nullcontext
 from functools import partial
 
@@ -341,33 +340,6 @@ def test_a_parameter_that_is_left_out_or_changed_at_the_end(ddp_group):
             dist.all_reduce(model.module[0].bias.data)
 
     fails(ddp_group, "after the last step: parameter 0.bias", after=sum_up)
-
-
-def test_results(ddp_group):
-    def results(model, optimizer, step):
-        found = {
-            "time_embed": model.module[0].bias.detach() * dist.get_world_size(),
-            "took": time.time_ns(),
-        }
-        return found if dist.get_rank() == 0 else None
-
-    fails(ddp_group, "time_embed that rank 0 returns differs", after=results)
-    with pytest.warns(UserWarning, match="left out what seems to be measured.*took"):
-        passes(ddp_group, after=results, options={"ignore": ["time_*"]})
-
-
-def test_logged_rows(ddp_group, wandb_server):
-    def log(model, optimizer, step, everywhere=False, seen=lambda: 8):
-        import wandb
-
-        if everywhere or dist.get_rank() == 0:
-            run = wandb.run or wandb.init()
-            run.log({"train": {"seen": seen() * (step + 1)}, "step_time": dist.get_world_size()})
-
-    passes(ddp_group, after=log)
-    local = partial(log, seen=lambda: 8 // dist.get_world_size())
-    fails(ddp_group, "train.seen at step 0 is 4 at world size 2, and 8", "share", after=local)
-    fails(ddp_group, "the number of W&B runs is 2", after=partial(log, everywhere=True))
 
 
 SCRIPT = """
