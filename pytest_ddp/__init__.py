@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from pytest_ddp._common.errors import RankError as RankError
     from pytest_ddp._common.errors import RankFailure as RankFailure
     from pytest_ddp._pytest.adoption import spawn as spawn
+    from pytest_ddp._pytest.commands import Job as Job
     from pytest_ddp._pytest.handle import GroupHandle as GroupHandle
-    from pytest_ddp._pytest.jobs import Job as Job
     from pytest_ddp._rank.membership import RankContext as RankContext
     from pytest_ddp._run.scripts import ScriptResult as ScriptResult
     from pytest_ddp._virtual.data_parallel import virtual_devices as virtual_devices

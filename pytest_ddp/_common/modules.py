@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import random
 import sys
+import zlib
 from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -86,6 +87,11 @@ def lazily(package: str) -> tuple[list[str], Callable[[str], Any]]:
         return getattr(importlib.import_module(modules[name]), name)
 
     return sorted(modules), find
+
+
+def seed_for(test: str, rank: int, mode: str) -> int:
+    """Return the seed of a rank's generators. `mode` is the `seed` setting."""
+    return zlib.crc32(f"{test} {rank if mode == 'rank' else 0}".encode(errors="replace"))
 
 
 def seeds_before_imports() -> dict[str, Any]:

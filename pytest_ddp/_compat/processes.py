@@ -22,6 +22,18 @@ def around_each_run(around: Callable[[BaseProcess, Callable[[], None]], None]) -
     base._bootstrap = bootstrap
 
 
+def before_each_start(notify: Callable[[BaseProcess], None]) -> None:
+    """In the parent, call `notify` with each `multiprocessing.Process` that is about to start."""
+    original = BaseProcess.start
+
+    @functools.wraps(original)
+    def start(process: BaseProcess) -> None:
+        notify(process)
+        original(process)
+
+    BaseProcess.start = start  # type: ignore[method-assign, assignment]
+
+
 def target_of(process: Any) -> tuple[object, tuple[object, ...]]:
     """Return the function that a `multiprocessing.Process` runs, if any, and its arguments."""
     return process._target, process._args

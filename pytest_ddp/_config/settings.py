@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from pytest_ddp._common.arguments import Fault
 from pytest_ddp._config import values
 from pytest_ddp._config.values import SettingError
-from pytest_ddp._protocol.jobs import JobPlan
+from pytest_ddp._protocol.jobs import JobPlan, JobStart
 from pytest_ddp._protocol.requests import RunUsersCode
 from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._protocol.watch import Order
@@ -171,6 +171,8 @@ class Settings(_Shared):
     is_recorded: bool = False
     #: Set for a run that a check repeats or kills, which also gets new processes.
     sandbox: Sandbox | None = None
+    #: Set for a run of a `Job`.
+    job: JobStart | None = None
     #: If set, the ranks import separately, with their "own" hash seeds or all with the "same".
     hash_seeds: str = ""
     #: Added to the time limit, for the stops that are forced on the ranks.
@@ -208,9 +210,8 @@ class Settings(_Shared):
         """Return the request, with what these settings ask of the user's code in a rank."""
         faults = [[fault.kind, fault.step, fault.rank] for fault in self.inject]
         checks: dict[str, Any] = self.checks if plan is None else {**self.checks, "job": [plan]}
-        return replace(
-            request, checks=checks, faults=faults, accept=list(self.accept), seed=self.seed
-        )
+        request = replace(request, checks=checks, faults=faults, accept=list(self.accept))
+        return replace(request, seed=self.seed, job=self.job)
 
     @property
     def checks(self) -> dict[str, list[str]]:

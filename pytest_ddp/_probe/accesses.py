@@ -16,8 +16,9 @@ from pytest_ddp._compat.file_operations import Operation, without_folder_links
 from pytest_ddp._compat.torch import files
 from pytest_ddp._probe import callers
 from pytest_ddp._probe.threads import Threads
-from pytest_ddp._protocol.watch import Stop
+from pytest_ddp._protocol.watch import Stop, Watch
 from pytest_ddp._sandbox import redirects
+from pytest_ddp._sandbox.view import CACHE_NAMES, is_below
 from pytest_ddp.trace.events import AccessResumed, FileAccessed
 from pytest_ddp.trace.journal import JournalWriter, now
 
@@ -41,10 +42,10 @@ class AccessWatcher:
     """Writes a `FileAccessed` for each access that the user's program makes."""
 
     def __init__(
-        self, journal: JournalWriter, threads: Threads, folder: str, stop: Stop | None
+        self, journal: JournalWriter, threads: Threads, watch: Watch, stop: Stop | None
     ) -> None:
         self._journal, self._threads, self.stop = journal, threads, stop
-        self._folder = os.path.join(folder, "") if folder else ""
+        self._watch = watch
         self._counts: defaultdict[str, itertools.count[int]] = defaultdict(itertools.count)
         self._may_go_on = threading.Event()
         self._pid = os.getpid()
@@ -58,6 +59,14 @@ class AccessWatcher:
     def close(self) -> None:
         file_operations.listeners.remove(self._record)
         self.go_on()
+
+    def _is_watched(self, path: str) -> bool:
+        watch = self._watch
+        if not watch.folder or is_below(path, [watch.folder]):
+            return True
+        is_cache = not set(path.split("/")).isdisjoint(CACHE_NAMES)
+        is_left_out = not path or is_cache or is_below(path, watch.exceptions)
+        return is_below(path, watch.more_folders) and not is_left_out
 
     def _record(self, operation: Operation) -> None:
         __tracebackhide__ = True
@@ -74,7 +83,7 @@ class AccessWatcher:
             return
         path = os.path.realpath(named) if kind in _FOLLOWING else without_folder_links(named)
         source = operation.source and without_folder_links(operation.source)
-        if not any(f"{name}/".startswith(self._folder) for name in (path, source)):
+        if not any(map(self._is_watched, (path, source))):
             return
         stack = callers.stack_of(callers.frames_from(currentframe()))
         thread = self._threads.current()

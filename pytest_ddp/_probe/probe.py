@@ -6,7 +6,7 @@ accesses, and the checks that a test asks for add their recorders around the use
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from pytest_ddp._common.arguments import Fault
 from pytest_ddp._common.unpatched import os
@@ -14,6 +14,7 @@ from pytest_ddp._probe import steps
 from pytest_ddp._probe.accesses import AccessWatcher
 from pytest_ddp._probe.follower import Follower
 from pytest_ddp._probe.injection import injecting
+from pytest_ddp._probe.last_step import LastStep
 from pytest_ddp._probe.late_results import LateResults
 from pytest_ddp._probe.loop import LoopRecorder
 from pytest_ddp._probe.observer import Observer
@@ -21,7 +22,7 @@ from pytest_ddp._probe.preemption import PreemptionRecorder
 from pytest_ddp._probe.recorders import Recorder
 from pytest_ddp._probe.replicas import ReplicaRecorder
 from pytest_ddp._probe.training import Leader
-from pytest_ddp._protocol.jobs import JobPlan, PreemptionPlan
+from pytest_ddp._protocol.jobs import JobPlan, JobStart, PreemptionPlan
 from pytest_ddp._protocol.watch import Stop, Watch
 from pytest_ddp._sandbox.originals import keeping_originals
 from pytest_ddp.trace import events
@@ -37,6 +38,7 @@ class Probe:
     def __init__(self, journal_fd: int | None, rank: int, world_size: int) -> None:
         """With no journal, the process is not known to be a rank until `take_rank`."""
         self._journal, self._rank = JournalWriter(journal_fd), rank
+        self._world_size = world_size
         #: It sees no collective until it is started.
         self.observer = Observer(self._journal, rank, world_size)
         self._step_events = steps.journal_steps(self._journal)
@@ -127,6 +129,17 @@ class Probe:
         with injecting(faults, self._rank, announce):
             yield
 
+    @contextmanager
+    def ending_job(self, job: JobStart | None, end: Callable[[], NoReturn]) -> Iterator[None]:
+        """Call `end` once a job is past its last step. Enter it before any recorder starts."""
+        __tracebackhide__ = True
+        if job is None or not job.last_step:
+            yield
+            return
+        last = LastStep(job, self._world_size, end)
+        with steps.before_update.subscribed(lambda update: last.before_update(self._rank, update)):
+            yield
+
     def _recorder_for(self, plan: JobPlan) -> Recorder:
         if isinstance(plan, PreemptionPlan):
             self._preemption = PreemptionRecorder(self._journal, plan, self._rank)
@@ -139,7 +152,7 @@ class Probe:
     def _follow(self, watch: Watch) -> None:
         self._stops = watch.stops
         stop = None if self._journal.is_held else self._own_stop()
-        self._accesses = AccessWatcher(self._journal, self.observer.threads, watch.folder, stop)
+        self._accesses = AccessWatcher(self._journal, self.observer.threads, watch, stop)
         if watch.originals:
             self._until_next_request.enter_context(keeping_originals(watch.originals))
         self._until_next_request.callback(self._accesses.close)

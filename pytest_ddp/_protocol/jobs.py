@@ -12,6 +12,19 @@ from pytest_ddp._protocol.encoding import Message
 SAME_TRAINING, PREEMPTION = "assert_same_training", "assert_survives_preemption"
 
 
+@dataclass(frozen=True)
+class JobStart(Message):
+    """What the ranks are told for each run of a `Job`, whatever the check."""
+
+    #: With the test's name and the rank, it makes the seed.
+    salt: str = ""
+    #: The optimizer step after which the job is ended, or 0.
+    last_step: int = 0
+    #: The folder for this run's marks of its steps and, if it is resumed, that of the first run.
+    marks: str = ""
+    first_marks: str = ""
+
+
 @dataclass
 class StoredShard(Message):
     """One rank's part of a tensor, in a file. Later versions may follow there, as a series."""

@@ -57,5 +57,10 @@ class Port(Message):
 
 
 @dataclass(frozen=True)
+class PassedLastStep(Message):
+    """On a script's own channel: it was ended after the last step that its `Job` allows."""
+
+
+@dataclass(frozen=True)
 class DidNoWork(Message):
     """On a script's own channel: it has made neither a process group nor an optimizer."""

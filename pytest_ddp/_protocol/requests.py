@@ -9,7 +9,7 @@ from typing import Any
 
 from pytest_ddp._protocol.debugging import DebuggerOptions
 from pytest_ddp._protocol.encoding import Message
-from pytest_ddp._protocol.jobs import JobPlan
+from pytest_ddp._protocol.jobs import JobPlan, JobStart
 from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._protocol.watch import Watch
 
@@ -33,6 +33,7 @@ class RunUsersCode(Request):
     faults: list[list[Any]] = field(default_factory=list)
     accept: list[str] = field(default_factory=list)
     seed: str = "rank"
+    job: JobStart | None = None
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,9 @@ class Watch(Message):
     late_site: str = ""
     #: Optimizer steps are recorded.
     counts_steps: bool = False
+    #: With a `folder`, accesses below these are recorded too, but for those below the exceptions.
+    more_folders: list[str] = field(default_factory=list)
+    exceptions: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

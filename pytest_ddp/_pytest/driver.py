@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 import pytest
@@ -25,7 +26,7 @@ from pytest_ddp._protocol.jobs import JobPlan
 from pytest_ddp._protocol.replies import RankOutcome
 from pytest_ddp._protocol.requests import RunFunction, Teardown
 from pytest_ddp._protocol.verdict import Verdict
-from pytest_ddp._pytest import prompts, reports
+from pytest_ddp._pytest import placeholders, prompts, reports
 from pytest_ddp._pytest.check_log import CheckLog
 from pytest_ddp._pytest.hosts import PooledGroup
 from pytest_ddp._pytest.output import REPORT_LIMIT
@@ -40,8 +41,6 @@ from pytest_ddp._run.supervisor import Deadline, RequestResult
 from pytest_ddp._sandbox import inside
 
 _MAX_GROUPS = 4
-#: In a script's arguments, it stands for the number of ranks of the run.
-WORLD_SIZE = "{world_size}"
 #: A function, with its positional and its keyword arguments.
 FunctionCall = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
@@ -150,8 +149,10 @@ class Driver:
     ) -> tuple[list[ScriptResult], RequestResult]:
         """Run a script in a new process for each rank, and return what came of it."""
         __tracebackhide__ = True
-        argv = [part.replace(WORLD_SIZE, str(settings.world_size)) for part in script.argv]
-        script = replace(script, argv=argv, cwd=inside.folder_on_disk(script.cwd))
+        fill = partial(placeholders.with_world_size, world_size=settings.world_size)
+        script = replace(
+            placeholders.throughout(script, fill), cwd=inside.folder_on_disk(script.cwd)
+        )
         config = self._config
         if script.own_ranks and not settings.virtual_gpus:  # It may start a rank for each GPU.
             settings = replace(settings, virtual_gpus=settings.world_size)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._config.settings import Settings, merged
 from pytest_ddp._explore.calls import explore_call
-from pytest_ddp._pytest import jobs
+from pytest_ddp._pytest import commands, jobs
 from pytest_ddp._pytest.check_log import CheckLog
 from pytest_ddp._pytest.driver import Driver
 from pytest_ddp._run.scripts import ScriptResult
@@ -69,8 +69,8 @@ class GroupHandle:
         """
         __tracebackhide__ = True
         driver, path = self._driver, os.fspath(path)
-        job = jobs.Job([path, *args], cwd=cwd, environ=environ, own_ranks=own_ranks)
-        script = jobs.named_script("ddp_group.run_script", job)
+        job = commands.Job([path, *args], cwd=cwd, environ=environ, own_ranks=own_ranks)
+        script = commands.named_script("ddp_group.run_script", job)
         make_call = partial(driver.run_script, script=script, check=check)
         return explore_call(driver, driver.settings(self._arguments), make_call)
 

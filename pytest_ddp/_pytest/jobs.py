@@ -4,11 +4,12 @@
 """
 
 import io
+import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import KW_ONLY, dataclass, replace
-from os import PathLike
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,50 +19,31 @@ from pytest_ddp._common.text import name_ranks
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat.torch import unpickling
 from pytest_ddp._config.settings import Settings
-from pytest_ddp._protocol.jobs import JobPlan
+from pytest_ddp._protocol.jobs import JobPlan, JobStart
 from pytest_ddp._protocol.sandbox import Sandbox
-from pytest_ddp._pytest import reports, sandboxes
+from pytest_ddp._pytest import job_files, placeholders, reports, sandboxes
+from pytest_ddp._pytest.commands import AnyJob as AnyJob
+from pytest_ddp._pytest.commands import Job, is_argument_list, named_script
 from pytest_ddp._pytest.driver import Driver, FunctionCall, raise_rank_error
 from pytest_ddp._pytest.output import Progress
 from pytest_ddp._rules.explanation import OPT_OUT
 from pytest_ddp._run.scripts import Script
 from pytest_ddp._run.steering import Steering
 from pytest_ddp._run.supervisor import RequestResult
+from pytest_ddp._sandbox.view import FileView, is_below
 from pytest_ddp.trace import Trace, events
-
-#: A job whose script has been found, and whose arguments have the folder filled in.
-ReadyJob = Callable[[Path], object] | Script
-#: In a script's arguments, it stands for the job's folder.
-FOLDER = "{folder}"
 
 
 @dataclass(frozen=True)
-class Job:
-    """A whole training job, for `ddp_group.record` and for the checks that run one many times."""
+class ReadyJob:
+    """A job whose script has been found, and in which "{folder}" is filled in."""
 
-    #: A function that each rank calls with a folder, or a script and its arguments. In those,
-    #: "{folder}" stands for the folder, and "{world_size}" for the number of ranks.
-    command: Callable[[Path], object] | Sequence[object]
-    _: KW_ONLY
-    #: A script's working folder, and the variables that it gets besides the test's.
-    cwd: str | PathLike[str] | None = None
-    environ: Mapping[str, object] | None = None
-    #: Start the script once, and follow it into the ranks that it starts.
-    own_ranks: bool = False
-
-    def __post_init__(self) -> None:
-        __tracebackhide__ = True
-        if not isinstance(self.own_ranks, bool):
-            raise TypeError(f"own_ranks must be True or False, got {self.own_ranks!r}")
-        if callable(self.command) and (self.cwd is not None or self.environ or self.own_ranks):
-            raise ValueError(
-                f"Job takes cwd=, environ= and own_ranks= for a script, got {self.command!r}; "
-                "give it a list with a script and its arguments, or leave them out"
-            )
-
-
-#: A command alone also serves as a job.
-AnyJob = Job | Callable[[Path], object] | Sequence[object]
+    target: Callable[[Path], object] | Script
+    #: The working folder, with no link in its path.
+    cwd: str
+    steps: int = 0
+    checkpoint: str = ""
+    resume: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -106,19 +88,41 @@ class JobRunner:
         self.scratch, self.home, self.folder = scratch, scratch / "run", scratch / "run" / "job"
         self._progress = Progress(driver.item)
         self._refused: set[str] = set()
+        #: By label, the folders in which the latest job's files are watched, as it names them.
+        self.watched = {"": str(self.folder)}
+        self._numbers = itertools.count()
+        #: Where the first run that went from the job's start to its end has left its marks.
+        self._first_marks = ""
 
     def prepare(self, job: AnyJob) -> ReadyJob:
         __tracebackhide__ = True
         job = job if isinstance(job, Job) else Job(job)
         if callable(command := job.command):
-            return command
-        if isinstance(command, str | bytes) or not isinstance(command, Sequence) or not command:
+            return ReadyJob(command, os.path.realpath(os.getcwd()), job.steps or 0)
+        if not (is_argument_list(command) and command):
             raise TypeError(
                 f"{self._check} takes a function of a folder, or a list with a script and its "
-                f"arguments, got {command!r}; write, for example, ['train.py', '--out', '{FOLDER}']"
+                f"arguments, got {command!r}; write, for example, ['train.py', '--lr', '0.1']"
             )
-        filled = [str(argument).replace(FOLDER, str(self.folder)) for argument in command]
-        return named_script(self._check, replace(job, command=filled))
+        fill = partial(placeholders.filled, placeholder=placeholders.FOLDER, value=self.folder)
+        script = placeholders.throughout(named_script(self._check, job), fill)
+        checkpoint = fill(str(job.checkpoint or ""))
+        resume = [fill(str(argument)) for argument in job.resume or ()]
+        return ReadyJob(script, os.path.realpath(script.cwd), job.steps or 0, checkpoint, resume)
+
+    def written_folders(self) -> dict[str, Path]:
+        """Return folders that hold all that the job has written since `clear`, and nothing else.
+
+        The label of the job's folder is "". Others read as "in the working folder" or "on node02".
+        Only read them, and not after the next run or the next call.
+        """
+        return {label: path for label, _, path in self._written()}
+
+    def locate(self, path: str) -> Path:
+        """Return where a file is on disk that the job, on its first node, knows by this path."""
+        if is_below(path, [str(self.scratch)]) or not (self.home / "sandbox").is_dir():
+            return Path(path)
+        return Path(FileView(str(self.home / "sandbox")).find(path).on_disk)
 
     def clear(self) -> None:
         """Let the next run be the job's first, with an empty folder."""
@@ -136,26 +140,39 @@ class JobRunner:
         *,
         may_stop: bool = False,
         extra_seconds: float = 0.0,
+        other_seeds: bool = False,
     ) -> JobRun:
-        """Run the job. With `may_stop`, a function may raise, and the other ranks go on."""
+        """Run the job. It is a restart if it finds what an earlier run has left.
+
+        With `may_stop`, a function may raise, and the other ranks go on. With `other_seeds`, the
+        generators that the job does not seed give other numbers than in all other runs.
+        """
         __tracebackhide__ = True
         self._progress.begin_run(stage, extra_seconds)
         config, view, returned = self._driver.item.config, self.home / "sandbox", list[Any]()
+        is_restart = view.exists() or any(self.folder.iterdir())
+        self.watched = self._folders_to_watch(job)
+        target = self._restarted(job, world_size) if is_restart else job.target
+        start = self._start_of(job, is_restart, "again" if other_seeds else "")
         with sandboxes.open_sandbox(
             config, self.settings, view, shared=[self.scratch], job_folder=self.folder
         ) as sandbox:
             settings = replace(
                 self.settings, world_size=world_size, extra_seconds=extra_seconds, sandbox=sandbox
             )
-            if not (isinstance(job, Script) and job.own_ranks):
+            settings = replace(settings, job=start)
+            if steering is not None:
+                more, own = list(self.watched.values()), list(sandbox.writable)
+                steering.watch = replace(steering.watch, more_folders=more, exceptions=own)
+            if not (isinstance(target, Script) and target.own_ranks):
                 # A node keeps its GPUs when fewer ranks run on it.
                 gpus = max(own.layout.virtual_gpus for own in (settings, self.settings))
                 settings = replace(settings, virtual_gpus=gpus or None)
             with redirect_stdout(output := io.StringIO()), redirect_stderr(output):
-                if isinstance(job, Script):
-                    result = self._driver.launch_script(settings, job, steering, plan=plan)[1]
+                if isinstance(target, Script):
+                    result = self._driver.launch_script(settings, target, steering, plan=plan)[1]
                 else:
-                    call: FunctionCall = _call_job, (job, self.folder, may_stop), {}
+                    call: FunctionCall = _call_job, (target, self.folder, may_stop), {}
                     try:
                         result = self._driver.call_function(settings, call, steering, plan=plan)
                     finally:
@@ -167,15 +184,69 @@ class JobRunner:
         if verdict.status != "passed":  # Without the advice to turn off what a check needs.
             report = "".join(map(str, reports.describe(verdict, config.rootpath)))
             report = report.replace(f"\n{OPT_OUT}", "").rstrip()
-        elif not isinstance(job, Script):
+        elif not isinstance(target, Script):
             from pytest_ddp._state import shards  # It imports torch.
 
             returned = shards.joined([unpickling.loads(own.payload, "cpu") for own in outcomes])
+        is_undisturbed = not (is_restart or may_stop or (steering and steering.watch.stops))
+        if is_undisturbed and verdict.status == "passed" and not self._first_marks:
+            self._first_marks = start.marks
         cut_off = [outcome.rank for outcome in outcomes if outcome.peer_lost]
         cut_off += [r for r, v in enumerate(returned) if isinstance(v, _Stopped) and v.lost_peer]
         # A steering's trace has every call, and the request's only the first from each line.
         trace = steering.traces[-1] if steering and steering.traces else result.trace or Trace([])
         return JobRun(result, trace, returned, cut_off, output.getvalue(), report)
+
+    def _start_of(self, job: ReadyJob, is_restart: bool, salt: str) -> JobStart:
+        if not job.steps:
+            return JobStart(salt)
+        (marks := self.scratch / f"marks-{next(self._numbers)}").mkdir()
+        return JobStart(salt, job.steps, str(marks), self._first_marks if is_restart else "")
+
+    def _folders_to_watch(self, job: ReadyJob) -> dict[str, str]:
+        folders = {"": str(self.folder), "in the working folder": job.cwd}
+        if job.checkpoint:
+            fixed = os.path.join(job.cwd, job_files.fixed_folder(job.checkpoint))
+            if not is_below(fixed := os.path.realpath(fixed), folders.values()):
+                folders[f"in {os.path.relpath(fixed, job.cwd)}"] = fixed
+        return folders
+
+    def _written(self) -> Iterator[tuple[str, str, Path]]:
+        """Yield each watched folder on each disk: its label, its path and what was written."""
+        sandboxes.remove_folder(mirrors := self.scratch / "written")
+        first = self.home / "sandbox"
+        views = [first, *sorted(first.glob("disk-*"))]
+        for number, (view, (label, real)) in enumerate(
+            itertools.product(views, self.watched.items())
+        ):
+            if view == first and not label:
+                yield label, real, self.folder
+                continue
+            node, mirror = Path(FileView(str(view)).tree + real), mirrors / str(number)
+            # What a node's job folder has in common with the first node's, it has also written.
+            job_files.mirror_written(node, Path(real if label else os.devnull), mirror)
+            where = "" if view == first else f"on {view.name.removeprefix('disk-')}"
+            yield f"{label} {where}".strip(), real, mirror
+
+    def _restarted(self, job: ReadyJob, world_size: int) -> Callable[[Path], object] | Script:
+        """Add the arguments of a restart, if there is something to resume from."""
+        if not (isinstance(script := job.target, Script) and job.resume):
+            return script
+        newest = self._newest_checkpoint(job, world_size) if job.checkpoint else ""
+        if job.checkpoint and not newest:
+            return script
+        more = [placeholders.filled(text, placeholders.CHECKPOINT, newest) for text in job.resume]
+        return replace(script, argv=[*script.argv, *more])
+
+    def _newest_checkpoint(self, job: ReadyJob, world_size: int) -> str:
+        """Only what the job's runs have written counts, and no checkpoint of the user's own."""
+        pattern = placeholders.with_world_size(job.checkpoint, world_size)
+        fixed = job_files.fixed_folder(pattern)
+        whole = os.path.realpath(os.path.join(job.cwd, fixed))
+        root = max((r for r in self.watched.values() if is_below(whole, [r])), key=len, default="")
+        places = [p / os.path.relpath(whole, r) for _, r, p in self._written() if r == root]
+        name = job_files.newest_match(pattern.removeprefix(fixed).lstrip("/"), places)
+        return name and os.path.join(fixed, name)
 
     def _explain_sandbox(self, sandbox: Sandbox, result: RequestResult, output: str) -> None:
         """Add what the sandbox has refused to a failed run's report, and else remark on it once."""
@@ -246,25 +317,3 @@ def _call_job(function: Callable[[Path], object], folder: Path, may_stop: bool) 
         if isinstance(error, SystemExit) and not error.code:
             return None
         raise
-
-
-def named_script(caller: str, job: Job) -> Script:
-    """Check the arguments of `run_script`, or a job's list, and return the script they name."""
-    __tracebackhide__ = True
-    assert not callable(job.command)
-    path, *args = map(str, job.command)
-    folder = os.path.abspath(os.curdir if job.cwd is None else job.cwd)
-    if not os.path.isdir(folder):
-        raise FileNotFoundError(f"{caller} found no folder at cwd={folder!r}")
-    target = path if path == "-m" else os.path.normpath(os.path.join(folder, path))
-    if path != "-m" and not os.path.isfile(target):
-        raise FileNotFoundError(
-            f"{caller} found no script at {path!r}; a relative path starts from {folder!r}"
-        )
-    if path == "-m" and not (args and all(map(str.isidentifier, args[0].split(".")))):
-        raise ValueError(
-            f"{caller} takes a module's name after '-m', got {tuple(args[:1])!r}; write, for "
-            "example, '-m', 'package.train'"
-        )
-    environ = {name: str(value) for name, value in (job.environ or {}).items()}
-    return Script([target, *args], environ, folder, job.own_ranks)

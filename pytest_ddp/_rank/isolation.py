@@ -1,7 +1,6 @@
 """Undoing what a test leaves behind, while keeping what wider-scoped fixtures set."""
 
 import random
-import zlib
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +10,7 @@ import pytest
 import torch
 
 from pytest_ddp._common.environment import replace_environ
+from pytest_ddp._common.modules import seed_for
 from pytest_ddp._common.random_state import RandomState
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat.pytest import HooksOnly
@@ -167,9 +167,7 @@ class Generators:
         """Seed the generators for this test, then restore those that fixtures have pinned."""
         if mode == "off":
             return
-        seed = zlib.crc32(
-            f"{nodeid} {self._rank if mode == 'rank' else 0}".encode(errors="replace")
-        )
+        seed = seed_for(nodeid, self._rank, mode)
         random.seed(seed)
         torch.default_generator.manual_seed(seed)
         if torch.cuda.is_initialized():

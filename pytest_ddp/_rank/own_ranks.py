@@ -7,6 +7,8 @@ and is from then on as a process that torchrun has started. Its own children are
 
 import atexit
 import faulthandler
+import itertools
+import random
 import sys
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -39,6 +41,9 @@ if TYPE_CHECKING:
 
     from pytest_ddp._compat.torch.groups import Seat
 
+#: It tells a new interpreter its first number, which that needs before it has read its arguments.
+_NUMBER = "PYTEST_DDP_CHILD_NUMBER"
+
 
 def follow_child(desk: str) -> None:
     """A new interpreter calls this before any code of its own."""
@@ -56,14 +61,28 @@ class OwnRank(ScriptRank):
         self._to_launcher, self._has_claimed = to_launcher, False
         #: What the process was started to run, if that is a function, and its first number.
         self._target, self._index = "", os.environ.get("LOCAL_RANK", os.environ.get("RANK", ""))
+        self._children = itertools.count()
 
     def begin(self) -> None:
         descendants.carry(follow_child, self._request.desk)
         processes.around_each_run(self._run_process)
+        if self._request.job is not None:
+            processes.before_each_start(self._number_child)
         processes.after_each_reaping(lambda pid, code: self._tell(Reaped(pid, code)))
         super().begin()
         # In a fork of a warm server it was registered first, and would run after we have answered.
         atexit.register(processes.await_children)
+
+    @property
+    def _likely_rank(self) -> int:
+        number = os.environ.get(_NUMBER, self._index)
+        return int(number) if number.isdecimal() else 0
+
+    def _number_child(self, process: "BaseProcess") -> None:
+        if not self._has_claimed:
+            numbers = (n for n in processes.target_of(process)[1] if type(n) is int)
+            first, count = next(numbers, -1), next(self._children)
+            os.environ[_NUMBER] = str(first if 0 <= first < self._request.world_size else count)
 
     def _run_process(self, process: "BaseProcess", run: Callable[[], None]) -> None:
         """Run the target of a `multiprocessing.Process`, in its process."""
@@ -94,6 +113,8 @@ class OwnRank(ScriptRank):
             return
         self._pid, self._to_launcher, self._has_finished = os.getpid(), None, False
         self._outcome = RankOutcome(0, "passed")
+        if self._seeds is not None:  # A fork inherits the other generators, and Python renews this.
+            random.seed(self._seed_as(self._likely_rank))
         if self._probe is not None:
             self._recording.close()
             self._probe.begin_in_fork()
@@ -111,10 +132,10 @@ class OwnRank(ScriptRank):
         from pytest_ddp._compat.torch.groups import Seat
         from pytest_ddp._probe import steps
 
-        super()._record()
         if self._request.world_size == 1:  # Many scripts make no group when they are alone.
             alone = steps.before_update.subscribed(lambda _: self._claim_if_own(Seat(0, 1)))
             self._recording.enter_context(alone)
+        super()._record()
 
     def _claim_if_own(self, seat: "Seat") -> None:
         if os.getpid() == self._pid:
@@ -125,6 +146,8 @@ class OwnRank(ScriptRank):
             return
         self._begin_in_fork()
         self._has_claimed = True
+        if self._seeds and self._pid == self._first_pid and seat.rank != self._likely_rank:
+            self._seeds.change(self._seed_as(seat.rank))
         descendants.drop(follow_child)
         with closing(self._connect()) as desk:
             desk.send(Claim(*seat, self._pid, self._entry))

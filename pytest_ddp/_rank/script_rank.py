@@ -5,6 +5,7 @@ start at the moment that torch has been imported.
 """
 
 import atexit
+import io
 import os as real_os
 import sys
 import threading
@@ -18,10 +19,10 @@ from typing import TYPE_CHECKING, NoReturn
 from pytest_ddp import _virtual
 from pytest_ddp._common import cautions
 from pytest_ddp._common.errors import users_line
-from pytest_ddp._common.modules import after_import
+from pytest_ddp._common.modules import after_import, seed_for
 from pytest_ddp._common.text import describe_exit
-from pytest_ddp._common.unpatched import os
-from pytest_ddp._compat import notices
+from pytest_ddp._common.unpatched import os, time
+from pytest_ddp._compat import exiting, notices
 from pytest_ddp._compat.coverage import RankCoverage
 from pytest_ddp._debug.debugger import RankDebugger
 from pytest_ddp._protocol.channel import (
@@ -30,15 +31,19 @@ from pytest_ddp._protocol.channel import (
 )
 from pytest_ddp._protocol.debugging import MayExit
 from pytest_ddp._protocol.encoding import Message
-from pytest_ddp._protocol.own_ranks import DidNoWork
+from pytest_ddp._protocol.own_ranks import DidNoWork, PassedLastStep
 from pytest_ddp._protocol.replies import RankOutcome, RankWarning
 from pytest_ddp._protocol.requests import RunScript
 from pytest_ddp._protocol.watch import GoOn
 from pytest_ddp._rank import as_main, outcomes
 from pytest_ddp._rank.as_main import await_gloo_workers, is_clean_exit, masked_error
+from pytest_ddp._rank.seeds import ScriptSeeds
 
 if TYPE_CHECKING:
     from pytest_ddp._probe.probe import Probe
+
+#: The seconds that a job's threads get after its last step, as to end a save in the background.
+_THREADS_TIMEOUT = 5.0
 
 
 class ScriptRank:
@@ -47,13 +52,14 @@ class ScriptRank:
     def __init__(self, request: RunScript, channel: Channel | None, fds: RankFds | None) -> None:
         """A process that is not known to be a rank has no channel and no descriptors yet."""
         self._request, self._channel, self._fds = request, channel, fds
-        self._pid = os.getpid()
+        self._pid = self._first_pid = os.getpid()
         self._port = os.environ.get("MASTER_PORT", "")
         self._probe: Probe | None = None
         self._coverage: RankCoverage | None = None
         self._hooks, self._recording = ExitStack(), ExitStack()
         self._outcome = RankOutcome(request.rank, "passed")
-        self._has_finished = self._has_optimizer = False
+        self._has_finished = self._has_optimizer = self._is_past_last_step = False
+        self._seeds: ScriptSeeds | None = None
         self._debugger = RankDebugger(request.rank, request.debugger, self._listen, _quit)
         self._interrupts: Channel | None = None
         self._may_exit = threading.Event()
@@ -71,6 +77,8 @@ class ScriptRank:
         if self._fds is not None:
             self._serve_debugger()
         after_import("torch", self._attach)
+        if self._request.job is not None and self._request.seed != "off":
+            self._seeds = ScriptSeeds(self._seed_as(self._likely_rank))
         if self._request.coverage:
             self._coverage = RankCoverage(self._request.coverage)
             self._coverage.enter(self._request.test, "call")
@@ -90,6 +98,16 @@ class ScriptRank:
         code = as_main.report(error)
         del error
         as_main.exit_interpreter(code)
+
+    @property
+    def _likely_rank(self) -> int:
+        return self._request.rank
+
+    def _seed_as(self, rank: int) -> int:
+        request = self._request
+        return seed_for(
+            request.test + (request.job.salt if request.job else ""), rank, request.seed
+        )
 
     def _serve_debugger(self) -> None:
         request = self._request
@@ -160,6 +178,7 @@ class ScriptRank:
         """Start the recorders, which need not know the rank."""
         assert self._probe is not None
         self._probe.begin_request(self._request.id, self._request.watch)
+        self._recording.enter_context(self._probe.ending_job(self._request.job, self._end_job))
         self._recording.enter_context(self._probe.running_body(self._request.checks))
 
     def _take_rank(self) -> None:
@@ -215,6 +234,29 @@ class ScriptRank:
         if self._coverage is not None:
             self._coverage.enter(self._request.test, "call")
 
+    def _end_job(self) -> NoReturn:
+        """Exit with 0 from amid the script, with its exit handlers run and its files flushed.
+
+        No exception is raised. The script might catch it and go on, or save half a step for it.
+        """
+        self._is_past_last_step = True
+        try:
+            self._debugger.end_users_code()
+            exiting.release_threads()
+            deadline = time.monotonic() + _THREADS_TIMEOUT
+            while exiting.running_threads() and time.monotonic() < deadline:
+                time.sleep(0.005)
+            if os.getpid() == self._first_pid:
+                exiting.clean_up()
+            else:  # The exit handlers of a fork are its parent's.
+                objects = exiting.objects_with_finalizers()
+                exiting.finalize(file for file in objects if isinstance(file, io.IOBase))
+                _virtual.finish()
+            exiting.finalize([sys.stdout, sys.stderr])
+            self._finish()
+        finally:
+            os._exit(0)
+
     def _exit_at_once(self, status: int) -> NoReturn:
         """Take the place of `os._exit`, with which many scripts avoid a slow or failing exit."""
         try:
@@ -239,7 +281,8 @@ class ScriptRank:
             self._coverage.save()
         found = [RankWarning(text, [], __file__, 1) for text in notices.take_warnings()]
         outcome = replace(outcome, warnings=found, notices=notices.take())
-        self._answer([outcome] if self._has_worked() else [DidNoWork(), outcome])
+        news: list[Message] = [PassedLastStep()] if self._is_past_last_step else []
+        self._answer([*news, outcome] if self._has_worked() else [DidNoWork(), outcome])
 
     def _has_worked(self) -> bool:
         if self._probe is None or self._has_optimizer:

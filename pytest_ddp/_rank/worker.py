@@ -180,7 +180,8 @@ class Executor:
         forwarding = cautions.forwarded_to(partial(notices.note, "unchecked"))
         with self._link.injecting(request.faults), forwarding, cautions.accepting(request.accept):
             call = partial(_call, request.payload, device)
-            return run_body(call, self._link.probe, device, request.checks)
+            with self._link.probe.ending_job(request.job, sys.exit):
+                return run_body(call, self._link.probe, device, request.checks)
 
     def _follow_driver(self, request: RunFunction) -> None:
         """Take over what the driving test has changed since the last call."""
@@ -190,7 +191,8 @@ class Executor:
             self._wandb.close()
         if self._baseline is None:
             self._baseline = Snapshot.take()
-            Generators(self._link.rank).seed(request.test, request.seed)
+            salt = request.job.salt if request.job else ""
+            Generators(self._link.rank).seed(request.test + salt, request.seed)
             replace_environ(environ)
         else:
             for name in self._environ.keys() - environ.keys():

@@ -305,7 +305,8 @@ def passed_over(
         series = [path for path in written if re.sub(r"\d+", "#", path) == re.sub(r"\d+", "#", old)]
         newest = max(series, key=written.__getitem__)
         is_redone = kept <= written[old] < written[newest]
-        if is_redone and newest not in read and may_hold_weights(newest):
+        is_here = PurePath(old).is_relative_to(folder)
+        if is_here and is_redone and newest not in read and may_hold_weights(newest):
             used, unused = (PurePath(path).relative_to(folder) for path in (old, newest))
             yield cut.finding(
                 LOST,

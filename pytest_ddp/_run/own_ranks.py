@@ -16,7 +16,7 @@ from pytest_ddp._common.text import name_ranks
 from pytest_ddp._process.client import RankProcess
 from pytest_ddp._protocol.debugging import MayExit
 from pytest_ddp._protocol.encoding import to_json
-from pytest_ddp._protocol.own_ranks import REQUEST_FILE, Claim, DidNoWork
+from pytest_ddp._protocol.own_ranks import REQUEST_FILE, Claim, DidNoWork, PassedLastStep
 from pytest_ddp._protocol.replies import Notice, RankOutcome
 from pytest_ddp._protocol.requests import RunScript
 from pytest_ddp._protocol.watch import Watch
@@ -152,6 +152,10 @@ class _RoundSupervisor(ScriptSupervisor):
     def _vacant(self) -> list[FollowedRank]:
         return [rank for rank in self._followed if rank.claim is None]
 
+    @property
+    def _is_past_last_step(self) -> bool:
+        return all(PassedLastStep() in self._messages[rank.rank] for rank in self._followed)
+
     def time_out(self, seconds: float) -> None:
         vacant, process = self._vacant, self._launcher.process
         if len(vacant) == len(self._followed) or not self._pending:
@@ -243,6 +247,8 @@ class _RoundSupervisor(ScriptSupervisor):
     def _finish(self, deadline: Deadline) -> None:
         launcher, child = self._launcher, self._launcher.process.child
         self._examine(Deadline.after(0))
+        if self._is_past_last_step and not any(rank.is_launcher for rank in self._followed):
+            self.stop()  # What the script would do next counts on ranks that have trained in full.
         while child.code is None and not self._has_killed_launcher:
             now = clock.seconds()
             self._offer_post_mortem()
@@ -295,7 +301,7 @@ class _RoundSupervisor(ScriptSupervisor):
 
     def _failure_of_launcher(self) -> RankOutcome | None:
         own, code = self._late_launcher, self._launcher.process.child.code
-        if any(rank.is_launcher for rank in self._followed):
+        if self._is_past_last_step or any(rank.is_launcher for rank in self._followed):
             return None
         if own is None and code is not None:
             said = self._launcher.said or RankOutcome(0, "failed", origin="crash")

@@ -55,6 +55,12 @@ def is_below(path: str, folders: Iterable[str]) -> bool:
     return f"{path}/".startswith(tuple(f"{folder.rstrip('/')}/" for folder in folders))
 
 
+def is_bookkeeping(node: str) -> bool:
+    """Say whether this path in a tree is a stand-in, a fallback or a tombstone."""
+    target = _target(node)
+    return target.startswith(_STAND_IN) or target == _TOMBSTONE or node.endswith(_FALLBACK)
+
+
 class FileView:
     """One process's handle on a view. The `shared` folders are used as they really are.
 

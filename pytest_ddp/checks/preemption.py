@@ -19,7 +19,7 @@ from pytest_ddp._protocol.jobs import PREEMPTION as CHECK
 from pytest_ddp._protocol.jobs import PreemptionPlan, StoredWeights
 from pytest_ddp._protocol.watch import Stop, Watch
 from pytest_ddp._pytest.handle import GroupHandle, driver_and_settings
-from pytest_ddp._pytest.jobs import FOLDER, AnyJob, Job, JobRun, JobRunner, running_jobs
+from pytest_ddp._pytest.jobs import AnyJob, JobRun, JobRunner, running_jobs
 from pytest_ddp._rules import preemption as rules
 from pytest_ddp._rules.ledger import Ledger
 from pytest_ddp._rules.preemption import Interruption, Moment, Survival, steps_taken
@@ -27,7 +27,7 @@ from pytest_ddp._rules.races import changes_files
 from pytest_ddp._rules.standstill import Standstill, longest_stop
 from pytest_ddp._run.steering import Steering
 from pytest_ddp._sandbox import node_disk
-from pytest_ddp._sandbox.view import FileView
+from pytest_ddp._sandbox.view import is_below
 from pytest_ddp._state.endings import Weights, result_differences, weight_difference
 from pytest_ddp.trace import Finding, Trace
 from pytest_ddp.trace.codes import NOT_REPEATABLE
@@ -66,12 +66,6 @@ def assert_survives_preemption(
         raise ValueError(f"{CHECK}: rtol must be a number from 0 to below 1, got {rtol!r}")
     if not settings.check_collectives:
         raise ValueError(f"{CHECK} cannot observe a job with check_collectives=False; turn it on")
-    command = job.command if isinstance(job, Job) else job
-    if isinstance(command, list | tuple) and command and FOLDER not in str(list(map(str, command))):
-        raise ValueError(
-            f"{CHECK} must tell the script its folder, but no argument in {list(command)!r} has "
-            f"'{FOLDER}'; write, for example, ['train.py', '--out', '{FOLDER}']"
-        )
     with running_jobs(CHECK, driver, settings) as runner:
         raise_unless_accepted(_Preemptions(runner, job, resume_size, rtol).try_all())
 
@@ -140,7 +134,9 @@ class _Preemptions:
         killer = _Killer(self._folder, moment, self._usual_seconds)
         run = self._interrupt(killer, sigterm_steps, longest_stop(self._usual_seconds))
         if killer.has_killed:
-            cut = Interruption.by_kill(run.trace, moment, self._folder, self._listing())
+            folders = self._runner.watched.values()
+            folder = next((own for own in folders if is_below(moment.access.path, [own])), "")
+            cut = Interruption.by_kill(run.trace, moment, folder, self._listing())
             self._resume(cut.after_sigterm(sigterm_steps[0]) if sigterm_steps else cut)
         return killer.has_killed
 
@@ -151,7 +147,8 @@ class _Preemptions:
         whole = self._whole.trace
         cut = Interruption.of(whole, "a kill after its last file operation", self._listing())
         if resumed := self._resume(cut):
-            self._add(rules.passed_over(cut, whole, resumed, self._folder, _may_hold_weights))
+            for folder in self._runner.watched.values():
+                self._add(rules.passed_over(cut, whole, resumed, folder, self._may_hold_weights))
 
     def _try_signals(self, plans: list[list[int]], stages: Iterator[str]) -> None:
         __tracebackhide__ = True
@@ -178,7 +175,7 @@ class _Preemptions:
         cut = Interruption.by_sigterm(run.trace, steps, self._listing())
         self._add(rules.disagreement(cut, run.result.verdict, run.report, run.cut_off), run)
         changes = rules.emergency_changes(run.trace, self._whole.trace)
-        saved = {access.path for _, access in changes if _may_hold_weights(access.path)}
+        saved = {access.path for _, access in changes if self._may_hold_weights(access.path)}
         if not self._findings and (resumed := self._resume(cut)):
             self._add(rules.unread_save(self._survivals[-1], saved, resumed))
         return run.trace
@@ -192,7 +189,7 @@ class _Preemptions:
     def _resume(self, cut: Interruption) -> Trace | None:
         """Start the job again on the folder as it is, unless an equal folder has been tried."""
         __tracebackhide__ = True
-        state = " ".join(map(disks.digest_tree, self._folders().values()))
+        state = " ".join(map(disks.digest_tree, self._runner.written_folders().values()))
         if state not in self._resumed:
             run = self._run_to_the_end(self._resume_size, "resumed")
             verdict = run.result.verdict
@@ -248,19 +245,15 @@ class _Preemptions:
         home.rename(self._runner.home)
 
     def _listing(self) -> list[str]:
-        (_, first), *others = self._folders().items()
-        return disks.listing(first) + [
-            f"{line}, on {node}"
-            for node, folder in others
+        folders = self._runner.written_folders().items()
+        return [
+            f"{line}, {label}" if label else line
+            for label, folder in folders
             for line in disks.listing(folder)
-            if " (a link to " not in line  # In a view, links stand for files that it lacks.
         ]
 
-    def _folders(self) -> dict[str, Path]:
-        """Map "" to the job's folder, and each node with a disk of its own to what it has there."""
-        views = sorted(self._runner.home.glob("sandbox/disk-*"))
-        own = {view.name[5:]: Path(FileView(str(view)).tree + self._folder) for view in views}
-        return {"": self._runner.folder, **{n: path for n, path in own.items() if path.is_dir()}}
+    def _may_hold_weights(self, path: str) -> bool:
+        return _may_hold_weights(str(self._runner.locate(path)))
 
     def _other_end(self, resumed: JobRun, cut: Interruption) -> Iterator[Finding]:
         """Compare a resumed run that has finished with the whole run."""
@@ -284,7 +277,7 @@ class _Preemptions:
     def _weight_difference(self, run: JobRun) -> str:
         (first, last), (_, ours) = _weights(self._whole.trace), _weights(run.trace)
         changed = (access.path for _, access in rules.accesses(run.trace) if changes_files(access))
-        is_idle = not steps_taken(run.trace) and not any(map(_may_hold_weights, changed))
+        is_idle = not steps_taken(run.trace) and not any(map(self._may_hold_weights, changed))
         if is_idle and not weight_difference(ours, first, first, 0.0):
             return ""  # A job that finds itself done may return before it loads anything.
         return weight_difference(ours, last, first, self._rtol)
@@ -335,7 +328,10 @@ class _Preemptions:
     def _require_resuming(self) -> None:
         __tracebackhide__ = True
         total, survivals = self._steps_at_resume_size, self._survivals
-        has_read = any(map(rules.files_read, filter(None, self._resumed.values())))
+        written = {a.path for _, a in rules.accesses(self._whole.trace) if changes_files(a)}
+        resumed = filter(None, self._resumed.values())
+        read = {path for trace in resumed for path in rules.files_read(trace)}
+        has_read = any(is_below(path, [self._folder, *written]) for path in read)
         if any(0 < kept < total for _, kept in survivals) or (not total and has_read):
             return
         midway = [cut.held for cut, _ in survivals if 0 < cut.steps < self._steps]

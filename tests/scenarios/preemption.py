@@ -303,8 +303,6 @@ def test_bad_input(ddp_group):
     fails(ddp_group, lambda folder: 1 / 0, "without being interrupted", "ZeroDivisionError")
     with pytest.raises(TypeError, match="a list with a script"):
         assert_survives_preemption(ddp_group, "train.py")
-    with pytest.raises(ValueError, match="must tell the script its folder"):
-        assert_survives_preemption(ddp_group, ["train.py", "--out", "runs"])
     with pytest.raises(FileNotFoundError, match="found no script"):
         assert_survives_preemption(ddp_group, ["absent.py", "{folder}"])
     with pytest.raises(TypeError, match="the ddp_group fixture first"):
