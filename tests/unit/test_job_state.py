@@ -57,7 +57,8 @@ def test_state_is_named_by_variables_and_outlasts_the_function(state, tmp_path):
     assert not any("batch" in label for label in held)
 
 
-def test_a_deleted_model_is_freed_by_the_next_step(state):
+@pytest.mark.usefixtures("state")
+def test_a_deleted_model_is_freed_by_the_next_step():
     old = nn.Linear(2, 1)
     train(nn.Linear(2, 1))
     reference = weakref.ref(old)
