@@ -29,7 +29,7 @@ from pytest_ddp._protocol.jobs import (
     TrainingPlan,
 )
 from pytest_ddp._state import tensors
-from pytest_ddp._state.compare import Gap, Tolerance
+from pytest_ddp._state.compare import Gap, Tolerance, tolerance_for
 from pytest_ddp._state.hashing import digest_tensor
 from pytest_ddp._state.shards import ShardedTensor, offsets_of, stored_at
 from pytest_ddp._state.state_entries import matches_any
@@ -50,7 +50,6 @@ _ROUNDINGS = 4
 _FAR = 0.2
 #: The most slices that one dimension is taken to be cut into. Each costs a read of the disk.
 _MOST_SLICES = 64
-_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 @dataclass(eq=False)
@@ -144,7 +143,6 @@ class Follower(TrainingRecorder):
                 "update",
                 f"differs {gap.describe(HERE, THERE)}",
                 relative_error=_share(gap.error, summary.change),
-                settings=_other_settings(tracked, partner),
                 had_same_gradient=partner.is_replaced,
             )
         stored.copy_into(tracked.values, partner.offsets)
@@ -202,9 +200,8 @@ class Follower(TrainingRecorder):
         self._report(tracked, ParameterDifference(step, kind, tracked.name, text, **details))
 
     def _report(self, tracked: Tracked, difference: ParameterDifference) -> None:
-        """Slight differences are all reported, since the rule counts the steps that have any."""
         key = tracked, difference.kind
-        self._reports[key] += not difference.is_slight
+        self._reports[key] += 1
         if self._reports[key] <= _MOST_REPORTS and not matches_any(tracked.name, self.plan.ignore):
             self.journal.record(difference)
 
@@ -252,13 +249,6 @@ class Follower(TrainingRecorder):
                     yield _Partner(position, shards, offsets, shape)
 
 
-def tolerance_for(epsilon: float, rtol: float | None) -> Tolerance:
-    """Return the tolerance for arithmetic of this precision, or for the user's `rtol`."""
-    fitting = (dtype for dtype in _DTYPES if epsilon <= torch.finfo(dtype).eps)
-    usual = Tolerance.for_dtype(next(fitting, torch.float8_e4m3fn))
-    return usual if rtol is None else Tolerance(rtol, usual.floor * rtol / usual.relative)
-
-
 def _places(shape: list[int], whole: list[int]) -> Iterator[list[int]]:
     """Yield the offsets at which a tensor is all of another, or one of its equal slices."""
     if len(shape) != len(whole):
@@ -301,11 +291,3 @@ def _rates_agree(ours: float, theirs: float) -> bool:
 
 def _share(error: float, size: float) -> float:
     return error / size if size else math.inf
-
-
-def _other_settings(tracked: Tracked, partner: _Partner) -> str:
-    theirs = partner.first.settings
-    for name, value in tracked.settings.items() if tracked.updates == 1 else ():
-        if theirs.get(name, value) != value:
-            return f"the optimizer's {name} is {value} {HERE}, and {theirs[name]} {THERE}"
-    return ""

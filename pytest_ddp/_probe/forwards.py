@@ -207,7 +207,7 @@ class ForwardWatcher(Recorder):
 
     def _note_draw(self, drawn: Draw) -> None:
         """A single number is left out: ranks may well share it, as to skip the same layer."""
-        tensor, numbers, state, is_like_another = drawn
+        tensor, numbers, state, is_like_another, *_ = drawn
         if tensor.numel() < 2 or self.loaders_at_work or passes.is_in_backward():
             return
         if not self.wants_samples():
@@ -217,10 +217,10 @@ class ForwardWatcher(Recorder):
         if self.forward is not None and len(self.forward.batch.draws) < _MOST_DRAWS:
             rows = {shape[0] for shape in self.forward.shapes}
             # One number for each layer or channel may be shared too; a mask for each row may not.
-            if (tensor.ndim > 1 or len(tensor) in rows or not rows) and not _is_initializing():
+            if (tensor.ndim > 1 or len(tensor) in rows or not rows) and not is_initializing():
                 draw.is_certain = draw.is_in_model = True
                 self.forward.batch.draws.append(draw)
-        elif self._root is None and not _is_initializing():
+        elif self._root is None and not is_initializing():
             where = tensor.data_ptr(), not torch.is_grad_enabled()
             self._loose.append(_LooseDraw(draw, is_like_another, hashing.key_of(tensor), *where))
 
@@ -261,7 +261,7 @@ def _carries(sent: Tensor, draw: RandomDraw, first: Tensor) -> bool:
     return wanted in whole
 
 
-def _is_initializing() -> bool:
+def is_initializing() -> bool:
     """Say whether this thread is making a module's weights."""
     frame = inspect.currentframe()
     while frame is not None:

@@ -80,7 +80,7 @@ def _patch_autocast() -> Iterator[None]:
     def enter_and_tell(context: Any) -> Any:
         entered = enter(context)
         if not torch.compiler.is_compiling() and torch.is_autocast_enabled(context.device):
-            autocast_entered(torch.get_autocast_dtype(context.device))
+            autocast_entered(context.device)
         return entered
 
     with mock.patch.object(torch.autocast, "__enter__", enter_and_tell):
@@ -98,8 +98,8 @@ after_module: Hook[[nn.Module, tuple[Any, ...], Any]] = Hook(_modules)
 before_backward: Hook[[Any]] = Hook(_backward)
 after_backward: Hook[[]] = Hook(_backward)
 gradients_cleared: Hook[[]] = Hook(Shared(_patch_zero_grad))
-#: Autocast to this dtype is turned on, outside compiled code.
-autocast_entered: Hook[[torch.dtype]] = Hook(Shared(_patch_autocast))
+#: Autocast for this type of device is turned on, outside compiled code.
+autocast_entered: Hook[[str]] = Hook(Shared(_patch_autocast))
 #: torch or NumPy has drawn random numbers.
 after_draw: Hook[[draws.Draw]] = Hook(Shared(lambda: draws.after_each_draw(after_draw)))
 #: A collective is about to be made: its kind, its group's ranks, and the tensors of its first

@@ -165,14 +165,15 @@ class LoaderWatcher:
 
     def fetch(self, fetcher: Any, indices: Any, read: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
-        fetches, dataset = self._fetches.get(fetcher), fetcher.dataset
+        fetches, dataset = self._fetches.get(fetcher), loaders.dataset_of(fetcher)
         if fetches is None or self._notes.closed or fetches.sample_count >= MOST_SAMPLES:
             return read()
         is_stream = isinstance(dataset, IterableDataset)
         # A stream may draw alike on all ranks by design, to shuffle before it takes its share.
         if fetches.generators is None or fetches.count == _WATCHED_FETCHES:
             is_watched = not is_stream and not fetches.count
-            fetches.generators = generators_for(dataset) if is_watched else {}
+            found = generators_in(dataset) if is_watched else {}
+            fetches.generators = {name: _state_reader(each) for name, each in found.items()}
         before = {name: state() for name, state in fetches.generators.items()}
         batch = read()
         after = {name: state() for name, state in fetches.generators.items()}
@@ -278,16 +279,15 @@ def whole_indices(dataset: Any, indices: Any) -> list[int]:
     return found
 
 
-def generators_for(dataset: Any) -> dict[str, Callable[[], int]]:
-    """Return, by its name, a function that hashes each generator which the data set may use."""
+def generators_in(dataset: Any) -> dict[str, Any]:
+    """Return, by its name, each generator which the data set may use."""
     found: dict[str, Any] = {
         "torch's global generator": torch.default_generator,
         "NumPy's global generator": numpy.random,
         "Python's global generator": random,
     }
     held = _held_by(dataset, "dataset", _DEPTH)
-    found |= {name: value for name, value in held if isinstance(value, _GENERATORS)}
-    return {name: _state_reader(generator) for name, generator in found.items()}
+    return found | {name: value for name, value in held if isinstance(value, _GENERATORS)}
 
 
 def _state_reader(generator: Any) -> Callable[[], int]:

@@ -10,6 +10,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from inspect import currentframe
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,9 +18,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from pytest_ddp._common.stacks import users_place
 from pytest_ddp._common.unpatched import os
-from pytest_ddp._compat.torch import passes
-from pytest_ddp._probe import hooks, steps
+from pytest_ddp._compat.torch import files, passes, wrappers
+from pytest_ddp._probe import callers, hooks, steps
+from pytest_ddp._probe.buffers import BufferFollower
+from pytest_ddp._probe.fairness import FairRun
 from pytest_ddp._probe.forwards import Forward, ForwardWatcher
 from pytest_ddp._probe.parallelism import Parallelism, name_parameters
 from pytest_ddp._probe.recorders import Subscription
@@ -32,7 +36,7 @@ from pytest_ddp._protocol.jobs import (
     TrainingPlan,
 )
 from pytest_ddp._state import tensors
-from pytest_ddp._state.compare import rms
+from pytest_ddp._state.compare import rms, tolerance_for
 from pytest_ddp._state.hashing import digest_tensor
 from pytest_ddp._state.shards import ShardedTensor, store_shard, stored_at
 from pytest_ddp._state.state_entries import matches_any
@@ -40,6 +44,8 @@ from pytest_ddp.trace.journal import JournalWriter
 
 #: The bytes of the disk that are left free, for the job's own checkpoints and for other programs.
 _SPARE = 1 << 28
+#: The most bytes that one rank of a first run may store.
+_MOST_BYTES = 20 * 10**9
 
 
 @dataclass(eq=False)
@@ -76,11 +82,6 @@ class Tracked:
         rate = self.group.get("lr")
         return math.nan if rate is None else float(rate)
 
-    @property
-    def settings(self) -> dict[str, str]:
-        plain = {k: v for k, v in self.group.items() if isinstance(v, int | float | tuple)}
-        return {name: repr(value) for name, value in plain.items() if not name.endswith("lr")}
-
     def still_has(self, shape: list[int]) -> bool:
         """As the job ends, say whether its values have been neither freed nor resized."""
         return not self.parameter.is_meta and list(self.values.shape) == shape
@@ -110,6 +111,11 @@ class TrainingRecorder(ForwardWatcher):
         self._updating: list[Tracked] = []
         self._samples = StepSamples()
         self._seen_models: set[str] = set()
+        self._fair = FairRun(plan.fairness, plan.folder, self.result)
+        self._buffers = BufferFollower(
+            journal, plan, lambda: tolerance_for(self.result.epsilon, plan.rtol)
+        )
+        self._has_forward = False
 
     def before_update(self, updating: list[Tracked]) -> None:
         """Their gradients are made. If `step()` raises, no `after_update` follows."""
@@ -127,34 +133,43 @@ class TrainingRecorder(ForwardWatcher):
         yield from super().subscriptions()
         yield steps.gradients_ready, self._begin_update
         yield steps.after_update, self._end_update
-        yield hooks.autocast_entered, self._note_dtype
+        yield hooks.before_collective, self._note_gather
+        yield from self._fair.subscriptions()
+        yield from self._buffers.subscriptions()
 
     def finish(self, *, is_complete: bool) -> None:
         if is_complete:
             self.at_end()
+            self.result.draws = list(self._fair.draws.sites.values())
             self.journal.record(self.result)
 
     def on_forward(self, forward: Forward) -> None:
-        is_new = forward.model.name not in self._seen_models
-        self._seen_models.add(forward.model.name)
-        for name, module in forward.module.named_modules():
-            for dtype in passes.communication_dtypes(module) if is_new else ():
-                self._note_dtype(dtype)
-            name = name.removeprefix("module.") or type(module).__name__
-            if _mixes_rows(module) and name not in self.result.batch_norms:
-                self.result.batch_norms.append(name)
+        self._has_forward = True
+        if forward.model.name not in self._seen_models and not self.plan.fairness.in_float32:
+            self._seen_models.add(forward.model.name)
+            for module in forward.module.modules():
+                for dtype in passes.communication_dtypes(module):
+                    self._note_dtype(dtype)
 
     def on_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if args and isinstance(first := args[0], Tensor):
-            self.result.activations += first.numel()
             self._note_dtype(first.dtype)
-            if first.is_cuda and _may_use_tf32(module):
-                self._note_dtype(torch.float16)  # It has as many bits of mantissa.
+
+    def before_backward(self, losses: Any) -> None:
+        super().before_backward(losses)
+        self._has_forward = False
+
+    def _note_gather(self, kind: str, ranks: tuple[int, ...], given: list[Tensor]) -> None:
+        in_node, parameter = wrappers.running_autograd_node()
+        if in_node and parameter is None and not _is_fsdps():
+            self._samples.gathered_at = ""
+        elif kind.startswith("all_gather") and self._has_forward:
+            has_features = any(tensor.ndim > 1 and tensor.is_floating_point() for tensor in given)
+            if has_features and not _is_fsdps():
+                self._samples.gathered_at = users_place()
 
     def on_trained(self, forward: Forward) -> None:
         batch, samples = forward.batch, self._samples
-        for draw in batch.draws:
-            samples.draws[draw.place] = draw.is_certain or samples.draws.get(draw.place, False)
         if not forward.takes_activations:
             samples.keys += batch.inputs.keys
             samples.elements += batch.elements
@@ -174,6 +189,11 @@ class TrainingRecorder(ForwardWatcher):
         self._updating = [self._tracked[key] for key in trained]
         for tracked in self._updating:
             tracked.step, tracked.group = update.step, groups[id(tracked.parameter)]
+        compared = (t for t in self._updating if not matches_any(t.name, self.plan.ignore))
+        for group in {id(tracked.group): tracked.group for tracked in compared}.values():
+            for name, value in _settings_of(group):
+                if not matches_any(name, self.plan.ignore):
+                    self._samples.settings.setdefault(name, []).append(value)
         self.before_update(self._updating)
 
     def _end_update(self, update: steps.Update) -> None:
@@ -207,17 +227,21 @@ class Leader(TrainingRecorder):
         self._shards: dict[Tracked, TrainedShard] = {}
         self._gradient_sums: dict[Tracked, float] = {}
         self._counts: Counter[str] = Counter()
+        self._stored_bytes = 0
 
     def before_update(self, updating: list[Tracked]) -> None:
         # The first update stores each shard three times.
-        needed = _SPARE + 3 * sum(tracked.values.nbytes for tracked in updating)
-        if updating and shutil.disk_usage(self.plan.folder).free < needed:
+        size = sum(tracked.values.nbytes for tracked in updating)
+        self._stored_bytes += 2 * size
+        is_full = shutil.disk_usage(self.plan.folder).free < _SPARE + 3 * size
+        if updating and (is_full or self._stored_bytes > _MOST_BYTES):
             self.result.full_at = self.result.full_at or updating[0].step
         self._gradient_sums = {}
         for tracked in () if self.result.full_at else updating:
             shard = self._shards.get(tracked) or self._add(tracked)
             if (gradient := tracked.gradient) is not None:
                 stored_at(shard.gradients, tracked.updates).write(gradient)
+                self.result.has_learned |= bool(gradient.any())
                 sum_of_squares = rms(gradient, finite_only=True) ** 2 * gradient.numel()
                 self._gradient_sums[tracked] = sum_of_squares
 
@@ -227,7 +251,8 @@ class Leader(TrainingRecorder):
         shard, values = self._shards[tracked], tracked.values
         gap = ShardedTensor([shard.values], shard.updates).measure(values, shard.values.offsets)
         change, gradient = gap.error**2 * values.numel(), self._gradient_sums.get(tracked)
-        self.result.has_learned |= bool(gradient or change)
+        self.result.has_gradients |= gradient is not None
+        self.result.has_moved |= bool(change)
         summary = UpdateSummary(
             tracked.step,
             gradient is not None,
@@ -267,7 +292,6 @@ class Leader(TrainingRecorder):
             summaries,
             identity=self._numbered(f"{parameter.shape} {owners}"),
             digest=self._numbered(str(digests)),
-            settings=tracked.settings,
             is_ignored=matches_any(tracked.name, self.plan.ignore),
         )
         return self._shards[tracked]
@@ -284,12 +308,15 @@ def _is_trained(parameter: Tensor) -> bool:
     return has_values and (parameter.requires_grad or parameter.grad is not None)
 
 
-def _mixes_rows(module: nn.Module) -> bool:
-    is_batch_norm = any("BatchNorm" in base.__name__ for base in type(module).__mro__)
-    return is_batch_norm and module.training and not isinstance(module, nn.SyncBatchNorm)
+def _settings_of(group: dict[str, Any]) -> Iterator[tuple[str, float]]:
+    """Yield the numbers in a parameter group. A schedule's own are covered by the learning rate."""
+    for name, value in group.items():
+        parts = value if isinstance(value, tuple | list) and name != "params" else [value]
+        for number, part in enumerate(parts):
+            if type(part) in (int, float) and "lr" not in str(name).split("_"):
+                yield (f"{name}[{number}]" if parts is value else str(name)), part
 
 
-def _may_use_tf32(module: nn.Module) -> bool:
-    """cuDNN uses it by default, and matrix products if they are allowed to."""
-    uses_cudnn = "Conv" in type(module).__name__ or isinstance(module, nn.RNNBase)
-    return uses_cudnn or torch.get_float32_matmul_precision() != "highest"
+def _is_fsdps() -> bool:
+    frames = callers.frames_from(currentframe())
+    return any(frame.f_code.co_filename.startswith(files.FSDP) for frame in frames)

@@ -4,12 +4,14 @@ Weights and gradients are too large for the journal. They stay in files, and a `
 to them.
 """
 
+import itertools
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
 from pytest_ddp._protocol.encoding import Message
 
 SAME_TRAINING, PREEMPTION = "assert_same_training", "assert_survives_preemption"
+Row = TypeVar("Row")
 
 
 @dataclass(frozen=True)
@@ -86,10 +88,71 @@ class TrainedShard(Message):
     identity: str
     #: Of its first values and its first gradient, and so equal for its replicas.
     digest: str
-    #: The plain settings of its parameter group at its first update.
-    settings: dict[str, str]
     is_ignored: bool
     updates: int = 0
+
+
+#: An "order" is a permutation.
+DrawKind = Literal["numbers", "order", "dropout"]
+
+
+@dataclass
+class DrawSite(Message):
+    """A line at which a rank has drawn random numbers."""
+
+    #: The same on all ranks and in all runs.
+    key: str
+    kind: DrawKind
+    place: str
+    #: The file that has all its draws, and the shape of the first.
+    path: str
+    shape: list[int]
+    #: In how many steps it drew, and how many numbers in the first of those.
+    steps: int = 0
+    elements: int = 0
+    #: Gradients were on, as they are not in an evaluation.
+    is_for_training: bool = False
+    #: Of all its draws.
+    digest: int = 0
+
+
+@dataclass
+class ReplayedSite(Message):
+    """Where the draws of a larger run are, for each share of its batch."""
+
+    paths: list[str]
+    #: The dimension that has a row for each sample. None if the first share's are taken whole.
+    dim: int | None
+
+
+@dataclass
+class Replay(Message):
+    """The random numbers of a larger run, for a run on fewer ranks."""
+
+    sites: dict[str, ReplayedSite]
+    #: For each rank of the smaller run, the number of its share of the global batch.
+    shares: list[int]
+    #: Each rank has every Nth sample of a batch, as from a DistributedSampler, and not one slice.
+    is_interleaved: bool
+
+    @property
+    def joins_rows(self) -> bool:
+        return any(site.dim is not None for site in self.sites.values())
+
+    def joined(self, by_rank: list[list[Row]]) -> list[Row]:
+        """Return the rows of the ranks' batches in the order of the global batch."""
+        parts = itertools.zip_longest(*by_rank) if self.is_interleaved else by_rank
+        return [row for rows in parts for row in rows if row is not None]
+
+
+@dataclass
+class Fairness(Message):
+    """What a run changes in the job, beyond what every run does."""
+
+    smooths_kinks: bool = False
+    norms_each_sample: bool = False
+    in_float32: bool = False
+    replay: Replay | None = None
 
 
 @dataclass
@@ -102,15 +165,16 @@ class TrainingPlan(Message):
     ignore: list[str]
     #: The shards of each parameter in the first run. None in that run itself.
     baseline: list[list[TrainedShard]] | None = None
+    fairness: Fairness = field(default_factory=Fairness)
     #: The job's clocks and memory readings are off, which shows the outputs that come from them.
     skews_clock: bool = False
 
 
 #: "timing" is an update that comes in another step, and "count" one that only one run makes. Only
-#: the rule can find "left out" and "samples", which take all ranks to see.
+#: the rule can find "left out", "samples" and "setting", which take all ranks to see.
 DifferenceKind = Literal[
-    "unpaired", "start", "left out", "samples", "timing", "rate", "gradient", "update", "count",
-    "end",
+    "unpaired", "start", "left out", "samples", "timing", "rate", "setting", "buffer", "gradient",
+    "update", "count", "end",
 ]  # fmt: skip
 #: In the text of a `ParameterDifference`, they stand for the later run and for the first.
 HERE, THERE = "{here}", "{there}"
@@ -138,9 +202,7 @@ class ParameterDifference(Message):
     is_slight: bool = False
     #: For a learning rate, this run's and the first run's.
     rates: list[float] = field(default_factory=list)
-    #: For an update, a setting of the optimizer that differs; and whether the optimizer was given
-    #: the first run's own gradient.
-    settings: str = ""
+    #: For an update, whether the optimizer was given the first run's own gradient.
     had_same_gradient: bool = False
 
 
@@ -154,8 +216,10 @@ class StepSamples(Message):
     elements: int = 0
     losses: list[str] = field(default_factory=list)
     is_placeholder: bool = False
-    #: The lines that drew random numbers for it, each with its `RandomDraw.is_certain`.
-    draws: dict[str, bool] = field(default_factory=dict)
+    #: The line of an all_gather of features for the loss, if no collective took gradients back.
+    gathered_at: str = ""
+    #: The numbers in the optimizer's parameter groups, but for the learning rate.
+    settings: dict[str, list[float]] = field(default_factory=dict)
 
 
 @dataclass
@@ -166,17 +230,19 @@ class RankTraining(Message):
     steps: int = 0
     #: The epsilon of the least precise dtype that was computed in.
     epsilon: float = 0.0
-    #: How many numbers went into its modules.
-    activations: int = 0
-    batch_norms: list[str] = field(default_factory=list)
+    #: The line from which BatchNorm first ran in training mode.
+    batch_norm: str = ""
+    draws: list[DrawSite] = field(default_factory=list)
     wrapper: str = ""
     #: As in `Parallelism`; a rank that holds hand-made slices counts as sharing its batch with all.
     data_ranks: list[int] = field(default_factory=list)
     model_ranks: list[int] = field(default_factory=list)
-    #: In the first run: what it stored, whether any parameter had a gradient or changed, and the
-    #: step at which the disk had too little room, if it did.
+    #: In the first run: what it stored, whether any parameter had a gradient, had one that is not
+    #: zero, and changed; and the step at which the disk had too little room, if it did.
     shards: list[TrainedShard] = field(default_factory=list)
+    has_gradients: bool = False
     has_learned: bool = False
+    has_moved: bool = False
     full_at: int = 0
     #: In later runs: the positions in the baseline of the parameters that it trained.
     paired: list[int] = field(default_factory=list)

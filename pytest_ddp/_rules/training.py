@@ -6,8 +6,8 @@ only all ranks together can show, finds the first difference of each kind, and n
 
 import itertools
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,124 +16,50 @@ from pytest_ddp._protocol.jobs import (
     HERE,
     THERE,
     ParameterDifference,
-    RankTraining,
-    StepSamples,
-    TrainedShard,
+    Replay,
 )
-from pytest_ddp.trace import Finding, Trace
+from pytest_ddp._rules import fairness
+from pytest_ddp._rules.training_runs import TrainingRun
+from pytest_ddp.trace import Finding
 from pytest_ddp.trace.finding import LikelyCause
 
 START, SAMPLES, STEPS = "wrong-start", "same-samples", "wrong-steps"
 RATES, GRADIENTS, UPDATES = "wrong-learning-rate", "wrong-gradient", "wrong-update"
-UNFAIR = "unfair-comparison"
+BUFFERS, UNFAIR = "wrong-buffer", "unfair-comparison"
 #: Each kind of difference with its code, in the order in which they can arise within a step.
 _CODES = {
     "unpaired": START, "start": START, "left out": START, "samples": SAMPLES, "timing": STEPS,
-    "rate": RATES, "gradient": GRADIENTS, "update": UPDATES, "count": STEPS, "end": UPDATES,
+    "rate": RATES, "setting": UPDATES, "buffer": BUFFERS, "gradient": GRADIENTS,
+    "update": UPDATES, "count": STEPS, "end": UPDATES,
 }  # fmt: skip
 #: After any of these, it is no news that a gradient differs.
 _CHANGE_GRADIENTS = {START, SAMPLES, STEPS, GRADIENTS, UNFAIR}
-#: About one activation in this many is within float32's rounding of a kink, such as ReLU's at 0.
-_ACTIVATIONS_PER_KINK = 1_000_000
-#: A kink is an accident. What happens in more than one step of this many is a fault.
-_STEPS_PER_KINK = 4
+#: A schedule may compute in float32, which has seven digits.
+_SETTING_RTOL = 1e-6
 
 #: Given each gradient's factor, it names their cause if they are a power of a number of ranks.
 ExplainFactor = Callable[[Sequence[float | None]], LikelyCause | None]
 
 
-class TrainingRun:
-    """What the trace of one whole run says of its training."""
-
-    def __init__(self, trace: Trace, label: str) -> None:
-        #: The label says where a value comes from, as in "at world size 2".
-        self.trace, self.label, self.world_size = trace, label, len(trace.ranks)
-        #: The ranks that have taken a step; and by step, what each has trained on.
-        self.ranks: dict[int, RankTraining] = {}
-        self.samples: defaultdict[int, dict[int, StepSamples]] = defaultdict(dict)
-        self.differences = [d for rank in trace.ranks for d in rank.records_of(ParameterDifference)]
-        for rank in trace.ranks:
-            for record in (record for record in rank.records_of(RankTraining) if record.steps):
-                self.ranks[record.rank] = record
-                for samples in rank.records_of(StepSamples):
-                    self._add_samples(record.rank, samples)
-        self.steps = max((rank.steps for rank in self.ranks.values()), default=0)
-
-    def _add_samples(self, rank: int, samples: StepSamples) -> None:
-        """Several optimizers may take part in a step."""
-        known = self.samples[samples.step].setdefault(rank, StepSamples(samples.step))
-        known.keys += samples.keys
-        known.elements += samples.elements
-        known.losses += samples.losses
-        known.draws |= samples.draws
-        known.is_placeholder |= samples.is_placeholder
-
-    @cached_property
-    def parameters(self) -> list[list[TrainedShard]]:
-        """In the first run, each parameter's shards, with one of each set of replicas."""
-        found: defaultdict[str, dict[str, TrainedShard]] = defaultdict(dict)
-        for shard in (shard for rank in self.ranks.values() for shard in rank.shards):
-            found[shard.identity].setdefault(f"{shard.values.offsets} {shard.values.shape}", shard)
-        distinct: dict[frozenset[str], list[TrainedShard]] = {}
-        for shards in (list(by_place.values()) for by_place in found.values()):
-            distinct.setdefault(frozenset(shard.digest for shard in shards), shards)
-        return list(distinct.values())
-
-    @cached_property
-    def steps_with_kinks(self) -> list[int]:
-        """The steps whose gradients differ slightly, if so few do that rounding explains them."""
-        steps = sorted({found.step for found in self.differences if found.is_slight})
-        kinks = sum(rank.activations for rank in self.ranks.values()) // _ACTIVATIONS_PER_KINK
-        return steps if len(steps) <= min(kinks, self.steps // _STEPS_PER_KINK) else []
-
-    @cached_property
-    def all_keys(self) -> Counter[int]:
-        return Counter(key for step in list(self.samples) for key in self.keys(step).elements())
-
-    def keys(self, step: int) -> Counter[int]:
-        """Count each sample in a step's global batch."""
-        return Counter(key for samples in self.batch(step) for key in samples.keys)
-
-    def batch(self, step: int) -> Iterator[StepSamples]:
-        """Yield the samples of each rank, but of only one of those that share a batch."""
-        for rank, samples in self.samples[step].items():
-            if rank == min(self.ranks[rank].model_ranks, default=rank):
-                yield samples
-
-    def unlike_partners(self, step: int) -> Iterator[tuple[int, int]]:
-        """Yield two ranks that compute one batch together, and have different samples for it."""
-        for (first, own), (second, other) in itertools.combinations(self.samples[step].items(), 2):
-            if second in self.ranks[first].model_ranks and own.keys != other.keys:
-                yield first, second
-
-    def repeats(self, step: int) -> Iterator[tuple[int, int]]:
-        """Yield two data-parallel ranks that have the same samples and loss."""
-        for (first, own), (second, other) in itertools.combinations(self.samples[step].items(), 2):
-            ranks = self.ranks[first]
-            are_partners = second in ranks.data_ranks and second not in ranks.model_ranks
-            is_same = (own.keys, own.losses) == (other.keys, other.losses)
-            if are_partners and is_same and own.keys and not own.is_placeholder:
-                yield first, second
-
-    def draw_places(self, step: int) -> Iterator[str]:
-        """Yield the lines that drew random numbers for a step, if certainly or in another too."""
-        others = (ranks.values() for number, ranks in self.samples.items() if number != step)
-        elsewhere = {place for ranks in others for samples in ranks for place in samples.draws}
-        for samples in self.samples[step].values():
-            yield from (p for p, certain in samples.draws.items() if certain or p in elsewhere)
-
-
 def compare_training(
-    run: TrainingRun, first: TrainingRun, accepted: Collection[str], explain_factor: ExplainFactor
+    run: TrainingRun,
+    first: TrainingRun,
+    is_accepted: Callable[[str], bool],
+    explain_factor: ExplainFactor,
+    replay: Replay | None = None,
 ) -> list[Finding]:
     """Return the first finding of each code that is not accepted, less the effects of others."""
-    comparison, findings = _Comparison(run, first, explain_factor), dict[str, Finding]()
+    comparison, findings = _Comparison(run, first, explain_factor, replay), dict[str, Finding]()
     for same in comparison.differences():
-        if not (_follows_gradient(same[0]) and findings.keys() & _CHANGE_GRADIENTS):
+        causes = _CHANGE_GRADIENTS - {GRADIENTS} if same[0].kind == "buffer" else _CHANGE_GRADIENTS
+        may_follow = _follows_gradient(same[0]) or same[0].kind == "buffer"
+        is_an_effect = may_follow and findings.keys() & causes
+        if not (is_an_effect or (same[0].kind == "update" and comparison.settings)):
             finding = comparison.explain(same)
-            if finding.code not in accepted:
+            if not is_accepted(finding.code):
                 findings.setdefault(finding.code, finding)
-    return list(findings.values())
+    masks = fairness.tensor_parallel_dropout(run, first)
+    return [*findings.values(), *(finding for finding in masks if not is_accepted(finding.code))]
 
 
 @dataclass
@@ -143,18 +69,20 @@ class _Comparison:
     run: TrainingRun
     first: TrainingRun
     explain_factor: ExplainFactor
+    replay: Replay | None
 
     def differences(self) -> Iterator[list[ParameterDifference]]:
         """Yield those of one step and kind together, causes before effects."""
         run = self.run
         # A gradient was computed before the rank took the first run's initial values over.
         restarts = {d.step for d in run.differences if d.kind == "start"}
-        found = [d for d in run.differences if not (d.is_slight and run.steps_with_kinks)]
+        found = run.differences
         # Ranks that have different optimizers may number their steps in another way, harmlessly.
         if all(d.kind == "timing" for d in found):
             found = []
         found = [d for d in found if not (d.step in restarts and _follows_gradient(d))]
-        found = sorted([*found, *self._left_out(), *self._repeated_samples()], key=_place_in_order)
+        found += [*self._left_out(), *self._repeated_samples(), *self.settings]
+        found.sort(key=_place_in_order)
         return (list(same) for _, same in itertools.groupby(found, _place_in_order))
 
     def _left_out(self) -> Iterator[ParameterDifference]:
@@ -166,9 +94,12 @@ class _Comparison:
 
     def _repeated_samples(self) -> Iterator[ParameterDifference]:
         """Ranks that all train on the whole batch get the right gradient, and gain nothing."""
+        # A replay gives the first run the same repeats. Chance does not, in every step.
+        is_replayed = self.replay is not None and self.replay.joins_rows
+        is_always = is_replayed and all(any(self.run.repeats(n)) for n in list(self.run.samples))
         for step in sorted(self.run.samples):
             for first, second in self.run.repeats(step):
-                if self.run.keys(step) != self.first.keys(step):
+                if is_always or self.run.keys(step) != self.first.keys(step):
                     text = (
                         f"ranks {first} and {second} train on the same samples {HERE}, so the "
                         "global batch has each of them more than once"
@@ -176,49 +107,41 @@ class _Comparison:
                     yield ParameterDifference(step, "samples", "", text)
                     return
 
+    @cached_property
+    def settings(self) -> list[ParameterDifference]:
+        """The first setting of an optimizer that both runs have, with other values."""
+        for step in sorted(self.run.samples.keys() & self.first.samples.keys()):
+            ours, theirs = (_settings(each, step) for each in (self.run, self.first))
+            for name in (name for name in ours if name in theirs):
+                if not (_has_all(ours[name], theirs[name]) and _has_all(theirs[name], ours[name])):
+                    one, other = (", ".join(map(str, own[name])) for own in (ours, theirs))
+                    text = f"the optimizer's {name} is {one} {HERE}, and {other} {THERE}"
+                    return [ParameterDifference(step, "setting", name, text)]
+        return []
+
     def explain(self, same: list[ParameterDifference]) -> Finding:
         worst = max(same, key=lambda difference: difference.relative_error)
         message, details = self._headline(worst), []
         if 0 < worst.relative_error < math.inf:
             details.append(f"That is {worst.relative_error:.2%} of its {worst.kind}.")
         others = sorted({difference.name for difference in same} - {worst.name})
-        if others and f"parameter {worst.name}" in message:
+        if others and f" {worst.name} " in message:
             details.append(f"Others that differ: {abbreviate_list(others)}.")
-        cause = None
-        if _follows_gradient(worst):
-            cause = self._common_factor(same) or self._split_batch(worst.step)
-            if cause is None and (reasons := list(self._unfairness(worst.step))):
-                return Finding(
-                    UNFAIR,
-                    f"the comparison is not fair, so this shows no bug: {reasons[0].text}",
-                    details=f"The difference: {message}.",
-                    cause="; ".join(reason.text for reason in reasons),
-                    remedy="; ".join(reason.remedy for reason in reasons),
-                    step=worst.step,
-                )
+        cause = self._plain_fault(worst, same) if _follows_gradient(worst) else None
+        if cause is None and (_follows_gradient(worst) or worst.kind == "buffer"):
+            for place, reason in self._unfairness(worst.step):
+                text = f"the comparison is not fair from step {worst.step} on, in the gradients"
+                details = [f"The difference: {message}.", "All else is still compared."]
+                return reason.finding(UNFAIR, text, *details, where=place, step=worst.step)
         cause = cause or self._cause(worst, same)
         return cause.finding(_CODES[worst.kind], message, *details, step=worst.step)
 
-    def _headline(self, found: ParameterDifference) -> str:
-        run, first, text = self.run, self.first, self._filled(found.text)
-        if found.kind == "count" and run.steps != first.steps:
-            theirs = f"{first.steps} {first.label}"
-            return f"the job takes {run.steps} optimizer steps {run.label}, and {theirs}"
-        subjects = {"samples": "", "rate": "the learning rate "}
-        subject = subjects.get(found.kind, f"parameter {found.name} ")
-        when = {"end": "after the last step", "start": f"before step {found.step}"}
-        return f"{when.get(found.kind, f'step {found.step}')}: {subject}{text}"
-
-    def _filled(self, text: str) -> str:
-        return text.replace(HERE, self.run.label).replace(THERE, self.first.label)
-
-    def _cause(self, worst: ParameterDifference, same: list[ParameterDifference]) -> LikelyCause:
-        if worst.settings:
-            return LikelyCause(self._filled(worst.settings), "give both runs the same settings")
-        if worst.kind == "rate":
-            return self._cause_of_rate(worst.step, *worst.rates)
-        if worst.kind != "gradient":
-            return _CAUSES[worst.kind]
+    def _plain_fault(
+        self, worst: ParameterDifference, same: list[ParameterDifference]
+    ) -> LikelyCause | None:
+        """Return a cause whose evidence holds whatever else is unfair."""
+        if cause := self._split_batch(worst.step):
+            return cause
         if _replicas_differ({(found.shard, found.values) for found in same}):
             return LikelyCause(
                 "ranks that hold the same parameter had different values as this step began, so "
@@ -232,7 +155,47 @@ class _Comparison:
                 "call the wrapper and not .module, leave no_sync before the last micro-batch, and "
                 "all_reduce the gradient of any parameter that the wrapper does not cover",
             )
-        return self._other_samples(worst.step) or _CAUSES["gradient"]
+        place = fairness.different_shuffles(self.run, self.first)
+        if place and (samples := self._other_samples(worst.step)):
+            text = f"{samples.text}. The ranks shuffle the data differently, at {place}"
+            return LikelyCause(text, samples.remedy)
+        return self._common_factor(same)
+
+    def _headline(self, found: ParameterDifference) -> str:
+        run, first, text = self.run, self.first, self._filled(found.text)
+        if found.kind == "count" and run.steps != first.steps:
+            theirs = f"{first.steps} {first.label}"
+            return f"the job takes {run.steps} optimizer steps {run.label}, and {theirs}"
+        subjects = {"samples": "", "setting": "", "rate": "the learning rate "}
+        subjects["buffer"] = f"buffer {found.name} "
+        subject = subjects.get(found.kind, f"parameter {found.name} ")
+        when = {"end": "after the last step", "start": f"before step {found.step}"}
+        return f"{when.get(found.kind, f'step {found.step}')}: {subject}{text}"
+
+    def _filled(self, text: str) -> str:
+        return text.replace(HERE, self.run.label).replace(THERE, self.first.label)
+
+    def _cause(self, worst: ParameterDifference, same: list[ParameterDifference]) -> LikelyCause:
+        if worst.kind == "rate":
+            return self._cause_of_rate(worst.step, *worst.rates)
+        if worst.kind == "buffer" and _replicas_differ({(d.shard, d.values) for d in same}):
+            return LikelyCause(
+                "the ranks have different values in it, so each updates the buffer from its own "
+                "batch; DDP then keeps rank 0's",
+                "all_reduce what goes into the buffer first",
+            )
+        if worst.kind != "gradient":
+            return _CAUSES[worst.kind]
+        return self._other_samples(worst.step) or self._gather(worst.step) or _CAUSES["gradient"]
+
+    def _gather(self, step: int, effect: str = "") -> LikelyCause | None:
+        for place in filter(None, (own.gathered_at for own in self.run.samples[step].values())):
+            return LikelyCause(
+                f"{effect}the all_gather at {place} comes before the loss, and no collective takes "
+                "a gradient back through it, so each rank has only its own rows' part of that",
+                "gather with torch.distributed.nn.functional.all_gather, which is differentiable",
+            )
+        return None
 
     def _cause_of_rate(self, step: int, ours: float, theirs: float) -> LikelyCause:
         ratio = self.run.world_size // self.first.world_size
@@ -257,14 +220,16 @@ class _Comparison:
         # Any single number is a multiple of any other.
         if None in factors or sum(found.elements for found in same) < 2:
             return None
-        if _replicas_differ({(found.shard, found.gradient) for found in same}):
-            return None
+        ratio = len(self.run.shares) / len(self.first.shares)
+        # Parameters that come after the gather, such as a temperature, get their whole gradient.
+        is_share = all(math.isclose((factor or 0) * ratio, 1, rel_tol=1e-2) for factor in factors)
+        if is_share and (cause := self._gather(same[0].step, f"it is {ratio:g} times too small: ")):
+            return cause
         shown = abbreviate_list(list(dict.fromkeys(f"{factor:.3g}" for factor in factors)))
         return self.explain_factor(factors) or LikelyCause(
-            f"each gradient is the right one times a factor ({shown}), as when a rank clips by the "
-            "norm of its own stage, shard or batch, or the loss is scaled by the wrong count",
-            "clip after the reduction, by the norm of all ranks' parameters together; divide the "
-            "loss by the global count of samples or tokens",
+            f"each gradient is the right one times a factor ({shown})",
+            "look for a loss that is divided by another count than the global one of samples or "
+            "tokens, and for a rank that clips by the norm of its own stage, shard or batch",
         )
 
     def _split_batch(self, step: int) -> LikelyCause | None:
@@ -275,38 +240,29 @@ class _Comparison:
             )
         return None
 
-    def _unfairness(self, step: int) -> Iterator[LikelyCause]:
+    def _unfairness(self, step: int) -> Iterator[tuple[str, LikelyCause]]:
+        """Yield each reason after its line, if it has one."""
         both = run, first = self.run, self.first
         ours, theirs = (each.keys(step).total() for each in both)
         elements = {sum(samples.elements for samples in each.batch(step)) for each in both}
         # A later step alone may have a short or a padded batch, which is a fault.
         is_throughout = ours and theirs and (step == 1 or ours % theirs == 0)
         if is_throughout and ours != theirs and len(elements) > 1:
-            yield LikelyCause(
+            text = (
                 f"the global batch of step {step} has {ours} samples {run.label}, and {theirs} "
-                f"{first.label}",
-                "divide the batch size, or the accumulation, by the number of data-parallel ranks",
+                f"{first.label}"
             )
+            remedy = (
+                "divide the batch size, or the accumulation, by the number of data-parallel ranks; "
+                "a Job's arguments may have {8/world_size} in them"
+            )
+            yield "", LikelyCause(text, remedy)
+        yield from fairness.unreplayed_draws(run, first, step, self.replay)
         # Another order of the same samples repeats none more often.
         is_reordered = ours == theirs and self._other_samples(step)
         if is_reordered and max(run.all_keys.values()) <= max(first.all_keys.values()):
-            yield LikelyCause(
-                "the runs shuffle their samples in different orders, as when one rank has a "
-                "RandomSampler and several have a DistributedSampler",
-                "turn shuffling off for this check, use a DistributedSampler at every size, or "
-                "compare only sizes above 1",
-            )
-        if place := next(run.draw_places(step), None):
-            yield LikelyCause(
-                f"the job trains on random numbers, such as dropout or noise ({place}), which "
-                "fall on other samples when the batch is split",
-                "turn dropout off for this check, and draw any noise for the global batch",
-            )
-        if norms := run.ranks[min(run.ranks)].batch_norms:
-            yield LikelyCause(
-                f"BatchNorm ({abbreviate_list(norms)}) takes its statistics from one rank's rows",
-                "put BatchNorm in eval() mode, or use SyncBatchNorm",
-            )
+            text = "the runs take their samples in different orders"
+            yield "", LikelyCause(text, "use one sampler at every size, or compare sizes above 1")
 
     def _other_samples(self, step: int) -> LikelyCause | None:
         """Hashes tell only if the runs have some in common; padding, for one, changes them all."""
@@ -337,8 +293,20 @@ def _replicas_differ(digests: set[tuple[str, str]]) -> bool:
 
 
 def _is_about(rate: float, other: float) -> bool:
-    """A schedule may compute in float32, which has seven digits."""
-    return math.isclose(rate, other, rel_tol=1e-6)
+    return math.isclose(rate, other, rel_tol=_SETTING_RTOL)
+
+
+def _settings(run: TrainingRun, step: int) -> dict[str, list[float]]:
+    """Return the values that each setting has in any group on any rank."""
+    found: defaultdict[str, set[float]] = defaultdict(set)
+    for samples in run.samples[step].values():
+        for name, values in samples.settings.items():
+            found[name].update(value for value in values if not math.isnan(value))
+    return {name: sorted(values) for name, values in found.items()}
+
+
+def _has_all(values: list[float], wanted: list[float]) -> bool:
+    return all(any(_is_about(value, one) for value in values) for one in wanted)
 
 
 _CAUSES = {
@@ -368,12 +336,16 @@ _CAUSES = {
         "micro-batches only, or it follows a value that is not reduced over the ranks",
         "step it once for each optimizer step, on every rank, with the same values",
     ),
+    "setting": LikelyCause("", "reckon it from the global batch, and not from the world size"),
+    "buffer": LikelyCause(
+        "",
+        "look for a sum over the ranks where a mean is meant, and for an update in each "
+        "micro-batch; if it is meant to differ, name it in ignore=",
+    ),
     "gradient": LikelyCause(
-        "the mean of the ranks' losses may not be the whole batch's: the loss mixes rows, or "
-        "divides by a count that differs by rank (tokens, a mask), or a collective in it "
-        "passes no gradient back. Or each rank clips its own gradient, or has other samples",
-        "gather rows with a differentiable collective, divide by the global count, and clip "
-        "after the reduction",
+        "",
+        "look for a loss that mixes rows or divides by a count that differs by rank (tokens, a "
+        "mask), and for a rank that clips its own gradient",
     ),
     "update": LikelyCause(
         "its gradient does not explain that. The optimizer may work on a shard as if it were "

@@ -146,6 +146,13 @@ _BY_DTYPE = [
 LOOSEST = Tolerance(0.2, 5e-2)
 
 
+def tolerance_for(epsilon: float, rtol: float | None) -> Tolerance:
+    """Return the tolerance for arithmetic of this precision, or for the user's `rtol`."""
+    fitting = (dtype for dtype, _ in _BY_DTYPE if epsilon <= torch.finfo(dtype).eps)
+    usual = Tolerance.for_dtype(next(fitting, torch.float8_e4m3fn))
+    return usual if rtol is None else Tolerance(rtol, usual.floor * rtol / usual.relative)
+
+
 def difference(
     actual: Comparable, expected: Comparable, tolerance: Tolerance, labels: tuple[str, str]
 ) -> str:

@@ -15,10 +15,9 @@ from pytest_ddp._common.containers import walk_leaves
 from pytest_ddp._common.environment import WANDB_ROOT
 from pytest_ddp._common.text import abbreviate_list, distinct_numbers
 from pytest_ddp._common.unpatched import os
-from pytest_ddp._probe.follower import tolerance_for
 from pytest_ddp._protocol.jobs import SAME_TRAINING, RankTraining, TrainingPlan
 from pytest_ddp._pytest.jobs import JobRun, JobRunner
-from pytest_ddp._state.compare import EXACT, Tolerance, difference
+from pytest_ddp._state.compare import EXACT, Tolerance, difference, tolerance_for
 from pytest_ddp._state.state_entries import comparable_values, matches_any
 from pytest_ddp._wandb.handle import WandbRun, WandbServer
 from pytest_ddp.trace import Finding

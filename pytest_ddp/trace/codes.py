@@ -40,6 +40,7 @@ _JOBS = (
     "wrong-start",
     "wrong-learning-rate",
     "wrong-update",
+    "wrong-buffer",
     "wrong-steps",
     "wrong-output",
     NOT_REPEATABLE,

@@ -110,7 +110,7 @@ def test_mixed_precision(ddp_group, way):
         (loss * scale()).backward()
 
     passes(ddp_group, make=make, backward=backward)
-    broken = partial(backward, scale=lambda: 0.8 + 0.2 * dist.get_world_size())
+    broken = partial(backward, scale=lambda: 0.99 + 0.01 * dist.get_world_size())
     fails(ddp_group, "step 1: parameter", r"factor \(1\.", make=make, backward=broken)
 
 
@@ -271,35 +271,9 @@ def test_samples(ddp_group):
         assert_same_training(ddp_group, seeded_by_rank)
 
 
-@pytest.mark.parametrize(
-    ("parts", "reason"),
-    [
-        ({"make": lambda: DistributedDataParallel(new_model(nn.Dropout))}, "dropout or noise"),
-        (
-            {"make": lambda: DistributedDataParallel(new_model(lambda: nn.BatchNorm1d(8)))},
-            r"BatchNorm \(1\)",
-        ),
-        ({"take": lambda rows: rows + dist.get_rank()}, "has 16 samples at world size 2, and 8"),
-    ],
-    ids=["dropout", "batch norm", "global batch"],
-)
-def test_unfair_comparisons(ddp_group, parts, reason):
-    fails(ddp_group, "^the comparison is not fair", reason, **parts)
-
-
-def test_another_shuffle_on_one_rank_is_unfair(ddp_group):
-    def shuffled(folder):
-        model, size = DistributedDataParallel(new_model()), dist.get_world_size()
-        optimizer = torch.optim.SGD(model.parameters())
-        sampler = DistributedSampler(ROWS) if size > 1 else torch.utils.data.RandomSampler(ROWS)
-        for rows in DataLoader(ROWS, 16 // size, sampler=sampler):
-            loss_of(model, rows).backward()
-            optimizer.step()
-
-    with pytest.raises(
-        AssertionError, match=r"not fair.*shuffle their samples in different orders"
-    ):
-        assert_same_training(ddp_group, shuffled)
+def test_another_global_batch_is_unfair(ddp_group):
+    phrases = "^the comparison is not fair", "has 16 samples at world size 2, and 8"
+    fails(ddp_group, *phrases, take=lambda rows: rows + dist.get_rank())
 
 
 def test_weights_changed_on_one_rank(ddp_group):
@@ -401,11 +375,11 @@ def codes_of(group, **parts):
 
 def test_independent_faults_are_all_listed_and_accepted_one_by_one(ddp_group):
     parts = {
-        "make": lambda: DistributedDataParallel(new_model(nn.Dropout)),
+        "take": lambda rows: rows + dist.get_rank(),
         "optimize": lambda ps: torch.optim.SGD(ps, 0.1, weight_decay=dist.get_world_size()),
         "steps": lambda: 4 // dist.get_world_size(),
     }
-    codes = ["unfair-comparison", "wrong-update", "wrong-steps"]
+    codes = ["wrong-update", "unfair-comparison", "wrong-steps"]
     assert codes_of(ddp_group, **parts) == codes
     assert codes_of(ddp_group.using(accept=codes[:2]), **parts) == codes[2:]
     passes(ddp_group.using(accept=codes), **parts)

@@ -23,7 +23,9 @@ from pytest_ddp._protocol.jobs import (
     StepSamples,
     TrainingPlan,
 )
-from pytest_ddp._rules.training import TrainingRun, compare_training
+from pytest_ddp._rules.fairness import fairer_plans
+from pytest_ddp._rules.training import compare_training
+from pytest_ddp._rules.training_runs import TrainingRun
 from pytest_ddp._state import shards
 from pytest_ddp.trace import Trace, events
 from pytest_ddp.trace.journal import JournalReader, JournalWriter
@@ -65,7 +67,10 @@ def follow(tmp_path):
 
 
 def codes(run, first, accepted=()):
-    return [finding.code for finding in compare_training(run, first, accepted, lambda _: None)]
+    return [
+        finding.code
+        for finding in compare_training(run, first, accepted.__contains__, lambda _: None)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -101,10 +106,11 @@ def test_an_accepted_start_hides_the_first_gradient_and_no_later_one(follow):
     assert codes(*follow(**parts), ["wrong-start"]) == ["wrong-gradient"]
 
 
-@pytest.mark.parametrize(("factor", "is_slight", "reports"), [(1.019, True, 4), (1.021, False, 2)])
-def test_slight_differences_are_all_reported(follow, factor, is_slight, reports):
-    run, _ = follow(gradients=[[factor, 2 * factor]])
-    assert [found.is_slight for found in run.differences] == [is_slight] * reports
+@pytest.mark.parametrize(("factor", "is_slight"), [(1.019, True), (1.021, False)])
+def test_a_slight_difference_is_a_finding_and_worth_runs_without_kinks(follow, factor, is_slight):
+    run, first = follow(gradients=[[factor, 2 * factor]])
+    assert codes(run, first) == ["wrong-gradient"]
+    assert bool(fairer_plans(run, first)) == is_slight
 
 
 @pytest.mark.parametrize(("factor", "paired"), [(1.19, [1, 0]), (1.21, [0, 1])])
@@ -176,24 +182,15 @@ def test_any_part_is_read_back_from_shards_that_were_cut_another_way(tmp_path, m
         assert torch.equal(shards.ShardedTensor(stored, number).whole(), expected)
 
 
-def run_of(*by_rank, steps=8, activations=0):
+def run_of(*by_rank, steps=8):
     ranks = [*range(len(by_rank))]
-    ends = [RankTraining(rank, steps, activations=activations, data_ranks=ranks) for rank in ranks]
+    ends = [RankTraining(rank, steps, data_ranks=ranks) for rank in ranks]
     records = ([*own, end] for own, end in zip(by_rank, ends, strict=True))
     return TrainingRun(Trace([events.Recorded(0, r) for r in own] for own in records), "here")
 
 
 def gradient_at(step, **details):
     return ParameterDifference(step, "gradient", "w", "differs", **details)
-
-
-@pytest.mark.parametrize(
-    ("steps", "activations", "expected"),
-    [(8, 2_000_000, []), (7, 2_000_000, ["wrong-gradient"]), (8, 1_999_999, ["wrong-gradient"])],
-)
-def test_only_rare_slight_differences_are_taken_for_kinks(steps, activations, expected):
-    slight = [gradient_at(step, is_slight=True) for step in (2, 5)]
-    assert codes(run_of(slight, steps=steps, activations=activations), run_of([])) == expected
 
 
 def test_another_numbering_of_steps_is_only_a_cause():
@@ -211,28 +208,39 @@ def test_another_global_batch_is_unfair_and_a_padded_one_is_a_fault(step, size, 
     assert codes(run_of([ours, gradient_at(step)]), run_of([theirs])) == [expected]
 
 
-@pytest.mark.parametrize(
-    ("draws", "expected"),
-    [
-        ([True], "unfair-comparison"),
-        ([False] * 2, "unfair-comparison"),
-        ([False], "wrong-gradient"),
-    ],
-)
-def test_an_uncertain_draw_counts_only_if_it_repeats(draws, expected):
-    samples = [StepSamples(n, draws={"t.py:1": certain}) for n, certain in enumerate(draws, 1)]
-    assert codes(run_of([*samples, gradient_at(1)]), run_of([])) == [expected]
-
-
 @pytest.mark.parametrize(("elements", "is_named"), [(1, False), (2, True)])
 def test_a_factor_needs_two_numbers(elements, is_named):
     run = run_of([gradient_at(1, factor=3.0, elements=elements)])
-    (finding,) = compare_training(run, run_of([]), (), lambda _: None)
+    (finding,) = compare_training(run, run_of([]), lambda _: False, lambda _: None)
     assert ("times a factor (3)" in finding.cause) == is_named
 
 
 @pytest.mark.parametrize(("rate", "is_named"), [(2 + 1e-6, True), (2 + 3e-6, False)])
 def test_a_rate_that_is_scaled_by_the_world_size(rate, is_named):
     run = run_of([ParameterDifference(1, "rate", "w", "differs", rates=[rate, 1.0])], [])
-    (finding,) = compare_training(run, run_of([]), (), lambda _: None)
+    (finding,) = compare_training(run, run_of([]), lambda _: False, lambda _: None)
     assert ("scaled by the world size" in finding.cause) == is_named
+
+
+@pytest.mark.parametrize(
+    ("decay", "expected"), [(0.01 + 5e-9, []), (0.01 + 2e-8, ["wrong-update"])]
+)
+def test_an_optimizers_settings_are_compared_in_each_step(decay, expected):
+    ours, theirs = (StepSamples(3, settings={"weight_decay": [0, d]}) for d in (decay, 0.01))
+    assert codes(run_of([ours]), run_of([theirs])) == expected
+
+
+@pytest.mark.parametrize(("most", "full_at"), [(64, 0), (63, 4)])
+def test_the_first_run_has_a_limit(tmp_path, monkeypatch, most, full_at):
+    monkeypatch.setattr("pytest_ddp._probe.training._MOST_BYTES", most)
+    run = recorded(partial(Leader, plan=TrainingPlan(str(tmp_path), None, [])), job)
+    assert run.ranks[0].full_at == full_at
+
+
+@pytest.mark.parametrize(("rate", "is_kept"), [(0.5, True), (0.51, False)])
+@pytest.mark.parametrize("drop", [torch.dropout, lambda *args: torch.native_dropout(*args)[0]])
+def test_dropout_keeps_every_element_and_still_scales(tmp_path, drop, rate, is_kept):
+    module, found = torch.nn.Module(), []
+    module.forward = lambda: found.append(drop(torch.ones(64), rate, True))
+    recorded(partial(Leader, plan=TrainingPlan(str(tmp_path), None, [])), module)
+    assert bool((found[0] == 1 / (1 - rate)).all()) == is_kept

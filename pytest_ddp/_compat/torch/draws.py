@@ -39,6 +39,24 @@ class Draw(NamedTuple):
     state: object
     #: The call was of the `_like` kind.
     is_like_another: bool
+    #: For torch's, the operator, its plain arguments, and all that it returned.
+    operator: str = ""
+    scalars: tuple[float, ...] = ()
+    result: Any = None
+
+    @property
+    def kept_share(self) -> float:
+        """The chance of a 1 in a mask of the kind that dropout draws; else 0."""
+        if self.operator == "native_dropout":
+            return 1 - self.scalars[0]
+        # The dispatcher leaves out an argument that has its default.
+        return (*self.scalars, 0.5)[0] if self.operator == "bernoulli_.float" else 0.0
+
+    def keep_all(self) -> None:
+        """Make such a mask all ones."""
+        self.numbers.fill_(1)
+        if self.operator == "native_dropout" and False not in self.scalars[1:]:
+            self.result[0].copy_(self.argument / self.kept_share)
 
 
 Listener = Callable[[Draw], None]
@@ -81,9 +99,11 @@ def _kernel(name: str) -> Callable[..., Any]:
         finally:
             _open_calls.pop()
         if state is not None:
+            numbers = result[-1] if isinstance(result, tuple) else result
+            scalars = tuple(arg for arg in args if isinstance(arg, int | float))
+            draw = Draw(args[0], numbers, state, name in _LIKE_OPERATORS, name, scalars, result)
             for listener in _listeners:
-                numbers = result[-1] if isinstance(result, tuple) else result
-                listener(Draw(args[0], numbers, state, name in _LIKE_OPERATORS))
+                listener(draw)
         return result
 
     return hide_from_compiler(kernel)

@@ -18,6 +18,7 @@ DDP = _in_torch("nn/parallel/distributed.py")
 AUTOGRAD = _in_torch("autograd/graph.py")
 FSDP = _in_torch("distributed/fsdp/")
 WRAPPERS = (DDP, AUTOGRAD, FSDP)
+DATA = _in_torch("utils/data/")
 SERIALIZATION = _in_torch("serialization.py")
 COMPILERS = (_in_torch("_dynamo/"), _in_torch("_inductor/"))
 #: Our wrappers around a backward pass and the like, and the way to and through the mode of virtual

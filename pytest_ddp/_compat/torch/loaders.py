@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Protocol
 from unittest import mock
 
@@ -92,10 +92,6 @@ def following_loaders(listener: LoaderListener) -> Iterator[None]:
         __tracebackhide__ = True
         return listener.next_batch(iterator, functools.partial(original, iterator))
 
-    def make(original: Any, fetcher: Any, *args: Any, **kwargs: Any) -> None:
-        original(fetcher, *args, **kwargs)
-        listener.make_fetcher(fetcher)
-
     def read(original: Any, fetcher: Any, indices: Any) -> Any:
         __tracebackhide__ = True
         return listener.fetch(fetcher, indices, functools.partial(original, fetcher, indices))
@@ -104,14 +100,25 @@ def following_loaders(listener: LoaderListener) -> Iterator[None]:
         (_BaseDataLoaderIter, "__init__", start),
         (_BaseDataLoaderIter, "_reset", start),
         (_BaseDataLoaderIter, "__next__", take),
-        (fetch._BaseDatasetFetcher, "__init__", make),
         (fetch._MapDatasetFetcher, "fetch", read),
         (fetch._IterableDatasetFetcher, "fetch", read),
     ]
     with ExitStack() as stack:
+        stack.enter_context(after_each_fetcher(listener.make_fetcher))
         for owner, name, wrapper in wrappers:
             stack.enter_context(mock.patch.object(owner, name, _method(wrapper, vars(owner)[name])))
         yield
+
+
+def after_each_fetcher(notify: Callable[[Any], None]) -> AbstractContextManager[object]:
+    """Within the block, pass on what a worker or a loader makes to read an epoch's samples."""
+
+    def make(original: Any, fetcher: Any, *args: Any, **kwargs: Any) -> None:
+        original(fetcher, *args, **kwargs)
+        notify(fetcher)
+
+    base = fetch._BaseDatasetFetcher
+    return mock.patch.object(base, "__init__", _method(make, vars(base)["__init__"]))
 
 
 def _method(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
@@ -121,6 +128,16 @@ def _method(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Callab
         return wrapper(original, *args, **kwargs)
 
     return method
+
+
+def dataset_of(fetcher: Any) -> Any:
+    """Return the data set that a fetcher was made with, also if something now stands for it."""
+    return vars(fetcher).get("_first_dataset", fetcher.dataset)
+
+
+def read_through(fetcher: Any, stand_in: Any) -> None:
+    """Let a fetcher read its samples from this object."""
+    fetcher._first_dataset, fetcher.dataset = fetcher.dataset, stand_in
 
 
 def dataset_and_sampler(iterator: Any) -> tuple[Any, Any]:

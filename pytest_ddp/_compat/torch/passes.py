@@ -113,6 +113,24 @@ def before_each(
     return mock.patch.object(owner, name, wrapper)
 
 
+@contextmanager
+def standing_in(owner: object, name: str, stand_in: Callable[..., Any]) -> Iterator[None]:
+    """Within the block, pass calls of one of torch's functions to `stand_in`, after the function.
+
+    TorchScript goes on compiling the original.
+    """
+    original, builtins = getattr(owner, name), _get_builtin_table()
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return stand_in(original, *args, **kwargs)
+
+    known = {id(wrapper): builtins[id(original)]} if id(original) in builtins else {}
+    with mock.patch.dict(builtins, known), mock.patch.object(owner, name, wrapper):
+        yield
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -339,3 +339,9 @@ def wrap_in_checkpoint(module: nn.Module) -> nn.Module:
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
     return checkpoint_wrapper(module)
+
+
+def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """Return the module's own buffers that its `state_dict()` would have."""
+    own = module.named_buffers(recurse=False)
+    return {name: buffer for name, buffer in own if name not in module._non_persistent_buffers_set}
