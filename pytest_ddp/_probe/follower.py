@@ -31,7 +31,7 @@ from pytest_ddp._protocol.jobs import (
 from pytest_ddp._state import tensors
 from pytest_ddp._state.compare import Gap, Tolerance, tolerance_for
 from pytest_ddp._state.hashing import digest_tensor
-from pytest_ddp._state.shards import ShardedTensor, offsets_of, stored_at
+from pytest_ddp._state.shards import ShardedTensor, stored_at
 from pytest_ddp._state.state_entries import matches_any
 from pytest_ddp.trace.journal import JournalWriter
 
@@ -151,7 +151,7 @@ class Follower(TrainingRecorder):
         result = self.result
         for tracked, partner in self._partners.items():
             result.paired.append(partner.position)
-            is_slice = partner.first.values.whole_shape != list(tracked.parameter.shape)
+            is_slice = partner.first.values.whole_shape != tracked.whole_shape
             if is_slice and not result.wrapper:
                 result.model_ranks = result.data_ranks
             if tracked.updates < partner.first.updates:
@@ -219,10 +219,10 @@ class Follower(TrainingRecorder):
                 self._pair_by_name(tracked)
 
     def _pair_by_name(self, tracked: Tracked) -> None:
-        values, whole = tracked.values, list(tracked.parameter.shape)
+        values, whole = tracked.values, tracked.whole_shape
         alike = [p for p in self._candidates(tracked) if p.first.values.whole_shape == whole]
         if not alike:
-            kind = tensors.dtype_and_shape(tracked.parameter)
+            kind = f"{tensors.dtype_name(values.dtype)}{whole}"
             text = f"({kind}) is trained {HERE}, and nothing like it is {THERE}"
             self._note(tracked, "unpaired", text)
             return
@@ -241,9 +241,9 @@ class Follower(TrainingRecorder):
 
     def _candidates(self, tracked: Tracked) -> Iterator[_Partner]:
         """Yield each part of the first run's parameters that has the right shape and is free."""
-        own, shape = offsets_of(tracked.parameter), list(tracked.values.shape)
+        own, shape = tracked.offsets, list(tracked.values.shape)
         for position, shards in enumerate(self.plan.baseline or ()):
-            for starts in _places(list(tracked.parameter.shape), shards[0].values.whole_shape):
+            for starts in _places(tracked.whole_shape, shards[0].values.whole_shape):
                 offsets = [start + offset for start, offset in zip(starts, own, strict=True)]
                 if (position, *offsets) not in self._taken:
                     yield _Partner(position, shards, offsets, shape)
@@ -279,7 +279,7 @@ def _distance(tracked: Tracked, partner: _Partner) -> tuple[float, bool, bool]:
         gap = partner.gradient(0).measure(gradient, partner.offsets)
         if gap.error < _FAR * gap.size_of_other:
             error = gap.error / gap.size_of_other
-    is_slice = first.values.whole_shape != list(tracked.parameter.shape)
+    is_slice = first.values.whole_shape != tracked.whole_shape
     return error, is_slice, first.name != tracked.name
 
 

@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from pytest_ddp._common.containers import walk_leaves
 from pytest_ddp._common.stacks import users_place
-from pytest_ddp._compat.torch import passes
+from pytest_ddp._compat.torch import passes, wrappers
 from pytest_ddp._compat.torch.draws import Draw
 from pytest_ddp._probe import hooks
 from pytest_ddp._probe.parallelism import Parallelism
@@ -189,7 +189,9 @@ class ForwardWatcher(Recorder):
             return model  # type: ignore[no-any-return]
         ready = (p for p in module.parameters() if not nn.parameter.is_lazy(p))
         spread = Parallelism.of_module(module) if dist.is_initialized() else Parallelism()
-        shapes = hashing.key_of([list(p.shape) for p in ready], spread.wrapper, form[1])
+        # With use_orig_params, FSDP1 gives a parameter another shape on each rank.
+        sizes = [[] if wrappers.is_flattened(p) else list(p.shape) for p in ready]
+        shapes = hashing.key_of(sizes, spread.wrapper, form[1])
         self._model_counts[shapes] += 1
         name = f"{shapes} {self._model_counts[shapes]}"
         model = TrainedModel(

@@ -17,7 +17,7 @@ from pytest_ddp._state.state_entries import state_entries
 class Parallelism:
     """What keeps a model's parameters in step between the ranks."""
 
-    #: "DDP", "FSDP", or empty.
+    #: "DDP", "FSDP", "DeepSpeed", or empty.
     wrapper: str = ""
     #: The name of DDP's communication hook, if it has one.
     hook: str = ""
@@ -38,6 +38,9 @@ class Parallelism:
         """Describe a model that is a wrapper itself, or has its wrappers inside it."""
         kinds = tuple(replicas.wrapper_classes())
         owners = [part for part in module.modules() if isinstance(part, kinds)]
+        # A loop may call the model that it has given to DeepSpeed, and not the engine.
+        if not owners and (engine := replicas.deepspeed_engine_class()):
+            owners = owners_of(module.parameters(), engine)
         return cls._under(owners, list(module.parameters()))
 
     @classmethod
@@ -45,8 +48,9 @@ class Parallelism:
         ddp = [owner for owner in owners if isinstance(owner, DistributedDataParallel)]
         data_ranks = max(map(replicas.averaged_ranks, owners), key=len, default=[])
         sharing = {rank for p in parameters for rank in _model_ranks(p, data_ranks)}
+        sharder = "DeepSpeed" if any(map(replicas.is_deepspeed_engine, owners)) else "FSDP"
         return cls(
-            wrapper="DDP" if ddp else "FSDP" if owners else "",
+            wrapper="DDP" if ddp else sharder if owners else "",
             hook=next(filter(None, map(replicas.communication_hook, ddp)), ""),
             tensor_parallel=len(sharing) > 1,
             data_ranks=tuple(data_ranks),

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pytest_ddp._common.stacks import users_place
+from pytest_ddp._compat import partitions
 from pytest_ddp._compat.torch import passes, wrappers
 from pytest_ddp._probe import callers, hooks, steps
 from pytest_ddp._probe.models import DdpModel, Models, running_modules
@@ -150,7 +151,9 @@ class ReplicaRecorder(Recorder):
                 new = {key: parameter for key, parameter in new.items() if key not in own}
             if not own.isdisjoint(stepped) or model not in self._older_models:
                 self._data_ranks = max(self._data_ranks, model.ranks, key=len)
-        if not partners and self._adopt_master_copies(update):
+        if not partners and (
+            self._add_zero_partitions(update) or self._adopt_master_copies(update)
+        ):
             return
         rest = list(new.values())
         if any(tensors.is_sharded(p) or wrappers.is_flattened(p) for p in rest):
@@ -186,6 +189,20 @@ class ReplicaRecorder(Recorder):
                     layer=layers.get(key, key),
                     may_be_expert=key in experts or id(None) in self._exchangers,
                 )
+
+    def _add_zero_partitions(self, update: steps.Update) -> bool:
+        """Track the model whose partitions DeepSpeed updates. In stage 3 it has no replicas."""
+        found = partitions.find_all() if wrappers.deepspeed_engine_class() else []
+        own = [partition for partition in found if partition.optimizer is update.optimizer]
+        for partition in own:
+            self._seen[id(partition.tensor)] = partition.tensor
+            self._data_ranks = max(self._data_ranks, partition.ranks, key=len)
+            names = (span.name for span in partition.spans)
+            named = dict(zip(names, partition.parameters, strict=True))
+            ranks = partition.ranks if partition.is_gathered else [dist.get_rank()]
+            tracker = self._add(named.copy, ranks, Parallelism("DeepSpeed"))
+            tracker.master_optimizers.add(update.optimizer)
+        return bool(own)
 
     def _adopt_master_copies(self, update: steps.Update) -> bool:
         """An optimizer with as many loose elements as a DDP model trains holds its fp32 copies."""

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from pytest_ddp._common.stacks import users_place
 from pytest_ddp._common.unpatched import os
+from pytest_ddp._compat import partitions
 from pytest_ddp._compat.torch import files, passes, wrappers
 from pytest_ddp._probe import callers, hooks, steps
 from pytest_ddp._probe.buffers import BufferFollower
@@ -38,7 +39,8 @@ from pytest_ddp._protocol.jobs import (
 from pytest_ddp._state import tensors
 from pytest_ddp._state.compare import rms, tolerance_for
 from pytest_ddp._state.hashing import digest_tensor
-from pytest_ddp._state.shards import ShardedTensor, store_shard, stored_at
+from pytest_ddp._state.pieces import Piece, pieces_of
+from pytest_ddp._state.shards import ShardedTensor, offsets_of, store_shard, stored_at
 from pytest_ddp._state.state_entries import matches_any
 from pytest_ddp.trace.journal import JournalWriter
 
@@ -50,7 +52,7 @@ _MOST_BYTES = 20 * 10**9
 
 @dataclass(eq=False)
 class Tracked:
-    """A parameter that an optimizer has begun to update."""
+    """A parameter that an optimizer has begun to update, or one piece of a flat partition."""
 
     parameter: Tensor
     name: str
@@ -61,11 +63,23 @@ class Tracked:
     step: int = 0
     #: How many such calls have returned.
     updates: int = 0
+    piece: Piece | None = None
+    #: For a piece: what names its parameter on all ranks, and the shape of its partition.
+    identity: str = ""
+    flat_shape: torch.Size | None = None
+
+    @property
+    def whole_shape(self) -> list[int]:
+        return self.piece.whole_shape if self.piece else list(self.parameter.shape)
+
+    @property
+    def offsets(self) -> list[int]:
+        return self.piece.offsets if self.piece else offsets_of(self.parameter)
 
     @property
     def values(self) -> Tensor:
         """This rank's part of it, in its own memory."""
-        return tensors.dense_view(self.parameter)
+        return self._part_of(self.parameter)
 
     @property
     def gradient(self) -> Tensor | None:
@@ -74,7 +88,7 @@ class Tracked:
         placements = getattr(self.parameter, "placements", None)
         if gradient is None or getattr(gradient, "placements", None) != placements:
             return None
-        return tensors.dense_view(gradient)
+        return self._part_of(gradient)
 
     @property
     def rate(self) -> float:
@@ -84,7 +98,12 @@ class Tracked:
 
     def still_has(self, shape: list[int]) -> bool:
         """As the job ends, say whether its values have been neither freed nor resized."""
-        return not self.parameter.is_meta and list(self.values.shape) == shape
+        is_resized = self.piece is not None and self.parameter.shape != self.flat_shape
+        return not (self.parameter.is_meta or is_resized) and list(self.values.shape) == shape
+
+    def _part_of(self, tensor: Tensor) -> Tensor:
+        own = tensors.dense_view(tensor)
+        return self.piece.of(own) if self.piece else own
 
 
 class UpdateSummary(NamedTuple):
@@ -107,7 +126,8 @@ class TrainingRecorder(ForwardWatcher):
         super().__init__(journal, [SAME_TRAINING])
         self.plan, self.result = plan, RankTraining(epsilon=torch.finfo(torch.float64).eps)
         #: A parameter that is resized or cast counts as a new one.
-        self._tracked: dict[tuple[int, torch.Size, torch.dtype], Tracked] = {}
+        self._tracked: dict[tuple[int, torch.Size, torch.dtype], list[Tracked]] = {}
+        self._flat_names: Counter[str] = Counter()
         self._updating: list[Tracked] = []
         self._samples = StepSamples()
         self._seen_models: set[str] = set()
@@ -161,11 +181,11 @@ class TrainingRecorder(ForwardWatcher):
 
     def _note_gather(self, kind: str, ranks: tuple[int, ...], given: list[Tensor]) -> None:
         in_node, parameter = wrappers.running_autograd_node()
-        if in_node and parameter is None and not _is_fsdps():
+        if in_node and parameter is None and not _is_for_sharding():
             self._samples.gathered_at = ""
         elif kind.startswith("all_gather") and self._has_forward:
             has_features = any(tensor.ndim > 1 and tensor.is_floating_point() for tensor in given)
-            if has_features and not _is_fsdps():
+            if has_features and not _is_for_sharding():
                 self._samples.gathered_at = users_place()
 
     def on_trained(self, forward: Forward) -> None:
@@ -182,11 +202,15 @@ class TrainingRecorder(ForwardWatcher):
         trained = {(id(p), p.shape, p.dtype): p for p in update.parameters if _is_trained(p)}
         if new := [parameter for key, parameter in trained.items() if key not in self._tracked]:
             is_final = passes.leaves_gradients_alone(update.optimizer)
+            flat = {id(found.tensor): found for found in partitions.find_all()}
             for name, p in name_parameters(new, "number {} of its optimizer").items():
-                self._tracked[id(p), p.shape, p.dtype] = Tracked(p, name, is_final, groups[id(p)])
+                whole = Tracked(p, name, is_final, groups[id(p)])
+                parts = self._pieces(whole, flat[id(p)]) if id(p) in flat else [whole]
+                self._tracked[id(p), p.shape, p.dtype] = parts
                 self._note_dtype(p.dtype)
-            self._note_ranks(new)
-        self._updating = [self._tracked[key] for key in trained]
+            models = (flat[id(p)].parameters if id(p) in flat else [p] for p in new)
+            self._note_ranks([parameter for own in models for parameter in own])
+        self._updating = [tracked for key in trained for tracked in self._tracked[key]]
         for tracked in self._updating:
             tracked.step, tracked.group = update.step, groups[id(tracked.parameter)]
         compared = (t for t in self._updating if not matches_any(t.name, self.plan.ignore))
@@ -196,12 +220,23 @@ class TrainingRecorder(ForwardWatcher):
                     self._samples.settings.setdefault(name, []).append(value)
         self.before_update(self._updating)
 
+    def _pieces(self, whole: Tracked, partition: partitions.Partition) -> list[Tracked]:
+        """Number the names, which two models may share, also where this rank has no piece."""
+        keys = {s.name: f"{s.name} {s.whole_shape} {partition.ranks}" for s in partition.spans}
+        self._flat_names.update(keys.values())
+        identities = {name: f"{key} {self._flat_names[key]}" for name, key in keys.items()}
+        whole = replace(whole, flat_shape=whole.parameter.shape)
+        return [
+            replace(whole, name=piece.name, piece=piece, identity=identities[piece.name])
+            for piece in pieces_of(partition)
+        ]
+
     def _end_update(self, update: steps.Update) -> None:
         updated, self._updating = self._updating, []
         for tracked in updated:
             tracked.updates += 1
             self.after_update(tracked)
-        if updated:
+        if any(map(_is_trained, update.parameters)):  # A rank's partition may be all padding.
             self.result.steps = self._samples.step = update.step
             self.journal.record(self._samples)
             self._samples = StepSamples()
@@ -275,7 +310,8 @@ class Leader(TrainingRecorder):
     def _add(self, tracked: Tracked) -> TrainedShard:
         parameter, gradient = tracked.parameter, tracked.gradient
         path = f"{self.plan.folder}/{os.getpid()}-{len(self._shards)}"
-        values = store_shard(parameter, path)
+        values = store_shard(tracked.values, path)
+        values = replace(values, offsets=tracked.offsets, whole_shape=tracked.whole_shape)
         dtype = values.dtype if gradient is None else tensors.dtype_name(gradient.dtype)
         gradients = replace(values, path=f"{path}-gradients", dtype=dtype)
         shape = [len(UpdateSummary._fields)]
@@ -290,8 +326,8 @@ class Leader(TrainingRecorder):
             values,
             gradients,
             summaries,
-            identity=self._numbered(f"{parameter.shape} {owners}"),
-            digest=self._numbered(str(digests)),
+            identity=tracked.identity or self._numbered(f"{parameter.shape} {owners}"),
+            digest=self._numbered(f"{tracked.identity}{digests}"),
             is_ignored=matches_any(tracked.name, self.plan.ignore),
         )
         return self._shards[tracked]
@@ -317,6 +353,7 @@ def _settings_of(group: dict[str, Any]) -> Iterator[tuple[str, float]]:
                 yield (f"{name}[{number}]" if parts is value else str(name)), part
 
 
-def _is_fsdps() -> bool:
+def _is_for_sharding() -> bool:
     frames = callers.frames_from(currentframe())
-    return any(frame.f_code.co_filename.startswith(files.FSDP) for frame in frames)
+    paths = (frame.f_code.co_filename for frame in frames)
+    return any(path.startswith(files.FSDP) or partitions.ZERO_CODE in path for path in paths)

@@ -311,8 +311,8 @@ def _has_all(values: list[float], wanted: list[float]) -> bool:
 
 _CAUSES = {
     "unpaired": LikelyCause(
-        "the runs train different models, or this one is flattened, as by FSDP1",
-        "build the same model in both, and shard it with fully_shard",
+        "the runs train different models, or this one is flattened by hand",
+        "build the same model in both",
     ),
     "start": LikelyCause(
         "the model is not built from one seed, or it is initialized after it is sharded or cut "

@@ -34,6 +34,11 @@ def explain_unreduced(unused: Sequence[str], parallelism: Distribution) -> Likel
             "give all ranks of a tensor-parallel group the same batch, and the same seed for "
             "dropout on replicated activations",
         )
+    if parallelism.wrapper == "DeepSpeed":
+        return LikelyCause(
+            "a rank has changed it outside the engine's step, or its gradient was never reduced",
+            "change weights alike on all ranks, and train by engine.backward() and engine.step()",
+        )
     if parallelism.wrapper == "FSDP":
         return LikelyCause(
             "the gradient was never reduced over the replicas; or a rank changed it afterwards",

@@ -160,9 +160,11 @@ def leaves_gradients_alone(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def communication_dtypes(module: Any) -> list[torch.dtype]:
-    """Return the dtypes to which FSDP2, or a hook of DDP's, casts this module's gradients."""
+    """Return the dtypes to which FSDP, or a hook of DDP's, casts this module's gradients."""
     if hasattr(module, "_get_fsdp_state"):
         policy = module._get_fsdp_state()._mp_policy
+        return [dtype for dtype in (policy.param_dtype, policy.reduce_dtype) if dtype is not None]
+    if (policy := vars(module).get("mixed_precision")) and hasattr(policy, "reduce_dtype"):
         return [dtype for dtype in (policy.param_dtype, policy.reduce_dtype) if dtype is not None]
     hooks = [getattr(hook, "func", hook) for hook, _ in vars(module).get("_comm_hooks", ())]
     names = " ".join(getattr(hook, "__name__", "") for hook in hooks)

@@ -1,4 +1,4 @@
-"""Private parts of the wrappers around a model: DDP, FSDP and the activation checkpoint."""
+"""Private parts of the wrappers around a model: DDP, FSDP, DeepSpeed and the checkpoint wrapper."""
 
 import functools
 import gc
@@ -38,6 +38,7 @@ ForwardListener = Callable[[nn.Module, bool, bool], None]
 def is_wrapper_attribute(parent: nn.Module, child: str) -> bool:
     """Tell whether `parent` is a wrapper, and `child` the attribute that holds what it wraps."""
     data_parallel = isinstance(parent, DistributedDataParallel | nn.DataParallel)
+    data_parallel = data_parallel or is_deepspeed_engine(parent)
     return child in _WRAPPER_ATTRIBUTES or (data_parallel and child == "module")
 
 
@@ -62,14 +63,25 @@ def live(*bases: type) -> list[Any]:
 
 
 def wrapper_classes() -> list[type]:
-    """Return the classes of DDP, and of the modules under FSDP if that has been imported."""
+    """Return the classes of DDP and, if they have been imported, of FSDP and of DeepSpeed."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     sharded = (getattr(fsdp, name, None) for name in ("FSDPModule", "FullyShardedDataParallel"))
-    return [DistributedDataParallel, *filter(None, sharded)]
+    return [DistributedDataParallel, *filter(None, (*sharded, deepspeed_engine_class()))]
+
+
+def deepspeed_engine_class() -> type | None:
+    return getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)
+
+
+def is_deepspeed_engine(module: nn.Module) -> bool:
+    return deepspeed_engine_class() in type(module).__mro__
 
 
 def averaged_ranks(wrapper: Any) -> list[int]:
     """Return the ranks over which a model of one of the `wrapper_classes` averages gradients."""
+    if is_deepspeed_engine(wrapper):
+        group = vars(wrapper).get("data_parallel_group")
+        return sorted(dist.get_process_group_ranks(group)) if group in live_groups() else []
     if hasattr(wrapper, "_get_fsdp_state"):
         units = _parameter_groups(wrapper._get_fsdp_state())
         meshes = [unit.mesh_info.mesh.mesh.flatten().tolist() for unit in units]
