@@ -1,5 +1,6 @@
 """Private parts of the standard library and of CPython: threads, `tempfile` and bytecode."""
 
+import ctypes
 import dis
 import gc
 import selectors
@@ -228,3 +229,17 @@ def _successors(instruction: dis.Instruction, index: int, index_at: dict[int, in
         if unconditional
         else [index_at[instruction.argval], index + 1]
     )
+
+
+@contextmanager
+def replacing(builtin: type, name: str, value: object) -> Iterator[None]:
+    """Replace an attribute of a class that is written in C, which `setattr` refuses to do."""
+    (attributes,) = gc.get_referents(vars(builtin))
+    original = attributes[name]
+    try:
+        attributes[name] = value
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(builtin))
+        yield
+    finally:
+        attributes[name] = original
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(builtin))

@@ -41,6 +41,25 @@ def after_each_settings_update(adapt: Callable[[Any], None]) -> None:
             setattr(settings, name, followed(getattr(settings, name)))
 
 
+@contextlib.contextmanager
+def before_each_row(notify: Callable[[Any, Any, Any, Any], None]) -> Iterator[None]:
+    """Within the block, tell of each call of a run's `log`: the run, the row, step and commit."""
+    run_class = getattr(sys.modules.get("wandb.sdk.wandb_run"), "Run", None)
+    if run_class is None:  # The job has a module of its own by the name of wandb.
+        yield
+        return
+    log = run_class.log
+
+    @functools.wraps(log)
+    def tell_and_log(run: Any, data: Any, step: Any = None, commit: Any = None, **rest: Any) -> Any:
+        __tracebackhide__ = True
+        notify(run, data, step, commit)
+        return log(run, data, step, commit, **rest)
+
+    with patch.object(run_class, "log", tell_and_log):
+        yield
+
+
 def has_open_run() -> bool:
     """Say whether this process has started a run that logs somewhere, and not finished it."""
     runs = getattr(_own_singleton(), "_active_runs", ())

@@ -6,6 +6,7 @@ until the next step or the next new optimizer, so it can still be read when the 
 """
 
 import sys
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -21,7 +22,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from pytest_ddp._common.stacks import is_harness, is_users, positions_from
 from pytest_ddp._compat.torch import wrappers
-from pytest_ddp._probe import steps
+from pytest_ddp._probe import hooks, steps
 from pytest_ddp._probe.recorders import Subscription
 from pytest_ddp._protocol.jobs import HeldValue
 from pytest_ddp._state import shards
@@ -29,7 +30,7 @@ from pytest_ddp._state.object_contents import contents_of, join_names
 from pytest_ddp._state.state_entries import NO_DATA, StateEntry, comparable, state_entries
 
 #: A search follows so many references from a variable, and so many items of one container.
-_DEPTH, _WIDTH = 5, 64
+_DEPTH, _WIDTH = 5, 128
 _MOST_OBJECTS = 5000
 _KINDS = "parameter", "buffer", "optimizer state", "optimizer setting"
 _OPAQUE = Tensor, str, bytes, int, float, type, type(None), ModuleType, FunctionType
@@ -40,10 +41,29 @@ class JobState:
 
     def __init__(self) -> None:
         self._held: dict[str, Any] = {}
+        #: The whole numbers that the job held as it began to train, by their own names.
+        self.settings: dict[str, list[int]] = {}
+        self._has_optimizer = self._has_begun = False
+        #: The first tensor of each list or dict of tensors, at the last look.
+        self._firsts: dict[str, weakref.ref[Tensor]] = {}
 
     def subscriptions(self) -> Iterator[Subscription]:
         yield steps.after_update, lambda update: self.look(update.optimizer)
-        yield steps.optimizer_made, lambda _: self.look()
+        yield steps.optimizer_made, self._note_optimizer
+        yield hooks.before_module, self._note_module
+
+    def _note_optimizer(self, _: Optimizer) -> None:
+        self._has_optimizer = True
+        self.look()
+
+    def _note_module(self, *_: object) -> None:
+        if self._has_optimizer and not self._has_begun and torch.is_grad_enabled():
+            self._has_begun = True
+            self.look()
+            for name, value in _search(_variables(), with_numbers=True):
+                if type(value) in (int, float) and value % 1 == 0:
+                    known = self.settings.setdefault(name.rpartition(".")[2], [])
+                    known += {int(value)} - set(known)
 
     def look(self, stepped: Optimizer | None = None) -> None:
         """Hold what the running functions lead to now, and let go of all else."""
@@ -56,12 +76,16 @@ class JobState:
         # A wrapper of an optimizer, as accelerate's is, has the same state as what it wraps.
         states = {id(o.state): key for key, (_, o) in reversed(found.items()) if _has_state(o)}
         shapes = {tuple(_shapes(own)) for module in modules for own in _tensor_lists(module)}
-        self._held = {}
+        before, firsts, self._held, self._firsts = set(self._held), self._firsts, {}, {}
         for key, (name, value) in found.items():
             if isinstance(value, Optimizer):
                 is_kept = _has_state(value) and states[id(value.state)] == key
             elif isinstance(value, dict | list | tuple):
-                is_kept = tuple(_shapes(_items(value))) in shapes
+                # A list that each step makes anew, as of this rank's gradients, is no state.
+                first = next(iter(_items(value)))
+                lasts = name in before or (name in firsts and firsts[name]() is first)
+                is_kept = (lasts or not stepped) and tuple(_shapes(_items(value))) in shapes
+                self._firsts[name] = weakref.ref(first)
             else:
                 is_kept = key not in inner
             while is_kept and name in self._held:
@@ -115,10 +139,16 @@ def _variables() -> list[tuple[str, Any]]:
     # Without this frame, which would be in a cycle with its own list.
     stack = [frame for frame, *_ in positions_from(currentframe())[:0:-1]]
     frames = [frame for frame in stack if is_users(frame.f_code.co_filename)]
-    frames = frames or [frame for frame in stack if not is_harness(frame.f_code.co_filename)]
+    others = [frame for frame in stack if not is_harness(frame.f_code.co_filename)]
+    frames = frames or others
     modules = {id(frame.f_globals): frame.f_globals for frame in frames}.values()
     scopes = [*map(_locals_of, frames), *modules]
-    return [pair for scope in scopes for pair in list(scope.items()) if pair[0][:2] != "__"]
+    found = [pair for scope in scopes for pair in list(scope.items()) if str(pair[0])[:2] != "__"]
+    # A trainer that the job has called may be in none of its variables.
+    called = others[others.index(frames[0]) :] if frames else []
+    methods = (f for f in called if f not in frames and f.f_code.co_varnames[:1] == ("self",))
+    owners = (_locals_of(frame).get("self") for frame in islice(methods, 1))
+    return found + [(type(owner).__name__, owner) for owner in owners]
 
 
 def _locals_of(frame: FrameType) -> dict[str, Any]:
@@ -133,15 +163,21 @@ def _locals_of(frame: FrameType) -> dict[str, Any]:
     return found
 
 
-def _search(variables: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+def _search(
+    variables: Iterable[tuple[str, Any]], *, with_numbers: bool = False
+) -> Iterator[tuple[str, Any]]:
     """Yield what may be state, by its shortest path. Types are asked, so that no proxy runs."""
     queue, seen = deque((name, value, 0) for name, value in variables), set[int]()
     while queue and len(seen) < _MOST_OBJECTS:
         name, value, depth = queue.popleft()
         kind = type(value)
+        if with_numbers and kind in (int, float) and not name.endswith("]"):
+            yield name, value
         if id(value) in seen or issubclass(kind, _OPAQUE) or kind.__module__ == "logging":
             continue
         seen.add(id(value))
+        if issubclass(kind, nn.Module) and not hasattr(value, "training"):
+            continue  # Its constructor has only begun.
         if issubclass(kind, nn.Module) and (wrapped := _wrapped_by(value)) is not None:
             queue.appendleft((name, wrapped, depth))
             continue

@@ -18,11 +18,12 @@ from pytest_ddp._probe.last_step import LastStep
 from pytest_ddp._probe.late_results import LateResults
 from pytest_ddp._probe.loop import LoopRecorder
 from pytest_ddp._probe.observer import Observer
+from pytest_ddp._probe.outputs import OutputRecorder
 from pytest_ddp._probe.preemption import PreemptionRecorder
 from pytest_ddp._probe.recorders import Recorder
 from pytest_ddp._probe.replicas import ReplicaRecorder
 from pytest_ddp._probe.training import Leader
-from pytest_ddp._protocol.jobs import JobPlan, JobStart, PreemptionPlan
+from pytest_ddp._protocol.jobs import JobPlan, JobStart, PreemptionPlan, TrainingPlan
 from pytest_ddp._protocol.watch import Stop, Watch
 from pytest_ddp._sandbox.originals import keeping_originals
 from pytest_ddp.trace import events
@@ -102,6 +103,8 @@ class Probe:
                 )
                 stack.enter_context(replicas.running())
             for plan in checks.get("job", ()):
+                if isinstance(plan, TrainingPlan):
+                    stack.enter_context(OutputRecorder(self._journal, plan).running())
                 stack.enter_context(self._recorder_for(plan).running())
             yield
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.jobs import JobRecord
+from pytest_ddp._protocol.outputs import RankOutputs
 
 
 @dataclass
@@ -218,4 +219,4 @@ class GpuUse(Message):
     others: dict[str, str]
 
 
-Record = JobRecord | GpuUse | LoopRecord | Replica | ReplicaUpdate | ReplicaSample
+Record = JobRecord | RankOutputs | GpuUse | LoopRecord | Replica | ReplicaUpdate | ReplicaSample

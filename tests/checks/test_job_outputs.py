@@ -5,5 +5,8 @@ import pytest
 pytestmark = pytest.mark.slow
 
 
-def test_scenarios(project):
-    project.add("job_outputs").run("--ddp-strict").expect_all_passed()
+@pytest.mark.parametrize(
+    "which", ["not thorough", pytest.param("thorough", marks=pytest.mark.thorough)]
+)
+def test_scenarios(project, which):
+    project.add("job_outputs").run("--ddp-strict", "-m", which).expect_all_passed()

@@ -1,19 +1,49 @@
 """The judge of what the runs of `assert_same_training` have given out."""
 
+import datetime
+import pickle
+import resource
+import time
+from time import perf_counter
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+from pytest_ddp._common import unpatched
+from pytest_ddp._probe.skew import skewed_readings
+from pytest_ddp._protocol.jobs import HeldValue
+from pytest_ddp._protocol.outputs import (
+    DroppedRow,
+    Evaluation,
+    OwnLoss,
+    RankOutputs,
+    SmallReduction,
+)
+from pytest_ddp._rules import outputs as rules
+from pytest_ddp._rules.outputs import OutputDifference, OutputJudge
+from pytest_ddp._state import shards
 from pytest_ddp._state.compare import Tolerance
-from pytest_ddp.checks.outputs import Outputs, output_differences
+from pytest_ddp._state.job_files import JobFiles
+from pytest_ddp.checks.output_pairs import UNJOINED, OutputPair, Outputs
 
 
-def differences(ours, theirs, *, logged=True, key="loss"):
+def differences(ours, theirs, *, logged=True):
     def outputs(size, value):
-        run = SimpleNamespace(group=None, id="run", ranks=[0], history=[{key: value}])
-        return Outputs("here", size, [] if logged else [{key: value}], [run] * logged)
+        run = SimpleNamespace(group=None, id="run", ranks=[0], history=[{"n": value}])
+        ranks = [RankOutputs()] * size
+        return Outputs("here", ranks, [] if logged else [{"n": value}], [run] * logged)
 
-    return output_differences(outputs(2, ours), outputs(1, theirs), Tolerance(1e-9))
+    return OutputPair(outputs(2, ours), outputs(1, theirs), Tolerance(1e-9)).differences()
+
+
+def judge(ours=None, theirs=None, second=None):
+    ranks = [RankOutputs(**ours or {}), RankOutputs(**second or ours or {})]
+    return OutputJudge(ranks, [RankOutputs(**theirs or {})], 1e-6)
+
+
+def number(value, other, source="file", name="args.n"):
+    return OutputDifference(source, name, "differs", value, other)
 
 
 @pytest.mark.parametrize(
@@ -37,15 +67,119 @@ def test_a_returned_count_must_be_equal():
 
 
 @pytest.mark.parametrize(
-    ("value", "cause"), [(2.015, "a sum"), (2.03, "alone"), (0.504, "share"), (0.508, "alone")]
+    ("value", "cause"), [(2.015, "a sum"), (2.03, ""), (0.504, "share"), (0.508, "")]
 )
 def test_a_factor_of_the_world_size_in_an_output(value, cause):
-    assert cause in differences(value, 1.0)[0].cause.text
+    text = judge().cause(number(value, 1.0)).text
+    assert cause in text if cause else not text
+
+
+def test_what_records_the_launch():
+    assert judge().excuse(number(2, 1, "returned"))
+    assert not judge().excuse(number(2.0, 1.0))
+    launched = judge({"arguments": [3, 4]}, {"arguments": [3, 8]})
+    assert launched.excuse(number(4, 8, "logged"))
+    assert not launched.excuse(number(3, 8, "logged"))
+
+
+def test_a_setting_is_excused_only_in_a_file_and_under_its_own_name():
+    held = judge({"settings": {"n": [4]}}, {"settings": {"n": [8]}})
+    assert held.excuse(number(4, 8)) == rules.SETTING
+    for found in number(4, 8, "returned"), number(4, 8, name="time_steps"), number(4, 9):
+        assert not held.excuse(found)
 
 
 @pytest.mark.parametrize(
-    ("key", "value", "is_a_reading"),
-    [("time", 0.25, True), ("time", 0.255, False), ("mem", 0.255, True), ("mem_loss", 1.0, False)],
+    ("value", "other", "is_own"),
+    [
+        (7.0, 13.0, True),
+        (4.5, 12.0, True),
+        (9.0, 24.0, True),
+        (2.0, 13.0, False),
+        (26.0, 13.0, False),
+    ],
 )
-def test_readings(key, value, is_a_reading):
-    assert differences(value, 7.0, key=key)[0].is_a_reading == is_a_reading
+def test_an_own_loss_is_over_the_same_steps_in_both_runs(value, other, is_own):
+    def losses(*values):
+        return {"losses": [OwnLoss(step, loss, 4) for step, loss in enumerate(values)]}
+
+    own = judge(losses(2.0, 7.0), losses(11.0, 13.0))
+    assert bool(own.excuse(number(value, other))) == is_own
+    assert not own.excuse(number(value, other, "logged"))
+
+
+def test_a_loss_scale_may_differ_only_after_an_overflow():
+    scale = number(4.0, 8.0, "held", "scaler.scale")
+    assert not judge().excuse(scale)
+    assert judge({"has_overflowed": True}).excuse(scale) == rules.LOSS_SCALE
+
+
+@pytest.mark.parametrize(
+    ("place", "later", "is_named"),
+    [("a:1", [9, 3], True), ("a:1", [9, 1], False), ("a:2", [6, 2], True), ("a:2", [7, 2], False)],
+)
+def test_totals_that_are_reduced_twice(place, later, is_named):
+    calls = [SmallReduction("a:1", [3, 1]), SmallReduction(place, later)]
+    assert ("twice" in judge({"reductions": calls}).cause(number(5.0, 4.0)).text) == is_named
+
+
+@pytest.mark.parametrize(
+    ("samples", "value", "is_named"), [(7, 7.5, True), (7, 8, True), (7, 9, False), (8, 7.5, False)]
+)
+def test_padding_is_named_only_if_there_is_some(samples, value, is_named):
+    cause = judge({"evaluations": [Evaluation("a:1", samples, 8, True)]}).cause(number(value, 7))
+    assert ("pads" in cause.text) == is_named
+
+
+def test_dropped_rows_are_the_cause_for_their_own_key_only():
+    dropping = judge({"dropped": {"val": DroppedRow("a:1", 4, 8)}})
+    assert "behind" in dropping.cause(number(None, None, "logged", "val.loss")).text
+    assert not dropping.cause(number(None, None, "logged", "value")).text
+
+
+def test_held_shards_are_joined_and_flat_ones_left_out(tmp_path):
+    def rank(name, values, start=None):
+        shard = shards.store_shard(torch.tensor(values), str(tmp_path / name))
+        if start is not None:
+            shard.offsets, shard.whole_shape = [start], [2]
+        return RankOutputs([HeldValue("parameter", "ema.w", "parameter ema.w", shard=shard)])
+
+    def pair(*ranks):
+        first = Outputs("there", [rank("whole", [1.5, 2.5])])
+        return OutputPair(Outputs("here", list(ranks)), first, Tolerance(1e-6))
+
+    assert not pair(rank("a", [1.5], 0), rank("b", [2.5], 1)).differences()
+    assert pair(rank("a", [1.5], 0), rank("b", [3.5], 1)).differences()
+    flat = pair(rank("a", [1.5]), rank("b", [2.5]))
+    assert not flat.differences()
+    assert flat.left_out[UNJOINED] == ["ema.w"]
+
+
+def test_files_differ_in_rows_and_values_but_not_in_what_each_rank_keeps(tmp_path):
+    def outputs(size):
+        (folder := tmp_path / str(size)).mkdir()
+        schedule = {"base_lrs": [0.1], "last_epoch": 3 * size}
+        state = {"schedule": schedule, "seeds": [7 * size] * size, "rows": [1] * (size + 2)}
+        torch.save(state | {"w": torch.full((2, 2), size)}, folder / "last.pt")
+        for rank in range(size):
+            (folder / f"log{rank}.json").write_text(f"[{size}]")
+        return Outputs("here", [RankOutputs()] * size, files=JobFiles([folder]))
+
+    pair = OutputPair(outputs(2), outputs(1), Tolerance(1e-6))
+    assert [found.name for found in pair.differences()] == ["rows", "w"]
+    pair.run.discard()
+    pair.first.discard()
+
+
+def test_only_the_job_sees_skewed_readings():
+    def readings():
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return time.time(), perf_counter(), datetime.datetime.now().timestamp(), peak
+
+    before = readings()
+    with skewed_readings():
+        assert all(now > then + 60 for now, then in zip(readings(), before, strict=True))
+        assert time.time() > unpatched.time.time() + 60
+        assert pickle.loads(pickle.dumps(now := datetime.datetime.now())) == now
+    assert datetime.datetime.now() < now
+    assert perf_counter is time.perf_counter is unpatched.time.perf_counter
