@@ -46,7 +46,6 @@ class OutputRecorder(Recorder):
     def __init__(self, journal: JournalWriter, plan: TrainingPlan) -> None:
         super().__init__(journal, [SAME_TRAINING])
         self._plan, self._state, self._result = plan, JobState(), RankOutputs()
-        self._result.arguments = [float(n) for word in sys.argv[1:] for n in _NUMBER.findall(word)]
         #: The length of the batch that awaits its backward pass, and the factor on its loss.
         self._rows, self._scale, self._last_scale = 0, 1.0, 0.0
         #: The sampler that began last, until a model shows what its samples are for.
@@ -70,6 +69,7 @@ class OutputRecorder(Recorder):
             result, (descriptor, path) = self._result, mkstemp(dir=self._plan.folder)
             os.close(descriptor)
             result.held = self._state.store(path, with_trained=False)
+            result.arguments = [float(n) for word in sys.argv[1:] for n in _NUMBER.findall(word)]
             result.settings = self._state.settings
             scales = (h for h in result.held if h.kind == "loss scale" and h.name[-6:] == ".scale")
             result.has_overflowed |= any(held.number < self._last_scale for held in scales)

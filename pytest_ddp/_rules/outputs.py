@@ -229,7 +229,7 @@ def _reduced_twice(ranks: Sequence[RankOutputs]) -> str:
             pairs = (pair for own in given for pair in zip(own, total, strict=False))
             grows[place] = grows.get(place, True) and all(abs(a) >= abs(b) for a, b in pairs)
         sums[place], previous = list(map(sum, zip(*given, strict=False))), place
-    return next(filter(grows.get, grows), "")
+    return next((place for place, does in grows.items() if does), "")
 
 
 def _are_close(one: list[float], other: list[float]) -> bool:

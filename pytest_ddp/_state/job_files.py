@@ -49,12 +49,15 @@ class JobFiles:
         self.values: dict[str, FileValues] = {}
         #: Why each file of a known format could not be read.
         self.unread: dict[str, str] = {}
+        #: Of all files, also those with no values.
+        self.paths: set[str] = set()
         for folder in folders:
             for path in _files_below(folder):
                 shown = path.parent if path.name == ".metadata" else path
                 name = shown.relative_to(folder).as_posix()
                 while name in self.values:
                     name = f"./{name}"
+                self.paths.add(name)
                 try:
                     if values := self._read(path):
                         self.values[name] = values

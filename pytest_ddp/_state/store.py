@@ -82,7 +82,7 @@ class TensorStore:
     """A file with no name, to which tensors are appended. They last until it is closed."""
 
     def __init__(self, folder: Path | None = None) -> None:
-        self._file = SpooledTemporaryFile(_IN_MEMORY, dir=folder and str(folder))  # noqa: SIM115
+        self._file = SpooledTemporaryFile(_IN_MEMORY, dir=str(folder) if folder else None)  # noqa: SIM115
 
     def add(self, tensor: Tensor) -> StoredTensor:
         """Copy a tensor, or this rank's shard of it."""

@@ -37,6 +37,7 @@ _RUN_COUNT = LikelyCause(
 )
 _OTHER_STEP = LikelyCause("the step counts one rank's work, or all ranks'", "log by optimizer step")
 _ROW_COUNT = LikelyCause("", "log it on rank 0 only, at intervals of optimizer steps")
+_NOT_WRITTEN = LikelyCause("", "write it on rank 0 at any size, at intervals of optimizer steps")
 _NOT_RETURNED = LikelyCause("no rank returns it", "return the same values at each world size")
 _ON_SOME_RANKS = LikelyCause(
     "another rank returns the right value, so the ranks' copies of it have come apart, as when one "
@@ -119,16 +120,21 @@ class OutputPair:
                 self.left_out[UNJOINED].append(name)
             elif all(texts):
                 cause = _COPIES_DIFFER if len(set(texts)) > 1 == len(expected.by_rank) else None
-                numbers = (ours[label].first.number, other) if is_finite(other) else (None, None)
+                number, other = ours[label].first.number, other if is_finite(other) else None
                 message = f"at the job's end, {label} {texts[0]}"
-                yield OutputDifference("held", name, message, *numbers, cause=cause)
+                yield OutputDifference("held", name, message, number, other, cause=cause)
 
     def _files(self) -> Iterator[OutputDifference]:
         ours, theirs = self.run.files, self.first.files
         counts = [Counter(map(family, [*own.values, *own.unread])) for own in (ours, theirs)]
         pairs = pair_files(ours.values, theirs.values)
-        alone = (ours.values.keys() - pairs.keys()) | (theirs.values.keys() - set(pairs.values()))
-        self.left_out[UNPAIRED] += sorted(alone)
+        extra, missing = ours.values.keys() - pairs, theirs.values.keys() - set(pairs.values())
+        self.left_out[UNPAIRED] += sorted(extra | missing)
+        # Unless other files take their place, as shards do that of a whole checkpoint.
+        if all(self._is_per_rank(*(own[family(name)] for own in counts)) for name in extra):
+            for name in sorted(missing - ours.paths):
+                message = f"{name} is written only {self.first.label}"
+                yield OutputDifference("file", "", message, file=name, cause=_NOT_WRITTEN)
         for name, other in pairs.items():
             if self._is_per_rank(counts[0][family(name)], counts[1][family(other)]):
                 self.left_out[UNPAIRED].append(name)
@@ -136,7 +142,7 @@ class OutputPair:
                 yield from self._file(name, other)
         for name in sorted(ours.unread.keys() & theirs.values.keys()):
             message = f"{name} cannot be read {self.run.label}: {ours.unread[name]}"
-            yield OutputDifference("file", name, message, file=name)
+            yield OutputDifference("file", "", message, file=name)
         unread = ours.unread.keys() - theirs.values.keys() | theirs.unread.keys()
         self.left_out["files that cannot be read"] += sorted(unread)
 
@@ -162,21 +168,21 @@ class OutputPair:
         for name, other in theirs.items():
             if name in ours and series_of(name) in counts[1]:
                 in_any_order = last_name(name) in buffers
-                for index, text, *pair in self._in_file(ours[name], other, in_any_order):
+                for index, text, value, right in self._in_file(ours[name], other, in_any_order):
                     message = (
                         f"{name}{index} in {shown} {text}" if name + index else f"{shown} {text}"
                     )
-                    yield OutputDifference("file", name + index, message, *pair[:2], file=file)
+                    yield OutputDifference("file", name + index, message, value, right, file=file)
 
     def _in_file(self, own: Any, other: Any, in_any_order: bool) -> Iterator[tuple[Any, ...]]:
-        """Yield each index, with the words for its difference, and the two numbers if they are."""
+        """Yield each index, with the words for its difference, and two numbers or None."""
         if not (isinstance(own, StoredTensor) or isinstance(other, StoredTensor)):
             if not self._agree(own, other, 0.0):
                 yield "", f"is {self._both(own, other)}", own, other
         elif text := self._compare(own, other, in_any_order=in_any_order):
             shape = _shape(own)
             if shape != _shape(other) or len(shape) != 1 or shape[0] > _LONGEST_HISTORY:
-                yield "", text
+                yield "", text, None, None
                 return
             for at, pair in enumerate(zip(own.load().tolist(), other.load().tolist(), strict=True)):
                 if not self._agree(pair[0], pair[1], 0.0, may_be_rounded=False):

@@ -163,10 +163,11 @@ def test_files_differ_in_rows_and_values_but_not_in_what_each_rank_keeps(tmp_pat
         torch.save(state | {"w": torch.full((2, 2), size)}, folder / "last.pt")
         for rank in range(size):
             (folder / f"log{rank}.json").write_text(f"[{size}]")
+        (folder / ("best.json" if size == 1 else "notes.txt")).write_text("[1]")
         return Outputs("here", [RankOutputs()] * size, files=JobFiles([folder]))
 
     pair = OutputPair(outputs(2), outputs(1), Tolerance(1e-6))
-    assert [found.name for found in pair.differences()] == ["rows", "w"]
+    assert [found.name or found.file for found in pair.differences()] == ["best.json", "rows", "w"]
     pair.run.discard()
     pair.first.discard()
 
