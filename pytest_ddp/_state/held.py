@@ -24,7 +24,7 @@ class JoinedValue:
         """Yield each rank's copy, or the one tensor that their shards make up."""
         parts = [held.shard for held in self.by_rank.values() if held.shard]
         if cut := [part for part in parts if part.shape != part.whole_shape]:
-            alike = [part for part in cut if part.whole_shape == cut[0].whole_shape]
+            alike = [part for part in parts if part.whole_shape == cut[0].whole_shape]
             yield ShardedTensor(alike).whole()
         else:
             for held in self.by_rank.values():

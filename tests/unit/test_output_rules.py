@@ -150,6 +150,7 @@ def test_held_shards_are_joined_and_flat_ones_left_out(tmp_path):
 
     assert not pair(rank("a", [1.5], 0), rank("b", [2.5], 1)).differences()
     assert pair(rank("a", [1.5], 0), rank("b", [3.5], 1)).differences()
+    assert not pair(rank("a", [1.5, 2.5], 0), rank("b", [], 2)).differences()
     flat = pair(rank("a", [1.5]), rank("b", [2.5]))
     assert not flat.differences()
     assert flat.left_out[UNJOINED] == ["ema.w"]
