@@ -127,7 +127,7 @@ class JobState:
             held = HeldValue(kind, entry.name, entry.label, is_trained=id(value) in trained)
             if isinstance(value, int | float):
                 values.append(replace(held, number=value))
-            elif _is_readable(value) and (with_trained or not held.is_trained):
+            elif is_readable(value) and (with_trained or not held.is_trained):
                 shard = shards.store_shard(value, path, position)
                 position += shards.stored_at(shard).nbytes
                 values.append(replace(held, shard=shard))
@@ -251,7 +251,7 @@ def _shapes(own: Iterable[Tensor]) -> list[tuple[int, ...]]:
     return sorted(tuple(t.shape) for t in own if not (nn.parameter.is_lazy(t) or t.is_nested))
 
 
-def _is_readable(value: object) -> bool:
+def is_readable(value: object) -> bool:
     """FSDP frees the memory of a gathered parameter, and leaves its shape."""
     if not isinstance(value, Tensor) or (own := comparable(value)) is NO_DATA:
         return False

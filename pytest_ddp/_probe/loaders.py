@@ -24,7 +24,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from pytest_ddp._common.stacks import users_place
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat.torch import loaders
-from pytest_ddp._probe.forwards import ForwardWatcher
+from pytest_ddp._probe.forwards import Forward, ForwardWatcher
 from pytest_ddp._state import hashing
 from pytest_ddp._state.hashing import key_of
 from pytest_ddp.trace.journal import now
@@ -135,6 +135,15 @@ class LoaderWatcher:
 
     def close(self) -> None:
         self._notes.close()
+
+    def sources_of(self, forward: Forward) -> list[tuple[LoadedBatch, bool]]:
+        """Find the batch that is the model's input, or else those that it was likely made from."""
+        for epoch in reversed(self.epochs):
+            equal = epoch.by_column.get(forward.input_keys[0], []) if forward.input_keys else []
+            if equal:
+                waiting = (batch for batch in equal if not batch.is_trained)
+                return [(next(waiting, equal[-1]), True)]
+        return [(batch, False) for batch in self.newest.values() if batch.epoch.is_open]
 
     def begin_epoch(self, iterator: Any, loader: Any) -> None:
         has_batches = getattr(loader, "batch_sampler", None) is not None

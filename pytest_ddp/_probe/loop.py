@@ -62,19 +62,11 @@ class LoopRecorder(ForwardWatcher):
         return self._hashes and self._sample_count < _MOST_SAMPLES
 
     def on_forward(self, forward: Forward) -> None:
-        """Find the batch that is the model's input, or else those that it was likely made from."""
         forward.batch.is_gathered = forward.takes_activations and self._has_gathered
         if not self._has_begun:
             self._has_begun = True
             self.journal.add(events.TrainingBegan(now()))
-        for epoch in reversed(self._loaders.epochs):
-            equal = epoch.by_column.get(forward.input_keys[0], []) if forward.input_keys else []
-            if equal:
-                waiting = (batch for batch in equal if not batch.is_trained)
-                forward.notes.append((next(waiting, equal[-1]), True))
-                return
-        newest = self._loaders.newest.values()
-        forward.notes += [(batch, False) for batch in newest if batch.epoch.is_open]
+        forward.notes += self._loaders.sources_of(forward)
 
     def on_evaluation(self) -> None:
         self._loaders.newest.clear()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 from pytest_ddp._protocol.encoding import Message
+from pytest_ddp._protocol.resumes import ResumeRecord
 
 SAME_TRAINING, PREEMPTION = "assert_same_training", "assert_survives_preemption"
 Row = TypeVar("Row")
@@ -60,10 +61,18 @@ class HeldValue(Message):
 class PreemptionPlan(Message):
     """For one run of `assert_survives_preemption`."""
 
-    #: If given, each rank stores its weights in this folder.
+    #: If given, each rank stores its weights in this folder, and records its iterations.
     folder: str = ""
+    #: It is the run with which the others are compared.
+    is_whole: bool = False
+    #: If given, the whole run keeps its random states in this folder, and a resumed run gets one.
+    random_states: str = ""
     #: For each rank, the optimizer step at whose end it gets SIGTERM.
     sigterm_steps: list[int] = field(default_factory=list)
+    #: The signal also goes to the children in its process group.
+    signals_children: bool = False
+    #: If not 0, each rank is killed as the update of this step begins.
+    kill_step: int = 0
 
 
 @dataclass
@@ -249,4 +258,4 @@ class RankTraining(Message):
 
 
 JobPlan = TrainingPlan | PreemptionPlan
-JobRecord = StoredWeights | ParameterDifference | StepSamples | RankTraining
+JobRecord = ResumeRecord | StoredWeights | ParameterDifference | StepSamples | RankTraining

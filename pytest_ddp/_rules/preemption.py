@@ -10,15 +10,17 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pytest_ddp._common.text import abbreviate_list, group_ranks, name_ranks
+from pytest_ddp._protocol.resumes import JobFact
 from pytest_ddp._protocol.verdict import Verdict
+from pytest_ddp._rules.lost_state import DIFFERS, RANDOM, SAVE_ALL, Loss
 from pytest_ddp._rules.races import changes_files, describe_access, folded, name_pattern
 from pytest_ddp.trace import Finding, Trace
 from pytest_ddp.trace.events import CallBegan, FileAccessed, OptimizerStepped, SignalHandled
 
-FAILS, DIFFERS, LOST = "resume-fails", "resume-differs", "progress-lost"
+FAILS, LOST, SECOND_RUN = "resume-fails", "progress-lost", "several-wandb-runs"
 NEVER, DISAGREE = "never-resumes", "sigterm-disagreement"
 #: The most moments from one line of one rank, as when it writes or deletes a hundred files. Each
 #: costs two runs of the job.
@@ -28,9 +30,13 @@ _ATOMIC_SAVE = (
     "write each checkpoint under another name and os.replace() it when all of it, from all ranks, "
     "is there; delete the one before only after that, and resume from whole ones alone"
 )
-_SAVE_ALL = (
-    "save and restore all state together: the model, the optimizer, the scheduler, the position in "
-    "the data and the random generators"
+_COPY = (
+    "shutil.move from the system's temporary folder is a copy where that is another mount, as on "
+    "most clusters"
+)
+_STAGE_BESIDE = (
+    "write the temporary file in the checkpoint's own folder, as with mkstemp(dir=...), and "
+    "os.replace() it; for a library's saver, put TMPDIR there"
 )
 _AGREE = (
     "let the handler only set a flag; all_reduce the flag once in each step, and let all ranks "
@@ -49,6 +55,15 @@ def accesses(trace: Trace) -> list[RankAccess]:
 
 def files_read(trace: Trace) -> set[str]:
     return {a.path for _, a in accesses(trace) if a.kind == "read" and a.existed}
+
+
+def facts(trace: Trace, kind: str) -> set[str]:
+    return {f.value for rank in trace.ranks for f in rank.records_of(JobFact) if f.kind == kind}
+
+
+def written_before_training(trace: Trace) -> set[str]:
+    last = {access.path: step for access, step in _changes_with_steps(trace)}
+    return {path for path, step in last.items() if not step} if steps_taken(trace) else set()
 
 
 def steps_taken(trace: Trace) -> int:
@@ -115,12 +130,6 @@ def _spread(moments: list[Moment]) -> list[Moment]:
     return [moments[n] for n in sorted({round(k * last / (most - 1)) for k in range(most)})]
 
 
-def before_last_save(whole: Trace, moments: Sequence[Moment]) -> Moment | None:
-    """Return the moment at which the last save begins, when the one before it is complete."""
-    steps = {access.time: step for access, step in _changes_with_steps(whole)}
-    return max(moments, key=lambda moment: steps[moment.access.time], default=None)
-
-
 def sigterm_plans(whole: Trace) -> Iterator[list[int]]:
     """Yield the step at which each rank gets the signal: all at once, or one rank a step early."""
     updates = (update for rank in whole.ranks for update in rank.events_of(OptimizerStepped))
@@ -168,20 +177,64 @@ class Interruption:
     moment: Moment | None = None
     is_halfway: bool = False
     is_by_sigterm: bool = False
+    wandb_runs: frozenset[str] = frozenset()
+    #: Of the save that a kill has cut short, the paths that it has changed, and has yet to change.
+    saved: frozenset[str] = frozenset()
+    unsaved: frozenset[str] = frozenset()
+    #: The kill came in a move that was a copy; or in a write by a child process or native code.
+    is_in_copy: bool = False
+    is_foreign: bool = False
 
     @classmethod
     def of(cls, trace: Trace, description: str, held: list[str]) -> "Interruption":
         done = ((r, a.site) for r, a in accesses(trace) if changes_files(a) and not a.stops)
-        return cls(description, steps_taken(trace), Counter(done), held)
+        runs = frozenset(facts(trace, "wandb run"))
+        return cls(description, steps_taken(trace), Counter(done), held, wandb_runs=runs)
 
     @classmethod
-    def by_kill(cls, trace: Trace, moment: Moment, folder: str, held: list[str]) -> "Interruption":
+    def by_kill(
+        cls, trace: Trace, uncut: Trace, moment: Moment, folder: str, held: list[str]
+    ) -> "Interruption":
+        """`uncut` is the run in which the moment was found."""
         access = next(access for _, access in accesses(trace) if access.stops)
         when = "just before"
         if moment.halfway:
             when = "halfway, as" if access.kind == "write" else "just after"
         cut = cls.of(trace, f"a kill {when} {describe_access(moment.rank, access, folder)}", held)
-        return replace(cut, moment=moment, is_halfway=moment.halfway)
+        done = {(r, a.site, a.occurrence) for r, a in accesses(trace) if not a.stops}
+        steps = dict(_changes_with_steps(uncut))
+        saved, unsaved = {access.path} if moment.halfway else set(), {access.path}
+        for rank, change in (pair for pair in accesses(uncut) if pair[1] in steps):
+            is_done = (rank, change.site, change.occurrence) in done
+            if is_done and steps[change] >= steps[moment.access]:
+                saved.add(change.path)
+            elif not is_done and steps[change] <= steps[moment.access]:
+                unsaved.add(change.path)
+        return replace(
+            cut,
+            moment=moment,
+            is_halfway=moment.halfway,
+            saved=frozenset(saved),
+            unsaved=frozenset(unsaved),
+            is_in_copy=any(map(PurePath(access.path).is_relative_to, facts(trace, "copied"))),
+        )
+
+    @classmethod
+    def by_foreign_write(cls, trace: Trace, name: str, at: int, held: list[str]) -> "Interruption":
+        """Return a kill amid a write that ended at this time, and after which nothing changed."""
+        text = f"a kill halfway, as a child process or native code writes {name}"
+        updates = (update for rank in trace.ranks for update in rank.events_of(OptimizerStepped))
+        steps = max((update.number for update in updates if update.time <= at), default=0)
+        return replace(cls.of(trace, text, held), steps=steps, is_halfway=True, is_foreign=True)
+
+    def tears(self, resumed: Trace) -> bool:
+        """Say whether a run has read a part of the last save, and needed a part that it lacks."""
+        needed = set()
+        for rank in resumed.ranks:
+            loading = itertools.takewhile(lambda e: type(e) is not OptimizerStepped, rank.events)
+            seen = (event for event in loading if isinstance(event, FileAccessed))
+            needed |= {access.path for access in seen if access.kind in ("read", "look")}
+        return self.is_foreign or bool(needed & self.unsaved and files_read(resumed) & self.saved)
 
     @classmethod
     def by_sigterm(cls, trace: Trace, steps: list[int], held: list[str]) -> "Interruption":
@@ -196,6 +249,8 @@ class Interruption:
 
     def comes_before(self, other: "Interruption") -> bool:
         """Say whether the job had done nothing by this one that it had not done by the other."""
+        if self.is_foreign or other.is_foreign:
+            return not (self.is_foreign or self.is_by_sigterm) and self.steps < other.steps
         ours, theirs = self.moment, other.moment
         if ours and theirs and ours.thread == theirs.thread:
             return ours.time < theirs.time
@@ -212,7 +267,9 @@ class Interruption:
         steps = f"{self.steps} optimizer {'step' if self.steps == 1 else 'steps'}"
         state = f"It had ended {steps}, and its folder {'held:' if files else 'was empty.'}"
         message = f"the job does not survive {self.description}: {text}"
-        return Finding(code, message, details="\n".join([state, *files, *details]), remedy=remedy)
+        found = Finding(code, message, details="\n".join([state, *files, *details]), remedy=remedy)
+        is_by_copy = self.is_in_copy and _ATOMIC_SAVE in remedy
+        return replace(found, cause=_COPY, remedy=_STAGE_BESIDE) if is_by_copy else found
 
 
 class Survival(NamedTuple):
@@ -244,7 +301,7 @@ def failed_resume(cut: Interruption, resumed: Trace, verdict: Verdict, report: s
     """Choose the remedy by how the run has failed, and whether it had got back to training."""
     origins = {cause.outcome.origin for cause in verdict.causes}
     errors = " ".join(cause.outcome.summary for cause in verdict.causes)
-    remedy = _SAVE_ALL if steps_taken(resumed) else _ATOMIC_SAVE
+    remedy = SAVE_ALL if steps_taken(resumed) else _ATOMIC_SAVE
     if "FileExistsError" in errors or "Directory not empty" in errors:
         remedy = "let a save replace, or first remove, what an interrupted save has left"
     elif "timeout" in origins:
@@ -262,22 +319,70 @@ def _without_remedies(diagnosis: str) -> str:
     return "\n\n".join(diagnosis.split("\n\n")[:2])
 
 
-def remedy_for_other_end(cut: Interruption, survivals: list[Survival], *, is_resized: bool) -> str:
-    """If the job has gone on well from another checkpoint, a whole one holds all that it needs."""
-    remedy = _SAVE_ALL + is_resized * (
-        "; for another world size, keep the position in the data as a count of global steps or "
-        "samples"
-    )
-    if not any(survival.kept > 0 for survival in survivals):
-        torn = f"; and if the kill came in the middle of a save, {_ATOMIC_SAVE}"
-        return remedy + torn * (cut.moment is not None)
-    if cut.is_by_sigterm:
-        return (
+def other_end(
+    cut: Interruption,
+    text: str,
+    details: list[str],
+    loss: Loss,
+    *,
+    is_torn: bool,
+    has_resumed: bool,
+) -> Finding:
+    """Word a resume that has ended otherwise. `has_resumed` is true if another has ended well."""
+    cause, remedy = loss.cause, loss.remedy
+    if is_torn:
+        cause = "; so ".join(filter(None, ["it went on from a save that was half done", cause]))
+        remedy = _ATOMIC_SAVE
+    elif cut.is_by_sigterm and has_resumed and loss.code == DIFFERS:
+        remedy = (
             "the job resumes well after a kill, so look at what it does after SIGTERM: let the "
             "handler only set a flag, save between two steps, and do not mark a job that stops "
             "early as done"
         )
-    return f"if the kill came in the middle of a save, {_ATOMIC_SAVE}; else {remedy}"
+    found = cut.finding(loss.code, f"started again, it {text}", remedy, *details)
+    severity: Literal["error", "warning"] = "warning" if loss.code == RANDOM else "error"
+    return replace(found, cause=found.cause or cause, severity=severity)
+
+
+def second_wandb_run(survival: Survival, resumed: Trace) -> Iterator[Finding]:
+    """Find a run that goes on from a checkpoint, and logs under a new id."""
+    before, new = survival.cut.wandb_runs, facts(resumed, "wandb run") - survival.cut.wandb_runs
+    if survival.kept > 0 and before and new:
+        finding = survival.cut.finding(
+            SECOND_RUN,
+            f"it goes on from step {survival.kept}, but starts a second W&B run",
+            "save the run's id with the checkpoint, and on a resume call wandb.init(id=that, "
+            'resume="allow")',
+            f"It had logged to the run {min(before)}, and now logs to {min(new)}.",
+        )
+        yield replace(finding, severity="warning")
+
+
+def saves_for_sigterm(signalled: Trace, whole: Trace) -> dict[Hashable, str]:
+    """Return, by their sites and steps, the paths that a run has changed only for the signal."""
+    usual = {(access.site, step) for access, step in _changes_with_steps(whole)}
+    made = {(a.site, step): a.path for a, step in _changes_with_steps(signalled)}
+    return {key: path for key, path in made.items() if key not in usual}
+
+
+def workers_die(
+    cut: Interruption, alone: Trace, with_children: Trace, whole: Trace
+) -> Iterator[Finding]:
+    """Compare the saves after SIGTERM to the ranks alone, and to their process groups."""
+    made = saves_for_sigterm(with_children, whole)
+    if lost := [path for key, path in saves_for_sigterm(alone, whole).items() if key not in made]:
+        finding = cut.finding(
+            LOST,
+            f"its workers get the signal too, and it ends before it saves {PurePath(lost[-1]).name}",
+            "let each worker ignore it, by a worker_init_fn that calls "
+            "signal.signal(signal.SIGTERM, signal.SIG_IGN)",
+            "If only the ranks get SIGTERM, it saves that.",
+        )
+        cause = (
+            "torchrun sends SIGTERM to each rank's whole process group. A loader's worker, or "
+            "another child process, dies of it, and torch then raises in the rank"
+        )
+        yield replace(finding, cause=cause)
 
 
 def lost_progress(new: Survival, known: list[Survival]) -> Iterator[Finding]:

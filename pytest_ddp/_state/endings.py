@@ -1,15 +1,16 @@
-"""Comparing the weights and the results with which a resumed run and the whole run have ended."""
+"""Comparing the weights, results and files with which a resumed run and the whole run have ended."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pytest_ddp._protocol.jobs import StoredShard
 from pytest_ddp._state.compare import EXACT, Gap, Tolerance, difference, rms
+from pytest_ddp._state.job_files import FileValues, JobFiles, family
 from pytest_ddp._state.shards import ShardedTensor, stored_at
 from pytest_ddp._state.state_entries import comparable_values
 from pytest_ddp._state.store import StoredTensor
@@ -40,7 +41,7 @@ def weight_difference(ours: Weights, last: Weights, first: Weights, rtol: float)
         allowed = rtol * max(filter(math.isfinite, moves), default=0.0)
         for position, gap in _closest(actual, expected):
             own = actual[position]
-            if not gap.error <= allowed + _rounding(own.dtype) * rms(own, finite_only=True):
+            if not gap.error <= allowed + rounding_of(own.dtype) * rms(own, finite_only=True):
                 kind = f"{dtype_name(own.dtype)}{list(own.shape)}"
                 return f"parameter {position} ({kind}){where} differs {gap.describe(*_LABELS)}"
     return ""
@@ -55,10 +56,61 @@ def result_differences(ours: Sequence[Any], theirs: Sequence[Any], rtol: float) 
             value = own.get(label, "absent")
             tolerance = EXACT
             if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
-                tolerance = Tolerance(rtol + _rounding(value.dtype))
+                tolerance = Tolerance(rtol + rounding_of(value.dtype))
             if text := difference(value, expected.get(label, "absent"), tolerance, _LABELS):
                 found[f"{label} that rank {rank} returns"] = text
     return found
+
+
+class FileDifference(NamedTuple):
+    text: str
+    #: It is a plain number, and no tensor.
+    is_number: bool = False
+
+
+def file_differences(
+    ours: JobFiles, theirs: JobFiles, rtol: float, inputs: Collection[str]
+) -> dict[str, FileDifference]:
+    """Say, by a label, how the values differ in the files that two runs have ended with.
+
+    `inputs` are the paths of checkpoints and settings, whose plain numbers may tell of the restart.
+    """
+    found, series = {}, set(map(family, inputs))
+    for name, expected in theirs.values.items():
+        shown = name.removeprefix("./" * name.count("./"))
+        weights = {k: v for k, v in expected.items() if isinstance(v, StoredTensor)}
+        weights = {k: v for k, v in weights.items() if v.dtype.is_floating_point}
+        is_input = any(f"/{family(shown)}/" in f"{path}/" for path in series)
+        if name not in ours.values:
+            if weights and not is_input and (name in ours.unread or family(name) == name):
+                text = "cannot be read" if name in ours.unread else "is missing"
+                found[shown] = FileDifference(text)
+            continue
+        own = ours.values[name]
+        for key, text in _tensor_differences(own, weights, rtol):
+            found[f"{key or 'the tensor'} in {shown}"] = FileDifference(text)
+        for key, number in () if is_input else expected.items():
+            # A log has rows twice after a resume, and an export may have a loop's counters.
+            is_result = isinstance(number, float) or (isinstance(number, int) and not weights)
+            if is_result and not key.startswith("[") and isinstance(own.get(key), int | float):
+                pair = (torch.tensor(n, dtype=torch.float64) for n in (own[key], number))
+                tolerance = Tolerance(rtol + rounding_of(torch.float32))
+                if text := difference(next(pair), next(pair), tolerance, _LABELS):
+                    found[f"{key} in {shown}"] = FileDifference(text, is_number=True)
+    return found
+
+
+def _tensor_differences(
+    ours: FileValues, theirs: dict[str, StoredTensor], rtol: float
+) -> Iterator[tuple[str, str]]:
+    """A tensor that would be zero without rounding is measured by the file's others."""
+    sizes = {key: rms(tensor, finite_only=True) for key, tensor in theirs.items()}
+    usual = sorted(sizes.values())[len(sizes) // 2] if sizes else 0.0
+    for key, expected in theirs.items():
+        if isinstance(own := ours.get(key), StoredTensor) and own.shape == expected.shape:
+            gap, share = Gap.between(own, expected), rtol + rounding_of(expected.dtype)
+            if not gap.error <= share * max(sizes[key], usual):
+                yield key, f"differs {gap.describe(*_LABELS)}"
 
 
 def _whole(weights: Weights) -> _Tensors:
@@ -83,7 +135,7 @@ def _closest(tensors: _Tensors, others: _Tensors) -> Iterator[tuple[int, Gap]]:
             yield position, min(gaps, key=lambda gap: gap.error)
 
 
-def _rounding(dtype: torch.dtype) -> float:
+def rounding_of(dtype: torch.dtype) -> float:
     """Half-precision weights take few steps of their own size, so for them none is allowed."""
     is_precise = dtype.is_floating_point and dtype.itemsize >= 4
     return _ROUNDINGS * torch.finfo(dtype).eps if is_precise else 0.0

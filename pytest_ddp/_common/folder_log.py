@@ -1,0 +1,66 @@
+"""The order in which any process changes the files below a folder, from Linux's inotify(7)."""
+
+import ctypes
+import struct
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pytest_ddp._common.unpatched import os
+
+_MODIFY, _MOVED_TO, _CREATE, _DELETE, _OVERFLOW = 0x2, 0x80, 0x100, 0x200, 0x4000
+_IS_FOLDER = 0x4000_0000
+_HEADER = struct.Struct("iIII")
+
+
+class Change(NamedTuple):
+    path: Path
+    kind: Literal["written", "renamed", "other"]
+
+
+class FolderLog:
+    """It misses what happens in a new folder before `catch_up`, and all on other systems."""
+
+    def __init__(self, root: Path) -> None:
+        self.changes: list[Change] = []
+        self._folders: dict[int, Path] = {}
+        self._library, self._fd = ctypes.CDLL(None), -1
+        if sys.platform == "linux":
+            self._fd = self._library.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._watch(root)
+
+    def close(self) -> None:
+        self.catch_up()
+        if self._fd >= 0:
+            os.close(self._fd)
+        self._fd = -1
+
+    def catch_up(self) -> None:
+        with suppress(BlockingIOError):
+            while self._fd >= 0:
+                data, at = os.read(self._fd, 1 << 16), 0
+                while at < len(data):
+                    watch, mask, _, length = _HEADER.unpack_from(data, at)
+                    at += _HEADER.size + length
+                    self._add(watch, mask, os.fsdecode(data[at - length : at].rstrip(b"\0")))
+
+    def _add(self, watch: int, mask: int, name: str) -> None:
+        if mask & _OVERFLOW:
+            self.changes.clear()
+        if not (name and watch in self._folders):
+            return
+        path = self._folders[watch] / name
+        change = Change(path, "written" if mask & _MODIFY else "other")
+        if mask & _IS_FOLDER and not mask & _DELETE:
+            self._watch(path)
+        if mask & _MOVED_TO:
+            change = Change(path, "renamed")
+        if [change] != self.changes[-1:]:
+            self.changes.append(change)
+
+    def _watch(self, root: Path) -> None:
+        mask = _MODIFY | _MOVED_TO | _CREATE | _DELETE
+        for folder, _, _ in os.walk(root) if self._fd >= 0 else ():
+            watch = self._library.inotify_add_watch(self._fd, os.fsencode(folder), mask)
+            self._folders[watch] = Path(folder)
