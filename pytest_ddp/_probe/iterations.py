@@ -25,7 +25,7 @@ from pytest_ddp._compat.torch import loaders, passes
 from pytest_ddp._probe import hooks, steps
 from pytest_ddp._probe.forwards import Forward, ForwardWatcher
 from pytest_ddp._probe.job_state import JobState, is_readable
-from pytest_ddp._probe.loaders import LoadedBatch, LoaderWatcher, generators_for
+from pytest_ddp._probe.loaders import LoadedBatch, LoaderWatcher
 from pytest_ddp._probe.recorders import Subscription
 from pytest_ddp._protocol.jobs import PREEMPTION, PreemptionPlan
 from pytest_ddp._protocol.resumes import WEIGHT, Iteration, LastState, Sketch
@@ -215,7 +215,7 @@ def _directions() -> Any:
 
 
 def _digest_generators() -> int:
-    return hashing.key_of([read() for read in generators_for(None).values()])
+    return hashing.key_of(RandomState.now())
 
 
 def _add_loaded(iteration: Iteration, batch: LoadedBatch) -> None:

@@ -4,7 +4,6 @@ import errno
 import shutil
 import signal
 import sys
-import tempfile
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -23,7 +22,7 @@ from pytest_ddp._probe.iterations import IterationRecorder
 from pytest_ddp._probe.recorders import Subscription
 from pytest_ddp._protocol.jobs import PreemptionPlan, StoredShard, StoredWeights
 from pytest_ddp._protocol.resumes import JobFact
-from pytest_ddp._sandbox.view import is_below
+from pytest_ddp._sandbox.inside import is_temporary
 from pytest_ddp._state import shards
 from pytest_ddp.trace import events
 from pytest_ddp.trace.journal import JournalWriter, now
@@ -96,17 +95,11 @@ class PreemptionRecorder(IterationRecorder):
 
     def _refuse_move_across_mounts(self, operation: file_operations.Operation) -> None:
         """Let `shutil.move` copy, as it must where the temporary folder is a mount of its own."""
-        if operation.kind != "rename":
+        if operation.kind != "rename" or is_temporary(operation.path):
             return
-        temporary = [tempfile.gettempdir(), "/dev/shm", "/var/tmp"]
-        # In a test all may be below /tmp, so there only a file at the top counts.
-        is_from, is_to = (
-            is_below(path, temporary) or os.path.dirname(path) == "/tmp"
-            for path in (operation.source, operation.path)
-        )
         callers = (frame.f_code for frame, *_ in positions_from(currentframe()))
         is_move = any((c.co_filename, c.co_name) == (shutil.__file__, "move") for c in callers)
-        if is_from and not is_to and is_move:
+        if is_move and is_temporary(operation.source):
             self._tell(JobFact("copied", operation.path))
             raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
 

@@ -373,7 +373,7 @@ def workers_die(
     if lost := [path for key, path in saves_for_sigterm(alone, whole).items() if key not in made]:
         finding = cut.finding(
             LOST,
-            f"its workers get the signal too, and it ends before it saves {PurePath(lost[-1]).name}",
+            f"its workers get the signal too, and it then never saves {PurePath(lost[-1]).name}",
             "let each worker ignore it, by a worker_init_fn that calls "
             "signal.signal(signal.SIGTERM, signal.SIG_IGN)",
             "If only the ranks get SIGTERM, it saves that.",

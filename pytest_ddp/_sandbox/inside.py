@@ -42,7 +42,7 @@ from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._sandbox import children
 from pytest_ddp._sandbox.node_disk import view_of
 from pytest_ddp._sandbox.redirects import Redirects
-from pytest_ddp._sandbox.view import FileView
+from pytest_ddp._sandbox.view import FileView, is_below
 
 #: These modules read HF_HUB_OFFLINE as they are imported, which may have been before the sandbox.
 _HUB_SETTINGS = ("huggingface_hub.constants", "datasets.config")
@@ -123,6 +123,13 @@ def unredirected() -> Iterator[None]:
 def adapt_environ(environ: Mapping[str, str]) -> dict[str, str]:
     """Return these variables as they must be in this process's sandbox, if it is in one."""
     return _environ_in(_current[-1].sandbox, environ) if _current else dict(environ)
+
+
+def is_temporary(path: str) -> bool:
+    """Say whether a file is in the run's temporary folder, or right in one of the system's."""
+    systems = "/tmp", "/var/tmp", "/dev/shm", tempfile.gettempdir()
+    own = [stay.sandbox.temporary for stay in _current]
+    return is_below(path, own) or os.path.dirname(path) in systems
 
 
 def folder_on_disk(path: str, *, make: bool = False) -> str:

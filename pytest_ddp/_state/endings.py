@@ -1,4 +1,4 @@
-"""Comparing the weights, results and files with which a resumed run and the whole run have ended."""
+"""Comparing the weights, results and files with which two runs of a job have ended."""
 
 import math
 from collections import defaultdict

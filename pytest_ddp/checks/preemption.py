@@ -70,9 +70,11 @@ def assert_survives_preemption(
         raise ValueError(f"{CHECK}: rtol must be a number from 0 to below 1, got {rtol!r}")
     if not settings.check_collectives:
         raise ValueError(f"{CHECK} cannot observe a job with check_collectives=False; turn it on")
-    with running_jobs(CHECK, driver, settings) as runner:
-        with closing(WholeRuns(runner, job, resume_size, rtol)) as whole:
-            raise_unless_accepted(_Preemptions(runner, whole).try_all())
+    with (
+        running_jobs(CHECK, driver, settings) as runner,
+        closing(WholeRuns(runner, job, resume_size, rtol)) as whole,
+    ):
+        raise_unless_accepted(_Preemptions(runner, whole).try_all())
 
 
 class _Preemptions:
@@ -233,7 +235,7 @@ class _Preemptions:
         return run.trace
 
     def _signal_groups(self, alone: Trace, steps: list[int]) -> None:
-        """Repeat a run that has saved on SIGTERM, and let the ranks' children get the signal too."""
+        """Repeat a run that has saved on SIGTERM, with the signal also to the ranks' children."""
         __tracebackhide__ = True
         self._whole.stage = "sending SIGTERM to the job's workers"
         self._runner.clear()

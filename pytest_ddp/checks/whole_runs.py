@@ -104,7 +104,7 @@ class WholeRuns:
         return self.steps if self._resume_size == self._size else steps_taken(self._again.trace)
 
     def other_end(self, resumed: JobRun, cut: Interruption) -> OtherEnd | None:
-        """Compare a resumed run that has just finished. Of its losses, the first unaccepted counts."""
+        """Compare a resumed run that has just finished. Its first unaccepted loss counts."""
         __tracebackhide__ = True
         taken = steps_taken(resumed.trace)
         comparison = Comparison(resumed.trace, self.trace, self._rtol)
@@ -238,9 +238,9 @@ class WholeRuns:
         if (free := shutil.disk_usage(scratch).free) < needed:
             cautions.cannot_compare(
                 f"{CHECK} needs {needed / 1e6:,.0f} MB more in {scratch.parent}, which has "
-                f"{free / 1e6:,.0f} MB free: it keeps four copies of the ranks' weights, and six of "
-                "the job's files; use a smaller model, keep fewer checkpoints, or put --basetemp on "
-                "a larger disk"
+                f"{free / 1e6:,.0f} MB free: it keeps four copies of the ranks' weights, and up "
+                "to seven of the job's files; use a smaller model, keep fewer checkpoints, or put "
+                "--basetemp on a larger disk"
             )
 
 

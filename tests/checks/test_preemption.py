@@ -7,12 +7,16 @@ pytestmark = pytest.mark.slow
 
 
 def test_scenarios(project):
-    project.add("preemption").run("--ddp-strict", "-m", "not thorough").expect_all_passed()
+    project.add("preemption", "lost_state").run(
+        "--ddp-strict", "-m", "not thorough"
+    ).expect_all_passed()
 
 
 @pytest.mark.thorough
 def test_further_scenarios(project):
-    project.add("preemption").run("--ddp-strict", "-m", "thorough").expect_all_passed()
+    project.add("preemption", "lost_state").run(
+        "--ddp-strict", "-m", "thorough"
+    ).expect_all_passed()
 
 
 @needs_gloo_average

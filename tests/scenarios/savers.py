@@ -128,10 +128,11 @@ def test_survives(ddp_group, job):
     assert_survives_preemption(ddp_group, job)
 
 
-def test_lightning_survives_every_kill_and_no_skewed_sigterm(ddp_group):
-    """Kills are tried before signals, so a first finding by a signal shows that all passed."""
-    first = r"^the job does not survive SIGTERM to rank 0 as step 1 .* ranks then disagree"
-    with pytest.raises(AssertionError, match=first):
+def test_lightning_copies_its_checkpoint_and_survives_no_skewed_sigterm(ddp_group):
+    both = (
+        r"(?s)^the job .* a kill .*\.ckpt.*is a copy.*SIGTERM to rank 0 as step 1 .* then disagree"
+    )
+    with pytest.raises(AssertionError, match=both):
         assert_survives_preemption(ddp_group, with_lightning)
 
 

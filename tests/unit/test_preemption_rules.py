@@ -1,16 +1,20 @@
 """The judges of `assert_survives_preemption`, on traces and weights that are made by hand."""
 
+import json
 from collections import Counter
+from contextlib import closing
 
 import pytest
 import torch
 
+from pytest_ddp._protocol.resumes import JobFact
 from pytest_ddp._rules import preemption as rules
 from pytest_ddp._rules.preemption import Interruption, Survival
-from pytest_ddp._state.endings import result_differences, weight_difference
+from pytest_ddp._state.endings import file_differences, result_differences, weight_difference
+from pytest_ddp._state.job_files import JobFiles
 from pytest_ddp._state.shards import store_shard
 from pytest_ddp.trace import Trace
-from pytest_ddp.trace.events import FileAccessed, OptimizerStepped, SignalHandled
+from pytest_ddp.trace.events import FileAccessed, OptimizerStepped, Recorded, SignalHandled
 
 
 def access(kind, path, time=0):
@@ -61,11 +65,30 @@ def test_a_handler_that_only_exits():
     assert not rules.only_exits(Trace([[*steps(1, 1), SignalHandled(0)]]))
 
 
-def test_the_moment_before_the_last_save():
-    saves = [[access("create", "part", n), access("rename", "last", n + 1)] for n in (10, 20)]
-    whole = Trace([[*steps(1, 1), *saves[0], *steps(2, 2), *saves[1]]])
-    moments = rules.distinct_moments(rules.accesses(whole))
-    assert rules.before_last_save(whole, moments).access == saves[1][0]
+@pytest.mark.parametrize(("read", "is_torn"), [("ab", True), ("a", False), ("b", False)])
+def test_a_resume_from_parts_of_two_saves(read, is_torn):
+    first, second = (access("rename", name, 1)._replace(site=name) for name in "ab")
+    whole = Trace([[*steps(1, 1), first, second]])
+    killed = Trace([[*steps(1, 1), first, second._replace(stops=True)]])
+    cut = Interruption.by_kill(killed, whole, rules.Moment(0, second, False), "/job", [])
+    assert cut.tears(Trace([[access("read", name) for name in read]])) == is_torn
+
+
+@pytest.mark.parametrize(
+    ("name", "kept", "is_found"), [("new", 2, True), ("old", 2, False), ("new", 0, False)]
+)
+def test_a_second_wandb_run(name, kept, is_found):
+    killed, resumed = (Trace([[Recorded(0, JobFact("wandb run", own))]]) for own in ("old", name))
+    survival = Survival(Interruption.of(killed, "a kill", []), kept)
+    assert any(rules.second_wandb_run(survival, resumed)) == is_found
+
+
+def test_a_save_that_the_workers_deaths_prevent():
+    whole, saving = Trace([steps(1, 2)]), Trace([[*steps(1, 1), access("create", "last.pt")]])
+    (finding,) = rules.workers_die(cut_at(1), saving, Trace([steps(1, 1)]), whole)
+    assert "last.pt" in finding.message
+    assert not any(rules.workers_die(cut_at(1), saving, saving, whole))
+    assert not any(rules.workers_die(cut_at(1), saving, Trace([steps(1, 1)]), saving))
 
 
 def test_a_long_listing_is_cut_short():
@@ -94,3 +117,19 @@ def test_results_may_differ_by_a_share_of_their_size():
     assert not result_differences([1.009], [1.0], 1e-2)
     assert result_differences([1.011], [1.0], 1e-2)
     assert result_differences([torch.tensor(1001)], [torch.tensor(1000)], 1e-2)
+
+
+def test_the_files_that_two_runs_end_with(tmp_path):
+    for value, folder in enumerate([tmp_path / "whole", tmp_path / "ours"]):
+        folder.mkdir()
+        state = {"ema": torch.full([2], value + 1.0), "same": torch.ones(2), "count": value}
+        torch.save(state | {"best": value + 0.5}, folder / "last.pt")
+        torch.save(state, folder / "final.pt")
+        (folder / "result.json").write_text(json.dumps({"loss": value + 0.5}))
+        (folder / "log.jsonl").write_text(json.dumps({"loss": value + 0.5}))
+    for name in ("best.pt", "step-2.pt"):
+        torch.save(torch.ones(2), tmp_path / "whole" / name)
+    ours, whole = (JobFiles([tmp_path / name]) for name in ("ours", "whole"))
+    with closing(ours), closing(whole):
+        found = file_differences(ours, whole, 1e-5, ["/job/last.pt"])
+    assert set(found) == {"best.pt", "ema in final.pt", "ema in last.pt", "loss in result.json"}
