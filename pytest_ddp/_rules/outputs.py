@@ -221,7 +221,8 @@ def _reduced_twice(ranks: Sequence[RankOutputs]) -> str:
     grows: dict[str, bool] = {}
     previous = ""
     for calls in zip(*(rank.reductions for rank in ranks), strict=False):
-        place, given = calls[0].place, [call.values for call in calls]
+        place: str = calls[0].place
+        given = [call.values for call in calls]
         total = sums.get(previous, [])
         if previous != place and any(total) and all(_are_close(own, total) for own in given):
             return place

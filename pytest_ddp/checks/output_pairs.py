@@ -120,9 +120,9 @@ class OutputPair:
                 self.left_out[UNJOINED].append(name)
             elif all(texts):
                 cause = _COPIES_DIFFER if len(set(texts)) > 1 == len(expected.by_rank) else None
-                number, other = ours[label].first.number, other if is_finite(other) else None
+                number, finite = ours[label].first.number, other if is_finite(other) else None
                 message = f"at the job's end, {label} {texts[0]}"
-                yield OutputDifference("held", name, message, number, other, cause=cause)
+                yield OutputDifference("held", name, message, number, finite, cause=cause)
 
     def _files(self) -> Iterator[OutputDifference]:
         ours, theirs = self.run.files, self.first.files

@@ -160,7 +160,7 @@ class _Pair:
     def discard(self) -> None:
         sandboxes.remove_folder(Path(self.first.plan.folder))
         for outputs in self._outputs, self.first.outputs:
-            getattr(outputs, "discard", int)()
+            outputs.discard()
 
 
 def _fair_findings(baseline: _Baseline, run: _Run) -> list[Finding]:
