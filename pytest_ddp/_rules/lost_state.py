@@ -33,9 +33,10 @@ _KINDS = {
         "both are made; or compute the rate from the global step",
     ),
     _SCALE: ("the loss scale", "save the GradScaler's state_dict() after update(), and load it"),
-    "buffer": ("a buffer", "save and load the module's whole state_dict(), with this buffer in it"),
+    # A lost EMA takes its buffers with it, such as the count of its updates.
     "parameter": _EMA,
     "copy": _EMA,
+    "buffer": ("a buffer", "save and load the module's whole state_dict(), with this buffer in it"),
 }
 #: These may be working memory, so a difference counts only if it lasts until the job's end. And a
 #: rank may take them over from rank 0, as DDP does with buffers.

@@ -62,6 +62,7 @@ def test_nothing_is_lost():
         ({"stale": {"scale": 1}}, "lost the loss scale", "GradScaler"),
         ({"stale": {"running_mean": 1}}, "running_mean differs", "this buffer"),
         ({"stale": {"ema": 1}}, "lost an EMA", "checkpoint too"),
+        ({"stale": {"ema": 1, "running_mean": 1}}, "lost an EMA", "checkpoint too"),
         ({"samples": [1]}, "those of step 1, which it has already trained on", "position"),
     ],
 )
