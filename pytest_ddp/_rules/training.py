@@ -198,6 +198,12 @@ class _Comparison:
         return None
 
     def _cause_of_rate(self, step: int, ours: float, theirs: float) -> LikelyCause:
+        if self._count_rates(step) > self._count_rates(step - 1) == 1:
+            return LikelyCause(
+                "the ranks' rates were equal until this step, and now differ: the schedule follows "
+                "a value that is not reduced over the ranks, or it steps on some ranks only",
+                "all_reduce the value that it is given, and step it on every rank",
+            )
         ratio = self.run.world_size // self.first.world_size
         ahead = 1 + (step - 1) * ratio
         later = (s for rank in self.first.trace.ranks for s in rank.steps if s.number == ahead)
@@ -213,6 +219,11 @@ class _Comparison:
                 "scale it by the global batch size, which is the same in both runs",
             )
         return _CAUSES["rate"]
+
+    def _count_rates(self, step: int) -> int:
+        """Count the distinct lists of learning rates that the ranks have in this step."""
+        steps = (s for rank in self.run.trace.ranks for s in rank.steps if s.number == step)
+        return len({tuple(s.learning_rates) for s in steps})
 
     def _common_factor(self, same: list[ParameterDifference]) -> LikelyCause | None:
         """A gradient that is exactly a multiple of the right one is so whatever else is unfair."""
