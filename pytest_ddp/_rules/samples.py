@@ -132,10 +132,13 @@ def _cause_of_overlap(pair: Partners, own: Epoch, other: Epoch) -> LikelyCause:
             return LikelyCause(
                 "the ranks' shards overlap", "cut them from one order, with no overlap"
             )
+        remedy = "pass sampler=DistributedSampler(dataset), and call its set_epoch in each epoch"
+        if own.sampler not in ("SequentialSampler", "RandomSampler"):
+            remedy += "; or make your sampler or batch_sampler yield only this rank's share"
         return LikelyCause(
             f"the loader has a {own.sampler} and no DistributedSampler, and the ranks' data is "
             "not split in another way",
-            "pass sampler=DistributedSampler(dataset), and call its set_epoch in each epoch",
+            remedy,
         )
     for name in ("seed", "epoch"):
         if (ours := own.settings.get(name)) != (theirs := other.settings.get(name)):
