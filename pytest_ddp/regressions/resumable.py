@@ -1,7 +1,7 @@
-"""The cases on preemption share this job, which resumes from its folder."""
+"""The cases on preemption share these loops, which resume from their folder."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -41,3 +41,19 @@ def train(
             dist.barrier()
         if is_stopping:
             raise SystemExit(143)
+
+
+def steps_left(folder: Path, last: int, **parts: Any) -> Iterator[int]:
+    """Load `parts` from the checkpoint, yield the steps after it, and save them after step 2."""
+    path, done = folder / "last.pt", 0
+    if path.exists():
+        state = torch.load(path, map_location=own_device())
+        done = state["step"]
+        for name, part in parts.items():
+            part.load_state_dict(state[name])
+    for step in range(done + 1, last + 1):
+        yield step
+        if step == 2:
+            state = {name: part.state_dict() for name, part in parts.items()}
+            if dist.get_rank() == 0:
+                save_atomically({**state, "step": step}, path)
