@@ -239,9 +239,11 @@ class CollectiveMonitor:
         return deadlocks.diagnose_after_errors(self._ledger, outcomes.keys() - raised, raised)
 
     def _call_that_raised(self, rank: int, outcome: RankOutcome) -> Entry | None:
-        entries = reversed(self._ledger.ranks[rank].unpaired.values())
-        failed = (entry for entry in entries if entry.error and outcome.status == "failed")
-        return next((e for e in failed if e.error.removesuffix("...") in outcome.summary), None)
+        entries = self._ledger.ranks[rank].unpaired.values() if outcome.status == "failed" else ()
+        failed = (e for e in reversed(list(entries)) if e.error)
+        seen = next((e for e in failed if e.error.removesuffix("...") in outcome.summary), None)
+        # The journal hears of no error in a wait by native code, as in DDP's backward pass.
+        return seen or next((entry for entry in entries if outcome.peer_lost), None)
 
     def _lasting_fault(self, outcomes: Outcomes, time_left: float) -> Fault | None:
         """Return a call that can never complete, once that has been seen for long enough."""

@@ -43,6 +43,7 @@ def script(tmp_path):
         (f"{MIXED_OPS}; os._exit(0)", "reduce op"),
         ("dist.recv(torch.ones(1), 1 - rank)", r"(?s)deadlock.*recv.*train\.py:4"),
         ("dist.barrier(); rank and dist.barrier()", "rank 0 left the script"),
+        (f"{TRAIN}step(); rank and step()", "rank 0 left the script while rank 1 waited in DDP"),
         ("dist.all_reduce(torch.ones(1 + rank))", r"float32\[2\]"),
     ],
 )
