@@ -15,6 +15,8 @@ _HEADER = struct.Struct("iIII")
 
 
 class Change(NamedTuple):
+    """One thing that has happened to a file."""
+
     path: Path
     kind: Literal["written", "renamed", "other"]
 

@@ -29,6 +29,8 @@ from pytest_ddp.trace.journal import JournalWriter
 
 @dataclass
 class _Buffer:
+    """A buffer that is followed. It does not keep its module alive."""
+
     module: "weakref.ref[nn.Module]"
     attribute: str
     name: str

@@ -23,7 +23,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from pytest_ddp._common.stacks import is_harness, is_users, positions_from
 from pytest_ddp._compat.torch import wrappers
 from pytest_ddp._probe import hooks, steps
-from pytest_ddp._probe.recorders import Subscription
+from pytest_ddp._probe.recorders import Recorder, Subscription
 from pytest_ddp._protocol.jobs import HeldValue
 from pytest_ddp._state import shards
 from pytest_ddp._state.object_contents import contents_of, join_names
@@ -33,7 +33,7 @@ from pytest_ddp._state.state_entries import NO_DATA, StateEntry, comparable, sta
 _DEPTH, _WIDTH = 5, 128
 _MOST_OBJECTS = 5000
 _KINDS = "parameter", "buffer", "optimizer state", "optimizer setting"
-_OPAQUE = Tensor, str, bytes, int, float, type, type(None), ModuleType, FunctionType
+_OPAQUE = Tensor, str, bytes, int, float, type, type(None), ModuleType, FunctionType, Recorder
 
 
 class JobState:

@@ -6,7 +6,7 @@
 import io
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,6 +18,7 @@ from pytest_ddp._common.errors import is_peer_loss
 from pytest_ddp._common.text import name_ranks
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat.torch import unpickling
+from pytest_ddp._config.keys import RECORDING
 from pytest_ddp._config.settings import Settings
 from pytest_ddp._protocol.jobs import JobPlan, JobStart
 from pytest_ddp._protocol.sandbox import Sandbox
@@ -31,7 +32,8 @@ from pytest_ddp._run.scripts import Script
 from pytest_ddp._run.steering import Steering
 from pytest_ddp._run.supervisor import RequestResult
 from pytest_ddp._sandbox.view import FileView, is_below
-from pytest_ddp.trace import Trace, events
+from pytest_ddp.trace import Finding, Trace, events
+from pytest_ddp.trace.finding import raise_unless_accepted
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,13 @@ class JobRunner:
         __tracebackhide__ = True
         sandboxes.remove_folder(self.home)
         self.folder.mkdir(parents=True)
+
+    def raise_for(self, findings: Iterable[Finding]) -> None:
+        """Raise for findings that come from several runs, so that no one run's timeline fits."""
+        __tracebackhide__ = True
+        if RECORDING in (stash := self._driver.item.stash):
+            del stash[RECORDING]
+        raise_unless_accepted(findings)
 
     def run(
         self,

@@ -15,7 +15,7 @@ from pytest_ddp.trace import Trace
 
 DIFFERS, RANDOM = "resume-differs", "random-state-not-restored"
 _State = Mapping[str, Sketch]
-_OPTIMIZER, _SCALE = "optimizer state", "loss scale"
+_OPTIMIZER, _SCALE, _EMA_UPDATE = "optimizer state", "loss scale", "update of a copy"
 _EMA = (
     "an EMA or another copy of the model",
     "save it in the checkpoint too, and load it from there",
@@ -37,6 +37,12 @@ _KINDS = {
     "parameter": _EMA,
     "copy": _EMA,
     "buffer": ("a buffer", "save and load the module's whole state_dict(), with this buffer in it"),
+    # No state has this kind. It is for a copy that was right as the resumed run began.
+    _EMA_UPDATE: (
+        "something that an EMA or another copy of the model is updated by",
+        "its values are restored, so also save what its decay depends on, such as its count of "
+        "updates",
+    ),
 }
 #: These may be working memory, so a difference counts only if it lasts until the job's end. And a
 #: rank may take them over from rank 0, as DDP does with buffers.
@@ -220,9 +226,10 @@ class Comparison:
                     is_kept = kind not in (*_BESIDE_TRAINING, "schedule")
                     if text and (is_kept or self._difference_at_end(rank, label)):
                         shown = label.removeprefix("value ")
-                        yield _loss(
-                            kind, f"as step {theirs.step} begins on rank {rank}, {shown} {text}"
-                        )
+                        evidence = f"as step {theirs.step} begins on rank {rank}, {shown} {text}"
+                        was_right = not is_first and label in self._ours[rank][0].state
+                        is_updated = was_right and _KINDS[kind] is _EMA
+                        yield _loss(_EMA_UPDATE if is_updated else kind, evidence)
                         return
 
     def _lost_samples(

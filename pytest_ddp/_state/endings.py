@@ -63,6 +63,8 @@ def result_differences(ours: Sequence[Any], theirs: Sequence[Any], rtol: float) 
 
 
 class FileDifference(NamedTuple):
+    """How one value in a file differs."""
+
     text: str
     #: It is a plain number, and no tensor.
     is_number: bool = False

@@ -34,7 +34,6 @@ from pytest_ddp.checks.foreign_files import Logging
 from pytest_ddp.checks.whole_runs import OUTPUT, WholeRuns
 from pytest_ddp.trace import Finding, Trace
 from pytest_ddp.trace.events import Event
-from pytest_ddp.trace.finding import raise_unless_accepted
 
 #: The default tolerances. On as many ranks, a resumed run repeats the same arithmetic. On another
 #: number, sums are rounded in another order, and that builds up over the steps that are left.
@@ -74,7 +73,7 @@ def assert_survives_preemption(
         running_jobs(CHECK, driver, settings) as runner,
         closing(WholeRuns(runner, job, resume_size, rtol)) as whole,
     ):
-        raise_unless_accepted(_Preemptions(runner, whole).try_all())
+        runner.raise_for(_Preemptions(runner, whole).try_all())
 
 
 class _Preemptions:

@@ -32,7 +32,7 @@ from pytest_ddp.checks.gradient_faults import explain_common_factor
 from pytest_ddp.checks.outputs import OutputCollector, Outputs, output_findings
 from pytest_ddp.trace import Finding
 from pytest_ddp.trace.codes import NOT_REPEATABLE
-from pytest_ddp.trace.finding import LikelyCause, raise_unless_accepted
+from pytest_ddp.trace.finding import LikelyCause
 
 
 def assert_same_training(
@@ -70,7 +70,7 @@ def assert_same_training(
             runs.insert(0, _Run(runner.prepare(reference), 1, "in the reference"))
         baseline = _Baseline(runner, plan, runs[0])
         for run in runs[1:]:
-            raise_unless_accepted(_fair_findings(baseline, run))
+            runner.raise_for(_fair_findings(baseline, run))
 
 
 class _Run(NamedTuple):

@@ -49,6 +49,8 @@ class OtherEnd(NamedTuple):
 
 
 class _Difference(NamedTuple):
+    """One way in which a resumed run has ended otherwise."""
+
     text: str
     detail: str
     #: It stands in if no loss is found.

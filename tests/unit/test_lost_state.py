@@ -72,6 +72,11 @@ def test_each_loss_is_named_and_no_lost_generator_hides_it(changes, cause, remed
         assert (first.code, cause in first.cause, remedy in first.remedy) == (DIFFERS, True, True)
 
 
+def test_an_ema_that_is_restored_and_then_updated_otherwise():
+    (first, *_) = losses(run(3, stale={"ema": 1}, state=state(3)))
+    assert "its count of updates" in first.remedy
+
+
 def test_a_lost_generator_alone():
     assert {loss.code for loss in losses(run(3, **DROPOUT))} == {RANDOM}
 
