@@ -127,6 +127,12 @@ def temporary_files_in(folder: str) -> Iterator[None]:
         yield
 
 
+def forget_multiprocessing_folder() -> None:
+    """Let `multiprocessing` make a new folder for its sockets, and not use an inherited one."""
+    if process := sys.modules.get("multiprocessing.process"):
+        process.current_process()._config.pop("tempdir", None)
+
+
 _RAISES = ("RERAISE", "RAISE_VARARGS")
 #: The context managers that are known to end an exception.
 _SUPPRESSING = frozenset(("raises", "suppress", "assertRaises", "assertRaisesRegex"))

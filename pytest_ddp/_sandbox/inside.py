@@ -83,6 +83,7 @@ def enter_as_child(encoded: str) -> None:
 
 def _begin_for_good(sandbox: Sandbox) -> "_Stay":
     """`entered` would not do: Python closes a generator as it exits, when its module is gone."""
+    stdlib.forget_multiprocessing_folder()  # The kernel would refuse a loader's workers that one.
     stay = _Stay(sandbox, is_confined=True)
     _current.append(stay)
     stay.begin()
