@@ -37,6 +37,7 @@ _SAFETENSORS = {
 }  # fmt: skip
 #: The bytes in the state of torch's generator on the CPU, and on a GPU.
 _GENERATOR_SIZES = (5056,), (16,)
+_DECIMAL = re.compile(r" *-?\d+\.\d+(e[-+]?\d+)?")
 
 
 class JobFiles:
@@ -146,6 +147,8 @@ def _leaves_of_file(path: Path) -> _Leaves:
             if path.stat().st_size > _LARGEST_TEXT:
                 raise ValueError(f"it has over {_LARGEST_TEXT >> 20} MiB of text")
             yield from _leaves(parse(file.read().decode()))
+        elif path.suffix == ".txt" and path.stat().st_size <= _LARGEST_TEXT:
+            yield from _leaves(_plain_table(file.read().decode(errors="replace")))
 
 
 def _is_torchs(path: Path) -> bool:
@@ -158,6 +161,8 @@ def _leaves(value: Any, name: str = "", enclosing: tuple[int, ...] = ()) -> _Lea
         return
     enclosing = (*enclosing, id(value))
     value = value() if isinstance(value, partial) else saved.opened(value)
+    if isinstance(value, str) and _DECIMAL.fullmatch(value):  # As f"{loss:.4f}" makes.
+        value = float(value)
     if isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc":
         value = torch.from_numpy(numpy.array(value))
     if _is_generator_state(value):
@@ -211,6 +216,14 @@ def _table(text: str, delimiter: str = ",") -> Any:
     if not rows or not all(isinstance(cell, str) for cell in rows[0]):
         return rows
     return [dict(zip(rows[0], row, strict=False)) for row in rows[1:]]
+
+
+def _plain_table(text: str) -> Any:
+    """Read what `numpy.savetxt` writes. A text with words, or with no fractions, is left out."""
+    lines = (line.replace(",", " ").split() for line in text.splitlines())
+    rows = [_numbers(cells) for cells in lines if cells and not cells[0].startswith("#")]
+    kinds = {type(cell) for row in rows for cell in row}
+    return rows if float in kinds and str not in kinds else []
 
 
 def _yaml(text: str) -> Any:

@@ -38,6 +38,11 @@ _RUN_COUNT = LikelyCause(
 _OTHER_STEP = LikelyCause("the step counts one rank's work, or all ranks'", "log by optimizer step")
 _ROW_COUNT = LikelyCause("", "log it on rank 0 only, at intervals of optimizer steps")
 _NOT_WRITTEN = LikelyCause("", "write it on rank 0 at any size, at intervals of optimizer steps")
+_NOT_SAVED = LikelyCause("", "save the whole state at any size, also what other ranks hold")
+_ONE_SHARE = LikelyCause(
+    "the file has one rank's share of it",
+    "gather it before it is saved, or save a sharded model with torch.distributed.checkpoint",
+)
 _NOT_RETURNED = LikelyCause("no rank returns it", "return the same values at each world size")
 _ON_SOME_RANKS = LikelyCause(
     "another rank returns the right value, so the ranks' copies of it have come apart, as when one "
@@ -60,7 +65,7 @@ _POSITIONS = re.compile(
 _RESULT_KINDS = [kind for kind in get_args(EntryKind) if kind != "gradient"]
 _WRAPPERS = re.compile(r"(?<![^.\]])(module|_orig_mod)\.")
 #: A row of so many numbers in a file may be a history of losses, and is judged number by number.
-_LONGEST_HISTORY = 4096
+_LONGEST_HISTORY, _MOST_COLUMNS = 4096, 16
 #: The values that were logged under one key, each after its W&B step.
 _Series = list[tuple[int, Any]]
 
@@ -156,6 +161,11 @@ class OutputPair:
         sizes = len(self.run.ranks), len(self.first.ranks)
         held = (held for rank in self.first.ranks for held in rank.held)
         buffers = {last_name(each.name) for each in held if each.kind == "buffer"}
+        # Unless other tensors take their place, as flat shards do that of a module's.
+        if not _tensors_only_in(ours, counts[1]):
+            for name in _tensors_only_in(theirs, counts[0]):
+                message = f"{name} is in {shown} only {self.first.label}"
+                yield OutputDifference("file", name, message, file=file, cause=_NOT_SAVED)
         for series in dict.fromkeys([*counts[1], *counts[0]]):
             lengths = counts[0][series], counts[1][series]
             if not all(lengths) or (lengths == sizes and sizes[0] != sizes[1]):
@@ -172,21 +182,33 @@ class OutputPair:
                     message = (
                         f"{name}{index} in {shown} {text}" if name + index else f"{shown} {text}"
                     )
-                    yield OutputDifference("file", name + index, message, value, right, file=file)
+                    found = OutputDifference("file", name + index, message, value, right, file=file)
+                    is_share = _is_share(_shape(ours[name]), _shape(other), *sizes)
+                    yield found._replace(cause=_ONE_SHARE if is_share else None)
 
     def _in_file(self, own: Any, other: Any, in_any_order: bool) -> Iterator[tuple[Any, ...]]:
         """Yield each index, with the words for its difference, and two numbers or None."""
         if not (isinstance(own, StoredTensor) or isinstance(other, StoredTensor)):
             if not self._agree(own, other, 0.0):
                 yield "", f"is {self._both(own, other)}", own, other
-        elif text := self._compare(own, other, in_any_order=in_any_order):
-            shape = _shape(own)
-            if shape != _shape(other) or len(shape) != 1 or shape[0] > _LONGEST_HISTORY:
-                yield "", text, None, None
-                return
-            for at, pair in enumerate(zip(own.load().tolist(), other.load().tolist(), strict=True)):
+            return
+        text = self._compare(own, other, in_any_order=in_any_order)
+        # Beside a column of timestamps, any error in another column is small.
+        if _is_table(own, other) and (text or (own.dtype == torch.float64 and not in_any_order)):
+            yield from self._cells(own, other)
+        elif text:
+            yield "", text, None, None
+
+    def _cells(self, own: Any, other: Any) -> Iterator[tuple[Any, ...]]:
+        """Judge each number alone, so that one which is measured excuses no other."""
+        own, other = _loaded(own), _loaded(other)
+        tables = own.reshape(len(own), -1), other.reshape(len(own), -1)
+        for column, (ours, theirs) in enumerate(zip(tables[0].T, tables[1].T, strict=True)):
+            pairs = zip(ours.tolist(), theirs.tolist(), strict=True)
+            for row, pair in enumerate(pairs) if self._compare(ours, theirs) else ():
                 if not self._agree(pair[0], pair[1], 0.0, may_be_rounded=False):
-                    yield f"[{at}]", f"is {self._both(*pair)}", *pair
+                    index = f"[{row}]" if own.ndim == 1 else f"[{row}][{column}]"
+                    yield index, f"is {self._both(*pair)}", *pair
 
     def _logged(self) -> Iterator[OutputDifference]:
         ours, theirs = _by_group(self.run.logged), _by_group(self.first.logged)
@@ -238,8 +260,13 @@ class OutputPair:
                 elif self._agree(sum(numbers.values()) / len(numbers), right, 0.0):
                     cause = _PER_RANK_MEAN
             for rank in filter(texts.get, texts):
-                message = f"{label} that rank {rank} returns {texts[rank]}"
-                yield OutputDifference("returned", name, message, numbers[rank], right, cause=cause)
+                own, is_plain = holders[rank], label.startswith(("value", "the value"))
+                is_log = is_plain and _is_table(own, other) and own.dtype.is_floating_point
+                whole = [("", texts[rank], numbers[rank], right)]
+                for index, text, *pair in self._cells(own, other) if is_log else whole:
+                    message = f"{label}{index} that rank {rank} returns {text}"
+                    found = OutputDifference("returned", name + index, message, *pair)
+                    yield found._replace(cause=cause)
 
     def _agree(self, value: Any, other: Any, largest: float, may_be_rounded: bool = True) -> bool:
         if value == other or repr(value) == repr(other):
@@ -291,6 +318,16 @@ def _without_positions(values: FileValues) -> FileValues:
     return {_WRAPPERS.sub("", name): values[name] for name in kept}
 
 
+def _tensors_only_in(values: FileValues, other_series: Counter[str]) -> list[str]:
+    names = (name for name, value in values.items() if isinstance(value, StoredTensor))
+    return [name for name in names if series_of(name) not in other_series]
+
+
+def _is_share(shape: tuple[int, ...], other: tuple[int, ...], size: int, first_size: int) -> bool:
+    cut = [(a, b) for a, b in zip(shape, other, strict=False) if a != b]
+    return len(cut) == 1 and cut[0][0] == -(-cut[0][1] * first_size // size)
+
+
 def _by_group(runs: list[WandbRun]) -> list[list[dict[str, _Series]]]:
     groups = defaultdict(list)
     for run in runs:
@@ -326,7 +363,7 @@ def _as_tensor(value: Any) -> Any:
 
 def _number(value: Any) -> Any:
     if isinstance(value, Tensor | StoredTensor) and value.shape.numel() == 1:
-        return (value.load() if isinstance(value, StoredTensor) else value).item()
+        return _loaded(value).item()
     return value if isinstance(value, int | float) else None
 
 
@@ -334,6 +371,18 @@ def _shape(value: Any) -> tuple[int, ...]:
     return tuple(getattr(value, "shape", ()))
 
 
+def _is_table(own: Any, other: Any) -> bool:
+    """Say whether both may be a log, with a row for each step and a column for each metric."""
+    shape = _shape(own)
+    if shape != _shape(other) or not shape or not 0 < shape[0] <= _LONGEST_HISTORY:
+        return False
+    has_columns = len(shape) == 2 and 0 < shape[1] <= _MOST_COLUMNS and own.dtype.is_floating_point
+    return len(shape) == 1 or has_columns
+
+
 def _sorted(value: Tensor | StoredTensor) -> Tensor:
-    whole = value.load() if isinstance(value, StoredTensor) else value
-    return whole.to(torch.float64).flatten().sort().values
+    return _loaded(value).to(torch.float64).flatten().sort().values
+
+
+def _loaded(value: Tensor | StoredTensor) -> Tensor:
+    return value.load() if isinstance(value, StoredTensor) else value

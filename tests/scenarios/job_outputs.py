@@ -12,6 +12,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
@@ -50,7 +52,7 @@ def test_results(ddp_group):
         }
         return found if dist.get_rank() == 0 else None
 
-    fails(ddp_group, "time_embed that rank 0 returns differs", after=results)
+    fails(ddp_group, r"time_embed\[0\] that rank 0 returns is", after=results)
     with pytest.warns(UserWarning, match="left out what is measured.*took"):
         passes(ddp_group, after=results, options={"ignore": ["time_*"]})
 
@@ -132,10 +134,26 @@ def test_a_sound_job_passes_with_remarks_on_what_was_left_out(ddp_group):
     [
         ("ema", "at the job's end, parameter ema.weight differs"),
         ("padded", "val_loss in run-.*metrics.json is.*pads 7 samples to 8"),
-        ("twice", "val_loss in.*reduced twice: the all_reduce at job_outputs.py"),
+        ("twice", "val_loss in.*reduced twice: the all_reduce at test_job_outputs.py"),
         pytest.param("unreduced", "nothing is reduced after it", marks=pytest.mark.thorough),
     ],
 )
 def test_faults_in_what_a_job_leaves(ddp_group, fault, report):
     with pytest.raises(AssertionError, match=f"(?s){report}"):
         assert_same_training(ddp_group, partial(leaves_files, fault=fault))
+
+
+def test_a_sharded_model_that_only_rank_0_saves(ddp_group):
+    def sharded(folder, gathers=False):
+        torch.manual_seed(0)
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        model = fully_shard(nn.Linear(4, 4), mesh=mesh)
+        model(torch.eye(4)[dist.get_rank() :: dist.get_world_size()]).mean().backward()
+        torch.optim.SGD(model.parameters()).step()
+        state = {k: v.full_tensor() if gathers else v for k, v in model.state_dict().items()}
+        if dist.get_rank() == 0:
+            torch.save(state, folder / "last.pt")
+
+    assert_same_training(ddp_group, partial(sharded, gathers=True))
+    with pytest.raises(AssertionError, match=r"(?s)weight in last.pt.*one rank's share"):
+        assert_same_training(ddp_group, sharded)

@@ -88,6 +88,9 @@ def test_each_format_is_read_and_no_code_is_run(tmp_path):
     (tmp_path / "log.txt").write_text(f"{json.dumps({'loss': 1.5, 'ok': True})}\n" * 2)
     (tmp_path / "rows.csv").write_text("step,loss\n1,\n2,0.25\n")
     (tmp_path / "args.yaml").write_text("a: !!python/object:x.Y\n  lr: 1e-3\n")
+    (tmp_path / "shown.json").write_text('{"loss": "0.5856", "id": "12", "torch": "2.13.0"}')
+    numpy.savetxt(tmp_path / "table.txt", [[1, 0.5]], header="epoch loss")
+    (tmp_path / "notes.txt").write_text("took 1.5")
     (tmp_path / "torn.pt").write_bytes((tmp_path / "a.ckpt").read_bytes()[:600])
     with closing(JobFiles([tmp_path])) as files:
         for name in ("a.ckpt", "b.safetensors", "c", "d.npz", "e.pkl"):
@@ -99,6 +102,8 @@ def test_each_format_is_read_and_no_code_is_run(tmp_path):
         "log.txt": {"[0].loss": 1.5, "[1].loss": 1.5},
         "rows.csv": {"[0].step": 1, "[1].step": 2, "[1].loss": 0.25},
         "args.yaml": {"a.lr": 0.001},
+        "shown.json": {"loss": 0.5856},
+        "table.txt": {"[0][0]": 1, "[0][1]": 0.5},
     }
 
 

@@ -7,6 +7,7 @@ import time
 from time import perf_counter
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 
@@ -171,6 +172,46 @@ def test_files_differ_in_rows_and_values_but_not_in_what_each_rank_keeps(tmp_pat
     assert [found.name or found.file for found in pair.differences()] == ["best.json", "rows", "w"]
     pair.run.discard()
     pair.first.discard()
+
+
+@pytest.mark.parametrize("clock", [0.0, 1.8e9])
+def test_a_time_in_a_table_hides_no_other_number(tmp_path, clock):
+    def outputs(name, loss, took):
+        (folder := tmp_path / name).mkdir()
+        numpy.save(folder / "history.npy", [[0, loss, clock + took]])
+        returned = [{"row": torch.tensor([loss, took])}]
+        return Outputs("here", [RankOutputs()], returned, files=JobFiles([folder]))
+
+    runs = outputs("first", 0.5, 2.0), outputs("wrong", 0.6, 3.0), outputs("again", 0.5, 60.0)
+    wrong, measured = (
+        {found.name for found in OutputPair(run, runs[0], Tolerance(1e-6)).differences()}
+        for run in runs[1:]
+    )
+    assert wrong - measured == {"[0][1]", "row[0]"}
+    for run in runs:
+        run.discard()
+
+
+@pytest.mark.parametrize(
+    ("saved", "report"),
+    [
+        ({"a": torch.ones(4)}, "b is in last.pt only there"),
+        ({"a": torch.ones(2), "b": torch.ones(4)}, "one rank's share"),
+        ({"flat": torch.ones(8)}, ""),
+    ],
+)
+def test_a_checkpoint_that_has_only_a_part_of_the_model(tmp_path, saved, report):
+    def outputs(label, size, state):
+        (folder := tmp_path / label).mkdir()
+        torch.save(state, folder / "last.pt")
+        return Outputs(label, [RankOutputs()] * size, files=JobFiles([folder]))
+
+    whole = outputs("there", 1, dict.fromkeys("ab", torch.ones(4)))
+    pair = OutputPair(outputs("here", 2, saved), whole, Tolerance(1e-6))
+    text = "".join(f"{found.message} {found.cause}" for found in pair.differences())
+    assert report in text if report else not text
+    pair.run.discard()
+    whole.discard()
 
 
 def test_only_the_job_sees_skewed_readings():

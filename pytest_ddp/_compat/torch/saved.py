@@ -91,7 +91,12 @@ def opened(value: Any) -> Any:
         return torch.frombuffer(data, dtype=dtype).as_strided(shape, strides, offset)
     if package == "torch" and name.startswith("_rebuild_parameter"):
         return opened(args[0])
-    if package == "torch" and name.startswith("_rebuild"):  # Such as one rank's part of a DTensor.
+    if name == "_rebuild_from_type_v2" and getattr(args[1], "__name__", "") == "DTensor":
+        states = args[3] if isinstance(args[3], tuple) else [args[3]]  # Its dict, and its slots.
+        return opened(
+            next(own["_local_tensor"] for own in states if "_local_tensor" in (own or ()))
+        )
+    if package == "torch" and name.startswith("_rebuild"):  # Such as a sparse tensor.
         return None
     if package == "numpy" and name == "scalar":
         return _array(args[1], args[0], ())
