@@ -56,11 +56,18 @@ class BufferFollower:
         self._names: dict[int, str] = {}
         #: The step that has ended, until a module is next called for training.
         self._ended = 0
+        #: The latest step with an update, and how many it has had. A GAN's step has two.
+        self._step = self._updates = 0
 
     def subscriptions(self) -> Iterator[Subscription]:
         yield hooks.before_module, self._before_module
-        yield steps.gradients_ready, lambda update: self._visit(update.step, "in")
+        yield steps.gradients_ready, self._before_update
         yield steps.step_ended, lambda step: setattr(self, "_ended", step)
+
+    def _before_update(self, update: steps.Update) -> None:
+        self._updates = self._updates + 1 if update.step == self._step else 1
+        self._step = update.step
+        self._visit(update.step, f"update{self._updates}")
 
     def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not torch.is_grad_enabled() or passes.is_in_backward():

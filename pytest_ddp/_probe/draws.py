@@ -28,6 +28,7 @@ from torch.utils.data import RandomSampler
 
 from pytest_ddp._common.stacks import is_harness, is_standard_library, users_place
 from pytest_ddp._common.unpatched import os
+from pytest_ddp._compat import stdlib
 from pytest_ddp._compat.torch import files, passes
 from pytest_ddp._compat.torch.draws import Draw
 from pytest_ddp._probe import hooks, steps
@@ -76,12 +77,17 @@ class JobDraws:
         yield hooks.after_draw, self._after_draw
         yield steps.after_update, lambda _: self._replayed.clear()
         yield passes.standing_in(torch, "randperm", self._randperm)
+        own = random.Random  # The modules' functions are methods that were bound long ago.
         for name in _PYTHON_FUNCTIONS:
             yield mock.patch.object(random, name, self._watched(getattr(random, name)))
+            yield mock.patch.object(own, name, self._watched(getattr(own, name)))
         for name in _PYTHON_CHOICES:
             yield mock.patch.object(random, name, _by_index(self._watched(getattr(random, name))))
+            yield mock.patch.object(own, name, _by_index(self._watched(getattr(own, name)), 1))
         for name in (*_NUMPY_METHODS, "rand", "randint", "randn"):
             yield mock.patch.object(numpy.random, name, self._watched(getattr(numpy.random, name)))
+            method = self._watched(getattr(numpy.random.RandomState, name))
+            yield stdlib.replacing(numpy.random.RandomState, name, method)
         yield mock.patch.object(numpy.random, "default_rng", self._numpy_generators())
 
     @contextmanager
@@ -92,12 +98,19 @@ class JobDraws:
         finally:
             self._is_paused = was_paused
 
+    def _is_own_thread(self) -> bool:
+        return (os.getpid(), threading.get_ident()) == (self._pid, self._thread)
+
     def _watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def draw(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            drawn = function(*args, **kwargs)
-            if numpy.asarray(drawn).dtype.kind not in "biuf":
+            # What the system draws, such as a run's id, must not come again in another run.
+            if not self._is_own_thread() or (args and isinstance(args[0], random.SystemRandom)):
+                return function(*args, **kwargs)
+            with self.paused():  # One method may call another, as `choice` does `randint`.
+                drawn = function(*args, **kwargs)
+            if self._is_paused or numpy.asarray(drawn).dtype.kind not in "biuf":
                 return drawn
             is_order = function.__name__ == "permutation"
             return self._take(drawn, "order" if is_order else "numbers", function.__name__)
@@ -129,7 +142,9 @@ class JobDraws:
         elif passes.is_in_backward():  # An activation checkpoint draws the same again.
             draw.numbers.copy_(self._replayed.get(key_of(draw.state), draw.numbers))
         elif not (isinstance(draw.argument, nn.Parameter) or _is_a_loaders_seed(draw)):
-            replayed = self._take(draw.numbers, "numbers", f"{draw.operator} {draw.scalars}")
+            # The first argument of `multinomial` is a count, which may be one rank's share.
+            scalars = draw.scalars[draw.operator == "multinomial" :]
+            replayed = self._take(draw.numbers, "numbers", f"{draw.operator} {scalars}")
             if replayed is not draw.numbers:
                 self._replayed[key_of(draw.state)] = replayed
                 draw.numbers.copy_(replayed)
@@ -143,9 +158,8 @@ class JobDraws:
 
     def _take(self, drawn: Any, kind: DrawKind, function: str, digest: int = 0) -> Any:
         """Record a draw. Return the larger run's in its place, or else the very same object."""
-        is_own = (os.getpid(), threading.get_ident()) == (self._pid, self._thread)
         frame = _caller()
-        if not is_own or self._is_paused or frame is None or is_initializing():
+        if not self._is_own_thread() or self._is_paused or frame is None or is_initializing():
             return drawn
         if is_standard_library(frame.f_code.co_filename) or passes.is_in_backward():
             return drawn
@@ -200,16 +214,16 @@ class JobDraws:
         return filled.tolist() if isinstance(drawn, list) else filled
 
 
-def _by_index(choose: Callable[..., Any]) -> Callable[..., Any]:
+def _by_index(choose: Callable[..., Any], at: int = 0) -> Callable[..., Any]:
     """Let `random.choice` or the like draw positions, which can be stored whatever is at them."""
 
     @functools.wraps(choose)
     def draw(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if not args or not hasattr(args[0], "__getitem__"):
+        if len(args) <= at or not hasattr(items := args[at], "__getitem__"):
             return choose(*args, **kwargs)
-        chosen = choose(range(len(args[0])), *args[1:], **kwargs)
-        return [args[0][n] for n in chosen] if isinstance(chosen, list) else args[0][chosen]
+        chosen = choose(*args[:at], range(len(items)), *args[at + 1 :], **kwargs)
+        return [items[n] for n in chosen] if isinstance(chosen, list) else items[chosen]
 
     return draw
 

@@ -21,6 +21,7 @@ from pytest_ddp._probe import hooks
 from pytest_ddp._probe.draws import JobDraws
 from pytest_ddp._probe.loaders import generators_in
 from pytest_ddp._probe.recorders import Subscription
+from pytest_ddp._probe.worker_draws import WorkerDraws
 from pytest_ddp._protocol.jobs import Fairness, RankTraining
 from pytest_ddp._state.hashing import key_of
 
@@ -39,9 +40,11 @@ class FairRun:
     def __init__(self, fairness: Fairness, folder: str, result: RankTraining) -> None:
         self._fairness, self._result = fairness, result
         self.draws = JobDraws(folder, fairness.replay)
+        self.workers = WorkerDraws(folder)
 
     def subscriptions(self) -> Iterator[Subscription]:
         yield from self.draws.subscriptions()
+        yield from self.workers.subscriptions()
         yield hooks.autocast_entered, lambda device: torch.set_autocast_dtype(device, torch.float32)
         yield hooks.before_module, self._turn_tf32_off
         yield torch.compiler.set_stance("force_eager")  # Compiled code has its own dropout.

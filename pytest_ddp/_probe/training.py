@@ -161,6 +161,7 @@ class TrainingRecorder(ForwardWatcher):
         if is_complete:
             self.at_end()
             self.result.draws = list(self._fair.draws.sites.values())
+            self.result.random_stream = self._fair.workers.random_stream()
             self.journal.record(self.result)
 
     def on_forward(self, forward: Forward) -> None:

@@ -242,6 +242,8 @@ class RankTraining(Message):
     #: The line from which BatchNorm first ran in training mode.
     batch_norm: str = ""
     draws: list[DrawSite] = field(default_factory=list)
+    #: The class of an `IterableDataset` that has drawn random numbers in a worker.
+    random_stream: str = ""
     wrapper: str = ""
     #: As in `Parallelism`; a rank that holds hand-made slices counts as sharing its batch with all.
     data_ranks: list[int] = field(default_factory=list)

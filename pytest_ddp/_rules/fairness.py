@@ -97,6 +97,10 @@ def unreplayed_draws(
     One that draws in a single step may have nothing to do with training, unless the samples differ.
     """
     has_other_samples = run.keys(step) != first.keys(step)
+    streams = [rank.random_stream for rank in run.ranks.values() if rank.random_stream]
+    if streams and has_other_samples:
+        text = f"{streams[0]} draws random numbers in a loader's worker, where none can be replayed"
+        yield "", LikelyCause(text, "run the job with num_workers=0 for this check")
     for key, sites in run.draw_sites.items():
         site, theirs = sites[0], first.draw_sites.get(key)
         is_in_loop = site.steps > 1 or run.steps == 1

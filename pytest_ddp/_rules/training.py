@@ -270,7 +270,8 @@ class _Comparison:
             yield "", LikelyCause(text, remedy)
         yield from fairness.unreplayed_draws(run, first, step, self.replay)
         # Another order of the same samples repeats none more often.
-        is_reordered = ours == theirs and self._other_samples(step)
+        moved = (run.keys(step) - first.keys(step)).keys() & first.all_keys.keys()
+        is_reordered = ours == theirs and moved
         if is_reordered and max(run.all_keys.values()) <= max(first.all_keys.values()):
             text = "the runs take their samples in different orders"
             yield "", LikelyCause(text, "use one sampler at every size, or compare sizes above 1")

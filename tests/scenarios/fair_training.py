@@ -1,5 +1,6 @@
 """Traits of ordinary jobs, which must neither fail a sound one nor hide a bug. All tests pass."""
 
+import multiprocessing.util
 import random
 from contextlib import nullcontext
 from functools import partial
@@ -13,12 +14,14 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.nn.functional import all_gather
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
 
 from pytest_ddp.checks import assert_same_training
 
 pytestmark = pytest.mark.ddp(backend="gloo", timeout=120)
 thorough = pytest.mark.thorough
+# As after a Manager in an earlier test. Workers in a sandbox cannot bind their sockets there.
+multiprocessing.util.get_temp_dir()
 ROWS = torch.randn(32, 4, generator=torch.Generator().manual_seed(0))
 
 
@@ -65,6 +68,21 @@ def by_hand(choose):
     return lambda rank, size: (ROWS[choose(8 // size)] for _ in range(4))
 
 
+def from_own_generators(rank, size):
+    numpys, pythons = numpy.random.RandomState(rank), random.Random(rank)
+    for _ in range(4):
+        yield ROWS[numpys.choice(32, 8 // size)] + ROWS[pythons.sample(range(32), 8 // size)]
+
+
+def collated_in_workers(rank, size):
+    def collate(samples):
+        rows = [samples.pop(0) * random.random() for _ in range(len(samples))]
+        return with_noise(torch.stack(rows))
+
+    sampler = DistributedSampler(ROWS)
+    return DataLoader(ROWS, 8 // size, sampler=sampler, num_workers=2, collate_fn=collate)
+
+
 def with_noise(rows):
     return rows + torch.randn(rows.shape) * torch.randint(1, 9, (len(rows), 1))
 
@@ -89,9 +107,16 @@ TRAITS = {
     "all at once": {"layers": LAYERS, "batches": shuffled, "change": with_noise},
     "noise on slices": {"batches": sliced, "change": with_noise, "seed": 0},
     "windows from torch": {"batches": by_hand(lambda count: torch.randint(32, (count,)))},
+    "a collate_fn in workers": {"batches": collated_in_workers},
+    "generators of its own": {"batches": from_own_generators},
     "workers": {"batches": partial(shuffled, workers=2)},
     "windows from NumPy": {"batches": by_hand(lambda count: numpy.random.choice(32, count))},
     "windows from Python": {"batches": by_hand(lambda n: [random.randrange(32) for _ in range(n)])},
+    "a weighted sampler": {
+        "batches": lambda rank, size: DataLoader(
+            ROWS, 8 // size, sampler=WeightedRandomSampler(ROWS[:, 0].abs(), 32 // size)
+        )
+    },
     "a sample of rows": {"batches": by_hand(lambda count: random.sample(range(32), count))},
 }
 
@@ -102,7 +127,7 @@ def fails(group, function, *patterns, **options):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[thorough] * (n > 2)) for n, name in enumerate(TRAITS)]
+    "name", [pytest.param(name, marks=[thorough] * (n > 3)) for n, name in enumerate(TRAITS)]
 )
 def test_a_trait_passes_and_hides_no_bug(ddp_group, name):
     assert_same_training(ddp_group, partial(job, **TRAITS[name]))
@@ -134,6 +159,24 @@ def test_what_cannot_be_compared_is_named_and_the_rest_still_is(ddp_group):
         ddp_group, mixed, r"^the comparison is not fair.*\(test_fair_training.py:\d+\)", "its own"
     )
     fails(ddp_group.using(accept=["unfair-comparison"]), mixed, "wrong-output")
+
+
+class NoisyStream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return (row + torch.randn(4) for row in self.rows)
+
+
+@thorough
+def test_a_stream_that_draws_is_compared_only_without_workers(ddp_group):
+    def streamed(workers, rank, size):
+        return DataLoader(NoisyStream(ROWS[rank::size]), 8 // size, num_workers=workers)
+
+    assert_same_training(ddp_group, partial(job, batches=partial(streamed, 0)))
+    in_worker = partial(job, batches=partial(streamed, 1))
+    fails(ddp_group, in_worker, "unfair-comparison", "NoisyStream draws", "num_workers=0")
 
 
 def test_batches_drawn_ahead_with_accumulation_and_an_evaluation(ddp_group):
@@ -206,6 +249,22 @@ def test_a_buffer_that_follows_one_ranks_batch(ddp_group):
     broken = partial(job, layers=[partial(Centred, False)])
     fails(ddp_group, broken, r"^step 1: buffer 1.centre", "from its own batch[^\n]*\n[^\n]*$")
     assert_same_training(ddp_group.using(accept=["wrong-buffer"]), broken, ignore="*.queue")
+
+
+def test_a_buffer_that_changes_between_two_updates_of_a_step(ddp_group):
+    def adversarial(folder):
+        torch.manual_seed(0)
+        nets = nn.utils.spectral_norm(nn.Linear(4, 4)), nn.Linear(4, 4)
+        critic, generator = map(nn.parallel.DistributedDataParallel, nets)
+        optimizers = [torch.optim.SGD(net.parameters(), 0.1) for net in nets]
+        for rows in interleaved(dist.get_rank(), dist.get_world_size()):
+            fake = generator(rows)
+            for optimizer, given in zip(optimizers, (fake.detach(), fake), strict=True):
+                optimizer.zero_grad()
+                critic(given).square().mean().backward()
+                optimizer.step()
+
+    assert_same_training(ddp_group, adversarial)
 
 
 def test_a_gather_that_drops_gradients(ddp_group):

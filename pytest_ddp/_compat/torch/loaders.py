@@ -121,6 +121,17 @@ def after_each_fetcher(notify: Callable[[Any], None]) -> AbstractContextManager[
     return mock.patch.object(base, "__init__", _method(make, vars(base)["__init__"]))
 
 
+def changing_batches(change: Callable[[Any, Any], Any]) -> AbstractContextManager[object]:
+    """Within the block, each loader yields `change(batch, collate_fn)` for a batch."""
+
+    def take(original: Any, iterator: Any) -> Any:
+        __tracebackhide__ = True
+        return change(original(iterator), iterator._collate_fn)
+
+    base = _BaseDataLoaderIter
+    return mock.patch.object(base, "__next__", _method(take, vars(base)["__next__"]))
+
+
 def _method(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def method(*args: Any, **kwargs: Any) -> Any:
