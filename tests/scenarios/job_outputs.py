@@ -81,7 +81,7 @@ def test_rows_that_wandb_drops(ddp_group, wandb_server):
             run.log({"rate": 0.01}, step=seen)
             run.log({"late": 1}, step=seen // dist.get_world_size())
 
-    phrases = "rows with late is 0", "W&B dropped rows whose step was behind: job_outputs.py"
+    phrases = "rows with late is 0", "W&B dropped rows whose step was behind: test_job_outputs.py"
     fails(ddp_group, *phrases, after=log)
 
 
