@@ -101,7 +101,8 @@ class Redirects:
                 yield
         except OSError as error:
             for attribute, path in zip(("filename", "filename2"), named, strict=False):
-                setattr(error, attribute, path if isinstance(path, int) else os.fspath(path))
+                if error.errno is not None:  # Or else a name would take the place of its text.
+                    setattr(error, attribute, path if isinstance(path, int) else os.fspath(path))
             raise
         finally:
             self._thread.is_direct = was_direct
