@@ -55,6 +55,12 @@ _POSITION = (
     "save the position in the data, as a count of batches and not of optimizer steps; on a resume "
     "call set_epoch() and skip that many, or restore the generator that picks them"
 )
+_INPUTS = (
+    "restore whatever picks or changes the inputs: a generator of your own, such as a "
+    "torch.Generator or NumPy's default_rng(), a value that is carried over, or the position"
+)
+_COUNT = "save the number of steps taken, and begin with the next"
+_WHOLE_STEPS = "save only just after an optimizer step, since a checkpoint holds no gradients"
 _GENERATORS = (
     "save each rank's random generators (torch.get_rng_state(), and those of CUDA, NumPy, Python "
     f'and your own), and restore them last; if other numbers will do, pass accept=["{RANDOM}"]'
@@ -108,6 +114,12 @@ class Comparison:
         """
         if not self._ranks:
             return []
+        if self._begins_at_the_end():
+            cause = (
+                "the resume lost the count of steps: it has the weights with which the whole run "
+                "has ended, and goes on training"
+            )
+            return [Loss(DIFFERS, cause, f"{_COUNT}; if none is left, do not train")]
         start, at = self._alignment(kept)
         found: list[Loss] = []
         are_samples_drawn = False
@@ -181,6 +193,11 @@ class Comparison:
 
     def _is_from_rank_0(self, rank: int, label: str) -> bool:
         return self._ours[rank][0].state.get(label) == self._ours[0][0].state.get(label)
+
+    def _begins_at_the_end(self) -> bool:
+        own, end = self._ours[0][0], Iteration(0, self._their_ends[0])
+        has_partner = any(self._has_same_weights(own, other) for other in self._theirs[0])
+        return not has_partner and self._has_same_weights(own, end)
 
     def _alignment(self, kept: int) -> tuple[int, int]:
         """Return the resumed run's first iteration from its checkpoint, and the whole run's."""
@@ -256,9 +273,22 @@ class Comparison:
             if has_diverged and not (equal or is_drawn):
                 return
         if not is_drawn:
-            yield Loss(DIFFERS, f"the resume lost its place in the data: {text}", _POSITION)
+            yield self._lost_place(ours, theirs, text)
         elif not self._is_resized:
             yield _random_loss(f"{text}; it draws other random numbers to pick or to change them")
+
+    def _lost_place(self, ours: Iteration, theirs: Iteration, text: str) -> Loss:
+        """Only indices, or samples that the whole run has too, tell of a place in the data."""
+        count, total = len(ours.samples), len(theirs.samples)
+        if count and not self._is_resized:
+            if ours.step == 1 and ours.samples == theirs.samples[-count:]:
+                cause = "the resume lost the gradients that a step had accumulated"
+                return Loss(DIFFERS, f"{cause}: {text}: the last {count} of {total}", _WHOLE_STEPS)
+            known = (key for own in self._theirs for other in own for key in other.samples)
+            if ours.indices == theirs.indices and set(ours.samples).isdisjoint(known):
+                cause = f"the resume lost what its inputs are made from: {text}"
+                return Loss(DIFFERS, f"{cause}, which has these in no step", _INPUTS)
+        return Loss(DIFFERS, f"the resume lost its place in the data: {text}", _POSITION)
 
     def _lost_count(self, first: Iteration, kept: int) -> Iterator[Loss]:
         """A loss scaler may skip other steps, once the runs have diverged."""
@@ -268,7 +298,7 @@ class Comparison:
                 f"the resume lost the count of steps: it has the weights from after step "
                 f"{first.step - 1}, and goes on as if it had taken {kept}"
             )
-            yield Loss(DIFFERS, cause, "save the number of steps taken, and begin with the next")
+            yield Loss(DIFFERS, cause, _COUNT)
 
     def _unseen_draws(self, start: int, at: int) -> Iterator[Loss]:
         """Single numbers, and those of Python's `random`, show only in the generators' states."""

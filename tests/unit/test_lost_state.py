@@ -64,6 +64,7 @@ def test_nothing_is_lost():
         ({"stale": {"ema": 1}}, "lost an EMA", "checkpoint too"),
         ({"stale": {"ema": 1, "running_mean": 1}}, "lost an EMA", "checkpoint too"),
         ({"samples": [1]}, "those of step 1, which it has already trained on", "position"),
+        ({"samples": [99]}, "lost what its inputs are made from", "generator of your own"),
     ],
 )
 def test_each_loss_is_named_and_no_lost_generator_hides_it(changes, cause, remedy):
@@ -104,6 +105,17 @@ def test_other_samples_may_come_from_other_random_numbers(whole, resumed, code):
     events = run(1)
     events[2] = Recorded(0, replace(events[2].record, **whole))
     assert losses(run(3, samples=[99], **resumed), events)[0].code == code
+
+
+def test_a_save_amid_accumulation():
+    whole = run(1)
+    whole[2] = Recorded(0, replace(whole[2].record, samples=[30, 3]))
+    assert "gradients that a step had accumulated" in losses(run(3), whole)[0].cause
+
+
+def test_a_finished_job_that_trains_again():
+    (loss,) = losses(run(4, state=state(5)))
+    assert "with which the whole run has ended" in loss.cause
 
 
 def test_steps_that_are_counted_twice():
