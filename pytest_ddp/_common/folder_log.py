@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from pytest_ddp._common.unpatched import os
 
 _MODIFY, _MOVED_TO, _CREATE, _DELETE, _OVERFLOW = 0x2, 0x80, 0x100, 0x200, 0x4000
-_IS_FOLDER = 0x4000_0000
+_MOVED_FROM, _IS_FOLDER = 0x40, 0x4000_0000
 _HEADER = struct.Struct("iIII")
 
 
@@ -18,7 +18,8 @@ class Change(NamedTuple):
     """One thing that has happened to a file."""
 
     path: Path
-    kind: Literal["written", "renamed", "other"]
+    #: "moved in" is a rename from outside the root.
+    kind: Literal["written", "renamed", "moved in", "other"]
 
 
 class FolderLog:
@@ -27,10 +28,14 @@ class FolderLog:
     def __init__(self, root: Path) -> None:
         self.changes: list[Change] = []
         self._folders: dict[int, Path] = {}
+        #: By the cookie of each rename, whether it has begun below the root.
+        self._root, self._renames = root, dict[int, bool]()
+        #: This `catch_up` has met a new folder, in which a rename may have begun unseen.
+        self._may_miss = False
         self._library, self._fd = ctypes.CDLL(None), -1
         if sys.platform == "linux":
             self._fd = self._library.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._watch(root)
+        self.watch(root)
 
     def close(self) -> None:
         self.catch_up()
@@ -39,30 +44,39 @@ class FolderLog:
         self._fd = -1
 
     def catch_up(self) -> None:
+        self._may_miss = False
         with suppress(BlockingIOError):
             while self._fd >= 0:
                 data, at = os.read(self._fd, 1 << 16), 0
                 while at < len(data):
-                    watch, mask, _, length = _HEADER.unpack_from(data, at)
+                    watch, mask, cookie, length = _HEADER.unpack_from(data, at)
                     at += _HEADER.size + length
-                    self._add(watch, mask, os.fsdecode(data[at - length : at].rstrip(b"\0")))
+                    name = os.fsdecode(data[at - length : at].rstrip(b"\0"))
+                    self._add(watch, mask, cookie, name)
 
-    def _add(self, watch: int, mask: int, name: str) -> None:
+    def _add(self, watch: int, mask: int, cookie: int, name: str) -> None:
         if mask & _OVERFLOW:
             self.changes.clear()
         if not (name and watch in self._folders):
             return
         path = self._folders[watch] / name
+        is_below_root = path.is_relative_to(self._root)
+        if mask & _MOVED_FROM:
+            self._renames[cookie] = is_below_root
+            return
         change = Change(path, "written" if mask & _MODIFY else "other")
-        if mask & _IS_FOLDER and not mask & _DELETE:
-            self._watch(path)
         if mask & _MOVED_TO:
-            change = Change(path, "renamed")
-        if [change] != self.changes[-1:]:
+            is_rename = self._renames.pop(cookie, self._may_miss)
+            change = Change(path, "renamed" if is_rename else "moved in")
+        if mask & _IS_FOLDER and not mask & _DELETE:
+            self.watch(path)
+            self._may_miss |= is_below_root
+        if is_below_root and [change] != self.changes[-1:]:
             self.changes.append(change)
 
-    def _watch(self, root: Path) -> None:
-        mask = _MODIFY | _MOVED_TO | _CREATE | _DELETE
+    def watch(self, root: Path) -> None:
+        """Outside the log's root, this only serves to know what is moved in from there."""
+        mask = _MODIFY | _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE
         for folder, _, _ in os.walk(root) if self._fd >= 0 else ():
             watch = self._library.inotify_add_watch(self._fd, os.fsencode(folder), mask)
             self._folders[watch] = Path(folder)

@@ -173,6 +173,7 @@ class JobRunner:
             if steering is not None:
                 more, own = list(self.watched.values()), list(sandbox.writable)
                 steering.watch = replace(steering.watch, more_folders=more, exceptions=own)
+                steering.temporary = sandbox.temporary
             if not (isinstance(target, Script) and target.own_ranks):
                 # A node keeps its GPUs when fewer ranks run on it.
                 gpus = max(own.layout.virtual_gpus for own in (settings, self.settings))

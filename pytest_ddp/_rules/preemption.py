@@ -31,8 +31,8 @@ _ATOMIC_SAVE = (
     "is there; delete the one before only after that, and resume from whole ones alone"
 )
 _COPY = (
-    "shutil.move from the system's temporary folder is a copy where that is another mount, as on "
-    "most clusters"
+    "a move from the system's temporary folder is a copy where that is another mount, as on most "
+    "clusters"
 )
 _STAGE_BESIDE = (
     "write the temporary file in the checkpoint's own folder, as with mkstemp(dir=...), and "
@@ -64,6 +64,11 @@ def facts(trace: Trace, kind: str) -> set[str]:
 def written_before_training(trace: Trace) -> set[str]:
     last = {access.path: step for access, step in _changes_with_steps(trace)}
     return {path for path, step in last.items() if not step} if steps_taken(trace) else set()
+
+
+def written_after_training(trace: Trace) -> set[str]:
+    last = steps_taken(trace)
+    return {access.path for access, step in _changes_with_steps(trace) if step == last}
 
 
 def steps_taken(trace: Trace) -> int:

@@ -16,6 +16,8 @@ class Steering:
 
     def __init__(self, watch: Watch) -> None:
         self.watch = watch
+        #: The temporary folder of a job's sandbox.
+        self.temporary = ""
         #: One for each request. While the last one runs, read only the `events` of its ranks.
         self.traces: list[Trace] = []
         #: The id of the latest request, and the seconds that the longest one took.

@@ -71,22 +71,31 @@ class FileDifference(NamedTuple):
 
 
 def file_differences(
-    ours: JobFiles, theirs: JobFiles, rtol: float, inputs: Collection[str]
+    ours: JobFiles,
+    theirs: JobFiles,
+    rtol: float,
+    inputs: Collection[str],
+    finals: Collection[str] = (),
 ) -> dict[str, FileDifference]:
     """Say, by a label, how the values differ in the files that two runs have ended with.
 
     `inputs` are the paths of checkpoints and settings, whose plain numbers may tell of the restart.
+    `finals` are the paths that the whole run has written after its last step.
     """
-    found, series = {}, set(map(family, inputs))
+    found, series, our_series = {}, set(map(family, inputs)), set(map(family, ours.paths))
     for name, expected in theirs.values.items():
         shown = name.removeprefix("./" * name.count("./"))
         weights = {k: v for k, v in expected.items() if isinstance(v, StoredTensor)}
         weights = {k: v for k, v in weights.items() if v.dtype.is_floating_point}
         is_input = any(f"/{family(shown)}/" in f"{path}/" for path in series)
         if name not in ours.values:
-            if weights and not is_input and (name in ours.unread or family(name) == name):
-                text = "cannot be read" if name in ours.unread else "is missing"
-                found[shown] = FileDifference(text)
+            is_final = any(f"/{shown}/" in f"{path}/" for path in finals)
+            has_results = is_final and not all(key.startswith("[") for key in expected)
+            # A name with digits may be one of a series, or tell the time.
+            is_single = family(name) == name or (is_final and family(name) not in our_series)
+            if (weights or has_results) and not is_input and (name in ours.paths or is_single):
+                text = "is empty or cannot be read" if name in ours.paths else "is missing"
+                found[shown] = FileDifference(text, is_number=not weights)
             continue
         own = ours.values[name]
         for key, text in _tensor_differences(own, weights, rtol):

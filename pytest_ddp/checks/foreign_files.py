@@ -2,7 +2,8 @@
 
 No rank sees such a write, so no kill can be aimed at it. But the kernel tells which file a run has
 changed last. If that is one of these, cutting it in half gives what a kill in that write would have
-left. A file that was renamed into place needs no such trial.
+left. A file that was renamed into place needs no such trial, unless it came from outside the job's
+folders: that move is a copy on most clusters.
 """
 
 import re
@@ -33,6 +34,11 @@ class Logging(Steering):
     """Keeps the `log` up to date while a run goes on."""
 
     log: FolderLog | None = None
+
+    def begin_request(self, request_id: int, world_size: int) -> None:
+        super().begin_request(request_id, world_size)
+        if self.log is not None and self.temporary:
+            self.log.watch(Path(self.temporary))
 
     def act(self, ranks: Sequence[RankProcess], ledger: Ledger, finished: Collection[int]) -> None:
         if self.log is not None:
@@ -67,7 +73,8 @@ class ForeignFiles:
         """Return the file to cut in half, if a run has ended with a write to one of these."""
         for path, kind in reversed(changes):
             if series := self._series(path):
-                if kind != "written" or series not in self.files or not _has_data(path):
+                is_write = kind in ("written", "moved in")
+                if not is_write or series not in self.files or not _has_data(path):
                     return None
                 self._examined.add(series)
                 return path

@@ -171,9 +171,8 @@ class _Preemptions:
         shutil.copytree(self._runner.home, intact, symlinks=True)
         path.chmod(status.st_mode | 0o200)
         os.truncate(path, status.st_size // 2)
-        self._resume(
-            Interruption.by_foreign_write(trace, path.name, status.st_mtime_ns, self._listing())
-        )
+        cut = Interruption.by_foreign_write(trace, path.name, status.st_mtime_ns, self._listing())
+        self._resume(replace(cut, is_in_copy=Change(path, "moved in") in changes))
         self._whole.put_back(intact)
 
     def _resume_when_finished(self) -> None:

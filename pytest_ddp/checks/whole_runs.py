@@ -180,7 +180,8 @@ class WholeRuns:
         inputs = self.read | rules.written_before_training(self.trace)
         folders = self._runner.written_folders().values()
         with closing(JobFiles(folders, self._runner.scratch)) as files:
-            return endings.file_differences(files, self._files, self._rtol, inputs)
+            finals = rules.written_after_training(self.trace)
+            return endings.file_differences(files, self._files, self._rtol, inputs, finals)
 
     def _weight_difference(self, run: JobRun) -> str:
         (first, last), (_, ours) = _weights(self.trace), _weights(run.trace)

@@ -124,6 +124,12 @@ def test_a_child_that_writes_in_place(ddp_group):
 
 
 @pytest.mark.thorough
+def test_a_child_that_moves_from_the_temporary_folder(ddp_group):
+    text = report(ddp_group, save=partial(by_a_child, "cp {0} {0}.part && mv {0}.part {1}"))
+    assert re.search(r"(?s)child process.*last.pt.*is a copy", text)
+
+
+@pytest.mark.thorough
 def test_a_child_that_renames(ddp_group):
     save = partial(by_a_child, "cp {0} {1}.part && mv {1}.part {1}")
     assert_survives_preemption(ddp_group, partial(job, save=save))

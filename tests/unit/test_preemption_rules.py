@@ -133,3 +133,19 @@ def test_the_files_that_two_runs_end_with(tmp_path):
     with closing(ours), closing(whole):
         found = file_differences(ours, whole, 1e-5, ["/job/last.pt"])
     assert set(found) == {"best.pt", "ema in final.pt", "ema in last.pt", "loss in result.json"}
+
+
+def test_what_a_job_writes_last_must_be_there(tmp_path):
+    for folder in ("whole", "ours"):
+        (tmp_path / folder).mkdir()
+    for name in ("whole/resnet18.pt", "whole/at-1200.pt", "ours/at-1201.pt"):
+        torch.save(torch.ones(2), tmp_path / name)
+    for name in ("top1.json", "torn.json", "midway.json"):
+        (tmp_path / "whole" / name).write_text(json.dumps({"loss": 0.5}))
+    (tmp_path / "whole" / "log.csv").write_text("loss\n0.5\n")
+    (tmp_path / "ours" / "torn.json").touch()
+    ours, whole = (JobFiles([tmp_path / name]) for name in ("ours", "whole"))
+    finals = [f"/job/{name}" for name in whole.paths - {"midway.json"}]
+    with closing(ours), closing(whole):
+        found = file_differences(ours, whole, 1e-5, [], finals)
+    assert set(found) == {"resnet18.pt", "top1.json", "torn.json"}
