@@ -127,9 +127,15 @@ def adapt_environ(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def is_temporary(path: str) -> bool:
-    """Say whether a file is in the run's temporary folder, or right in one of the system's."""
-    systems = "/tmp", "/var/tmp", "/dev/shm", tempfile.gettempdir()
-    own = [stay.sandbox.temporary for stay in _current]
+    """Say whether a file is in the run's temporary folder, or right in one of the system's.
+
+    The run's does not count where it stands for a TMPDIR in the job's own folder.
+    """
+    systems, own = ["/tmp", "/var/tmp", "/dev/shm"], []
+    jobs = [stay.sandbox.job_folder for stay in _current if stay.sandbox.job_folder]
+    if not is_below(tempfile.gettempdir(), jobs):
+        systems.append(tempfile.gettempdir())
+        own = [stay.sandbox.temporary for stay in _current]
     return is_below(path, own) or os.path.dirname(path) in systems
 
 

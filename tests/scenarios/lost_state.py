@@ -112,6 +112,16 @@ def test_a_move_from_the_temporary_folder(ddp_group):
     assert re.search(r"(?s)creates last.pt.*is a copy.*own folder", report(ddp_group, save=moved))
 
 
+@pytest.mark.thorough
+def test_a_temporary_folder_beside_the_checkpoint(ddp_group):
+    def with_own_tmpdir(folder):
+        (folder / "tmp").mkdir(exist_ok=True)
+        tempfile.tempdir = str(folder / "tmp")
+        job(folder, save=moved)
+
+    assert_survives_preemption(ddp_group, with_own_tmpdir)
+
+
 def by_a_child(command, state, path):
     with tempfile.NamedTemporaryFile() as file:
         torch.save(state, file.name)
