@@ -32,7 +32,7 @@ from pytest_ddp._config.keys import (
 )
 from pytest_ddp._config.launch import LauncherReads
 from pytest_ddp._explore import tally
-from pytest_ddp._pytest import check_log
+from pytest_ddp._pytest import annotations, check_log
 
 pytest_plugins = ["pytest_ddp.fixtures", "pytest_ddp._cases.hooks"]
 
@@ -215,7 +215,8 @@ def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter") -> None
     reports = list(chain.from_iterable(terminalreporter.stats.values()))
     is_virtual = terminalreporter.config.stash[OPTIONS].device == "virtual"
     checked = check_log.summary_lines(reports, all_are_virtual=is_virtual)
-    for line in chain(checked, tally.summary_lines(reports)):
+    marks = annotations.of_failures(reports, terminalreporter.config.rootpath)
+    for line in chain(checked, tally.summary_lines(reports), marks):
         terminalreporter.write_line(line)  # Also under -q, since it says what a pass means.
     if terminalreporter.verbosity >= 0:
         for line in dict.fromkeys(terminalreporter.config.stash.get(SUMMARY_LINES, [])):
