@@ -58,21 +58,26 @@ def _recording_reads() -> Iterator[set[str]]:
     """Collect the names that are asked for one by one, and not those of a copy of them all."""
     plain: Any = type(os.environ)
     names: set[str] = set()
+    #: What a copy would look up next. It does so as it goes, or once it has listed all names.
     listed: list[str] = []
 
     class RecordingEnviron(plain):  # type: ignore[misc]
         """The same mapping, but it notes each name that is looked up."""
 
         def __getitem__(self, key: str) -> str:
-            if listed != [key]:
+            if listed[:1] == [key]:
+                del listed[0]
+            else:
                 names.add(key)
             return super().__getitem__(key)  # type: ignore[no-any-return]
 
         def __iter__(self) -> Iterator[str]:
-            for key in super().__iter__():
+            keys, is_copied = list(super().__iter__()), False
+            for key in keys:
                 listed[:] = [key]
                 yield key
-            listed.clear()
+                is_copied = not listed
+            listed[:] = () if is_copied else keys
 
         def copy(self) -> dict[str, str]:
             return dict(self.items())
