@@ -23,6 +23,12 @@ _RANK_LOOPS = (
 _RUNNERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("_pytest", "pluggy", "hypothesis"))
 _INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
 _DISTRIBUTED = os.path.join("", "torch", "distributed", "")
+#: By a part of their files' paths, the libraries that run a whole training loop for a script.
+_TRAINERS = {
+    os.path.join("", "transformers", "trainer.py"): "Trainer",
+    os.path.join("", "lightning", "pytorch", ""): "Lightning",
+    os.path.join("", "pytorch_lightning", ""): "Lightning",
+}
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -89,6 +95,11 @@ def is_users(path: str) -> bool:
         return path.startswith(_CASES)
     library = path.startswith((_STDLIB, "<")) or any(folder in path for folder in _INSTALLED)
     return not library and "torchinductor_" not in path
+
+
+def trainer_of(path: str) -> str:
+    """Name the common trainer that this file is part of, if any."""
+    return next((name for part, name in _TRAINERS.items() if part in path), "")
 
 
 def parse_dump(dump: str) -> list[list[Frame]]:

@@ -219,7 +219,7 @@ def tell_of_open(path: Any, flags: int) -> None:
     if not flags & (os.O_WRONLY | os.O_RDWR):
         tell("read", path)
     elif flags & (os.O_TRUNC | os.O_EXCL):
-        tell("create", path, do_half=lambda: os.close(os.open(path, flags, 0o666)))
+        tell("create", path, do_half=functools.partial(_make_empty, path, flags))
     else:
         tell("append", path)
 
@@ -346,11 +346,19 @@ def _in_place_writer(write: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _make_empty(path: Any) -> None:
+def _make_empty(path: Any, flags: int = _CREATING) -> None:
+    if flags & os.O_EXCL and _exists(path):
+        return
     with untold(), _located("create", path) as on_disk:
         os.close(os.open(on_disk, _CREATING, 0o666))
 
 
+def _exists(path: Any) -> bool:
+    with untold(), _located("read", path) as on_disk:
+        return os.path.lexists(on_disk)
+
+
 def _cut_in_half(path: Any, finish_writing: Callable[[], object]) -> None:
     finish_writing()
-    os.truncate(path, os.stat(path).st_size // 2)
+    with _located("append", path) as on_disk:
+        os.truncate(on_disk, os.stat(on_disk).st_size // 2)

@@ -169,6 +169,8 @@ class Settings(_Shared):
 
     #: Set for a run whose whole trace is wanted, although it may have no rules.
     is_recorded: bool = False
+    #: Set for a run of the audit.
+    is_surveyed: bool = False
     #: Set for a run that a check repeats or kills, which also gets new processes.
     sandbox: Sandbox | None = None
     #: Set for a run of a `Job`.
@@ -197,7 +199,7 @@ class Settings(_Shared):
     @property
     def for_processes(self) -> "Settings":
         """These settings, without those that may change from one call on some ranks to the next."""
-        varying = [*CHECKS, *CUMULATIVE, "is_recorded", "named", "named_by_using"]
+        varying = [*CHECKS, *CUMULATIVE, "is_recorded", "is_surveyed", "named", "named_by_using"]
         varying += ["timeout", "inject", "explore", "explore_limit"]
         return replace(self, **{name: getattr(Settings, name) for name in varying})
 
@@ -221,6 +223,8 @@ class Settings(_Shared):
             found["check_sync"] = list(self.local_parameters)
         if self.rules or self.is_recorded:
             found["rules"] = []
+        if self.is_surveyed:
+            found["survey"] = []
         if self.device == "virtual":
             found["gpus"] = []
         return found

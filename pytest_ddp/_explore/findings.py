@@ -56,11 +56,14 @@ def report_on(culprits: Sequence[Culprit], item: pytest.Item) -> str:
     _, colons, names = item.nodeid.partition("::")
     path = os.path.relpath(item.path, item.config.invocation_params.dir)
     command = shlex.join(["pytest", f"{path}{colons}{names}"])
-    return render(_finding(culprit, command) for culprit in culprits)
+    return render(finding_on(culprit, command) for culprit in culprits)
 
 
-def _finding(culprit: Culprit, command: str) -> Finding:
-    """Say which order was forced, how the test then failed, and how to replay and to mend that."""
+def finding_on(culprit: Culprit, command: str = "") -> Finding:
+    """Say which order was forced, how the test then failed, and how to replay and to mend that.
+
+    With no pytest `command`, it is about a job, and the caller says how to replay that.
+    """
     run, order = culprit.run, culprit.run.order
     assert order is not None
     if isinstance(order, FileOrder) and run.stopped_at:
@@ -68,12 +71,16 @@ def _finding(culprit: Culprit, command: str) -> Finding:
     else:
         message, forced, remedy = _WORDS[culprit.code]
         message = message.format(call=run.held_call)
+    ours = message, f"\n{forced}\nThe test then failed:", _UNCONFIRMED
+    message, forced, unconfirmed = (
+        t if command else t.replace("he test ", "he job ") for t in ours
+    )
     details = [
-        f"\n{forced}\nThe test then failed:\n\n{culprit.failure.text.strip(chr(10))}\n",
-        _UNCONFIRMED if culprit.is_confirmed is False else "",
+        f"{forced}\n\n{culprit.failure.text.strip(chr(10))}\n",
+        unconfirmed if culprit.is_confirmed is False else "",
         _HIDDEN.format(abbreviate_list(run.hidden)) if run.hidden else "",
         explain_refusals(run.refused),
-        f"Replay just this order: {command} --ddp-replay-order={order.code}",
+        command and f"Replay just this order: {command} --ddp-replay-order={order.code}",
     ]
     text = "\n".join(filter(None, details))
     return Finding(culprit.code, message, details=text, remedy=remedy, ranks=sorted(run.stopped_at))

@@ -121,13 +121,17 @@ class ForcedRun(Steering):
             return IMPORT_TIME_VALUE if self.order.same_seed else HASH_SEED
         return FILE_RACE if self.stopped_at else BEFORE_WAIT if self.held_call else FLAKY
 
+    @property
+    def hash_seeds(self) -> str:
+        """As in `Settings`."""
+        if not isinstance(self.order, SeparateInterpreters):
+            return ""
+        return "same" if self.order.same_seed else "own"
+
     def adapt(self, settings: Settings, sandbox: Sandbox) -> Settings:
         """Return the settings for this run, given the test's own."""
-        seeds = ""
-        if isinstance(self.order, SeparateInterpreters):
-            seeds = "same" if self.order.same_seed else "own"
         return replace(
-            settings, sandbox=sandbox, hash_seeds=seeds, extra_seconds=self.extra_seconds
+            settings, sandbox=sandbox, hash_seeds=self.hash_seeds, extra_seconds=self.extra_seconds
         )
 
     def begin_request(self, request_id: int, world_size: int) -> None:

@@ -112,6 +112,7 @@ class AccessWatcher:
                 scope=thread.scope,
                 thread_age=at - thread.started_when if thread.started_when else None,
                 users_line=callers.users_frame(stack),
+                trainer=callers.trainer_in(stack),
             )
         )
         while stops and not self._may_go_on.wait(_NAP):

@@ -7,7 +7,14 @@ from types import FrameType
 from typing import Any
 
 from pytest_ddp._common.errors import summarize, users_line
-from pytest_ddp._common.stacks import Frame, is_harness, is_rank_loop, is_standard_library, is_users
+from pytest_ddp._common.stacks import (
+    Frame,
+    is_harness,
+    is_rank_loop,
+    is_standard_library,
+    is_users,
+    trainer_of,
+)
 from pytest_ddp._common.text import first_line
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import stdlib
@@ -109,6 +116,12 @@ def without_plumbing(stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
 def users_frame(stack: tuple[Frame, ...]) -> Frame | None:
     """Return the innermost frame that is the user's own."""
     return next((frame for frame in reversed(stack) if owner_of(frame.path) is Owner.USER), None)
+
+
+def trainer_in(stack: tuple[Frame, ...]) -> str:
+    """Name the common trainer that is at work inside the user's innermost frame, if any."""
+    inner = takewhile(lambda frame: owner_of(frame.path) is not Owner.USER, reversed(stack))
+    return next(filter(None, (trainer_of(frame.path) for frame in inner)), "")
 
 
 def is_direct(stack: tuple[Frame, ...]) -> bool:

@@ -41,31 +41,32 @@ _NUMBER = re.compile(r"(?:^|[=,:\[ ])(-?\d+\.?\d*(?:e-?\d+)?)(?=$|[,\] ])")
 
 
 class OutputRecorder(Recorder):
-    """Runs beside the recorder of the training, in every run."""
+    """Runs beside the recorder of the training. With no plan it stores no state, for the audit."""
 
-    def __init__(self, journal: JournalWriter, plan: TrainingPlan) -> None:
-        super().__init__(journal, [SAME_TRAINING])
+    def __init__(self, journal: JournalWriter, plan: TrainingPlan | None) -> None:
+        super().__init__(journal, [SAME_TRAINING if plan else "survey"])
         self._plan, self._state, self._result = plan, JobState(), RankOutputs()
         #: The length of the batch that awaits its backward pass, and the factor on its loss.
         self._rows, self._scale, self._last_scale = 0, 1.0, 0.0
         #: The sampler that began last, until a model shows what its samples are for.
         self._undecided: Evaluation | None = None
         self._calls: Counter[str] = Counter()
-        self._wandb_steps: dict[str, int] = {}
+        self._wandb_steps = self._result.wandb_steps
 
     def subscriptions(self) -> Iterator[Subscription]:
-        yield from self._state.subscriptions()
+        if self._plan is not None:
+            yield from self._state.subscriptions()
         yield hooks.before_module, self._note_module
         yield hooks.before_backward, self._note_loss
         yield hooks.before_collective, self._note_collective
         yield passes.before_each(torch.amp.GradScaler, "scale", self.guarded(self._note_scale))
         yield passes.before_each(DistributedSampler, "__iter__", self.guarded(self._note_sampler))
         yield self._following_wandb()
-        if self._plan.skews_clock:
+        if self._plan is not None and self._plan.skews_clock:
             yield skewed_readings()
 
     def finish(self, *, is_complete: bool) -> None:
-        if is_complete:
+        if is_complete and self._plan is not None:
             result, (descriptor, path) = self._result, mkstemp(dir=self._plan.folder)
             os.close(descriptor)
             result.held = self._state.store(path, with_trained=False)
@@ -73,7 +74,8 @@ class OutputRecorder(Recorder):
             result.settings = self._state.settings
             scales = (h for h in result.held if h.kind == "loss scale" and h.name[-6:] == ".scale")
             result.has_overflowed |= any(held.number < self._last_scale for held in scales)
-            self.journal.record(result)
+        if is_complete:
+            self.journal.record(self._result)
         self._state.release()
 
     def _note_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pytest_ddp._common.process_trees import is_cleanup_helper
-from pytest_ddp._common.stacks import positions_from
+from pytest_ddp._common.stacks import positions_from, trainer_of
 from pytest_ddp._common.unpatched import os, time
 from pytest_ddp._compat import file_operations
 from pytest_ddp._probe import steps
@@ -113,6 +113,9 @@ class PreemptionRecorder(IterationRecorder):
             children = _children_in_group()
             for child in children[:1]:
                 self._tell(JobFact("child", str(child.pid)))
+            module = sys.modules.get(getattr(signal.getsignal(signal.SIGTERM), "__module__", ""))
+            if trainer := trainer_of(getattr(module, "__file__", None) or ""):
+                self._tell(JobFact("handler", trainer))
             self.journal.write(events.FaultInjected(now(), "SIGTERM"))
             with _terminated(children if self.plan.signals_children else []):
                 signal.raise_signal(signal.SIGTERM)

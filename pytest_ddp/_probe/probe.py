@@ -22,6 +22,7 @@ from pytest_ddp._probe.outputs import OutputRecorder
 from pytest_ddp._probe.preemption import PreemptionRecorder
 from pytest_ddp._probe.recorders import Recorder
 from pytest_ddp._probe.replicas import ReplicaRecorder
+from pytest_ddp._probe.survey import SurveyRecorder
 from pytest_ddp._probe.training import Leader
 from pytest_ddp._protocol.jobs import JobPlan, JobStart, PreemptionPlan, TrainingPlan
 from pytest_ddp._protocol.watch import Stop, Watch
@@ -102,9 +103,13 @@ class Probe:
                     self._journal, self.observer.models, checks["check_sync"]
                 )
                 stack.enter_context(replicas.running())
-            for plan in checks.get("job", ()):
-                if isinstance(plan, TrainingPlan):
-                    stack.enter_context(OutputRecorder(self._journal, plan).running())
+            plans = checks.get("job", ())
+            training = next((plan for plan in plans if isinstance(plan, TrainingPlan)), None)
+            if "survey" in checks:
+                stack.enter_context(SurveyRecorder(self._journal).running())
+            if "survey" in checks or training:
+                stack.enter_context(OutputRecorder(self._journal, training).running())
+            for plan in plans:
                 stack.enter_context(self._recorder_for(plan).running())
             yield
 

@@ -32,8 +32,8 @@ _READ_LATER = "CUDA_VISIBLE_DEVICES"
 _PACKAGE_FOLDER = str(Path(__file__).parents[2])
 #: Libraries whose import has no effect that a fork would lose or share. These ones import torch.
 _WITH_TORCH = frozenset({
-    "accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "torch", "torchdata",
-    "torchmetrics", "torchvision",
+    "accelerate", "lightning", "lightning_fabric", "peft", "pytorch_lightning", "torch",
+    "torchdata", "torchmetrics", "torchvision",
 })  # fmt: skip
 _LIBRARIES = _WITH_TORCH | {
     "PIL", "click", "einops", "numpy", "omegaconf", "pandas", "safetensors", "scipy", "tqdm",

@@ -1,4 +1,4 @@
-"""What a rank of `assert_same_training` reports for the comparison of the job's outputs."""
+"""What a rank reports for the comparison of a job's outputs, and for the audit."""
 
 from dataclasses import dataclass, field
 
@@ -62,3 +62,23 @@ class RankOutputs(Message):
     evaluations: list[Evaluation] = field(default_factory=list)
     #: The first for each key.
     dropped: dict[str, DroppedRow] = field(default_factory=dict)
+    #: By the id of each W&B run, the step that its next row would get.
+    wandb_steps: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class Survey(Message):
+    """What a rank tells the audit about its job."""
+
+    #: The project's own modules that it has imported.
+    sources: list[str] = field(default_factory=list)
+    #: As `trainer_of` names the library that runs its loop; empty for a loop of the job's own.
+    trainer: str = ""
+    #: The user's lines that made its learning rate schedule, and began its first backward pass.
+    schedule_at: str = ""
+    backward_at: str = ""
+    has_optimizer: bool = False
+    #: An update has had a gradient, has had one that is not zero, and has changed a parameter.
+    has_gradients: bool = False
+    has_learned: bool = False
+    has_moved: bool = False

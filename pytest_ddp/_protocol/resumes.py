@@ -61,9 +61,13 @@ class LastState(Message):
 
 @dataclass
 class JobFact(Message):
-    """The id of a W&B run, the target of a move that became a copy, or a child process's id."""
+    """Something that a rank has seen once.
 
-    kind: Literal["wandb run", "copied", "child"]
+    That is the id of a W&B run, the target of a move that became a copy, a child process's id, or
+    the common trainer that handles SIGTERM.
+    """
+
+    kind: Literal["wandb run", "copied", "child", "handler"]
     value: str
 
 

@@ -182,6 +182,11 @@ class Driver:
                 sys.stderr.write(label_lines(process.rank, process.stderr[-REPORT_LIMIT:]))
             return processes, self._noted(settings, result)
 
+    def has_real_gpus(self, settings: Settings) -> bool:
+        """Say whether a run with these settings would get GPUs, and not fall back to the CPU."""
+        placement = self._hosts.place(settings, driven=True)
+        return bool(placement.gpus) and not placement.obstacle
+
     def environ_for(self, settings: Settings) -> dict[str, str]:
         """Return the running test's variables, as a run with these settings gets them."""
         return self._hosts.sources.environ_of_test(with_wandb=settings.reaches_wandb)

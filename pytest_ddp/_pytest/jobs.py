@@ -7,11 +7,11 @@ import io
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pytest_ddp._common import cautions
 from pytest_ddp._common.errors import is_peer_loss
@@ -272,9 +272,21 @@ class JobRunner:
             result.verdict.notes.append(f"\n{text}")
 
 
-@contextmanager
-def running_jobs(check: str, driver: Driver, settings: Settings) -> Iterator[JobRunner]:
+R = TypeVar("R", bound=JobRunner)
+
+
+def running_jobs(
+    check: str, driver: Driver, settings: Settings
+) -> AbstractContextManager[JobRunner]:
     """Give a check its runner, with a folder below pytest's temporary one that lasts as long."""
+    return running_with(JobRunner, check, driver, settings)
+
+
+@contextmanager
+def running_with(
+    make: Callable[[str, Driver, Settings, Path], R], check: str, driver: Driver, settings: Settings
+) -> Iterator[R]:
+    """Like `running_jobs`, for a runner of a subclass."""
     __tracebackhide__ = True
     if settings.inject:
         raise ValueError(f"{check} takes no faults, got inject=; leave that out")
@@ -282,7 +294,7 @@ def running_jobs(check: str, driver: Driver, settings: Settings) -> Iterator[Job
     try:
         with sandboxes.naming_full_disk(scratch), cautions.accepting(settings.accept):
             scratch.mkdir(0o700)
-            yield JobRunner(check, driver, replace(settings, explore=False), scratch)
+            yield make(check, driver, replace(settings, explore=False), scratch)
     finally:
         sandboxes.remove_folder(scratch)
 

@@ -8,6 +8,7 @@ from pytest_ddp.trace import Finding, Trace
 from pytest_ddp.trace.codes import OTHER_RANKS_GPU
 from pytest_ddp.trace.records import GpuUse
 
+_BY_PEFT = "loaded by peft"
 _COST = (
     "No GPU refuses that. But each such rank holds those tensors and a CUDA context there, and so "
     "that GPU runs out of memory first."
@@ -34,10 +35,13 @@ def own_gpus(trace: Trace) -> Iterator[Finding]:
             remedy=_remedy(origin),
             where=origin.rpartition(" ")[2],
             ranks=tuple(by_rank),
+            severity="warning" if origin.startswith(_BY_PEFT) else "error",
         )
 
 
 def _remedy(origin: str) -> str:
+    if origin.startswith(_BY_PEFT):
+        return 'give from_pretrained the torch_device= of this rank, or "cpu"; its default is GPU 0'
     if origin.startswith("loaded"):
         return (
             "pass map_location to torch.load, and move tensors to the CPU before an object "

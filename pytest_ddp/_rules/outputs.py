@@ -28,6 +28,7 @@ _IGNORE = "if it is meant to differ, name it in ignore="
 _REDUCE = "reduce it over the ranks first, with all_reduce or a gather"
 #: In a job of up to so many steps, a mean loss may be over any of them in a row.
 _MOST_FOR_ANY_WINDOW = 200
+_TRAINERS_LOSS = re.compile(r"(^|[.'])(eval|test)[_/](\w+_)?loss\b")
 _SCALER_KEYS = "scale", "_growth_tracker"
 
 
@@ -86,6 +87,8 @@ class OutputJudge:
     theirs: Sequence[RankOutputs]
     #: The share by which a number may differ.
     rtol: float
+    #: The common trainer that runs the job's loop, if that is known.
+    trainer: str = ""
 
     def excuse(self, found: OutputDifference) -> str:
         """Return the reason why this difference is no fault, if there is one."""
@@ -172,7 +175,9 @@ class OutputJudge:
         if not (is_finite(value) and is_finite(other)):
             return
         if self._is_own_loss(value, other):
-            yield LikelyCause("it is one rank's own training loss", f"{_REDUCE}; {_IGNORE}")
+            yield LikelyCause(
+                "it is one rank's own training loss", f"{_REDUCE}; {_IGNORE}", "warning"
+            )
         if place := _reduced_twice(self.ours):
             yield LikelyCause(
                 f"totals are reduced twice: the all_reduce at {place} is given sums that hold the "
@@ -191,6 +196,14 @@ class OutputJudge:
             )
 
     def _of_an_evaluation(self, found: OutputDifference) -> Iterator[LikelyCause]:
+        if self.trainer == "Trainer" and _TRAINERS_LOSS.search(found.name):
+            yield LikelyCause(
+                "Trainer evaluates a mean of each batch's mean loss, which depends on how the "
+                "samples fall into batches, and on those that pad the last",
+                "compare runs only at one world size and batch size; or sum the loss over all "
+                "tokens in compute_metrics",
+                "warning",
+            )
         for each in self.ours[0].evaluations if len(self.ours) > 1 else ():
             sampler = f"the DistributedSampler of the evaluation at {each.place}"
             # A count shows the padding only if it is off by just that.
@@ -205,6 +218,7 @@ class OutputJudge:
                     "keeps the padded samples counts them twice",
                     "cut the gathered results to the data set's length, or give each rank "
                     "indices[rank::world_size] and reduce the sums with the counts",
+                    "warning" if self.trainer else "error",
                 )
 
 

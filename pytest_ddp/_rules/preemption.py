@@ -13,6 +13,7 @@ from pathlib import PurePath
 from typing import Literal, NamedTuple
 
 from pytest_ddp._common.text import abbreviate_list, group_ranks, name_ranks
+from pytest_ddp._protocol.outputs import Survey
 from pytest_ddp._protocol.resumes import JobFact
 from pytest_ddp._protocol.verdict import Verdict
 from pytest_ddp._rules.lost_state import DIFFERS, RANDOM, SAVE_ALL, Loss
@@ -62,13 +63,13 @@ def facts(trace: Trace, kind: str) -> set[str]:
 
 
 def written_before_training(trace: Trace) -> set[str]:
-    last = {access.path: step for access, step in _changes_with_steps(trace)}
+    last = {access.path: step for access, step in changes_with_steps(trace)}
     return {path for path, step in last.items() if not step} if steps_taken(trace) else set()
 
 
 def written_after_training(trace: Trace) -> set[str]:
     last = steps_taken(trace)
-    return {access.path for access, step in _changes_with_steps(trace) if step == last}
+    return {access.path for access, step in changes_with_steps(trace) if step == last}
 
 
 def steps_taken(trace: Trace) -> int:
@@ -77,7 +78,7 @@ def steps_taken(trace: Trace) -> int:
     return max((update.number for update in updates), default=0)
 
 
-def _changes_with_steps(trace: Trace) -> Iterator[tuple[FileAccessed, int]]:
+def changes_with_steps(trace: Trace) -> Iterator[tuple[FileAccessed, int]]:
     """Yield each change to a file with the number of steps that its rank had taken."""
     for rank in trace.ranks:
         step = 0
@@ -127,6 +128,14 @@ def distinct_moments(made: Iterable[RankAccess]) -> list[Moment]:
         by_site[moment.rank, moment.access.site, moment.halfway].append(moment)
     chosen = itertools.chain.from_iterable(map(_spread, by_site.values()))
     return sorted(chosen, key=lambda moment: moment.time)
+
+
+def inside_trainers_saves(moments: Sequence[Moment], whole: Trace) -> set[Moment]:
+    """Return the moments at which a common trainer is saving, but for the first of each save."""
+    steps, first = dict(changes_with_steps(whole)), dict[int, Moment]()
+    for moment in moments:
+        first.setdefault(steps[moment.access], moment)
+    return {moment for moment in moments if moment.access.trainer} - set(first.values())
 
 
 def _spread(moments: list[Moment]) -> list[Moment]:
@@ -189,6 +198,8 @@ class Interruption:
     #: The kill came in a move that was a copy; or in a write by a child process or native code.
     is_in_copy: bool = False
     is_foreign: bool = False
+    #: The common trainer whose own save it has cut short, or whose handler has taken the signal.
+    trainer: str = ""
 
     @classmethod
     def of(cls, trace: Trace, description: str, held: list[str]) -> "Interruption":
@@ -207,7 +218,7 @@ class Interruption:
             when = "halfway, as" if access.kind == "write" else "just after"
         cut = cls.of(trace, f"a kill {when} {describe_access(moment.rank, access, folder)}", held)
         done = {(r, a.site, a.occurrence) for r, a in accesses(trace) if not a.stops}
-        steps = dict(_changes_with_steps(uncut))
+        steps = dict(changes_with_steps(uncut))
         saved, unsaved = {access.path} if moment.halfway else set(), {access.path}
         for rank, change in (pair for pair in accesses(uncut) if pair[1] in steps):
             is_done = (rank, change.site, change.occurrence) in done
@@ -222,6 +233,7 @@ class Interruption:
             saved=frozenset(saved),
             unsaved=frozenset(unsaved),
             is_in_copy=any(map(PurePath(access.path).is_relative_to, facts(trace, "copied"))),
+            trainer=access.trainer if saved else "",
         )
 
     @classmethod
@@ -245,7 +257,8 @@ class Interruption:
     def by_sigterm(cls, trace: Trace, steps: list[int], held: list[str]) -> "Interruption":
         ranks_by_step = sorted(group_ranks(dict(enumerate(steps))).items())
         parts = [f"to {name_ranks(ranks)} as step {step} ends" for step, ranks in ranks_by_step]
-        return replace(cls.of(trace, f"SIGTERM {', and '.join(parts)}", held), is_by_sigterm=True)
+        cut = cls.of(trace, f"SIGTERM {', and '.join(parts)}", held)
+        return replace(cut, is_by_sigterm=True, trainer=min(facts(trace, "handler"), default=""))
 
     def after_sigterm(self, step: int) -> "Interruption":
         """Return this kill as one in the grace period, whose moment the whole run does not have."""
@@ -273,6 +286,8 @@ class Interruption:
         state = f"It had ended {steps}, and its folder {'held:' if files else 'was empty.'}"
         message = f"the job does not survive {self.description}: {text}"
         found = Finding(code, message, details="\n".join([state, *files, *details]), remedy=remedy)
+        if self.trainer and (code == DISAGREE if self.is_by_sigterm else _ATOMIC_SAVE in remedy):
+            found = replace(found, severity="warning")
         is_by_copy = self.is_in_copy and _ATOMIC_SAVE in remedy
         return replace(found, cause=_COPY, remedy=_STAGE_BESIDE) if is_by_copy else found
 
@@ -345,8 +360,34 @@ def other_end(
             "early as done"
         )
     found = cut.finding(loss.code, f"started again, it {text}", remedy, *details)
-    severity: Literal["error", "warning"] = "warning" if loss.code == RANDOM else "error"
+    severity: Literal["error", "warning"] = "warning" if loss.code == RANDOM else found.severity
     return replace(found, cause=found.cause or cause, severity=severity)
+
+
+def as_by_trainer(finding: Finding, whole: Trace, resumed: Trace) -> Finding:
+    """Make a resume's other end a warning, if the audit's survey shows it to be Trainer's doing."""
+    if not any(own.trainer == "Trainer" for rank in whole.ranks for own in rank.records_of(Survey)):
+        return finding
+    if steps_taken(resumed) == 1 and _resumes_from_last_step(whole, resumed):
+        cause = "Trainer takes one more step if it resumes from the checkpoint of its last"
+        remedy = "do not call train() if the checkpoint's global_step has reached max_steps"
+    elif re.search(r"(?m)^\S*train_loss in ", finding.details):
+        cause = "after a resume, Trainer divides the loss of the steps since then by all steps"
+        remedy = "take the training loss from the logged steps, and not from train()'s metrics"
+    else:
+        return finding
+    return replace(finding, cause=cause, remedy=remedy, severity="warning")
+
+
+def _resumes_from_last_step(whole: Trace, resumed: Trace) -> bool:
+    name = f"/checkpoint-{steps_taken(whole)}/optimizer.pt"
+    loading = (
+        itertools.takewhile(lambda e: type(e) is not OptimizerStepped, r.events)
+        for r in resumed.ranks
+    )
+    return any(
+        isinstance(e, FileAccessed) and e.path.endswith(name) for own in loading for e in own
+    )
 
 
 def second_wandb_run(survival: Survival, resumed: Trace) -> Iterator[Finding]:
@@ -365,8 +406,8 @@ def second_wandb_run(survival: Survival, resumed: Trace) -> Iterator[Finding]:
 
 def saves_for_sigterm(signalled: Trace, whole: Trace) -> dict[Hashable, str]:
     """Return, by their sites and steps, the paths that a run has changed only for the signal."""
-    usual = {(access.site, step) for access, step in _changes_with_steps(whole)}
-    made = {(a.site, step): a.path for a, step in _changes_with_steps(signalled)}
+    usual = {(access.site, step) for access, step in changes_with_steps(whole)}
+    made = {(a.site, step): a.path for a, step in changes_with_steps(signalled)}
     return {key: path for key, path in made.items() if key not in usual}
 
 
@@ -409,7 +450,7 @@ def passed_over(
 
     The run must have started on the whole run's last folder, in which every save is complete.
     """
-    written = {a.path: step for a, step in _changes_with_steps(whole) if a.kind != "delete"}
+    written = {a.path: step for a, step in changes_with_steps(whole) if a.kind != "delete"}
     read, kept = files_read(resumed), steps_taken(whole) - steps_taken(resumed)
     for old in sorted(read & written.keys()):
         series = [path for path in written if re.sub(r"\d+", "#", path) == re.sub(r"\d+", "#", old)]

@@ -53,11 +53,13 @@ def compare_training(
     for same in comparison.differences():
         causes = _CHANGE_GRADIENTS - {GRADIENTS} if same[0].kind == "buffer" else _CHANGE_GRADIENTS
         may_follow = _follows_gradient(same[0]) or same[0].kind == "buffer"
-        is_an_effect = may_follow and findings.keys() & causes
+        errors = {code for code, finding in findings.items() if finding.severity == "error"}
+        is_an_effect = may_follow and errors & causes
         if not (is_an_effect or (same[0].kind == "update" and comparison.settings)):
             finding = comparison.explain(same)
-            if not is_accepted(finding.code):
-                findings.setdefault(finding.code, finding)
+            is_graver = finding.severity == "error" and finding.code not in errors
+            if not is_accepted(finding.code) and (is_graver or finding.code not in findings):
+                findings[finding.code] = finding
     masks = fairness.tensor_parallel_dropout(run, first)
     return [*findings.values(), *(finding for finding in masks if not is_accepted(finding.code))]
 
@@ -159,7 +161,24 @@ class _Comparison:
         if place and (samples := self._other_samples(worst.step)):
             text = f"{samples.text}. The ranks shuffle the data differently, at {place}"
             return LikelyCause(text, samples.remedy)
-        return self._common_factor(same)
+        return self._evened_out(worst.step) or self._common_factor(same)
+
+    def _evened_out(self, step: int) -> LikelyCause | None:
+        """Find the few samples that a sampler adds or drops, to give all ranks equally many."""
+        ours, theirs = self.run.keys(step), self.first.keys(step)
+        more, fewer = (ours - theirs).total(), (theirs - ours).total()
+        is_few = 0 < more + fewer < len(self.run.shares) and not (more and fewer)
+        sizes = {len(samples.keys) for samples in self.run.batch(step)}
+        is_in_part = theirs.total() % len(self.run.shares) != 0
+        if not (is_few and is_in_part and len(sizes) == 1):
+            return None
+        return LikelyCause(
+            f"the step has {ours.total()} samples {self.run.label}, and {theirs.total()} "
+            f"{self.first.label}: the last batch is {'padded' if more else 'cut'} so that the "
+            "ranks have equally many, as a DistributedSampler does",
+            "give the data set a length that the world size divides, or drop the last batch",
+            "warning",
+        )
 
     def _headline(self, found: ParameterDifference) -> str:
         run, first, text = self.run, self.first, self._filled(found.text)
@@ -212,6 +231,13 @@ class _Comparison:
                 f"the schedule advances {ratio} times as fast: it steps once for each rank, as "
                 "one does that accelerate has prepared, or its length is from one rank's data",
                 "multiply its length by the number of processes, or keep it out of prepare()",
+            )
+        later = (s for rank in self.run.trace.ranks for s in rank.steps if s.number == ahead)
+        if ahead > step and any(_is_about(theirs, r) for s in later for r in s.learning_rates):
+            return LikelyCause(
+                f"the schedule takes {ratio} times as many steps, as when its length is counted "
+                "from all the data, and the batch size of one rank",
+                "take its length from the loader once that is sharded, or from the global batch",
             )
         if ratio > 1 and any(_is_about(ours, theirs * ratio**power) for power in (1, -1, 0.5)):
             return LikelyCause(
@@ -344,9 +370,10 @@ _CAUSES = {
         "count that interval in global steps",
     ),
     "rate": LikelyCause(
-        "the schedule's length is reckoned from one rank's loader, it steps on some ranks or "
-        "micro-batches only, or it follows a value that is not reduced over the ranks",
-        "step it once for each optimizer step, on every rank, with the same values",
+        "the schedule's length depends on the world size, it steps on some ranks or micro-batches "
+        "only, or it follows a value that is not reduced over the ranks",
+        "give it the number of optimizer steps that the job takes as its length, and step it once "
+        "for each, on every rank, with the same values",
     ),
     "setting": LikelyCause("", "reckon it from the global batch, and not from the world size"),
     "buffer": LikelyCause(

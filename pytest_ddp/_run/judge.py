@@ -39,16 +39,17 @@ def judged(result: RequestResult, settings: Settings) -> RequestResult:
     if trace is None:
         return result
     if verdict.status == "passed":
-        findings, notices = _run_checks(trace, settings)
+        by_check, notices = _run_checks(trace, settings)
         first, *others = result.outcomes
         outcomes = [replace(first, notices=[*first.notices, *notices]), *others]
         result = replace(result, outcomes=outcomes)
     elif verdict.causes[0].outcome.origin == "diagnosis":
-        rules = (rule for check, rule in _rules_of(settings) if check != "rules")
-        findings = [finding for rule in rules for finding in rule(trace)]
+        ours = ((check, rule) for check, rule in _rules_of(settings) if check != "rules")
+        by_check = {check: list(rule(trace)) for check, rule in ours}
     else:
         return result
-    findings = _failing(findings, settings)
+    result = replace(result, findings=by_check)
+    findings = _failing([finding for own in by_check.values() for finding in own], settings)
     if not findings:
         return result
     if verdict.causes:
@@ -79,14 +80,14 @@ def _rules_of(settings: Settings) -> Iterator[tuple[str, Rule]]:
         yield "rules", partial(_run_users_rule, rule)
 
 
-def _run_checks(trace: Trace, settings: Settings) -> tuple[list[Finding], list[Notice]]:
-    findings: list[Finding] = []
+def _run_checks(trace: Trace, settings: Settings) -> tuple[dict[str, list[Finding]], list[Notice]]:
+    by_check: dict[str, list[Finding]] = {}
     notices: list[Notice] = []
     for check, rule in _rules_of(settings):
         if not any(rank.events for rank in trace.ranks):
             notices.append(Notice("idle", check, _NO_TORCH))
         elif _is_complete(trace, check) and not (check == "rules" and _only_ran_examples(trace)):
-            found = list(rule(trace))
+            found, findings = list(rule(trace)), by_check.setdefault(check, [])
             for finding in found:
                 # No `pytest.raises(RankError)` may take a broken rule for the expected finding.
                 if finding.code == RULE_RAISED and finding.code not in settings.accept:
@@ -96,7 +97,7 @@ def _run_checks(trace: Trace, settings: Settings) -> tuple[list[Finding], list[N
             notices += _notices_on(check, found, trace)
     if settings.check_sync and not settings.local_parameters and (text := replicas.left_out(trace)):
         notices.append(Notice("remark", "check_sync", text))
-    return findings, notices
+    return by_check, notices
 
 
 def _is_complete(trace: Trace, check: str) -> bool:

@@ -16,6 +16,7 @@ from pytest_ddp._protocol.requests import (
     RunScript,
     Teardown,
 )
+from pytest_ddp._protocol.verdict import Diagnosis
 from pytest_ddp._rules import deadlocks, explanation
 from pytest_ddp._rules.agreement import CallMismatch, Entry, OpenCall
 from pytest_ddp._rules.deadlocks import Abandoned, Cycle, Due, Fault, MisusedWork
@@ -148,7 +149,7 @@ class CollectiveMonitor:
         calls = [[rank, entry.serial] for rank, entry in deadlocks.entries_of(faults[0]).items()]
         if isinstance(first := faults[0], MisusedWork):
             calls = [[first.rank, first.misuse.serial]]
-        return RankOutcome(
+        return Diagnosis(
             findings[0].ranks[0],
             "failed",
             summary,
@@ -156,6 +157,7 @@ class CollectiveMonitor:
             origin="diagnosis",
             fatal=True,
             calls=calls,
+            findings=findings,
         )
 
     def steer(self, ranks: Sequence[RankProcess], outcomes: Outcomes) -> None:

@@ -5,6 +5,7 @@ such as one call of `mp.spawn` starts; each is supervised and judged apart.
 """
 
 import math
+import re
 import signal
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -78,6 +79,12 @@ def run(script: Script, spec: RunSpec) -> tuple[list[ScriptResult], RequestResul
                 result = supervisor.wait_through_alarms(deadline)
                 rounds.append((supervisor.results, judged(result, settings)))
     return _joined(rounds, spec)
+
+
+def ranks_started(report: str) -> int:
+    """Return how many ranks a script has started, if its run has failed for that number; else 0."""
+    found = re.search(r"^the script has started .* Set world_size=(\d+)", report)
+    return int(found[1]) if found else 0
 
 
 def _joined(

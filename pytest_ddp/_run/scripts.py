@@ -49,7 +49,7 @@ _KILL_TIMEOUT = 4.0
 #: The characters at the end of stderr in which a crash's stack is looked for.
 _STDERR_SEARCHED = 1 << 20
 _LAST_LINES, _LONGEST_LINE = 20, 300
-_STARTS_RANKS = (
+STARTS_RANKS = (
     "the script starts ranks of its own: one of its child processes called init_process_group. "
     "It was started once for each rank, as torchrun would, so nothing watched those. Pass "
     "own_ranks=True to run_script, or to Job"
@@ -232,7 +232,7 @@ class ScriptSupervisor(Supervisor):
 
     def _examine(self, deadline: Deadline) -> bool:
         if self._strays_file and os.access(self._strays_file, os.F_OK):
-            self._refuse(_STARTS_RANKS)
+            self._refuse(STARTS_RANKS)
         return super()._examine(deadline)
 
     def _act(self, deadline: Deadline) -> None:

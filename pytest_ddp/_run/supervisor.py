@@ -27,7 +27,7 @@ from pytest_ddp._run import silent_ranks
 from pytest_ddp._run.journals import Journals
 from pytest_ddp._run.monitor import CollectiveMonitor
 from pytest_ddp._run.steering import Steering
-from pytest_ddp.trace import Trace
+from pytest_ddp.trace import Finding, Trace
 
 #: Seconds between two reads of the journals while a rank may be held at a file access, and while
 #: ranks are being stopped in a hurry.
@@ -66,6 +66,8 @@ class RequestResult:
     trace: Trace | None = None
     #: The position of each injected fault that has fired, with the rank.
     fired_faults: frozenset[tuple[int, int]] = frozenset()
+    #: All that each check's rule has found in the trace, if it was run; accepted or not.
+    findings: dict[str, list[Finding]] = field(default_factory=dict)
 
     def said(self, kind: type[M]) -> list[M]:
         """Return the other messages of this kind, in the order of the ranks."""

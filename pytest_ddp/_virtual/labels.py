@@ -6,17 +6,19 @@ code has made, such as a gradient, has none. Its device is not known, and it is 
 
 import functools
 from collections.abc import Iterable
+from inspect import currentframe
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pytest_ddp._common.stacks import users_place
+from pytest_ddp._common.stacks import positions_from, users_place
 from pytest_ddp._compat.torch.modes import storage_of
 from pytest_ddp._virtual import driver
 from pytest_ddp._virtual.driver import CPU
 
 __tracebackhide__ = True
+_BY_PEFT = "loaded by peft"
 
 
 class Label(NamedTuple):
@@ -31,9 +33,17 @@ class Label(NamedTuple):
 def new_label(device: int, verb: str) -> Label:
     """Return the label for a tensor that the user's current line puts on this device."""
     label = Label(device, f"{verb} at {place}" if (place := users_place()) else "")
-    if device != CPU:
-        driver.process.placements.setdefault(device, label.origin)
+    known = driver.process.placements.get(device)
+    # What peft does by default is only a warning in an audit, and so must hide nothing else.
+    if device != CPU and (known is None or known.startswith(_BY_PEFT)):
+        origin = f"{_BY_PEFT} at {place}" if _is_loading_an_adapter() else label.origin
+        driver.process.placements[device] = origin
     return label
+
+
+def _is_loading_an_adapter() -> bool:
+    frames = (frame for frame, *_ in positions_from(currentframe()))
+    return any(frame.f_code.co_name == "load_peft_weights" for frame in frames)
 
 
 def label_of(tensor: Tensor) -> Label | None:

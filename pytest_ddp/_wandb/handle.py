@@ -111,19 +111,9 @@ class WandbServer:
         It also fails if several writers of a run have overwritten each other's data.
         """
         __tracebackhide__ = True
-        runs, findings = self.runs, []
-        miscount = f"expected one W&B run, found {len(runs)}"
-        if not runs:
-            raise AssertionError(miscount)
-        shown = runs_table(runs)
-        if len(runs) > 1:
-            remedy = f"{_LOG_FROM_ONE_RANK}, or give the ranks' runs one group"
-            findings.append(Finding("several-wandb-runs", miscount, details=shown, remedy=remedy))
-        if losses := send_command(self.url, "GET", "problems")["overwritten"]:
-            problem = "the writers of one W&B run overwrote each other's data"
-            details, remedy = "\n".join([*losses, shown]), f"{_LOG_FROM_ONE_RANK}, or {_SHARE}"
-            findings.append(Finding("wandb-overwritten", problem, details=details, remedy=remedy))
-        raise_unless_accepted(findings)
+        if not (runs := self.runs):
+            raise AssertionError("expected one W&B run, found 0")
+        raise_unless_accepted(findings_on_runs(self.url, runs))
         return runs[0]
 
     def wait_for(self, condition: Callable[[], T], timeout: float = 30) -> T:
@@ -216,6 +206,19 @@ class WandbServer:
             raise ValueError(f"operation={operation!r} needs the route 'graphql', got {route!r}")
         fault = {"route": route, "times": times, "rank": rank, "operation": operation, **effect}
         send_command(self.url, "POST", "faults", fault)
+
+
+def findings_on_runs(url: str, runs: list[WandbRun]) -> Iterator[Finding]:
+    """Yield what is wrong with the runs of a job that is meant to have one."""
+    shown = runs_table(runs)
+    if len(runs) > 1:
+        problem = f"expected one W&B run, found {len(runs)}"
+        remedy = f"{_LOG_FROM_ONE_RANK}, or give the ranks' runs one group"
+        yield Finding("several-wandb-runs", problem, details=shown, remedy=remedy)
+    if losses := send_command(url, "GET", "problems")["overwritten"]:
+        problem = "the writers of one W&B run overwrote each other's data"
+        details, remedy = "\n".join([*losses, shown]), f"{_LOG_FROM_ONE_RANK}, or {_SHARE}"
+        yield Finding("wandb-overwritten", problem, details=details, remedy=remedy)
 
 
 def send_command(url: str, method: str, command: str, data: object = None) -> Any:

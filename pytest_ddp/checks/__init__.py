@@ -10,6 +10,7 @@ from pytest_ddp._common.modules import lazily
 
 if TYPE_CHECKING:
     from pytest_ddp._common.cautions import UncheckedWarning as UncheckedWarning
+    from pytest_ddp.checks.auditing.main import audit as audit
     from pytest_ddp.checks.gatherable import assert_gatherable as assert_gatherable
     from pytest_ddp.checks.in_sync import assert_in_sync as assert_in_sync
     from pytest_ddp.checks.partitions import assert_partitions as assert_partitions

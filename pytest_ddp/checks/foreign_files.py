@@ -17,6 +17,7 @@ from pytest_ddp._common.text import abbreviate_list
 from pytest_ddp._process.client import RankProcess
 from pytest_ddp._protocol.jobs import PREEMPTION
 from pytest_ddp._pytest.jobs import JobRunner
+from pytest_ddp._rules.dependence import NO_CHECKPOINTS
 from pytest_ddp._rules.ledger import Ledger
 from pytest_ddp._rules.preemption import accesses
 from pytest_ddp._run.steering import Steering
@@ -24,8 +25,6 @@ from pytest_ddp._sandbox.view import is_below
 from pytest_ddp._state.job_files import family
 from pytest_ddp.trace import Trace
 
-#: Parts of the paths of logs that are not text, and of caches.
-_NO_CHECKPOINTS = ("tfevents", ".wandb", "/wandb/", "/__pycache__/")
 #: It survives a kill by its own journal.
 _SQLITE = b"SQLite format 3"
 
@@ -109,7 +108,7 @@ def may_hold_weights(path: str) -> bool:
 
 
 def _is_left_out(path: Path) -> bool:
-    return any(part in str(path) for part in _NO_CHECKPOINTS)
+    return any(part in str(path) for part in NO_CHECKPOINTS)
 
 
 def _has_data(path: Path) -> bool:

@@ -85,6 +85,8 @@ class Outputs:
     files: JobFiles = field(default_factory=lambda: JobFiles([]))
     #: That of the least precise dtype that it has computed in.
     epsilon: float = 0.0
+    #: In an audit, the common trainer that has run its loop.
+    trainer: str = ""
 
     def discard(self) -> None:
         """Free the disk of its tensors. It cannot be compared afterwards."""

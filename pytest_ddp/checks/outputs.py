@@ -15,11 +15,13 @@ from pytest_ddp._common.unpatched import os
 from pytest_ddp._protocol.jobs import SAME_TRAINING, RankTraining, TrainingPlan
 from pytest_ddp._protocol.outputs import RankOutputs
 from pytest_ddp._pytest.jobs import JobRun, JobRunner
+from pytest_ddp._rules.audit import surveys
 from pytest_ddp._rules.outputs import (
     MEASURED,
     RECORDS_THE_LAUNCH,
     OutputDifference,
     OutputJudge,
+    is_finite,
     series_of,
 )
 from pytest_ddp._state.compare import tolerance_for
@@ -29,6 +31,7 @@ from pytest_ddp._wandb.handle import WandbRun, WandbServer
 from pytest_ddp.checks.output_pairs import OutputPair
 from pytest_ddp.checks.output_pairs import Outputs as Outputs
 from pytest_ddp.trace import Finding
+from pytest_ddp.trace.finding import LikelyCause
 
 OUTPUTS = "wrong-output"
 
@@ -47,7 +50,8 @@ class OutputCollector:
         ranks = [[RankOutputs(), *rank.records_of(RankOutputs)][-1] for rank in run.trace.ranks]
         ranks += [RankOutputs()] * (size - len(ranks))
         files = JobFiles(self._runner.written_folders().values(), self._runner.scratch)
-        return Outputs(label, ranks, run.returned, logged, files, epsilon)
+        trainer = next((survey.trainer for survey in surveys(run.trace)), "")
+        return Outputs(label, ranks, run.returned, logged, files, epsilon, trainer)
 
 
 def output_findings(
@@ -61,7 +65,7 @@ def output_findings(
     epsilon = max(torch.finfo(torch.float32).eps, run.epsilon, first.epsilon)
     tolerance = tolerance_for(epsilon, plan.rtol)
     pair = OutputPair(run, first, tolerance)
-    judge, faults = OutputJudge(run.ranks, first.ranks, tolerance.relative), []
+    judge, faults = OutputJudge(run.ranks, first.ranks, tolerance.relative, run.trainer), []
     for found in pair.differences():
         if _is_ignored([found.name, found.file], plan.ignore):
             continue
@@ -83,10 +87,29 @@ def output_findings(
 
 
 def _findings(faults: list[OutputDifference], judge: OutputJudge) -> list[Finding]:
-    """Report the first fault, and list the names of the others."""
-    others = abbreviate_list(list(dict.fromkeys(map(_shown, faults)))[1:])
-    details = others and f"Others that differ: {others}."
-    return [judge.cause(faults[0]).finding(OUTPUTS, faults[0].message, details)]
+    """Report the first error and the first warning, each with the names of the others.
+
+    A number that is also stored under another name, as a best metric is, goes with its first.
+    """
+    causes: dict[object, LikelyCause] = {}
+    grades: dict[str, list[OutputDifference]] = {"error": [], "warning": []}
+    pairs = [
+        (f, (f.value, f.other) if is_finite(f.value) and is_finite(f.other) else f.key)
+        for f in faults
+    ]
+    for found, key in pairs:
+        if key not in causes or causes[key].severity == "error":
+            causes[key] = judge.cause(found)
+    for found, key in pairs:
+        grades[causes[key].severity].append(found)
+    findings = []
+    for same in filter(None, grades.values()):
+        others = abbreviate_list(list(dict.fromkeys(map(_shown, same)))[1:])
+        cause = causes[next(key for found, key in pairs if found is same[0])]
+        findings.append(
+            cause.finding(OUTPUTS, same[0].message, others and f"Others that differ: {others}.")
+        )
+    return findings
 
 
 def _shown(found: OutputDifference) -> str:

@@ -6,7 +6,7 @@ what a resume has lost.
 """
 
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
 
@@ -39,9 +39,12 @@ from pytest_ddp.trace.events import Event
 #: number, sums are rounded in another order, and that builds up over the steps that are left.
 _RTOL, _RESIZED_RTOL = 1e-5, 1e-3
 #: The findings that a whole checkpoint can give. They leave open whether a save can be torn.
-_OF_A_WHOLE_SAVE = {DIFFERS, RANDOM, OUTPUT, rules.SECOND_RUN}
+_OF_A_WHOLE_SAVE = {DIFFERS, RANDOM, OUTPUT}
 #: The key of a finding that a resume differs after a torn save.
 _TORN = "torn"
+_OF_A_TORN_SAVE = {_TORN, rules.FAILS, rules.LOST}
+#: It is given a finding, with the run that has shown it if there is one.
+_OnFinding = Callable[[Finding, JobRun | None], None]
 
 
 def assert_survives_preemption(
@@ -63,27 +66,55 @@ def assert_survives_preemption(
     if resume_world_size is not None:
         require_count(f"{CHECK}: resume_world_size", resume_world_size)
         resume_size = ddp_group.using(world_size=resume_world_size).world_size
-    if rtol is None:
-        rtol = _RTOL if resume_size == settings.world_size else _RESIZED_RTOL
-    if isinstance(rtol, bool) or not isinstance(rtol, int | float) or not 0 <= rtol < 1:
+    is_number = isinstance(rtol, int | float) and not isinstance(rtol, bool)
+    if rtol is not None and not (is_number and 0 <= rtol < 1):
         raise ValueError(f"{CHECK}: rtol must be a number from 0 to below 1, got {rtol!r}")
     if not settings.check_collectives:
         raise ValueError(f"{CHECK} cannot observe a job with check_collectives=False; turn it on")
-    with (
-        running_jobs(CHECK, driver, settings) as runner,
-        closing(WholeRuns(runner, job, resume_size, rtol)) as whole,
-    ):
-        runner.raise_for(_Preemptions(runner, whole).try_all())
+    with running_jobs(CHECK, driver, settings) as runner:
+        runner.raise_for(preemption_findings(runner, job, resume_size, rtol))
+
+
+def preemption_findings(
+    runner: JobRunner,
+    job: AnyJob,
+    resume_size: int,
+    rtol: float | None,
+    on_finding: _OnFinding = lambda finding, run: None,
+    on_plan: Callable[[int], None] = lambda runs: None,
+) -> Iterable[Finding]:
+    """Make the check. `on_finding` hears at once of each finding that no later run can take back.
+
+    `on_plan` is told now and then about how many runs are still to come.
+    """
+    __tracebackhide__ = True
+    if rtol is None:
+        rtol = _RTOL if resume_size == runner.settings.world_size else _RESIZED_RTOL
+    with closing(WholeRuns(runner, job, resume_size, rtol)) as whole:
+        return _Preemptions(runner, whole, on_finding, on_plan).try_all()
 
 
 class _Preemptions:
     """All the interrupted runs of one job."""
 
-    def __init__(self, runner: JobRunner, whole: WholeRuns) -> None:
+    def __init__(
+        self,
+        runner: JobRunner,
+        whole: WholeRuns,
+        on_finding: _OnFinding,
+        on_plan: Callable[[int], None],
+    ) -> None:
         self._runner, self._whole, self._folder = runner, whole, str(runner.folder)
-        self._steps = whole.steps
+        self._steps, self._on_finding, self._on_plan = whole.steps, on_finding, on_plan
+        #: The moments that have not been tried; and for each that has, whether it came up again.
+        self._moments = rules.distinct_moments(rules.accesses(whole.trace))
+        self._inside_trainer = rules.inside_trainers_saves(self._moments, whole.trace)
+        self._kills: list[bool] = []
+        self._begun = 0
         #: The first finding of each code that the test does not accept, and the first `_TORN`.
         self._findings: dict[str, Finding] = {}
+        #: Likewise for what a common trainer does by itself. The check goes on in full past those.
+        self._warnings: dict[str, Finding] = {}
         #: The remedy that the `_TORN` finding would have had, if the save had been whole.
         self._torn_remedy = ""
         self._survivals: list[Survival] = []
@@ -100,42 +131,66 @@ class _Preemptions:
         self._require_something_to_compare()
         whole = self._whole.trace
         finished = self._runner.home.rename(self._runner.scratch / "finished")
-        moments = rules.distinct_moments(rules.accesses(whole))
-        plans, missed = list(rules.sigterm_plans(whole)), 0
-        total = len(moments) + len(plans) + 1
-        stages = (f"interruption {number} of {total}" for number in range(1, total + 1))
-        for moment in moments:
-            self._whole.stage = next(stages)
-            if not self._findings or self._may_tear(moment):
-                missed += not self._kill_at(moment, whole)
-        self._whole.stage = next(stages)
+        plans = list(rules.sigterm_plans(whole))
+        self._kill_where_it_matters(len(plans) + 1)
+        self._next_stage(len(plans) + 1)
         if not self._has_hung:
             self._whole.put_back(finished)
             self._resume_when_finished()
-        is_wanted = self._findings or self._whole.foreign.files
+        self._kill_where_it_matters(len(plans))  # That resume may have read further files.
+        is_wanted = self._findings or self._warnings or self._whole.foreign.files
         if is_wanted and self._steps > 1 and not (self._has_gone_on or self._has_hung):
             self._kill_in_last_step()
-        self._try_signals(plans, stages)
+        self._try_signals(plans)
         if not self._findings:
             self._whole.foreign.require_examined(self._whole.read)
+        if not (self._findings or self._warnings):
             self._require_resuming()
+        missed, tried = self._kills.count(False), len(self._kills)
         if missed and not self._findings:
-            (cautions.issue if missed < len(moments) else cautions.nothing_compared)(
-                f"{CHECK} could not kill the job at {missed} of {len(moments)} moments, which did "
-                "not come up again; save by steps, and not by the clock"
+            (cautions.issue if missed < tried else cautions.nothing_compared)(
+                f"{CHECK} could not kill the job at {missed} of {tried} moments, which did not "
+                "come up again; save by steps, and not by the clock"
             )
-        return self._findings.values()
+        return (self._warnings | self._findings).values()
+
+    def _next_stage(self, left: int) -> None:
+        """Begin an interruption. With it, so many are `left`, as far as is known."""
+        self._begun += 1
+        self._whole.stage = f"interruption {self._begun} of {self._begun + left - 1}"
+        self._on_plan(2 * left)
+
+    def _kill_where_it_matters(self, later: int) -> None:
+        """Each resume tells more of what the job reads, and so of which moments are worth a run."""
+        __tracebackhide__ = True
+        while wanted := list(filter(self._is_worth_a_kill, self._moments)):
+            self._moments.remove(wanted[0])
+            self._next_stage(len(wanted) + later)
+            self._kills.append(self._kill_at(wanted[0], self._whole.trace))
+
+    def _is_worth_a_kill(self, moment: Moment) -> bool:
+        if moment in self._inside_trainer and self._warnings.keys() & _OF_A_TORN_SAVE:
+            return False
+        if self._findings and not self._may_tear(moment):
+            return False
+        return not self._kills or self._whole.dependence.includes(moment.access)
 
     def _add(self, findings: Iterable[Finding], run: JobRun | None = None, key: str = "") -> bool:
         """Keep the findings, and say whether any of them fails the test."""
         failing = [finding for finding in findings if not cautions.accepts(finding.code)]
-        if run and any((key or finding.code) not in self._findings for finding in failing):
+        known = self._warnings | self._findings
+        if run and any((key or finding.code) not in known for finding in failing):
             run.show_output()
         layout = node_disk.explain_misses(str(self._runner.home / "sandbox"), {}) if run else ""
         for finding in failing:
             if layout and layout.partition(":")[2] not in finding.details:
                 finding = replace(finding, details=f"{finding.details}\n{layout}")
-            self._findings.setdefault(key or finding.code, finding)
+            is_hiding = finding.code == RANDOM and not self._whole.lends_random_state
+            is_trainers = finding.severity == "warning" and not is_hiding
+            kept = self._warnings if is_trainers else self._findings
+            is_new = kept.setdefault(key or finding.code, finding) is finding
+            if is_new and key != _TORN:
+                self._on_finding(finding, run)
         return bool(failing)
 
     def _may_tear(self, moment: Moment) -> bool:
@@ -194,13 +249,13 @@ class _Preemptions:
         run = self._interrupt(PreemptionPlan(kill_step=self._steps))
         self._resume(Interruption.of(run.trace, "a kill in its last step", self._listing()))
 
-    def _try_signals(self, plans: list[list[int]], stages: Iterator[str]) -> None:
+    def _try_signals(self, plans: list[list[int]]) -> None:
         __tracebackhide__ = True
         together: tuple[Trace, list[int]] | None = None
         with_children: tuple[Trace, list[int]] | None = None
         whole = self._whole.trace
-        for steps in plans:
-            self._whole.stage = next(stages)
+        for number, steps in enumerate(plans):
+            self._next_stage(len(plans) - number)
             if rules.DISAGREE in self._findings:
                 break
             if len(set(steps)) == 1:
@@ -209,7 +264,9 @@ class _Preemptions:
                 is_saved = any(map(self._whole.may_hold_weights, saves))
                 if is_saved and rules.facts(signalled, "child"):
                     with_children = together
-            elif not (together and rules.only_exits(together[0])):
+            elif rules.DISAGREE not in self._warnings and not (
+                together and rules.only_exits(together[0])
+            ):
                 self._signal_at(steps)
         if with_children:
             self._signal_groups(*with_children)
@@ -253,6 +310,7 @@ class _Preemptions:
         """Start the job again on the folder as it is, unless an equal folder has been tried."""
         __tracebackhide__ = True
         state = " ".join(map(disks.digest_tree, self._runner.written_folders().values()))
+        state += " lent" * self._whole.lends_random_state
         if state not in self._resumed:
             run = self._whole.resume()
             verdict = run.result.verdict
@@ -287,8 +345,15 @@ class _Preemptions:
             self._torn_remedy = self._torn_remedy or remedy
         elif remedy == self._torn_remedy:
             self._findings.pop(_TORN, None)
+            self._warnings.pop(_TORN, None)
         has_resumed = any(survival.kept > 0 for survival in self._survivals)
         finding = rules.other_end(cut, *ending, is_torn=is_torn, has_resumed=has_resumed)
+        finding = rules.as_by_trainer(finding, self._whole.trace, run.trace)
+        if finding.code == RANDOM and self._whole.lends_random_state:
+            return True
+        if finding.code == RANDOM and not is_torn and self._runner.settings.is_surveyed:
+            # For the audit that is only a warning, which must hide no error.
+            self._whole.lends_random_state, self._has_gone_on = True, False
         return not self._add([finding], run, _TORN if is_torn else "")
 
     def _listing(self) -> list[str]:
@@ -297,6 +362,7 @@ class _Preemptions:
             f"{line}, {label}" if label else line
             for label, folder in folders
             for line in disks.listing(folder)
+            if "/wandb/" not in f"/{line}"
         ]
 
     def _require_something_to_compare(self) -> None:

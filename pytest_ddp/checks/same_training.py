@@ -8,7 +8,7 @@
 5. `outputs.py` compares what the runs have left, logged and returned.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from pytest_ddp._probe.parallelism import Parallelism
 from pytest_ddp._protocol.jobs import SAME_TRAINING as CHECK
 from pytest_ddp._protocol.jobs import Fairness, TrainingPlan
 from pytest_ddp._pytest import sandboxes
+from pytest_ddp._pytest.commands import Job
 from pytest_ddp._pytest.handle import GroupHandle, driver_and_settings
 from pytest_ddp._pytest.jobs import AnyJob, JobRunner, ReadyJob, running_jobs
 from pytest_ddp._rules.fairness import FLOAT32_EPSILON, fairer_plans, lines_up
@@ -63,14 +64,40 @@ def assert_same_training(
             "sizes, such as (1, 2), or a reference="
         )
     with running_jobs(CHECK, driver, settings) as runner:
-        plan = TrainingPlan("", rtol, list(as_patterns(ignore)))
-        ready = runner.prepare(job)
-        runs = [_Run(ready, size, f"at world size {size}") for size in sizes]
-        if reference is not None:
-            runs.insert(0, _Run(runner.prepare(reference), 1, "in the reference"))
-        baseline = _Baseline(runner, plan, runs[0])
-        for run in runs[1:]:
-            runner.raise_for(_fair_findings(baseline, run))
+        for findings in compare_runs(runner, job, sizes, reference, rtol, as_patterns(ignore)):
+            runner.raise_for(findings)
+
+
+def compare_runs(
+    runner: JobRunner,
+    job: AnyJob,
+    sizes: Sequence[int],
+    reference: AnyJob | None,
+    rtol: float | None,
+    ignore: Iterable[str],
+) -> Iterator[list[Finding]]:
+    """Yield the findings on each run but the first. Raise `AssertionError` if one fails."""
+    __tracebackhide__ = True
+    ready = runner.prepare(job)
+    runs = [_Run(ready, size, f"at world size {size}") for size in sizes]
+    if reference is not None:
+        runs.insert(0, _Run(runner.prepare(reference), 1, "in the reference"))
+    baseline = _Baseline(runner, TrainingPlan("", rtol, list(ignore)), runs[0])
+    for run in runs[1:]:
+        yield _fair_findings(baseline, run)
+
+
+def first_global_batch(runner: JobRunner, job: Job, size: int) -> tuple[int, int]:
+    """Run one step of the job, and count its samples and their numbers, over all ranks."""
+    __tracebackhide__ = True
+    plan, label = TrainingPlan(mkdtemp(dir=runner.scratch), None, []), f"at world size {size}"
+    runner.clear()
+    made = runner.run(runner.prepare(replace(job, steps=1)), f"one step {label}", size, plan)
+    sandboxes.remove_folder(Path(plan.folder))
+    if not made.has_finished:
+        raise AssertionError(f"the job fails {label}:\n{made.report}")
+    run = TrainingRun(made.trace, label)
+    return run.keys(1).total(), sum(samples.elements for samples in run.batch(1))
 
 
 class _Run(NamedTuple):
@@ -136,7 +163,7 @@ class _Pair:
 
     @cached_property
     def findings(self) -> list[Finding]:
-        """The outputs count only if the training has no fault."""
+        """The outputs count only if the training has no error."""
         __tracebackhide__ = True
         first = self.first
         if self.training_findings and (noise := first.again.training_findings):
@@ -147,9 +174,13 @@ class _Pair:
         else:
             noisy = set()
         steady = [finding for finding in self.training_findings if finding.code not in noisy]
-        return steady or output_findings(
+        if any(finding.severity == "error" for finding in steady):
+            return steady
+        outputs = output_findings(
             self._outputs, first.outputs, lambda: first.again._outputs, first.plan
         )
+        # A padded batch changes the training's own metrics, so only a known cause is news then.
+        return steady + [finding for finding in outputs if finding.cause or not steady]
 
     @property
     def is_coarse(self) -> bool:

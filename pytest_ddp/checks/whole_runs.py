@@ -18,6 +18,7 @@ from pytest_ddp._protocol.jobs import PreemptionPlan, StoredWeights
 from pytest_ddp._protocol.watch import Watch
 from pytest_ddp._pytest.jobs import AnyJob, JobRun, JobRunner
 from pytest_ddp._rules import preemption as rules
+from pytest_ddp._rules.dependence import Dependence
 from pytest_ddp._rules.lost_state import DIFFERS, RANDOM, SAVE_ALL, Comparison, Loss
 from pytest_ddp._rules.preemption import Interruption, steps_taken
 from pytest_ddp._rules.races import changes_files
@@ -69,6 +70,8 @@ class WholeRuns:
         #: The paths that resumed runs have read, and the finding if the job is not repeatable.
         self.read: set[str] = set()
         self.findings: list[Finding] = []
+        #: Resumed runs get the whole run's random state, which the job itself does not restore.
+        self.lends_random_state = cautions.accepts(RANDOM)
         self._remarks: set[str] = set()
         self._again_files: dict[str, endings.FileDifference] = {}
         steering = Logging(Watch(str(runner.folder)))
@@ -81,6 +84,17 @@ class WholeRuns:
         self.foreign = ForeignFiles(runner, self.trace, self.changes, began)
         self._require_room()
         self._files = JobFiles(runner.written_folders().values(), runner.scratch)
+        self.dependence = Dependence(self._outputs())
+
+    def _outputs(self) -> Iterator[str]:
+        """Yield the files that a resume must end with, or that native code might read unseen."""
+        for name, values in self._files.values.items():
+            if not all(
+                key.startswith("[") and isinstance(values[key], int | float) for key in values
+            ):
+                yield name
+        for folder in self._runner.written_folders().values():
+            yield from filter(may_hold_weights, map(str, disks.entries(folder)))
 
     def close(self) -> None:
         self._files.close()
@@ -89,6 +103,7 @@ class WholeRuns:
         __tracebackhide__ = True
         run = self._run_to_the_end(self._resume_size, "resumed")
         self.read |= rules.files_read(run.trace)
+        self.dependence.learn_from(run.trace)
         return run
 
     def put_back(self, home: Path) -> None:
@@ -112,9 +127,11 @@ class WholeRuns:
         comparison = Comparison(resumed.trace, self.trace, self._rtol)
         if (found := next(self._differences(resumed, cut, comparison), None)) is None:
             return None
-        kept, is_lent = self.steps_at_resume_size - taken, cautions.accepts(RANDOM)
+        kept, is_lent = self.steps_at_resume_size - taken, self.lends_random_state
         losses = comparison.losses(kept, may_guess=not is_lent) or [found.loss]
-        loss = next((own for own in losses if not cautions.accepts(own.code)), losses[0])
+        known = (RANDOM,) * is_lent
+        new = (own for own in losses if own.code not in known and not cautions.accepts(own.code))
+        loss = next(new, losses[0])
         if loss.code == RANDOM and is_lent:
             self._remark("compared only how each resume begins, since other random numbers follow")
         if loss is _UNKNOWN and self._resume_size != self._size:
@@ -150,7 +167,8 @@ class WholeRuns:
         __tracebackhide__ = True
         (folder := self._runner.scratch / f"weights-{name}").mkdir(exist_ok=True)
         plan = PreemptionPlan(str(folder), is_whole=name == "whole")
-        if cautions.accepts(RANDOM) and name != "again" and self._size == self._resume_size:
+        has_states = name == "whole" or (name == "resumed" and self.lends_random_state)
+        if has_states and self._size == self._resume_size:
             plan.random_states = str(self._runner.scratch / "weights-whole")
         steering = steering or Steering(Watch(str(self._runner.folder)))
         return self._runner.run(self.job, self.stage, size, plan, steering)

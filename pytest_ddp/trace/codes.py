@@ -1,7 +1,7 @@
 """The codes of the plugin's own findings. `docs/codes.md` has an example of each."""
 
 #: From `check_sync`, `check_data` and `check_rng`, and from the functions that ask the same.
-_TRAINING = (
+WATCHED = (
     "replicas-differ",
     "unwrapped-parameter",
     "same-samples",
@@ -60,6 +60,9 @@ OTHER_RANKS_GPU = "other-ranks-gpu"
 #: From `wandb_server.assert_single_run`.
 _WANDB = ("several-wandb-runs", "wandb-overwritten")
 
+#: From the audit alone.
+JOB_FAILS, NO_TRAINING, ROWS_LOST = _AUDIT = "job-fails", "no-training", "wandb-rows-lost"
+
 #: After these the ranks cannot go on, so no test can accept them.
 FATAL = "unmatched-call", "deadlock", "calls-differ", "misused-work"
 UNMATCHED_CALL, DEADLOCK, CALLS_DIFFER, MISUSED_WORK = FATAL
@@ -71,13 +74,14 @@ RULE_RAISED = "rule-raised"
 UNCHECKED = "unchecked"
 
 ACCEPTABLE = (
-    *_TRAINING,
+    *WATCHED,
     *_ASSERTIONS,
     *_ORDERS,
     *_JOBS,
     *_DIAGNOSIS,
     OTHER_RANKS_GPU,
     *_WANDB,
+    *_AUDIT,
     RULE_RAISED,
     UNCHECKED,
 )

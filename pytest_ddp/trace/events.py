@@ -223,6 +223,8 @@ class FileAccessed(NamedTuple):
     thread_age: int | None = None
     #: The fields of the `Frame` that `place` begins with.
     users_line: tuple[str, int, str] | None = None
+    #: The common trainer that makes it, with no code of the user's in between; or "".
+    trainer: str = ""
 
 
 class AccessResumed(NamedTuple):

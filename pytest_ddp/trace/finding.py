@@ -45,6 +45,8 @@ class LikelyCause:
 
     text: str
     remedy: str
+    #: As in `Finding`.
+    severity: Literal["error", "warning"] = "error"
 
     def finding(
         self,
@@ -65,6 +67,7 @@ class LikelyCause:
             where=where,
             ranks=tuple(ranks),
             step=step,
+            severity=self.severity,
         )
 
 

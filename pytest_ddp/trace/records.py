@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.jobs import JobRecord
-from pytest_ddp._protocol.outputs import RankOutputs
+from pytest_ddp._protocol.outputs import RankOutputs, Survey
 
 
 @dataclass
@@ -219,4 +219,6 @@ class GpuUse(Message):
     others: dict[str, str]
 
 
-Record = JobRecord | RankOutputs | GpuUse | LoopRecord | Replica | ReplicaUpdate | ReplicaSample
+Record = (
+    JobRecord | RankOutputs | Survey | GpuUse | LoopRecord | Replica | ReplicaUpdate | ReplicaSample
+)

@@ -1,0 +1,44 @@
+"""Which changes to files can matter to a resume, as far as the resumes so far have shown.
+
+Between two such changes a kill leaves the same state in all that a resume depends on, so one kill
+stands for them all (Pillai and others, "All file systems are not created equal", OSDI 2014). Files
+are known by their names without numbers, since each save of a loop has other ones.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import PurePath
+
+from pytest_ddp._rules.races import name_pattern
+from pytest_ddp.trace import Trace
+from pytest_ddp.trace.events import FileAccessed
+
+#: Parts of the paths of logs that are not text, and of caches.
+NO_CHECKPOINTS = ("tfevents", ".wandb", "/wandb/", "/__pycache__/")
+
+
+class Dependence:
+    """The files that resumed runs have read, looked for and listed."""
+
+    def __init__(self, outputs: Iterable[str]) -> None:
+        """The `outputs` count from the start, since a resume must end with them."""
+        self._outputs = set(map(name_pattern, outputs))
+        self._seen: defaultdict[str, set[str]] = defaultdict(set)
+
+    def learn_from(self, resumed: Trace) -> None:
+        for access in (own for rank in resumed.ranks for own in rank.events_of(FileAccessed)):
+            self._seen[access.kind].add(name_pattern(access.path))
+
+    def includes(self, change: FileAccessed) -> bool:
+        """Say whether a resume could tell the state before this change from the one after it."""
+        name, folder = map(name_pattern, (change.path, str(PurePath(change.path).parent)))
+        if name in self._seen["read"]:
+            return True
+        if any(part in f"{change.path}/" for part in NO_CHECKPOINTS):
+            return False
+        # A checkpoint that is a folder has one name for all its files.
+        if not self._outputs.isdisjoint((name, folder)):
+            return True
+        if change.kind in ("create", "mkdir") or (change.kind == "append" and not change.existed):
+            return name in self._seen["look"] or folder in self._seen["list"]
+        return change.kind not in ("write", "append")

@@ -1,0 +1,119 @@
+"""What the source of a job tells: the options that it declares, and where it gives up on purpose.
+
+All of it is only a lead. The audit tries each guess on the job, and goes by what it observes.
+"""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pytest_ddp._common.stacks import is_users
+from pytest_ddp._protocol.replies import RankOutcome
+
+#: A job that only logs its job id has no use for srun.
+_SLURM_RANKS = frozenset(("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"))
+_FRAME = re.compile(r'File "(.*)", line (\d+), in ')
+#: How an error that is raised on purpose speaks of the launch; and how a script's condition does.
+_OF_THE_LAUNCH = re.compile(
+    r"world|divi[sd]|multiple of|\beven\b|power of|gpus|devices|nodes?\b|ranks|processes|nproc"
+    r"|mesh|torchrun",
+    re.IGNORECASE,
+)
+_TESTS_A_SIZE = re.compile(r"%|size\w*(\(\))? (==|!=|<|>|in|not in)|device_count")
+
+
+class Option(NamedTuple):
+    """An option that a script declares to argparse or to click."""
+
+    flag: str
+    #: None unless it is a literal.
+    default: Any = None
+    takes_value: bool = True
+    #: Its help and its choices.
+    text: str = ""
+    #: Its other flags.
+    aliases: tuple[str, ...] = ()
+
+
+class Source:
+    """The project's files that a job has run."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self.paths = list(dict.fromkeys(paths))
+
+    @cached_property
+    def options(self) -> list[Option]:
+        calls = (node for node in self._nodes() if isinstance(node, ast.Call))
+        return list({option.flag: option for option in map(_declared_by, calls) if option}.values())
+
+    @cached_property
+    def reads_slurm(self) -> bool:
+        """A variable that is only a fallback is not read under torchrun, so no run shows it."""
+        return any(isinstance(n, ast.Constant) and n.value in _SLURM_RANKS for n in self._nodes())
+
+    def find(self, name: str) -> str:
+        """Return the path of the one file that has this name, or else ""."""
+        found = [path for path in self.paths if Path(path).name == name]
+        return found[0] if len(found) == 1 else ""
+
+    def _nodes(self) -> Iterator[ast.AST]:
+        return (node for path in self.paths for node in ast.walk(_parsed(path)))
+
+
+def is_refusal(outcome: RankOutcome) -> bool:
+    """Say whether a rank has exited on purpose, or raised on purpose about how it is launched."""
+    frames = _FRAME.findall(str(outcome.details))
+    if outcome.origin in ("diagnosis", "timeout") or "died of" in outcome.summary:
+        return False
+    if not frames:
+        return True
+    path, line = frames[-1]
+    statement = _raising_statement(path, int(line))
+    if statement and is_users(path):
+        return bool(_OF_THE_LAUNCH.search(statement) or _TESTS_A_SIZE.search(statement))
+    return bool(statement and _OF_THE_LAUNCH.search(outcome.summary))
+
+
+def _raising_statement(path: str, line: int) -> str:
+    """Return the `raise` or the `assert` on this line, after the condition that it stands under."""
+    for parent in ast.walk(_parsed(path)):
+        for node in ast.iter_child_nodes(parent):
+            if isinstance(node, ast.Raise | ast.Assert) and _holds(node, line):
+                condition = ast.unparse(parent.test) if isinstance(parent, ast.If) else ""
+                return f"{condition} {ast.unparse(node)}"
+    return ""
+
+
+def _holds(node: ast.stmt, line: int) -> bool:
+    return node.lineno <= line <= (node.end_lineno or node.lineno)
+
+
+def _parsed(path: str) -> ast.AST:
+    try:
+        return ast.parse(Path(path).read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+def _declared_by(call: ast.Call) -> Option | None:
+    if not (isinstance(call.func, ast.Attribute) and call.func.attr in ("add_argument", "option")):
+        return None
+    words = (node.value for node in call.args if isinstance(node, ast.Constant))
+    flags = sorted((w for w in words if isinstance(w, str) and w[:1] == "-"), key=len, reverse=True)
+    if not flags:
+        return None
+    given = {keyword.arg: keyword.value for keyword in call.keywords}
+    default = given.get("default")
+    is_switch = "is_flag" in given or re.search(
+        "store_true|BooleanOptional", ast.unparse(given.get("action", ast.Constant("")))
+    )
+    return Option(
+        flags[0],
+        default.value if isinstance(default, ast.Constant) else None,
+        not is_switch,
+        " ".join(ast.unparse(given[name]) for name in ("help", "choices") if name in given),
+        tuple(flags[1:]),
+    )
