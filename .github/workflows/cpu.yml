@@ -39,10 +39,11 @@ jobs:
       - run: .ci/tox -e "$TOX_ENVIRONMENT"
         env:
           TOX_ENVIRONMENT: ${{ matrix.env }}
-      - name: Lint, old releases, other world sizes, spawned ranks, and the tests that need root
+      - name: Lint, the manual, old releases, other world sizes, spawned ranks, and the tests that need root
         if: matrix.env == 'tests'
         run: |
           .ci/lint
+          .ci/tox -e docs
           .ci/tox -e tests -- --pyargs pytest_ddp.regressions --ddp-only-release='*'
           .ci/tox -e tests -- --pyargs pytest_ddp.regressions --ddp-world-size=3,4
           .ci/tox -e tests -- --thorough -m thorough -n 2
