@@ -7,6 +7,7 @@ import threading
 from collections import defaultdict
 from contextlib import suppress
 from inspect import currentframe
+from pathlib import Path
 from types import FrameType
 
 from pytest_ddp._common.stacks import Frame, is_harness, is_standard_library, short_place, site_id
@@ -28,12 +29,14 @@ _SHARED_MEMORY = "/dev/shm/"
 _FOLLOWING = ("look", "list", "read", "create", "append", "write")
 #: Code whose files are not the program's data: they are its source, or caches with their own locks.
 _TOOLS = (
-    "/linecache.py", "/inspect.py", "/coverage/", "/triton/", "/multiprocessing/", *files.COMPILERS
+    "/linecache.py", "/inspect.py", "/importlib/metadata/", "/coverage/", "/triton/",
+    "/multiprocessing/", *files.COMPILERS,
 )  # fmt: skip
 _IMPORTS = "importlib._bootstrap"
 #: Libraries that only carry out the access which their caller asks for.
 _CARRIERS = (files.SERIALIZATION, "/safetensors/", "/fsspec/", "/numpy/")
 _INTERCEPTION = (__file__, file_calls.__file__, file_operations.__file__, redirects.__file__)
+_FOLDER_MAKERS = (os.makedirs.__code__, Path.mkdir.__code__)
 #: A stopped thread wakes this often, and so is never taken for part of a deadlock.
 _NAP = 0.01
 
@@ -113,6 +116,7 @@ class AccessWatcher:
                 thread_age=at - thread.started_when if thread.started_when else None,
                 users_line=callers.users_frame(stack),
                 trainer=callers.trainer_in(stack),
+                ensures=_ensured_from(currentframe(), path) if kind in ("look", "mkdir") else "",
             )
         )
         while stops and not self._may_go_on.wait(_NAP):
@@ -135,6 +139,17 @@ def _is_the_programs(frame: FrameType | None, left_out: tuple[str, ...]) -> bool
         through_library |= not (is_standard_library(path) or is_harness(path) or path[0] == "<")
         frame = frame.f_back
     return True  # It is a library's own thread.
+
+
+def _ensured_from(frame: FrameType | None, path: str) -> str:
+    """Return the top folder that the call in progress makes if need be, and else takes as it is."""
+    while (
+        frame is not None and callers.owner_of(frame.f_code.co_filename) is not callers.Owner.USER
+    ):
+        if frame.f_code in _FOLDER_MAKERS and frame.f_locals["exist_ok"]:
+            return "/" if frame.f_locals.get("parents", True) else path
+        frame = frame.f_back
+    return ""
 
 
 def _place(stack: tuple[Frame, ...], thread_start: Frame | None) -> str:

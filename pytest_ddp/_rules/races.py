@@ -13,7 +13,7 @@ programs", PLDI 2008).
 import heapq
 import itertools
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -113,8 +113,12 @@ def unordered_pairs(trace: Trace) -> list[Pair]:
     if len(has_changed_a_file) < 2 or not any(has_changed_a_file):
         return []  # Most tests end here, and are spared the clocks.
     alike: defaultdict[Hashable, dict[tuple[Access, ...], None]] = defaultdict(dict)
-    for changes, others, only_first in _conflicting_runs(_with_clocks(trace)):
+    accesses = _with_clocks(trace)
+    folders = _Folders(accesses)
+    for changes, others, only_first in _conflicting_runs(accesses):
         for pair in itertools.islice(_unordered(changes, others), 1 if only_first else None):
+            if folders.is_needless(*pair):
+                continue
             sides = frozenset((a.rank, a.event.site, name_pattern(a.event.path)) for a in pair)
             alike[sides][tuple(sorted(pair, key=lambda access: access.event.time))] = None
     kept = (
@@ -127,6 +131,44 @@ def unordered_pairs(trace: Trace) -> list[Pair]:
         Pair(earlier, later, next(counts[frozenset((earlier.event.site, later.event.site))]))
         for earlier, later in sorted(kept, key=lambda pair: pair[1].event.time)
     ]
+
+
+class _Folders:
+    """Tells which accesses cannot depend on another rank's making of a folder."""
+
+    def __init__(self, accesses: Iterable[Access]) -> None:
+        #: The times at which each thread has made sure of each folder, and at which each has gone.
+        self._ensured: defaultdict[tuple[Actor, str], list[int]] = defaultdict(list)
+        self._removed: defaultdict[str, list[int]] = defaultdict(list)
+        for access in accesses:
+            event = access.event
+            if event.kind == "mkdir" or event.ensures:
+                for folder in _with_parents(event.path):
+                    self._ensured[access.actor, folder].append(event.time)
+            elif event.kind in ("rmdir", "rename"):
+                self._removed[event.source or event.path].append(event.time)
+
+    def is_needless(self, change: Access, other: Access) -> bool:
+        """Say whether the other thread has the folder in either order, since it makes it too."""
+        made, folder = change.event, change.event.path
+        if made.kind != "mkdir" or other.event.kind in ("rmdir", "rename", "delete"):
+            return False
+        if other.event.kind == "mkdir" or other.event.ensures:
+            # That would make the first call fail, if it insists on a new folder.
+            if not made.ensures:
+                return False
+            if other.event.ensures and other.event.ensures in _with_parents(folder):
+                return True
+        own = self._ensured.get((other.actor, folder), [])
+        if not (count := bisect_left(own, other.event.time)):
+            return False
+        removals = (time for name in _with_parents(folder) for time in self._removed.get(name, ()))
+        end = max(made.time, other.event.time)
+        return not any(own[count - 1] < time < end for time in removals)
+
+
+def _with_parents(path: str) -> list[str]:
+    return [path, *map(str, PurePosixPath(path).parents)]
 
 
 def _conflicting_runs(

@@ -225,6 +225,8 @@ class FileAccessed(NamedTuple):
     users_line: tuple[str, int, str] | None = None
     #: The common trainer that makes it, with no code of the user's in between; or "".
     trainer: str = ""
+    #: If it is part of a call such as `makedirs(exist_ok=True)`, the top folder that it may make.
+    ensures: str = ""
 
 
 class AccessResumed(NamedTuple):
