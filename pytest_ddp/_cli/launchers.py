@@ -1,27 +1,30 @@
 """Reading the command that would start a job on a cluster."""
 
 import argparse
+import itertools
+import math
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 _PYTHON = re.compile(r"python[\d.]*")
 _VARIABLE = re.compile(r"[A-Za-z_]\w*=.*", re.DOTALL)
-#: They change nothing that the audit could see.
-_HARMLESS_FLAGS = ("-u", "-B", "-s", "-q")
+#: Python's flags that change nothing that the audit could see.
+_HARMLESS_FLAGS = re.compile(r"-[uBsq]+|-W ?ignore\S*|-X ?faulthandler")
+_MODULE_FLAG = re.compile(r"-[uBsq]*m(.*)")
 _OTHER_LAUNCHERS = (
-    "accelerate",
-    "deepspeed",
-    "mpirun",
-    "mpiexec",
-    "fabric",
-    "sbatch",
-    "bash",
-    "sh",
-)
+    "accelerate", "deepspeed", "fabric", "horovodrun", "mpirun", "mpiexec", "sbatch",
+    "bash", "sh", "conda", "poetry", "uv",
+)  # fmt: skip
+_LAUNCHER_MODULES = ("accelerate.commands.", "deepspeed.launcher.")
+#: The options of srun whose value is a free name, which may look like the start of a command.
+_SRUN_NAMES = (
+    "-J", "--job-name", "-o", "--output", "-e", "--error", "-p", "--partition", "-A", "--account",
+    "-D", "--chdir", "--prolog", "--epilog", "--task-prolog", "--task-epilog",
+)  # fmt: skip
 #: A larger launch is scaled down to two nodes, or one, with half as many on each.
 _MOST_RANKS = 8
 
@@ -59,23 +62,40 @@ def read_command(words: Sequence[str]) -> Launch:
     if not words:
         raise WrongCall("give it a script, as in: pytest-ddp audit train.py --lr 0.1")
     program, rest = Path(words[0]).name, list(words[1:])
-    if program == "env" or _VARIABLE.fullmatch(words[0]):
-        launch, (name, _, value) = read_command(rest), words[0].partition("=")
-        # The audit chooses the GPUs, since it tries other numbers of ranks.
-        is_kept = program != "env" and name != "CUDA_VISIBLE_DEVICES"
-        return replace(launch, environ={name: value} | launch.environ) if is_kept else launch
+    if _VARIABLE.fullmatch(words[0]):
+        return _with_variables(words[:1], read_command(rest))
+    if program == "env":
+        if rest and rest[0].startswith("-"):
+            raise WrongCall(f"env may only set variables here; leave out {rest[0]}")
+        return read_command(rest)
     if program == "torchrun":
         return _of_torchrun(rest)
     if program == "srun":
         return _of_srun(rest)
     if _PYTHON.fullmatch(program):
         return _of_python(words[0], rest)
-    if program in _OTHER_LAUNCHERS or program.endswith((".sh", ".sbatch", ".slurm")):
-        raise WrongCall(
-            f"the audit starts the ranks itself, and cannot follow {program}; give it the Python "
-            "script with its arguments, alone or after torchrun, srun or python"
-        )
+    if _is_other_launcher(program):
+        raise _cannot_follow(program)
     return Launch(list(words))
+
+
+def _is_other_launcher(program: str) -> bool:
+    return program in _OTHER_LAUNCHERS or program.endswith((".sh", ".sbatch", ".slurm"))
+
+
+def _cannot_follow(launcher: str) -> WrongCall:
+    return WrongCall(
+        f"the audit starts the ranks itself, and cannot follow {launcher}; give it the Python "
+        "script with its arguments, alone or after torchrun, srun or python"
+    )
+
+
+def _with_variables(settings: Iterable[str], launch: Launch) -> Launch:
+    """Each setting is NAME=VALUE. One that is nearer to the script wins."""
+    environ = dict(text.split("=", 1) for text in settings)
+    # The audit chooses the GPUs, since it tries other numbers of ranks.
+    environ.pop("CUDA_VISIBLE_DEVICES", None)
+    return replace(launch, environ=environ | launch.environ)
 
 
 def _of_python(python: str, words: list[str]) -> Launch:
@@ -85,32 +105,48 @@ def _of_python(python: str, words: list[str]) -> Launch:
             f"the audit runs a job with its own Python, {sys.executable}, and not with {python}; "
             f"install pytest-ddp there, and run {python} -m pytest_ddp audit"
         )
-    while words[:1] and words[0] in _HARMLESS_FLAGS:
-        words = words[1:]
-    if words[:2] == ["-m", "torch.distributed.run"]:
-        return _of_torchrun(words[2:])
-    if words[:2] == ["-m", "torch.distributed.launch"]:
-        rest = [word for word in words[2:] if word not in ("--use-env", "--use_env")]
-        if rest == words[2:]:
-            raise WrongCall(
-                "torch.distributed.launch gives a script --local-rank, which the audit does not; "
-                "let the script read LOCAL_RANK, and use torchrun or --use-env"
-            )
-        return _of_torchrun(rest)
+    words = _without_flags(words)
     if not words or (words[0].startswith("-") and words[0] != "-m"):
         raise WrongCall(f"python must be followed by a script or by -m, got {shlex.join(words)!r}")
+    module = "".join(words[1:2]) if words[0] == "-m" else ""
+    if module in ("torch.distributed.run", "torch.distributed.launch"):
+        return _of_torchrun(words[2:], is_legacy=module.endswith("launch"))
+    if module.startswith(_LAUNCHER_MODULES):
+        raise _cannot_follow(module)
     return Launch(words, own_ranks=True)
 
 
-def _of_torchrun(words: list[str]) -> Launch:
+def _without_flags(words: list[str]) -> list[str]:
+    """Drop Python's harmless flags, and make -m a word of its own, as it is not in -um."""
+    while words:
+        count = 2 if words[0] in ("-W", "-X") else 1
+        if module := _MODULE_FLAG.fullmatch(words[0]):
+            return ["-m", *filter(None, module.groups()), *words[1:]]
+        if not _HARMLESS_FLAGS.fullmatch(" ".join(words[:count])):
+            break
+        words = words[count:]
+    return words
+
+
+def _of_torchrun(words: list[str], *, is_legacy: bool = False) -> Launch:
+    """`is_legacy` is for torch.distributed.launch, which has one more option."""
     from torch.distributed.run import get_args_parser
 
     parser = get_args_parser()
     parser.prog = "pytest-ddp audit torchrun"
     parser.usage = "%(prog)s [torchrun's options] script ..."
+    if is_legacy:
+        parser.add_argument("--use-env", "--use_env", action="store_true")
     given = parser.parse_args(words)
+    if is_legacy and not given.use_env:
+        raise WrongCall(
+            "torch.distributed.launch gives a script --local-rank, which the audit does not; "
+            "let the script read LOCAL_RANK, and use torchrun or --use-env"
+        )
     if given.no_python:
         raise WrongCall("the audit follows Python scripts only; leave --no-python out")
+    if getattr(given, "virtual_local_rank", False):  # An older torch lacks it.
+        raise WrongCall("the audit gives each rank its LOCAL_RANK; leave --virtual-local-rank out")
     per_node = given.nproc_per_node
     per_node = "2" if per_node in ("auto", "gpu", "cpu", "xpu") else per_node
     return Launch(
@@ -122,23 +158,39 @@ def _of_torchrun(words: list[str]) -> Launch:
 
 def _of_srun(words: list[str]) -> Launch:
     """srun has a hundred options, so the command is known by its first word."""
-    names = (Path(word).name for word in words)
-    starts = (
-        n for n, w in enumerate(names) if w == "torchrun" or w[-3:] == ".py" or _PYTHON.fullmatch(w)
-    )
+    pairs = enumerate(itertools.pairwise(["", *words]))
+    starts = (n for n, (before, word) in pairs if before not in _SRUN_NAMES and _is_program(word))
     if (start := next(starts, None)) is None:
-        raise WrongCall(f"srun must be followed by python, torchrun or a script, got {words!r}")
-    inner = read_command(words[start:])
+        raise WrongCall(
+            f"srun must be followed by python, torchrun or a script, got {shlex.join(words)!r}"
+        )
+    parser = argparse.ArgumentParser("pytest-ddp audit srun", add_help=False, allow_abbrev=False)
+    for flags in ("-N --nodes", "-n --ntasks", "--ntasks-per-node --tasks-per-node", "--export"):
+        parser.add_argument(*flags.split(), default="")
+    given = parser.parse_known_args(words[:start])[0]
+    exported = filter(_VARIABLE.fullmatch, given.export.split(","))
+    inner = _with_variables(exported, read_command(words[start:]))
     if inner.nodes:
         return inner  # Each of srun's tasks is a torchrun, whose variables the script gets.
-    parser = argparse.ArgumentParser("pytest-ddp audit srun", add_help=False, allow_abbrev=False)
-    for flags in (("-N", "--nodes"), ("-n", "--ntasks"), ("--ntasks-per-node",)):
-        parser.add_argument(*flags)
-    given = parser.parse_known_args(words[:start])[0]
-    nodes = _count("--nodes", (given.nodes or "1").partition("-")[0])
-    per_node = -(-_count("--ntasks", given.ntasks or "1") // nodes)
-    per_node = _count("--ntasks-per-node", given.ntasks_per_node or str(per_node))
+    nodes, per_node = _srun_layout(given)
     return replace(inner, own_ranks=False, by_srun=True, nodes=nodes, ranks_per_node=per_node)
+
+
+def _is_program(word: str) -> bool:
+    name = Path(word).name
+    is_python = name in ("torchrun", "env") or name.endswith(".py") or _PYTHON.fullmatch(name)
+    return not word.startswith("-") and bool(is_python or _is_other_launcher(name))
+
+
+def _srun_layout(given: argparse.Namespace) -> tuple[int, int]:
+    """Return the nodes, and the tasks on each. With --ntasks, the latter is only a limit."""
+    nodes = given.nodes and _count("--nodes", given.nodes.partition("-")[0])
+    most = given.ntasks_per_node and _count("--ntasks-per-node", given.ntasks_per_node)
+    if not given.ntasks:
+        return nodes or 1, most or 1
+    tasks = _count("--ntasks", given.ntasks)
+    nodes = min(nodes or math.ceil(tasks / (most or tasks)), tasks)
+    return nodes, math.ceil(tasks / nodes)
 
 
 def _count(flag: str, text: str) -> int:
