@@ -12,8 +12,9 @@ from typing import NamedTuple
 from pytest_ddp.checks.auditing.source import Option
 
 _NUMBER = re.compile(r"(.*=)?(\d+)")
+_SHARE = re.compile(r"/ *world_size\}")
 _BATCH = re.compile(r"batch|(^|[^a-z])(m?bsz?|b)($|[^a-z])", re.IGNORECASE)
-_NOT_FOR_TRAINING = re.compile(r"eval|val(id|[^a-z])|test|global|total|batches", re.IGNORECASE)
+_NOT_FOR_TRAINING = re.compile(r"eval|val(id|[^a-z]|$)|test|global|total|batches", re.IGNORECASE)
 _ACCUMULATION = re.compile(r"accum|grad.?acc", re.IGNORECASE)
 _RESUMES = re.compile(r"resum|restore|restart|continue", re.IGNORECASE)
 _LOADS = re.compile(r"^-+(load|from)?[-_]?(ckpt|checkpoint|snapshot|load)([-_](path|from|file))?$")
@@ -45,7 +46,7 @@ def batch_guesses(
     argv: Sequence[str], options: Sequence[Option], rows: int, passes: int
 ) -> list[BatchGuess]:
     """A rank was seen to train on batches of so many `rows`, and on so many `passes` in a step."""
-    if any("/world_size}" in word for word in argv):
+    if any(map(_SHARE.search, argv)):
         return [BatchGuess()]
     found = list(_numbers_in(argv))
     given = {guess.name for guess in found}

@@ -22,7 +22,11 @@ _OF_THE_LAUNCH = re.compile(
     r"|mesh|torchrun",
     re.IGNORECASE,
 )
-_TESTS_A_SIZE = re.compile(r"%|size\w*(\(\))? (==|!=|<|>|in|not in)|device_count")
+#: Neither a text that is formatted with %, nor a tensor's size() beside another's.
+_TESTS_A_SIZE = re.compile(
+    r"[\w)\]] % |size\w* (==|!=|<|>|in |not in )|size\(\) [=!<>]+ \d|device_count"
+)
+_TAKES_NO_VALUE = re.compile(r"store_(true|false|const)|\bcount\b|BooleanOptional")
 
 
 class Option(NamedTuple):
@@ -99,21 +103,30 @@ def _parsed(path: str) -> ast.AST:
 
 
 def _declared_by(call: ast.Call) -> Option | None:
-    if not (isinstance(call.func, ast.Attribute) and call.func.attr in ("add_argument", "option")):
+    if getattr(call.func, "attr", getattr(call.func, "id", "")) not in ("add_argument", "option"):
         return None
-    words = (node.value for node in call.args if isinstance(node, ast.Constant))
-    flags = sorted((w for w in words if isinstance(w, str) and w[:1] == "-"), key=len, reverse=True)
+    words = [w for w in map(_literal, call.args) if isinstance(w, str) and w[:1] == "-"]
+    # click declares a switch with its opposite as "--resume/--no-resume".
+    flags = sorted((word.partition("/")[0].strip() for word in words), key=len, reverse=True)
     if not flags:
         return None
     given = {keyword.arg: keyword.value for keyword in call.keywords}
-    default = given.get("default")
-    is_switch = "is_flag" in given or re.search(
-        "store_true|BooleanOptional", ast.unparse(given.get("action", ast.Constant("")))
+    is_switch = (
+        _literal(given.get("is_flag"))
+        or any("/" in word for word in words)
+        or ("action" in given and _TAKES_NO_VALUE.search(ast.unparse(given["action"])))
     )
     return Option(
         flags[0],
-        default.value if isinstance(default, ast.Constant) else None,
+        _literal(given.get("default")),
         not is_switch,
         " ".join(ast.unparse(given[name]) for name in ("help", "choices") if name in given),
         tuple(flags[1:]),
     )
+
+
+def _literal(node: ast.expr | None) -> Any:
+    try:
+        return node and ast.literal_eval(node)
+    except (ValueError, TypeError):
+        return None
