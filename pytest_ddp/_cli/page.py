@@ -36,7 +36,7 @@ def render(report: AuditReport, title: str) -> str:
         checks="\n".join(checks),
         remarks="\n".join(f'<p class="faint">{escape(text)}</p>' for text in report.remarks),
         findings="\n".join(_finding(entry, title) for entry in report.entries) or "<p>None.</p>",
-        timeline=first or "",
+        timeline=f"<h2>Timeline</h2>\n{first}" if first else "",
     )
 
 
@@ -53,7 +53,7 @@ def _finding(entry: Entry, title: str) -> str:
         "</div><dl>",
         finding.cause and f"<dt>Cause</dt><dd>{escape(finding.cause)}</dd>",
         finding.remedy and f"<dt>Remedy</dt><dd>{escape(finding.remedy)}</dd>",
-        *(f"<dt>Also</dt><dd>{escape(effect)}</dd>" for effect in entry.effects),
+        *(f"<dt>Also</dt><dd>{escape(own.removeprefix('Also '))}</dd>" for own in entry.effects),
         f"<dt>Replay</dt><dd><code>{escape(entry.replay)}</code></dd></dl>",
     ]
     if entry.recording:
@@ -64,8 +64,8 @@ def _finding(entry: Entry, title: str) -> str:
 
 def _source(entry: Entry) -> Iterator[str]:
     yield f'<p class="faint">{escape(entry.finding.where)}</p>'
-    if entry.path:
-        at = int(entry.finding.where.rpartition(":")[2])
+    digits = entry.finding.where.rpartition(":")[2]
+    if digits.isdecimal() and linecache.getline(entry.path, at := int(digits)):
         yield '<pre class="source">'
         for number in range(max(1, at - _LINES_AROUND), at + _LINES_AROUND + 1):
             if line := linecache.getline(entry.path, number):
@@ -82,7 +82,7 @@ def _timeline(recording: Recording, title: str, headline: str, report: str) -> s
 
 
 def _plot(plot: Plot, step: int | None) -> str:
-    """Draw two runs' lines, and mark the finding's step, or else the first in which they differ."""
+    """Draw two runs' lines, and mark where they first differ, from the finding's step on."""
     lines = {
         label: {number: value for number, value in sorted(own.items()) if math.isfinite(value)}
         for label, own in plot.lines.items()
@@ -91,12 +91,11 @@ def _plot(plot: Plot, step: int | None) -> str:
         return ""
     steps = _Axis([number for own in lines.values() for number in own], _LEFT, _RIGHT)
     values = _Axis([value for own in lines.values() for value in own.values()], _BOTTOM, _TOP)
-    one, other = lines.values()
-    differing = (n for n in one if not math.isclose(one[n], other.get(n, one[n]), rel_tol=1e-4))
-    step = step or next(differing, None)
+    one, other = plot.lines.values()
+    step = _parting_step(one, other, step or 0)
     parts = [f'<path class="axes" d="M{_LEFT} {_TOP}V{_BOTTOM}H{_RIGHT}"/>']
-    for value in values.ticks:
-        parts.append(_label(_LEFT - 6, values.at(value) + 4, "end", f"{value:.4g}"))
+    for value, text in zip(values.ticks, _distinct_texts(values.ticks), strict=True):
+        parts.append(_label(_LEFT - 6, values.at(value) + 4, "end", text))
     for number in dict.fromkeys(map(round, steps.ticks)):
         parts.append(_label(steps.at(number), _BOTTOM + 16, "middle", str(number)))
     parts.append(_label((_LEFT + _RIGHT) / 2, _HEIGHT - 2, "middle", "optimizer step"))
@@ -116,7 +115,20 @@ def _plot(plot: Plot, step: int | None) -> str:
     )
     legend += f' <span class="parting">they part in step {step}</span>' if step else ""
     picture = f'<svg role="img" viewBox="0 0 {_WIDTH} {_HEIGHT}">{"".join(parts)}</svg>'
-    return f"<figure><figcaption><b>{plot.title}</b>{legend}</figcaption>{picture}</figure>"
+    return f"<figure><figcaption><b>{escape(plot.title)}</b>{legend}</figcaption>{picture}</figure>"
+
+
+def _parting_step(one: dict[int, float], other: dict[int, float], start: int) -> int | None:
+    shared = sorted(number for number in one.keys() & other.keys() if number >= start)
+    differing = (n for n in shared if not math.isclose(one[n], other[n], rel_tol=1e-4))
+    # NaN is close to nothing, but two runs that both have it do not part.
+    return next((n for n in differing if not (math.isnan(one[n]) and math.isnan(other[n]))), None)
+
+
+def _distinct_texts(ticks: Sequence[float]) -> list[str]:
+    """Write the numbers with no more digits than tell them apart, and than there is room for."""
+    choices = [[f"{tick:.{digits}g}" for tick in ticks] for digits in range(3, 7)]
+    return next((texts for texts in choices if len(set(texts)) == len(ticks)), choices[0])
 
 
 def _label(x: float, y: float, anchor: str, text: str) -> str:

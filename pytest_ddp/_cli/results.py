@@ -1,10 +1,12 @@
 """The files that `pytest-ddp audit` is asked to write. None replaces one of the user's."""
 
+import itertools
 import json
+import math
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 
@@ -13,8 +15,11 @@ from pytest_ddp._cli.launchers import WrongCall
 from pytest_ddp._cli.session import Request
 from pytest_ddp._pytest.commands import Job
 from pytest_ddp.checks.auditing.report import CHECKS, AuditReport
+from pytest_ddp.strategies.launchers import RankEnvironment
 
 _TEST_BEGINS = '"""Makes the checks of `pytest-ddp audit` on each run of pytest."""'
+#: The default of ruff and of black.
+_LINE_LENGTH = 88
 #: By its option, how each of our files begins.
 _BEGINNINGS = {
     "--json": '{\n  "version": 1,\n  "checks"',
@@ -30,10 +35,14 @@ class ResultFiles:
         self._json, self._html, self._test = as_json, html, test
         given = zip(_BEGINNINGS, (None if as_json == "-" else as_json, html, test), strict=True)
         paths = {option: Path(path) for option, path in given if path is not None}
-        if len({path.resolve() for path in paths.values()}) < len(paths):
-            raise WrongCall(f"{' and '.join(paths)} name one file; give each its own")
+        for one, other in itertools.combinations(paths, 2):
+            if os.path.realpath(paths[one]) == os.path.realpath(paths[other]):
+                raise WrongCall(f"{one} and {other} name one file; give each its own")
         for option, path in paths.items():
-            _require_writable(option, path)
+            try:
+                _require_writable(option, path)
+            except OSError as error:
+                raise WrongCall(f"{option} cannot write {str(path)!r}: {error.strerror}") from None
 
     def write(self, report: AuditReport, request: Request) -> Iterator[str]:
         """Write them, and yield a line on each."""
@@ -83,40 +92,72 @@ def _as_a_test(request: Request, folder: Path) -> str:
     assert not callable(job.command)
     cwd = os.path.relpath(os.path.realpath(job.cwd or os.curdir), os.path.realpath(folder))
     given = {own.name: getattr(job, own.name) for own in fields(Job) if own.kw_only}
-    arguments = [
-        f"{name}={_literal(value)}" for name, value in given.items() if value and name != "cwd"
-    ]
-    here = "Path(__file__).resolve().parent" + (f" / {_literal(cwd)}" if cwd != "." else "")
+    given["cwd"] = _Name("Path(__file__).resolve().parent" + f" / {_code(cwd)}" * (cwd != "."))
     chosen = {
         "only": options.are_named and options.checks,
         "skip": not options.are_named and [name for name in CHECKS if name not in options.checks],
         "strict": options.strict,
-        "rtol": options.rtol,
         "ignore": options.ignore,
     }
-    more = "".join(f", {name}={_literal(value)}" for name, value in chosen.items() if value)
+    more = _if_set(chosen) | ({} if options.rtol is None else {"rtol": options.rtol})
     script = str(job.command[job.command[0] == "-m"]).removesuffix(".py")
     lines = [
         _TEST_BEGINS,
-        "\nfrom pathlib import Path\n\nimport pytest\n",
+        "\nfrom pathlib import Path\n\nimport pytest",
         "from pytest_ddp import Job\nfrom pytest_ddp.checks import audit",
         *["from pytest_ddp.strategies import RankEnvironment"] * ("env" in request.marker),
         "\nJOB = Job(",
-        *(f"    {text}," for text in (_literal(job.command), f"cwd={here}", *arguments)),
+        f"{_code(job.command, '    ')},",
+        *(f"{_code(value, f'    {name}=')}," for name, value in _if_set(given).items()),
         ")\n\n",
-        f"@pytest.mark.ddp({', '.join(f'{k}={_literal(v)}' for k, v in request.marker.items())})",
+        _call("@pytest.mark.ddp", [], request.marker),
         f"def test_{re.sub('[^0-9A-Za-z]', '_', Path(script).name)}(ddp_group):",
-        f"    audit(ddp_group, JOB{more})\n",
+        _call("    audit", [_Name("ddp_group"), _Name("JOB")], more),
     ]
-    return "\n".join(lines)
+    return "\n".join(lines) + "\n"
 
 
-def _literal(value: object) -> str:
-    """Write a value as Python, with the double quotes that formatters want."""
-    if isinstance(value, list):
-        return f"[{', '.join(map(_literal, value))}]"
+class _Name(str):
+    """Code, which is written without quotes."""
+
+
+def _if_set(arguments: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in arguments.items() if value}
+
+
+def _call(function: str, values: Iterable[object], named: Mapping[str, object]) -> str:
+    items = [*(("", value) for value in values), *((f"{k}=", v) for k, v in named.items())]
+    return _bracketed(f"{function}(", items, ")")
+
+
+def _bracketed(opening: str, items: Sequence[tuple[str, object]], closing: str) -> str:
+    """Write each value after its prefix: all on one line, or else each on its own.
+
+    The comma after the last one makes a formatter leave them so, whatever its line length is.
+    """
+    line = opening + ", ".join(_code(value, prefix) for prefix, value in items) + closing
+    if len(line) < _LINE_LENGTH and "\n" not in line:
+        return line
+    indent = " " * (len(opening) - len(opening.lstrip()))
+    inner = (f"{_code(value, f'{indent}    {prefix}')}," for prefix, value in items)
+    return "\n".join([opening, *inner, indent + closing])
+
+
+def _code(value: object, before: str = "") -> str:
+    """Write a value as Python after this start of a line, as ruff and black would."""
+    if isinstance(value, list | tuple):
+        return _bracketed(f"{before}[", [("", item) for item in value], "]")
     if isinstance(value, dict):
-        return f"{{{', '.join(f'{_literal(k)}: {_literal(v)}' for k, v in value.items())}}}"
-    text = repr(value)
-    is_simple = isinstance(value, str) and not set("\"'") & set(value)
-    return f'"{text[1:-1]}"' if is_simple else text
+        return _bracketed(f"{before}{{", [(f"{_code(k)}: ", v) for k, v in value.items()], "}")
+    if isinstance(value, RankEnvironment):
+        return _call(f"{before}RankEnvironment", [value.launcher, value.ranks_per_node], {})
+    if isinstance(value, float):
+        return before + (
+            repr(value).replace("+", "") if math.isfinite(value) else f'float("{value}")'
+        )
+    if type(value) is not str:
+        return f"{before}{value}"
+    quote = "'" if value.count('"') > value.count("'") else '"'
+    return (
+        before + quote + "".join(f"\\{c}" if c == quote else repr(c)[1:-1] for c in value) + quote
+    )

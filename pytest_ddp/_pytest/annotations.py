@@ -11,9 +11,11 @@ from pathlib import Path
 
 import pytest
 
-#: A finding's first line, after what pytest and the plugin put before it.
+#: A finding's first line, after what pytest and the plugin put before it. A line of the test's
+#: source, or of a plain assert, may end in a list.
 _HEADLINE = re.compile(
-    r"(?m)^(?:E +)?(?:[\w.]*(?:Error|Failed): )?(\S.*) \[([a-z]+(?:-[a-z]+)*)\]$"
+    r"(?m)^(?!>|E +(?:AssertionError: )?(?:assert |[-+?] ))"
+    r"(?:E +)?(?:[\w.]*(?:Error|Failed): )?(\S.*) \[([a-z]+(?:-[a-z]+)*)\]$"
 )
 _PLACE = re.compile(r"([^\s(),/]+\.py):(\d+)")
 #: Their files are not the project's.
@@ -29,7 +31,8 @@ def command(level: str, title: str, text: str, path: str = "", line: object = ""
     properties = {"title": title}
     if path:
         root = os.path.realpath(os.environ.get("GITHUB_WORKSPACE") or os.curdir)
-        properties = {"file": os.path.relpath(path, root), "line": str(line), **properties}
+        file = os.path.relpath(os.path.realpath(path), root)
+        properties = {"file": file, "line": str(line), **properties}
     listed = (f"{name}={_escaped(value, ':,')}" for name, value in properties.items())
     return f"::{level} {','.join(listed)}::{_escaped(text)}"
 
@@ -49,17 +52,17 @@ def of_failures(reports: Iterable[object], root: Path) -> Iterator[str]:
 
 def _of_report(report: pytest.TestReport, root: Path) -> Iterator[str]:
     test_file, whole = root / report.location[0], report.longreprtext
-    for found in _HEADLINE.finditer(whole):
-        headline, code = found.groups()
+    parts = _HEADLINE.split(whole)
+    for headline, code, rest in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
         level = "warning" if headline.startswith("warning: ") else "error"
         places = ((_find(name, test_file, root), line) for name, line in _PLACE.findall(headline))
         of_test = test_file, (report.location[1] or 0) + 1
         path, line = next(((path, line) for path, line in places if path), of_test)
-        advice = re.search(r"(?m)^(?:E +)?(Remedy: .*)", whole[found.end() :])
+        advice = re.search(r"(?m)^(?:E +)?(Remedy: .*)", rest)
         text = "\n".join(
             [headline.removeprefix(f"{level}: "), *(advice.groups() if advice else ())]
         )
-        yield command(level, code, text, os.path.realpath(path), line)
+        yield command(level, code, text, str(path), line)
 
 
 def _find(name: str, test_file: Path, root: Path) -> Path | None:
