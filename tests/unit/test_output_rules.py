@@ -38,9 +38,9 @@ def differences(ours, theirs, *, logged=True):
     return OutputPair(outputs(2, ours), outputs(1, theirs), Tolerance(1e-9)).differences()
 
 
-def judge(ours=None, theirs=None, second=None):
+def judge(ours=None, theirs=None, second=None, trainer=""):
     ranks = [RankOutputs(**ours or {}), RankOutputs(**second or ours or {})]
-    return OutputJudge(ranks, [RankOutputs(**theirs or {})], 1e-6)
+    return OutputJudge(ranks, [RankOutputs(**theirs or {})], 1e-6, trainer)
 
 
 def number(value, other, source="file", name="args.n"):
@@ -130,6 +130,32 @@ def test_totals_that_are_reduced_twice(place, later, is_named):
 def test_padding_is_named_only_if_there_is_some(samples, value, is_named):
     cause = judge({"evaluations": [Evaluation("a:1", samples, 8, True)]}).cause(number(value, 7))
     assert ("pads" in cause.text) == is_named
+
+
+@pytest.mark.parametrize(
+    ("trainer", "name", "evaluation", "severity"),
+    [
+        ("Trainer", "eval_loss", None, "warning"),
+        ("Trainer", "log_history[2].test/wiki_loss", None, "warning"),
+        ("Trainer", "eval_accuracy", None, "error"),
+        ("Trainer", "retrieval_loss", None, "error"),
+        ("Trainer", "eval_loss_scale", None, "error"),
+        ("Lightning", "eval_loss", None, "error"),
+        ("Lightning", "accuracy", Evaluation("a:1", 7, 8, True), "warning"),
+        ("Lightning", "accuracy", Evaluation("a:1", 7, 8, False), "error"),
+        ("", "accuracy", Evaluation("a:1", 7, 8, True), "error"),
+    ],
+)
+def test_only_what_a_trainer_does_by_default_is_a_warning(trainer, name, evaluation, severity):
+    own = judge({"evaluations": [evaluation] * bool(evaluation)}, trainer=trainer)
+    assert own.cause(number(7.5, 7.0, name=name)).severity == severity
+
+
+def test_a_logged_loss_of_one_rank_is_a_warning_and_a_sum_of_losses_an_error():
+    ours, theirs = ({"losses": [OwnLoss(1, loss, 4)]} for loss in (7.0, 13.0))
+    own = judge(ours, theirs, trainer="Trainer")
+    assert own.cause(number(7.0, 13.0, "logged")).severity == "warning"
+    assert own.cause(number(26.0, 13.0, "logged", "eval_loss")).severity == "error"
 
 
 def test_dropped_rows_are_the_cause_for_their_own_key_only():

@@ -3,17 +3,20 @@
 import json
 from collections import Counter
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from pytest_ddp._protocol.outputs import Survey
 from pytest_ddp._protocol.resumes import JobFact
 from pytest_ddp._rules import preemption as rules
+from pytest_ddp._rules.lost_state import DIFFERS, Loss
 from pytest_ddp._rules.preemption import Interruption, Survival
 from pytest_ddp._state.endings import file_differences, result_differences, weight_difference
 from pytest_ddp._state.job_files import JobFiles
 from pytest_ddp._state.shards import store_shard
-from pytest_ddp.trace import Trace
+from pytest_ddp.trace import Finding, Trace
 from pytest_ddp.trace.events import FileAccessed, OptimizerStepped, Recorded, SignalHandled
 
 
@@ -89,6 +92,64 @@ def test_a_save_that_the_workers_deaths_prevent():
     assert "last.pt" in finding.message
     assert not any(rules.workers_die(cut_at(1), saving, saving, whole))
     assert not any(rules.workers_die(cut_at(1), saving, Trace([steps(1, 1)]), saving))
+
+
+@pytest.mark.parametrize(
+    ("trainer", "killed_at", "is_torn", "severity"),
+    [
+        ("Trainer", 1, True, "warning"),
+        ("Trainer", 1, False, "error"),
+        ("Trainer", 0, True, "error"),
+        ("", 1, True, "error"),
+    ],
+)
+def test_only_a_kill_that_tears_a_trainers_save_is_a_warning(trainer, killed_at, is_torn, severity):
+    saves = [access("create", name)._replace(site=name, trainer=trainer) for name in "ab"]
+    whole, moment = Trace([[*steps(1, 1), *saves]]), rules.Moment(0, saves[killed_at], False)
+    killed = Trace([[*steps(1, 1), *saves[:killed_at], moment.access._replace(stops=True)]])
+    cut = Interruption.by_kill(killed, whole, moment, "/job", [])
+    ended = rules.other_end(cut, "", [], Loss(DIFFERS, "", ""), is_torn=is_torn, has_resumed=False)
+    resumed = Trace([[] if is_torn else steps(1, 1)])
+    failed = rules.failed_resume(cut, resumed, SimpleNamespace(causes=[]), "")
+    assert (ended.severity, failed.severity) == (severity, severity)
+
+
+@pytest.mark.parametrize(("handler", "severity"), [(["Lightning"], "warning"), ([], "error")])
+def test_only_a_disagreement_in_a_trainers_own_handler_is_a_warning(handler, severity):
+    signalled = Trace([[Recorded(0, JobFact("handler", name)) for name in handler]])
+    cut, verdict = Interruption.by_sigterm(signalled, [1], []), SimpleNamespace(causes=[])
+    assert [own.severity for own in rules.disagreement(cut, verdict, "", [1])] == [severity]
+    assert rules.failed_resume(cut, Trace([[]]), verdict, "").severity == "error"
+
+
+def test_the_first_moment_of_a_save_is_not_inside_it():
+    changes = [access("create", name) for name in "abcde"]
+    a, b, c, d, e = (own._replace(trainer="Trainer" * (n != 2)) for n, own in enumerate(changes))
+    whole = Trace([[*steps(1, 1), a, b, c, *steps(2, 2), d, e]])
+    moments = [rules.Moment(0, own, False) for own in (a, b, c, d, e)]
+    assert {own.access for own in rules.inside_trainers_saves(moments, whole)} == {b, e}
+
+
+def loading(step):
+    return [access("read", f"checkpoint-{step}/optimizer.pt")]
+
+
+@pytest.mark.parametrize(
+    ("trainer", "resumed", "details", "cause"),
+    [
+        ("Trainer", loading(4) + steps(1, 1), "", "one more step"),
+        ("Lightning", loading(4) + steps(1, 1), "train_loss in a.json", ""),
+        ("Trainer", loading(3) + steps(1, 1), "", ""),
+        ("Trainer", loading(4) + steps(1, 2), "", ""),
+        ("Trainer", steps(1, 1) + loading(4), "", ""),
+        ("Trainer", loading(2) + steps(1, 2), "It had ended.\ntrain_loss in a.json", "divides"),
+        ("Trainer", loading(2) + steps(1, 2), "It had ended.\neval_loss in a.json", ""),
+    ],
+)
+def test_another_end_that_is_trainers_doing(trainer, resumed, details, cause):
+    whole = Trace([[*steps(1, 4), Recorded(0, Survey(trainer=trainer))]])
+    found = rules.as_by_trainer(Finding(DIFFERS, "", details=details), whole, Trace([resumed]))
+    assert (found.severity, cause in found.cause) == ("warning" if cause else "error", True)
 
 
 def test_a_long_listing_is_cut_short():

@@ -244,3 +244,80 @@ def test_dropout_keeps_every_element_and_still_scales(tmp_path, drop, rate, is_k
     module.forward = lambda: found.append(drop(torch.ones(64), rate, True))
     recorded(partial(Leader, plan=TrainingPlan(str(tmp_path), None, [])), module)
     assert bool((found[0] == 1 / (1 - rate)).all()) == is_kept
+
+
+def compared(run, first):
+    return compare_training(run, first, lambda _: False, lambda _: None)
+
+
+def batches(*by_rank, later=()):
+    """Each rank trains on the samples with these letters in step 2, and its gradient differs."""
+    own = (StepSamples(2, [*map(ord, keys)], len(keys)) for keys in by_rank)
+    return run_of(*([samples, gradient_at(2), *later] if samples.keys else [] for samples in own))
+
+
+@pytest.mark.parametrize(
+    ("shares", "whole", "word"),
+    [
+        ("ac ba", "abc", "padded"),
+        ("a b", "abc", "cut"),
+        ("ad ba cb", "abcd", "padded"),
+        ("ac b", "abc", ""),
+        ("aca b", "abc", ""),
+        ("acb bac", "abc", ""),
+        ("a b", "abcde", ""),
+        ("a b x", "abcd", ""),
+        ("ae bf cg", "abcdefg", "cut"),
+        ("a b c x", "abcde", ""),
+        ("a b ", "abc", ""),
+    ],
+)
+def test_only_a_batch_that_is_evened_out_is_a_warning(shares, whole, word):
+    first = run_of([StepSamples(2, [*map(ord, whole)], len(whole))])
+    (finding,) = compared(batches(*shares.split(" ")), first)
+    assert finding.severity == ("warning" if word else "error")
+    assert (f"the last batch is {word}" in finding.cause) == bool(word)
+
+
+@pytest.mark.parametrize(
+    ("later", "expected"),
+    [
+        (gradient_at(3), [("wrong-gradient", "error", 3)]),
+        (
+            ParameterDifference(3, "buffer", "b", "differs"),
+            [("wrong-gradient", "warning", 2), ("wrong-buffer", "error", 3)],
+        ),
+    ],
+)
+def test_a_padded_batch_hides_no_later_error(later, expected):
+    first = run_of([StepSamples(2, [*map(ord, "abc")], 3)])
+    findings = compared(batches("ac", "ba", later=[later]), first)
+    assert [(own.code, own.severity, own.step) for own in findings] == expected
+
+
+def test_of_two_findings_that_are_equally_grave_the_first_is_kept():
+    def run(*by_rank):
+        samples = (
+            [StepSamples(n, [n * key for key in keys], 3) for n in (2, 3)] for keys in by_rank
+        )
+        return run_of(*([*own, gradient_at(2), gradient_at(3)] for own in samples))
+
+    (warning,) = compared(run([1, 7], [5, 1]), run([1, 5, 7]))
+    assert (warning.severity, warning.step) == ("warning", 2)
+    rates = [ParameterDifference(n, "rate", "w", "differs", rates=[3.0, 1.0]) for n in (2, 3)]
+    assert [error.step for error in compared(run_of(rates), run_of([]))] == [2]
+
+
+@pytest.mark.parametrize(
+    ("step", "ranks", "rate_at", "is_named"),
+    [(3, 2, 5, True), (2, 3, 4, True), (3, 2, 6, False), (1, 2, 1, False), (3, 1, 3, False)],
+)
+def test_a_schedule_that_is_as_many_times_too_long_as_there_are_ranks(
+    step, ranks, rate_at, is_named
+):
+    difference = ParameterDifference(step, "rate", "w", "differs", rates=[0.9, 0.8])
+    update = events.OptimizerStepped(0, rate_at, False, learning_rates=(0.8,))
+    records = [events.Recorded(0, difference), events.Recorded(0, RankTraining(0, 8))]
+    run = TrainingRun(Trace([[update, *records], *[[update]] * (ranks - 1)]), "here")
+    (finding,) = compared(run, run_of([]))
+    assert (f"takes {ranks} times as many steps" in finding.cause) == is_named
