@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from pytest_ddp._common.stacks import Frame
 from pytest_ddp._rules.agreement import CallMismatch, Entry, OpenCall, compare
 from pytest_ddp._rules.pairing import GroupQueue, HeldRecvs, Mailbox, Streams
 from pytest_ddp._rules.skipped_work import PassCounts
@@ -25,6 +26,8 @@ class RankRecord:
     #: Its training in that request.
     progress: PassCounts = PassCounts()  # noqa: RUF009
     latest_call: Call | None = None
+    #: For each stack, after how many batches it last made a call from there.
+    batches_at: dict[tuple[Frame, ...], int] = field(default_factory=dict)
     #: When it last ended a request.
     ended_at: int = 0
     #: By serial, the calls whose operator has not returned, which may yet be refused.
@@ -149,6 +152,7 @@ class Ledger:
 
     def _request_began(self, rank: int, record: RankRecord, event: events.RequestBegan) -> None:
         record.request, record.sample, record.progress = event.request, None, PassCounts()
+        record.batches_at = {}
 
     def _request_ended(self, rank: int, record: RankRecord, event: events.RequestEnded) -> None:
         record.ended_at = event.time
@@ -159,6 +163,7 @@ class Ledger:
     def _call_began(self, rank: int, record: RankRecord, event: events.CallBegan) -> None:
         entry = Entry(*event, rank, record.request, record.progress, record.latest_call)
         record.begun[event.serial], record.latest_call = entry, event.call
+        record.batches_at[event.call.stack] = record.progress.batches
 
     def _call_returned(self, rank: int, record: RankRecord, event: events.CallReturned) -> None:
         self._make(record, event.serial)

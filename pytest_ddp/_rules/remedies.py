@@ -167,7 +167,8 @@ def _positions(fault: Fault, ledger: Ledger) -> dict[int, Position]:
     if all(entry.call.is_point_to_point for entry in entries.values()):
         return {}
     positions = {
-        rank: Position(e.progress, e.call, e.model, e.previous) for rank, e in entries.items()
+        rank: Position(e.progress, e.call, e.model, e.previous, ledger.ranks[rank].batches_at)
+        for rank, e in entries.items()
     }
     for rank in fault.absent if isinstance(fault, Abandoned) else ():
         positions[rank] = Position(ledger.ranks[rank].progress)

@@ -33,6 +33,7 @@ _ON_THE_RANK = re.compile(
 )
 #: One that only asks whether the job is distributed, and so holds on all ranks.
 _ON_THE_JOB = re.compile(r"[\w.]*(distributed|initialized|available|world_size)(\(\))?( > 1)?")
+_EVALUATES = re.compile(r"(run_)?(eval|valid)")
 _EXITS = ast.While, ast.Break, ast.Continue, ast.Return
 #: Stands for the ranks at fault in a cause's text, so that ranks with the same text are joined.
 _RANKS = "<ranks>"
@@ -123,6 +124,8 @@ class Position(NamedTuple):
     model: Model | None = None
     #: The call that it made before that one.
     previous: Call | None = None
+    #: For each stack, after how many batches it last made a call from there.
+    batches_at: Mapping[_Stack, int] = {}
 
     @property
     def stack(self) -> _Stack:
@@ -248,6 +251,8 @@ def _uneven_batches(own: Position, peer: Position, peer_name: str) -> Suspect | 
     is_training = own.wrapper and own.progress.pending in (None, own.progress.training)
     if ours >= theirs or is_training or _rank_condition(own.stack, peer.stack):
         return None
+    if _has_passed(peer, own):
+        return None
     loops = _loops_left(own.stack, peer.stack)
     has_just_entered = peer.previous and _loops_left(peer.previous.stack, peer.stack) == loops
     if ours and loops and has_just_entered and _loops_left(peer.stack, own.stack):
@@ -272,6 +277,27 @@ def _uneven_batches(own: Position, peer: Position, peer_name: str) -> Suspect | 
     return Suspect(
         LikelyCause(text, remedy), has_trained and not _conditions(own.stack, peer.stack)
     )
+
+
+def _has_passed(peer: Position, own: Position) -> bool:
+    """Say whether `peer` made the call that `own` is in, after as many batches, and trains on."""
+    batches = own.progress.batches
+    is_level = batches and own.stack and peer.batches_at.get(own.stack) == batches
+    return bool(is_level and _lead(own, peer) < 0 and _loops_left(own.stack, peer.stack))
+
+
+def _extra_calls(own: Position, peer: Position, peer_name: str) -> Suspect | None:
+    if not (peer.wrapper and _has_passed(peer, own)):
+        return None
+    text = (
+        f"after batch {own.progress.batches}, {_RANKS} made more calls than {peer_name}, which is "
+        "past this one and trains again"
+    )
+    apart = (frame for frame in own.stack if frame not in peer.stack)
+    if frame := next((frame for frame in apart if _EVALUATES.match(frame.function)), None):
+        text += f": {_RANKS} evaluated once more, or on more batches, in {frame.function}()"
+    remedy = "let all ranks evaluate, log and save at the same steps; broadcast what one decides"
+    return Suspect(LikelyCause(text, remedy))
 
 
 def _evaluation(own: Position, peer: Position, peer_name: str) -> Suspect | None:
@@ -384,6 +410,7 @@ _RULES: tuple[Callable[[Position, Position, str], Suspect | None], ...] = (
     _uneven_batches,
     _evaluation,
     _uneven_evaluation,
+    _extra_calls,
     _skipped_backward,
     _scaler_skipped,
     _skipped_step,

@@ -103,3 +103,14 @@ def test_training_in_eval_mode_is_no_evaluation(at):
 def test_ranks_that_are_alike_are_named_together(at):
     (found,) = suspects({0: at("fb"), 1: at("fb fb", "backward"), 2: at("fb")})
     assert "ranks 0, 2 ran 1" in found.cause.text
+
+
+@pytest.mark.parametrize(
+    ("batches", "expected"),
+    [(1, "after batch 1, rank 0 made more calls than rank 1"), (0, "different numbers of batches")],
+)
+def test_a_peer_that_is_past_the_call_has_had_no_more_batches(at, batches, expected):
+    own = at("fb", "epoch")
+    peer = at("fb fb", "backward")._replace(batches_at={own.stack: batches})
+    (suspect,) = suspects({0: own, 1: peer})
+    assert expected in suspect.cause.text
