@@ -6,6 +6,7 @@ a `Leader`, which stores each gradient and each new value. In later runs it is a
 """
 
 import math
+import re
 import shutil
 from collections import Counter
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from pytest_ddp._common.stacks import users_place
 from pytest_ddp._common.unpatched import os
@@ -43,6 +45,8 @@ from pytest_ddp._state.pieces import Piece, pieces_of
 from pytest_ddp._state.shards import ShardedTensor, offsets_of, store_shard, stored_at
 from pytest_ddp._state.state_entries import matches_any
 from pytest_ddp.trace.journal import JournalWriter
+
+_SCHEDULE_LENGTH = re.compile(r"(steps|iters|^step_size|^T_max|^T_0)$")
 
 #: The bytes of the disk that are left free, for the job's own checkpoints and for other programs.
 _SPARE = 1 << 28
@@ -154,6 +158,7 @@ class TrainingRecorder(ForwardWatcher):
         yield steps.gradients_ready, self._begin_update
         yield steps.after_update, self._end_update
         yield hooks.before_collective, self._note_gather
+        yield passes.before_each(LRScheduler, "__init__", self.guarded(self._note_schedule))
         yield from self._fair.subscriptions()
         yield from self._buffers.subscriptions()
 
@@ -163,6 +168,15 @@ class TrainingRecorder(ForwardWatcher):
             self.result.draws = list(self._fair.draws.sites.values())
             self.result.random_stream = self._fair.workers.random_stream()
             self.journal.record(self.result)
+
+    def _note_schedule(self, schedule: LRScheduler, *_: object) -> None:
+        """A subclass has stored its arguments by now. transformers binds them to a function."""
+        arguments = dict(vars(schedule))
+        for function in arguments.get("lr_lambdas", ()):
+            arguments |= getattr(function, "keywords", {})
+        for name, value in arguments.items():
+            if type(value) is int and _SCHEDULE_LENGTH.search(name):
+                self.result.schedule[name] = value
 
     def on_forward(self, forward: Forward) -> None:
         self._has_forward = True

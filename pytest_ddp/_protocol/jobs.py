@@ -245,6 +245,8 @@ class RankTraining(Message):
     #: The class of an `IterableDataset` that has drawn random numbers in a worker.
     random_stream: str = ""
     wrapper: str = ""
+    #: The numbers of steps that its learning rate schedules were given, by the argument's name.
+    schedule: dict[str, int] = field(default_factory=dict)
     #: As in `Parallelism`; a rank that holds hand-made slices counts as sharing its batch with all.
     data_ranks: list[int] = field(default_factory=list)
     model_ranks: list[int] = field(default_factory=list)

@@ -54,7 +54,8 @@ def compare_training(
         causes = _CHANGE_GRADIENTS - {GRADIENTS} if same[0].kind == "buffer" else _CHANGE_GRADIENTS
         may_follow = _follows_gradient(same[0]) or same[0].kind == "buffer"
         errors = {code for code, finding in findings.items() if finding.severity == "error"}
-        is_an_effect = may_follow and errors & causes
+        is_an_effect = bool(may_follow and errors & causes)
+        is_an_effect |= RATES in findings and comparison.is_scheduled(same[0])
         if not (is_an_effect or (same[0].kind == "update" and comparison.settings)):
             finding = comparison.explain(same)
             is_graver = finding.severity == "error" and finding.code not in errors
@@ -121,6 +122,11 @@ class _Comparison:
                     return [ParameterDifference(step, "setting", name, text)]
         return []
 
+    def is_scheduled(self, found: ParameterDifference) -> bool:
+        """Say whether it is in a setting that changes over time, as OneCycleLR's momentum does."""
+        steps = list(self.first.samples) if found.kind == "setting" else []
+        return len({str(_settings(self.first, step).get(found.name)) for step in steps}) > 1
+
     def explain(self, same: list[ParameterDifference]) -> Finding:
         worst = max(same, key=lambda difference: difference.relative_error)
         message, details = self._headline(worst), []
@@ -170,7 +176,9 @@ class _Comparison:
         is_few = 0 < more + fewer < len(self.run.shares) and not (more and fewer)
         sizes = {len(samples.keys) for samples in self.run.batch(step)}
         is_in_part = theirs.total() % len(self.run.shares) != 0
-        if not (is_few and is_in_part and len(sizes) == 1):
+        # Earlier steps have agreed. A first step is an epoch's last only if no new samples follow.
+        is_last = step > 1 or self.first.keys(2).keys() <= theirs.keys()
+        if not (is_few and is_in_part and is_last and len(sizes) == 1):
             return None
         return LikelyCause(
             f"the step has {ours.total()} samples {self.run.label}, and {theirs.total()} "
@@ -244,7 +252,21 @@ class _Comparison:
                 "the rate, or the length of its warm-up, is scaled by the world size",
                 "scale it by the global batch size, which is the same in both runs",
             )
-        return _CAUSES["rate"]
+        return self._other_length() or _CAUSES["rate"]
+
+    def _other_length(self) -> LikelyCause | None:
+        ours, theirs = (
+            {name: count for rank in run.ranks.values() for name, count in rank.schedule.items()}
+            for run in (self.run, self.first)
+        )
+        for name in (name for name in ours if ours[name] != theirs.get(name, ours[name])):
+            return LikelyCause(
+                f"the schedule's {name} is {ours[name]} {self.run.label}, and {theirs[name]} "
+                f"{self.first.label}",
+                "count it in optimizer steps: from the loader once that is sharded, or from the "
+                "global batch",
+            )
+        return None
 
     def _count_rates(self, step: int) -> int:
         """Count the distinct lists of learning rates that the ranks have in this step."""
