@@ -191,6 +191,7 @@ class IterationRecorder(ForwardWatcher):
                 addresses.add(address)
             own = WEIGHT if id(value) in trained else kind
             found[entry.label] = sketch_of(own, entry.name, value)
+            found[entry.label].identity = id(value) if value is entry.value else 0
         return found
 
 

@@ -25,6 +25,8 @@ class Sketch(Message):
     projections: list[float]
     #: How far rounding alone may move it.
     rounding: float = 0.0
+    #: Within one run it is the same for one tensor, by whichever variable that was reached.
+    identity: int = field(default=0, compare=False)
 
 
 @dataclass

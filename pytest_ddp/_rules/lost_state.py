@@ -191,6 +191,12 @@ class Comparison:
             self._difference(rank, label, ours, theirs) if label in ours and label in theirs else ""
         )
 
+    def _label_at_end(self, rank: int, label: str, sketch: Sketch) -> str:
+        """As a pass begins and as a step ends, other variables may lead to one tensor."""
+        ends = self._their_ends[rank]
+        same = (name for name, last in ends.items() if last.identity == sketch.identity != 0)
+        return label if label in ends else next(same, label)
+
     def _is_from_rank_0(self, rank: int, label: str) -> bool:
         return self._ours[rank][0].state.get(label) == self._ours[0][0].state.get(label)
 
@@ -241,8 +247,9 @@ class Comparison:
                     if text and not is_first and kind in (WEIGHT, _OPTIMIZER):
                         return
                     is_kept = kind not in (*_BESIDE_TRAINING, "schedule")
-                    if text and (is_kept or self._difference_at_end(rank, label)):
-                        shown = label.removeprefix("value ")
+                    at_end = self._label_at_end(rank, label, theirs.state[label]) if text else ""
+                    if text and (is_kept or self._difference_at_end(rank, at_end)):
+                        shown = min(label, at_end, key=len).removeprefix("value ")
                         evidence = f"as step {theirs.step} begins on rank {rank}, {shown} {text}"
                         was_right = not is_first and label in self._ours[rank][0].state
                         is_updated = was_right and _KINDS[kind] is _EMA

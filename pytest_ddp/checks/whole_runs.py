@@ -158,7 +158,9 @@ class WholeRuns:
             yield _Difference("ends with another result", f"{label} {results[label]}")
         # A save for SIGTERM leaves checkpoints of other steps than the whole run has.
         files = {} if "SIGTERM" in cut.description else self._file_differences()
-        for label in sorted(filter(self._is_steady, files), key=lambda k: files[k].is_number):
+        # Trainer's own train_loss is only a warning, and so must not come before anything else.
+        order = {label: (own.is_number, "train_loss" in label) for label, own in files.items()}
+        for label in sorted(filter(self._is_steady, files), key=order.__getitem__):
             loss = Loss(OUTPUT if files[label].is_number else DIFFERS, "", _REWRITE)
             yield _Difference("ends with other files", f"{label} {files[label].text}", loss)
 

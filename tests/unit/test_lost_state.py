@@ -129,3 +129,12 @@ def test_a_rank_may_take_over_the_buffers_of_rank_0(on_rank_1, differs):
     whole = Trace([run(1), run(1, stale={"running_mean": 9})])
     comparison = Comparison(Trace([run(3), run(3, stale=on_rank_1)]), whole, 1e-5)
     assert bool(comparison.last_differences()) == differs
+
+
+def test_a_lost_ema_that_has_another_name_as_the_job_ends():
+    both = run(3, stale={"ema": 1}), run(1)
+    for *iterations, last in both:
+        last.record.state["self.ema"] = last.record.state.pop("ema")
+        for sketch in (last.record.state["self.ema"], *(i.record.state["ema"] for i in iterations)):
+            sketch.identity = 5
+    assert "lost an EMA" in losses(*both)[0].cause
