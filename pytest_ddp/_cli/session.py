@@ -151,6 +151,8 @@ class _OneTest:
 
 
 class _Audit(pytest.Item):
+    """The session's one test."""
+
     make: Callable[[pytest.Session], None]
 
     def runtest(self) -> None:

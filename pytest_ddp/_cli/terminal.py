@@ -17,6 +17,7 @@ from pytest_ddp._pytest import annotations
 from pytest_ddp._pytest.output import INTERVAL
 from pytest_ddp.checks.auditing.auditor import Listener
 from pytest_ddp.checks.auditing.report import AuditReport, Entry
+from pytest_ddp.trace import Finding
 
 _STYLES = {
     "error": "bold red", "failed": "bold red", "warning": "bold yellow", "not checked": "yellow",
@@ -84,18 +85,19 @@ class Terminal(Listener):
             self._check, self._shown_at = check, now
             self._errors.print(_plain(text), soft_wrap=True)
 
-    def found(self, entry: Entry) -> None:
-        finding = entry.finding
-        entry.finding = replace(
+    def reworded(self, finding: Finding) -> Finding:
+        return replace(
             finding,
             message=_with_phrases(finding.message),
             details=_with_phrases(finding.details),
             remedy=_with_options(finding.remedy),
         )
-        headline, _, rest = str(entry).partition("\n")
+
+    def found(self, entry: Entry) -> None:
+        headline, _, rest = annotations.disarmed(str(entry)).partition("\n")
         text = _plain(f"\n{headline}\n{_source_line(entry)}{rest}")
         text.stylize("bold", 0, len(headline) + 1)
-        text.stylize(_STYLES[finding.severity], 0, len(finding.severity) + 2)
+        text.stylize(_STYLES[entry.finding.severity], 0, len(entry.finding.severity) + 2)
         text.highlight_regex(r"(?m)^(Cause|Remedy|Replay):", "bold")
         self.say(text)
 
@@ -148,6 +150,7 @@ def _with_phrases(text: str) -> str:
 
 
 def _with_options(text: str) -> str:
+    text = re.sub(r'\baccept=\["([a-z-]+)"\]', r"--accept \1", text)
     return _ARGUMENT.sub(lambda found: f"--{found[1].replace('_', '-')}", _with_phrases(text))
 
 

@@ -5,14 +5,6 @@ from dataclasses import dataclass, field
 
 from pytest_ddp._common.text import first_line, group_ranks, name_ranks, without_addresses
 from pytest_ddp._protocol.replies import RankOutcome, Status, XfailMark
-from pytest_ddp.trace.finding import Finding
-
-
-@dataclass(frozen=True)
-class Diagnosis(RankOutcome):
-    """The outcome that the diagnosis gives, with the findings that its text is made from."""
-
-    findings: Sequence[Finding] = ()
 
 
 @dataclass(frozen=True)

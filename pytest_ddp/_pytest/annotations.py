@@ -37,6 +37,11 @@ def command(level: str, title: str, text: str, path: str = "", line: object = ""
     return f"::{level} {','.join(listed)}::{_escaped(text)}"
 
 
+def disarmed(text: str) -> str:
+    """Keep a workflow from taking a line of the job's output for an order."""
+    return re.sub(r"(?m)^\s*:(?=:)|##(?=\[)", r"\g<0> ", text) if are_wanted() else text
+
+
 def _escaped(text: str, more: str = "") -> str:
     return re.sub(f"[%\r\n{more}]", lambda found: f"%{ord(found[0]):02X}", text)
 

@@ -16,7 +16,6 @@ from pytest_ddp._protocol.requests import (
     RunScript,
     Teardown,
 )
-from pytest_ddp._protocol.verdict import Diagnosis
 from pytest_ddp._rules import deadlocks, explanation
 from pytest_ddp._rules.agreement import CallMismatch, Entry, OpenCall
 from pytest_ddp._rules.deadlocks import Abandoned, Cycle, Due, Fault, MisusedWork
@@ -27,7 +26,7 @@ from pytest_ddp._run.steering import Steering
 from pytest_ddp.trace import codes
 from pytest_ddp.trace.calls import TEST_SCOPE
 from pytest_ddp.trace.events import Event
-from pytest_ddp.trace.finding import render
+from pytest_ddp.trace.finding import Finding, render
 
 #: The seconds for which a fault with doubts must stand, as when another thread could end it.
 #: That outlasts a logger's or a saver's turn, and is short beside the default time limit.
@@ -47,6 +46,13 @@ _BODIES: dict[type[Request], str] = {
 #: Returns the events that one rank has written since the last time.
 ReadEvents = Callable[[], Iterable[Event]]
 Outcomes = Mapping[int, RankOutcome]
+
+
+@dataclass(frozen=True)
+class Diagnosis(RankOutcome):
+    """The outcome that the diagnosis gives, with the findings that its text is made from."""
+
+    findings: Sequence[Finding] = ()
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -32,7 +33,8 @@ class Command:
 
     def audit(self, request, listener, *, wants_timeline):
         self.request, report = request, AuditReport(request.options.strict)
-        for entry in filter(report.add, self.entries):
+        entries = [replace(own, finding=listener.reworded(own.finding)) for own in self.entries]
+        for entry in filter(report.add, entries):
             listener.found(entry)
         listener.running("run", "the first run", 7)
         report.conclude("run", "tried")

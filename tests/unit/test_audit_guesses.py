@@ -182,3 +182,10 @@ def test_the_patterns_for_checkpoints_in_their_order(paths, expected):
 def test_a_pattern_matches_its_series_and_no_temporary_name():
     (pattern,) = arguments.checkpoint_patterns(["[a]step-4"])
     assert [fnmatch(name, pattern) for name in ("[a]step-12", "[a]step-4.tmp")] == [True, False]
+
+
+def test_a_word_that_the_script_compares_its_option_with_is_a_way_to_resume(tmp_path):
+    script = 'parser.add_argument("--resume-from")\nif args.resume_from == "latest": pass'
+    (path := tmp_path / "train.py").write_text(script)
+    first, *_ = arguments.resume_guesses(["train.py"], Source([str(path)]).options, ["last.pt"])
+    assert first.arguments == ["--resume-from", "latest"]

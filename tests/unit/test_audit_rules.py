@@ -196,7 +196,7 @@ def test_a_warning_fails_only_a_strict_audit(is_strict, is_checked, status, note
     report = AuditReport(is_strict)
     report.add(entry("same-dropout", "rng", severity="warning"))
     assert report.conclude("rng", "why", is_checked=is_checked) == ("rng", status, note)
-    assert report.has_failed == is_strict
+    assert report.has_failed == (is_strict or not is_checked)
 
 
 def test_a_steps_loss_is_summed_over_its_passes_and_averaged_over_the_ranks():

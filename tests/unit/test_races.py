@@ -181,3 +181,31 @@ def test_a_stall_of_the_whole_machine_does_not_count_as_a_ranks_sleep():
         ranks.sample(0, "asleep")
         ranks.sample(1, "asleep")
         assert not standstill.is_reached(ranks.ledger(), finished=())
+
+
+MAKEDIRS, MKDIR = {"ensures": "/"}, {}
+
+
+@pytest.mark.parametrize(
+    ("first", "others", "pairs"),
+    [
+        (MAKEDIRS, [("mkdir", "/a", MAKEDIRS), ("look", "/a", {}), ("create", "/a/b", {})], []),
+        (MAKEDIRS, [("look", "/a", MAKEDIRS), ("mkdir", "/a/b", MAKEDIRS)], []),
+        (MAKEDIRS, [("mkdir", "/a", {"ensures": "/a"}), ("list", "/", {})], []),
+        (MAKEDIRS, [("look", "/a", {}), ("mkdir", "/a", MAKEDIRS)], ["look"]),
+        (MAKEDIRS, [("mkdir", "/a/b", {"ensures": "/a/b"})], ["mkdir"]),
+        (MAKEDIRS, [("mkdir", "/a", MKDIR), ("create", "/a/b", {})], ["mkdir"]),
+        (MKDIR, [("mkdir", "/a", MAKEDIRS)], ["mkdir"]),
+        (
+            MAKEDIRS,
+            [("mkdir", "/a", MAKEDIRS), ("rmdir", "/a", {}), ("look", "/a", {})],
+            ["rmdir", "look"],
+        ),
+    ],
+)
+def test_a_folder_that_both_ranks_make_sure_of_needs_no_order(first, others, pairs):
+    ranks = FileRanks()
+    ranks.access(0, "mkdir", "/a", **first)
+    for kind, path, fields in others:
+        ranks.access(1, kind, path, existed=True, **fields)
+    assert ranks.pairs() == [("mkdir", kind) for kind in pairs]

@@ -17,11 +17,11 @@ from pytest_ddp._config.settings import CHECKS as WATCHERS
 from pytest_ddp._config.settings import Settings
 from pytest_ddp._protocol.jobs import JobPlan
 from pytest_ddp._protocol.outputs import Survey
-from pytest_ddp._protocol.verdict import Diagnosis
 from pytest_ddp._protocol.watch import Order
 from pytest_ddp._pytest.commands import Job
 from pytest_ddp._pytest.driver import Driver
 from pytest_ddp._pytest.jobs import JobRun, JobRunner, ReadyJob, running_with
+from pytest_ddp._run.monitor import Diagnosis
 from pytest_ddp._run.steering import Steering
 from pytest_ddp._wandb.handle import WandbServer
 from pytest_ddp.checks.auditing.report import AuditReport, CheckResult, Entry, Plot
@@ -66,6 +66,10 @@ class Listener:
 
     def running(self, check: str, stage: str, seconds_left: float | None) -> None:
         """A run of the job begins."""
+
+    def reworded(self, finding: Finding) -> Finding:
+        """Put a finding in the terms of whoever has asked for the audit."""
+        return finding
 
     def found(self, entry: Entry) -> None:
         """A bug has been found that was not known."""
@@ -168,7 +172,7 @@ class Auditor:
         if finding.code in self.settings.accept:
             return
         finding = replace(finding, where=self._place_of(finding), details=_shorter(finding.details))
-        entry = Entry(finding, self.check, self._replay(order), plots=plots)
+        entry = Entry(self.listener.reworded(finding), self.check, self._replay(order), plots=plots)
         entry.path = self.source.find(os.path.basename(finding.where.rpartition(":")[0]))
         if run is not None and not run.has_finished:
             entry.failure, entry.recording = _kind_of_failure(run), run.result.recording
@@ -205,7 +209,7 @@ class Auditor:
         job, settings, options = self.given_job, self.settings, self.options
         cwd = job.cwd and os.path.relpath(job.cwd)
         named = [
-            ("only", self.check),
+            ("only", "orders" if order and self.check == "run" else self.check),
             ("order", order and order.code),
             ("world-size", self.size != 2 and self.size),
             ("nodes", settings.nodes),
@@ -218,12 +222,13 @@ class Auditor:
             ("accept", ",".join(code for code in settings.accept)),
             *(("local-parameters", pattern) for pattern in settings.local_parameters),
             *(("ignore", pattern) for pattern in options.ignore),
-            ("rtol", options.rtol),
+            ("rtol", options.rtol is not None and str(options.rtol)),
+            ("timeout", settings.timeout),
         ]
         words = [f"--{name}={value}" for name, value in named if value]
         words += ["--no-shared-disk"] * (not settings.shared_disk)
         words += ["--allow-network"] * settings.allow_network + ["--strict"] * options.strict
-        launcher = ["python"] if self.job.own_ranks else ["srun"] if settings.env else []
+        launcher = ["python"] if self.job.own_ranks else ["srun", "python"] if settings.env else []
         assert not callable(job.command)
         return shlex.join(["pytest-ddp", "audit", *words, *launcher, *map(str, job.command)])
 

@@ -22,7 +22,7 @@ from pytest_ddp._run.steering import Steering
 from pytest_ddp._sandbox.view import CACHE_NAMES, is_below
 from pytest_ddp._wandb.handle import findings_on_runs
 from pytest_ddp.checks.auditing.auditor import Auditor, AuditRunner, FirstRun, NotChecked, diagnosed
-from pytest_ddp.checks.auditing.orders import race_behind
+from pytest_ddp.checks.auditing.orders import Fault, race_behind
 from pytest_ddp.checks.auditing.source import Source, is_refusal
 from pytest_ddp.checks.foreign_files import may_hold_weights
 from pytest_ddp.strategies.launchers import RankEnvironment
@@ -70,23 +70,23 @@ class _Launch:
         printed = re.sub(r"^\[rank \d+\] ", "", run.output.strip().rpartition("\n")[2])
         return first_line(next(raised, printed or "it exits before it trains"), 160)
 
-    def failures(self) -> Iterator[tuple[Finding, JobRun]]:
-        """Yield what is wrong with the run itself, each with the run that shows it."""
+    def failures(self) -> Iterator[Fault]:
+        """Yield what is wrong with the run itself."""
         __tracebackhide__ = True
         run, layout = self.run, self.runner.settings.layout
         if run.has_finished:
             read = [os.path.basename(p) for p in files_read(self.trace) if self.holds_weights(p)]
             for finding in rules.untrained(self.trace, sorted(read)):
                 ending = run.output.splitlines()[-_LAST_LINES:] if not self.steps else []
-                yield replace(finding, details="\n".join(ending)), run
+                yield Fault(replace(finding, details="\n".join(ending)), run)
             disks = [0 if layout.shared_disk else node for node in layout.node_ranks]
             found = rules.several_writers(self.trace, self.holds_weights, disks)
-            yield from ((finding, run) for finding in found)
+            yield from (Fault(finding, run) for finding in found)
         elif not run.result.findings or diagnosed(run):  # Or else a rule has failed it.
-            yield race_behind(self.runner, self.ready, self.pace, run) or (_failure(run), run)
-            yield from ((finding, run) for finding in diagnosed(run)[1:])
+            yield race_behind(self.runner, self.ready, self.pace, run) or Fault(_failure(run), run)
+            yield from (Fault(finding, run) for finding in diagnosed(run)[1:])
         for check in ("gpus", "rules"):
-            yield from ((finding, run) for finding in self.watched(check))
+            yield from (Fault(finding, run) for finding in self.watched(check))
 
     def watched(self, check: str) -> list[Finding]:
         trainer = next((own.trainer for own in rules.surveys(self.trace)), "")
@@ -156,8 +156,29 @@ def first_run(auditor: Auditor) -> bool:
         with auditor.runner(auditor.settings_for(auditor.size, is_watched=True)) as runner:
             launch = _Launch(auditor, runner, job, f"running the job on {auditor.size} ranks")
             if not _is_corrected(auditor, launch):
-                _learn_from(auditor, launch)
-                return _judge_first(auditor, launch)
+                on_cpu = _go_on_without_gpus(auditor, launch)
+                return _judge_first(auditor, launch) if on_cpu is None else on_cpu
+
+
+def _go_on_without_gpus(auditor: Auditor, failed: _Launch) -> bool | None:
+    """If GPUs refuse a job that trains on the CPU, report that and go on there; else None."""
+    __tracebackhide__ = True
+    run, settings = failed.run, auditor.settings
+    is_refused = not diagnosed(run) and "\nRemedy: " in run.report
+    if not (is_refused and (settings.device, failed.runner.settings.device) == ("auto", "virtual")):
+        return None
+    with auditor.runner(
+        auditor.settings_for(auditor.size, is_watched=True, device="cpu")
+    ) as runner:
+        launch = _Launch(auditor, runner, failed.job, "running the job on the CPU")
+        if not (launch.run.has_finished and launch.steps):
+            return None
+        auditor.source = _source_of(auditor, failed)
+        auditor.settings = replace(settings, accept=())  # It cannot run where it is meant to.
+        auditor.found(_failure(run), run)
+        auditor.settings = replace(settings, device="cpu")
+        auditor.report.remarks.append("run: it fails on GPUs, so the other checks are on the CPU")
+        return _judge_first(auditor, launch)
 
 
 def _is_corrected(auditor: Auditor, launch: _Launch) -> bool:
@@ -184,11 +205,16 @@ def _is_corrected(auditor: Auditor, launch: _Launch) -> bool:
     return True
 
 
+def _source_of(auditor: Auditor, launch: _Launch) -> Source:
+    imported = (path for survey in rules.surveys(launch.trace) for path in survey.sources)
+    raised = (cause.outcome.path for cause in launch.run.result.verdict.causes)
+    paths = *auditor.source.paths, *imported, *raised
+    return Source(os.path.realpath(path) for path in paths if os.path.isfile(path))
+
+
 def _learn_from(auditor: Auditor, launch: _Launch) -> None:
     trace, surveys = launch.trace, rules.surveys(launch.trace)
-    raised = (cause.outcome.path for cause in launch.run.result.verdict.causes)
-    paths = [*auditor.source.paths, *(p for own in surveys for p in own.sources), *raised]
-    auditor.source = Source(os.path.realpath(path) for path in paths if os.path.isfile(path))
+    auditor.source = _source_of(auditor, launch)
     auditor.report.recording = launch.run.result.recording
     first = auditor.first = FirstRun(launch.steps, is_cut=launch.steps == launch.job.steps)
     first.survey = next((own for own in surveys if own.backward_at), first.survey)
@@ -230,16 +256,17 @@ def _as_in_a_job(path: str, launch: _Launch) -> str:
 
 def _judge_first(auditor: Auditor, launch: _Launch) -> bool:
     __tracebackhide__ = True
+    _learn_from(auditor, launch)
     wanted, run, first = auditor.options.checks, launch.run, auditor.first
     # These come first, since looking into a failure makes other runs.
     of_wandb, wandb_runs = list(launch.of_wandb()), auditor.wandb.runs
     failures = list(launch.failures())
-    blocks = not run.has_finished or any(own.code == codes.NO_TRAINING for own, _ in failures)
-    if blocks or "run" in wanted:
+    blocks = not run.has_finished or any(own.code == codes.NO_TRAINING for own, *_ in failures)
+    if blocks or "run" in wanted or auditor.report.entries:
         if blocks:  # No accepted code makes a pass of an audit that has checked nothing.
             auditor.settings = replace(auditor.settings, accept=())
-        for finding, shown_by in failures:
-            auditor.found(finding, shown_by)
+        for finding, shown_by, order in failures:
+            auditor.found(finding, shown_by, order=order)
         gpus = {"virtual": " with virtual GPUs", "cpu": ""}
         on = f"{auditor.size} ranks{gpus.get(launch.runner.settings.device, ' with GPUs')}"
         ending = ", where the audit ended it (steps= sets that)" if first.is_cut else ""
@@ -330,8 +357,8 @@ def _launch_as(auditor: Auditor, ways: Sequence[tuple[Settings, str]]) -> str:
                 reason = reason or f"the script refuses to run {how}: {refusal}"
                 continue
             seen = [own for check in _WATCHERS.values() for own in launch.watched(check)]
-            others = [(finding, None) for finding in (*seen, *launch.of_wandb())]
-            for finding, run in (*launch.failures(), *others):
+            others = [Fault(finding) for finding in (*seen, *launch.of_wandb())]
+            for finding, run, _ in (*launch.failures(), *others):
                 auditor.found(replace(finding, message=f"{how}, {finding.message}"), run)
             return f"{launch.steps} optimizer steps {how}"
     raise NotChecked(reason)

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 from pytest_ddp._common.text import distinct_numbers, first_line
 from pytest_ddp._explore.findings import finding_on
 from pytest_ddp._explore.search import (
-    Culprit,
     Failure,
     ForcedRun,
     Plan,
@@ -35,6 +35,14 @@ from pytest_ddp.trace import Finding, Trace
 _MOST_SUSPECTS = 3
 #: Another order may round a sum otherwise, and training builds that up.
 _RTOL = 1e-3
+
+
+class Fault(NamedTuple):
+    """A finding, with the run that shows it and the order that this was forced into, if any."""
+
+    finding: Finding
+    run: JobRun | None = None
+    order: Order | None = None
 
 
 class _Attempts:
@@ -131,7 +139,7 @@ def orders(auditor: Auditor) -> str:
         with closing(_Comparisons(runner, job)) as attempt:
             if not attempt.first.has_finished:
                 if race := race_behind(runner, job, attempt.unforced, attempt.first):
-                    auditor.found(*race)
+                    auditor.found(race.finding, race.run, order=race.order)
                 raise NotChecked(f"run again, the job fails: {first_line(attempt.first.report)}")
             plan: Plan = {wanted or SeparateInterpreters(): Suspicion()}
             plan = plan if wanted else plan_orders(attempt.unforced) | plan
@@ -142,7 +150,7 @@ def orders(auditor: Auditor) -> str:
                 attempt.compares = False
                 outcome = search.try_orders(attempt, plan, settings.explore_limit)
     for culprit in search.culprits:
-        auditor.found(*_reported(culprit), order=culprit.run.order)
+        auditor.found(finding_on(culprit), culprit.failure.original, order=culprit.run.order)
     if outcome.unrepeatable:
         raise NotChecked(f"run again, the job fails in any order: {outcome.unrepeatable.gist}")
     left = f", and {outcome.left} left (explore_limit= raises the limit)" if outcome.left else ""
@@ -151,7 +159,7 @@ def orders(auditor: Auditor) -> str:
 
 def race_behind(
     runner: AuditRunner, job: ReadyJob, steering: Steering, run: JobRun
-) -> tuple[Finding, JobRun] | None:
+) -> Fault | None:
     """Find out whether a failed run has lost a race: it must pass under the opposite order."""
     __tracebackhide__ = True
     if any(cause.outcome.origin == "timeout" for cause in run.result.verdict.causes):
@@ -169,9 +177,5 @@ def race_behind(
             search = Search(())
             search.try_orders(attempt, {order: Suspicion()}, 1)
             for culprit in search.culprits:
-                return _reported(culprit)
+                return Fault(finding_on(culprit), culprit.failure.original, culprit.run.order)
     return None
-
-
-def _reported(culprit: Culprit) -> tuple[Finding, JobRun]:
-    return finding_on(culprit), culprit.failure.original

@@ -93,7 +93,9 @@ class AuditReport:
 
     @property
     def has_failed(self) -> bool:
-        return any(map(self.counts, self.findings))
+        """An audit that could make none of its checks is no pass either."""
+        has_checked = any(check.status != "not checked" for check in self.checks)
+        return any(map(self.counts, self.findings)) or not has_checked
 
     def counts(self, finding: Finding) -> bool:
         return self.is_strict or finding.severity == "error"
@@ -125,6 +127,8 @@ class AuditReport:
         errors = sum(finding.severity == "error" for finding in self.findings)
         counts = _counted(errors, "error"), _counted(len(self.entries) - errors, "warning")
         made = sum(check.status != "not checked" for check in self.checks)
+        if not (made or self.entries):
+            return "no verdict, since no check could be made"
         return f"{' and '.join(counts)}, from {made} of {_counted(len(self.checks), 'check')}"
 
     def __str__(self) -> str:

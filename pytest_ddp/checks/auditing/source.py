@@ -36,7 +36,7 @@ class Option(NamedTuple):
     #: None unless it is a literal.
     default: Any = None
     takes_value: bool = True
-    #: Its help and its choices.
+    #: Its help, its choices, and the words that the script compares it with.
     text: str = ""
     #: Its other flags.
     aliases: tuple[str, ...] = ()
@@ -51,7 +51,11 @@ class Source:
     @cached_property
     def options(self) -> list[Option]:
         calls = (node for node in self._nodes() if isinstance(node, ast.Call))
-        return list({option.flag: option for option in map(_declared_by, calls) if option}.values())
+        options = {option.flag: option for option in map(_declared_by, calls) if option}
+        for flag, word in filter(None, map(_compared_in, self._nodes())):
+            for name in {flag, flag.replace("_", "-")} & options.keys():
+                options[name] = options[name]._replace(text=f"{options[name].text} {word!r}")
+        return list(options.values())
 
     @cached_property
     def reads_slurm(self) -> bool:
@@ -100,6 +104,14 @@ def _parsed(path: str) -> ast.AST:
         return ast.parse(Path(path).read_bytes())
     except (OSError, SyntaxError, ValueError):
         return ast.Module([], [])
+
+
+def _compared_in(node: ast.AST) -> tuple[str, str] | None:
+    """Return the flag and the word of a comparison such as `args.resume == "latest"`."""
+    match node:
+        case ast.Compare(ast.Attribute(attr=name), _, [ast.Constant(str(word))]):
+            return f"--{name}", word
+    return None
 
 
 def _declared_by(call: ast.Call) -> Option | None:
