@@ -1,7 +1,10 @@
 """The manual's examples run, its reports are real, and it names all that is public."""
 
 import re
+import shlex
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 from harness import REPOSITORY, needs_gloo_average
@@ -10,7 +13,7 @@ import pytest_ddp
 from pytest_ddp import checks, strategies, trace
 from pytest_ddp.trace import codes
 
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/**/*.md"))]
 #: A Python block of the manual. After `<!-- fails -->`, the report that it must give follows.
 EXAMPLE = re.compile(r"(<!-- fails -->\n)?```python\n(.*?)```(?(1).*?```text\n(.*?)```)", re.DOTALL)
 MANUAL = "\n".join(page.read_text() for page in PAGES)
@@ -68,9 +71,40 @@ def test_example(run, name):
     assert len(results) >= len(tests) > 0, run.output
     for result in results:
         assert result.outcome == ("failed" if report else "passed"), result.text
-        text = result.text.replace(f"{name}/", "")
-        for line in (report or "").splitlines():
-            assert re.search(".*".join(map(re.escape, line.split("..."))), text), text
+        expect_lines(report or "", result.text.replace(f"{name}/", ""))
+
+
+def expect_lines(shown, text):
+    for line in shown.splitlines():
+        assert re.search(".*".join(map(re.escape, line.split("..."))), text), f"{line}\n{text}"
+
+
+def sessions_in(console):
+    """Return each command of a `console` block, with the output that is shown for it."""
+    return re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", console)
+
+
+@pytest.mark.slow
+def test_the_tutorial(project):
+    """Type its commands and make its changes. The README shows the first of its audits too."""
+    script = Path(shutil.copy(REPOSITORY / "docs/examples/tutorial/train.py", project.path))
+    modules = {"pytest-ddp": "pytest_ddp", "pytest": "pytest"}
+    blocks, outputs = re.compile(r"(?s)```(console|diff)\n(.*?)```"), {}
+    for kind, text in blocks.findall((REPOSITORY / "docs/tutorial.md").read_text()):
+        if kind == "diff":
+            old, new = (re.sub(rf"(?m)^[{sign}].*\n|^.", "", text) for sign in "+-")
+            assert script.read_text().count(old) == 1
+            script.write_text(script.read_text().replace(old, new))
+            continue
+        for command, shown in sessions_in(text):
+            program, *words = shlex.split(command)
+            start = [sys.executable, "-m", modules[program]] if program in modules else [program]
+            run = project.command(*start, *words)
+            expect_lines(shown, outputs.setdefault(command, run.stdout))
+            assert run.returncode == shown.startswith("error")
+            assert not (project.path / "last.pt").exists()
+    ((command, shown),) = sessions_in(blocks.search(PAGES[0].read_text())[2])
+    expect_lines(shown, outputs[command])
 
 
 def test_each_code_has_an_example():
@@ -114,7 +148,11 @@ def github_anchor(heading):
     return re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [*PAGES, REPOSITORY / "CHANGELOG.md", REPOSITORY / "CONTRIBUTING.md"],
+    ids=lambda page: str(page.relative_to(REPOSITORY)),
+)
 def test_links(page):
     prose = re.sub(r"(?s)```.*?```", "", page.read_text())
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):

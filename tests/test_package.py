@@ -159,7 +159,7 @@ def test_the_plugin_can_be_turned_off(project):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
-def test_regressions_run_from_an_installed_copy(project, tmp_path, origin):
+def test_the_plugin_and_the_command_run_from_an_installed_copy(project, tmp_path, origin):
     source = tmp_path / "source"
     shutil.copytree(REPOSITORY / "pytest_ddp", source / "pytest_ddp")
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
@@ -190,3 +190,7 @@ def test_regressions_run_from_an_installed_copy(project, tmp_path, origin):
         env={"PYTHONPATH": os.fspath(site)},
     )
     assert " passed" in output
+    shutil.copy(REPOSITORY / "docs" / "examples" / "tutorial" / "train.py", project.path)
+    command = site / "bin" / "pytest-ddp", "audit", "--only=run", "--html=report.html"
+    output = check(*command, "train.py", "--samples=32", env={"PYTHONPATH": os.fspath(site)})
+    assert "No errors and no warnings, from 1 of 1 check" in output

@@ -12,7 +12,7 @@ EXPORTS = {
         RegressionCase ScriptResult WandbArtifact WandbRun WandbServer spawn virtual_devices""",
     checks: """UncheckedWarning assert_gatherable assert_in_sync assert_matches_single_process
         assert_partitions assert_resolves_rank assert_resumes assert_same_training
-        assert_single_writer assert_survives_preemption""",
+        assert_single_writer assert_survives_preemption audit""",
     strategies: """ByReplica CheckpointLayout Container Outcome RankEnvironment ReplicaOutputs
         SavedCheckpoint checkpoint_layouts model_outputs rank_environments resolve_rank
         saved_checkpoints""",

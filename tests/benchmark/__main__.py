@@ -4,6 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import audits
 import check_memory
 import faults
 import harnesses
@@ -18,6 +19,7 @@ SECTIONS = {
     "harnesses": harnesses.compare,
     "imports": harnesses.with_lightning,
     "scripts": harnesses.scripts,
+    "audit": audits.whole_audits,
     "explore": reruns.exploring,
     "preemption": reruns.preemption,
     "loops": loops.watching,

@@ -34,6 +34,7 @@ ENVIRON = {
     **{name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"},
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     "OMP_NUM_THREADS": "1",
+    "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
     "GLOO_SOCKET_IFNAME": "lo",
 }
