@@ -22,7 +22,10 @@ _EMA = (
 )
 #: By the kind of state, in the order in which they are judged: its name, and the remedy.
 _KINDS = {
-    WEIGHT: ("the weights", "load all of the model's state_dict(), before the first step"),
+    WEIGHT: (
+        "the weights",
+        "load all of the model's state_dict() on every rank, before the first step",
+    ),
     _OPTIMIZER: (
         "the optimizer's state, such as its momentum",
         "save optimizer.state_dict(), and load it into the optimizer that then takes the steps",

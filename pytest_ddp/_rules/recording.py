@@ -15,8 +15,7 @@ from pytest_ddp.trace.events import CallBegan, Event
 _WAITS = frozenset((events.WaitBegan, events.WaitEnded))
 #: Only the diagnosis needs the others, and they are most of a journal.
 _FOR_RULES = frozenset(get_args(Event)) - _WAITS - {
-    events.CallReturned, events.StreamWaits, events.ThreadsSampled, events.ForwardBegan,
-    events.BackwardBegan,
+    events.CallReturned, events.StreamWaits, events.ThreadsSampled, events.BackwardBegan,
 }  # fmt: skip
 _FOR_TIMELINES = frozenset((
     CallBegan, events.CallFailed, events.CallRefused, events.FaultInjected, events.FileAccessed,
@@ -63,7 +62,7 @@ class Collector:
         """Pass a rank's next events on, and keep those that are wanted."""
         kept, kinds, most = self.events[rank], self._kinds, 2 * self._limit
         for event in news:
-            if type(event) in kinds and (self.all_calls or not self._is_repeat(event)):
+            if type(event) in kinds and self._is_wanted(event):
                 kept.append(event)
                 if len(kept) > most:
                     calls = (old for old in kept[: self._limit] if type(old) is CallBegan)
@@ -81,12 +80,14 @@ class Collector:
         twin.dropped = [own.copy() for own in self.dropped]
         return twin
 
-    def _is_repeat(self, event: Event) -> bool:
-        if type(event) is not CallBegan:
-            return False
-        is_repeat = event.call in self._seen
+    def _is_wanted(self, event: Event) -> bool:
+        if type(event) is events.ForwardBegan:  # Rules look only for a skipped backward pass.
+            return event.repeats_without_backward and event.mode in ("train", "no_sync")
+        if self.all_calls or type(event) is not CallBegan:
+            return True
+        is_new = event.call not in self._seen
         self._seen.add(event.call)
-        return is_repeat
+        return is_new
 
 
 class Ending(NamedTuple):

@@ -95,6 +95,16 @@ class _Divergence:
         """Whether the replicas already differed when those steps began."""
         return len(self.steps) == 2 and self.steps[0].before != self.steps[1].before
 
+    @property
+    def is_in_ddp_gradients(self) -> bool:
+        """Whether two DDP replicas began those steps with equal weights and different gradients."""
+        return (
+            self.histories[0].replica.wrapper == "DDP"
+            and len(self.steps) == 2
+            and not self.is_before_step
+            and self.steps[0].gradients != self.steps[1].gradients
+        )
+
 
 def check_sync(
     trace: Trace, *, is_named: bool = True, infers_local: bool = True
@@ -127,7 +137,7 @@ def check_sync(
     for divergence in sorted(_divergences(judged, peers), key=lambda d: (d.number, d.ranks)):
         replica = divergence.histories[0].replica
         by_model.setdefault("" if replica.unwrapped else replica.signature, []).append(divergence)
-    yield from map(_report, by_model.values())
+    yield from (_report(divergences, trace) for divergences in by_model.values())
     if not any(h.steps and (not h.replica.unwrapped or any(peers.of(h))) for h in judged):
         yield Finding(UNCHECKED, _NOTHING_COMPARED)
 
@@ -306,7 +316,7 @@ def _first_step_after(history: _History, state: str) -> int | None:
     return first if first < len(history.steps) else None
 
 
-def _report(divergences: Sequence[_Divergence]) -> Finding:
+def _report(divergences: Sequence[_Divergence], trace: Trace) -> Finding:
     """Word the earliest of the divergences of one model, or of all unwrapped parameters."""
     first = divergences[0]
     history, place = first.histories[0], first.steps[0].place
@@ -347,9 +357,8 @@ def _report(divergences: Sequence[_Divergence]) -> Finding:
     if len(others) > 1:
         details.append(f"The replica of rank {first.ranks[0]} diverged from {name_ranks(others)}.")
     code = "unwrapped-parameter" if history.replica.unwrapped else "replicas-differ"
-    return _cause(first).finding(
-        code, message, *details, where=place, ranks=first.ranks, step=first.number
-    )
+    cause = _unfrozen_late(first, names) or _skipped_backward(first, trace) or _cause(first)
+    return cause.finding(code, message, *details, where=place, ranks=first.ranks, step=first.number)
 
 
 def _gap(one: ParameterSample, other: ParameterSample, ranks: tuple[int, int]) -> str:
@@ -371,6 +380,56 @@ def _distance(pair: tuple[float, float]) -> float:
         return 0.0
     apart = abs(pair[0] - pair[1])
     return math.inf if math.isnan(apart) else apart
+
+
+def _unfrozen_late(divergence: _Divergence, differing: Sequence[str]) -> LikelyCause | None:
+    """Blame a late unfreezing if only parameters that the first state lacks have diverged.
+
+    A state covers every parameter that has been trainable at the wrapping or at a step since.
+    """
+    at_first = next(iter(divergence.histories[0].samples.values()), {})
+    if not (divergence.is_in_ddp_gradients and differing and at_first.keys().isdisjoint(differing)):
+        return None
+    return LikelyCause(
+        f"{abbreviate_list(differing)} became trainable after the model was wrapped, and DDP "
+        "reduces only the gradients of parameters that were trainable then",
+        "unfreeze before wrapping the model, or wrap it in a new DDP after unfreezing",
+    )
+
+
+def _skipped_backward(divergence: _Divergence, trace: Trace) -> LikelyCause | None:
+    """Blame a backward pass that only one of the two ranks skipped before they diverged."""
+    if not divergence.is_in_ddp_gradients:
+        return None
+    skips = {
+        rank.rank: _forwards_without_backward(rank, divergence.number)
+        for rank in trace.ranks
+        if rank.rank in divergence.ranks
+    }
+    if len(skips) != 2:
+        return None
+    for rank, other in itertools.permutations(skips):
+        if alone := skips[rank] - skips[other]:
+            return LikelyCause(
+                f"rank {rank} ran a forward pass ({min(alone)[1]}) and skipped its backward pass, "
+                f"which rank {other} did not skip; so their reductions no longer match",
+                "call backward() on every rank, or agree to skip it, with an all_reduce of a flag",
+            )
+    return None
+
+
+def _forwards_without_backward(rank: RankTrace, step: int) -> set[tuple[int, str]]:
+    """Return the number and line of each training pass before `step` that had no backward pass."""
+    before = itertools.takewhile(
+        lambda e: not (isinstance(e, events.OptimizerStepped) and e.number >= step), rank.events
+    )
+    return {
+        (event.number - 1, event.place)
+        for event in before
+        if isinstance(event, events.ForwardBegan)
+        and event.mode in ("train", "no_sync")
+        and event.repeats_without_backward
+    }
 
 
 def _cause(divergence: _Divergence) -> LikelyCause:

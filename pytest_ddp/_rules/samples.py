@@ -128,7 +128,9 @@ def _cause_of_overlap(pair: Partners, own: Epoch, other: Epoch) -> LikelyCause:
             "give it a generator whose seed has the data-parallel rank added",
         )
     if not (own.settings and other.settings):
-        if same_data and len(own.indices) < own.size and own.is_finished:
+        # Ranks that both read nearly all of one subset have a training split, and no shards.
+        is_unsharded = len({*own.indices} & {*other.indices}) >= _ONE_SEQUENCE * len(own.indices)
+        if same_data and len(own.indices) < own.size and own.is_finished and not is_unsharded:
             return LikelyCause(
                 "the ranks' shards overlap", "cut them from one order, with no overlap"
             )

@@ -7,6 +7,7 @@ import pytest
 
 from pytest_ddp._common.stacks import Frame
 from pytest_ddp._rules.randomness import check_rng
+from pytest_ddp._rules.recording import Collector
 from pytest_ddp._rules.replicas import check_sync, left_out
 from pytest_ddp._rules.samples import check_data, shared_samples
 from pytest_ddp.trace import Finding, Trace, events
@@ -70,6 +71,39 @@ def replica(rank, states, number=0, name="", values=None):
 def test_replicas(one, other, expected):
     findings = check_sync(trace_of(replica(0, one), replica(1, other)))
     assert [finding.step for finding in findings] == expected
+
+
+@pytest.mark.parametrize(
+    ("at_first", "cause"),
+    [("head", "weight became trainable after the model was wrapped"), ("weight", "never reduced")],
+)
+def test_a_parameter_that_is_unfrozen_after_the_wrapping(at_first, cause):
+    first = ReplicaSample(0, "a", {at_first: ParameterSample("a", [0.0], True, 0.0)}, False)
+    ranks = [list(replica(rank, f"ab b{x} {x}")) for rank, x in enumerate("xy")]
+    (found,) = check_sync(trace_of(*([own[0], first, *own[1:]] for own in ranks)))
+    assert cause in found.cause
+
+
+@pytest.mark.parametrize(
+    ("skipping", "mode", "step", "cause"),
+    [
+        ([1], "train", 2, "rank 1 ran a forward pass (train.py:7) and skipped its backward pass"),
+        ([0], "no_sync", 1, "rank 0 ran a forward pass"),
+        ([0, 1], "train", 2, "never reduced"),
+        ([1], "no_grad", 2, "never reduced"),
+        ([1], "train", 3, "never reduced"),
+    ],
+    ids=["one rank", "accumulating", "both ranks", "an evaluation", "after they diverged"],
+)
+def test_a_skipped_backward_pass_before_the_replicas_diverge(skipping, mode, step, cause):
+    collector = Collector(2)
+    for rank, x in enumerate("xy"):
+        own = [events.OptimizerStepped(0, number, False) for number in (1, 2)]
+        own.insert(step - 1, events.ForwardBegan(0, mode, "train.py:7", 2, False, rank in skipping))
+        own += [events.Recorded(0, record) for record in replica(rank, f"ab b{x} {x}")]
+        assert list(collector.tap(rank, own)) == own
+    (found,) = check_sync(collector.trace())
+    assert cause in found.cause
 
 
 def test_each_model_has_its_own_finding_and_the_earliest_comes_first():
@@ -166,6 +200,17 @@ def test_half_of_the_batches_must_be_equal(alike, expected):
 def test_only_the_samplers_padding_may_be_shared(shared, expected):
     shards = range(10), range(10 - shared, 20 - shared)
     assert codes(check_data(trace_of(*(loop(epochs=[epoch(s)]) for s in shards)))) == expected
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [(range(20), "no DistributedSampler"), (range(10, 30), "shards overlap")],
+    ids=["one training split", "two shards"],
+)
+def test_the_cause_of_shared_samples_in_a_subset(other, cause):
+    epochs = (epoch(indices, size=30, sampler="RandomSampler") for indices in (range(20), other))
+    (found,) = check_data(trace_of(*(loop(epochs=[own]) for own in epochs)))
+    assert cause in found.cause
 
 
 @pytest.mark.parametrize(
