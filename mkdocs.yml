@@ -27,6 +27,7 @@ nav:
   - Guides:
       - audit.md
       - writing-tests.md
+      - watch.md
       - merge-gate.md
       - worked-project.md
       - diagnosis.md

@@ -1,4 +1,4 @@
-"""The options of `pytest-ddp audit`, and what it exits with."""
+"""The subcommands of `pytest-ddp`, their options, and what they exit with."""
 
 import argparse
 import signal
@@ -62,7 +62,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     parser = argparse.ArgumentParser("pytest-ddp", description="Test distributed PyTorch training.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('pytest-ddp')}")
-    audit = _add_audit(parser.add_subparsers(metavar="COMMAND", required=True))
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    audit = _add_audit(commands)
+    _add_watch(commands)
+    if words[:1] == ["watch"]:
+        if words[1:] in (["-h"], ["--help"]):
+            parser.parse_args(words)
+        from pytest_ddp._cli.watch import watch
+
+        return watch(words[1:])
     if words[:1] != ["audit"]:
         parser.parse_args(words[:1])
     own, command = _split(words[1:])
@@ -99,6 +107,17 @@ def _add_audit(commands: Any) -> argparse.ArgumentParser:
             else:
                 group.add_argument(*flags, type=_TYPES.get(value, str), metavar=value, help=text)
     return parser
+
+
+def _add_watch(commands: Any) -> None:
+    commands.add_parser(
+        "watch",
+        help="run pytest again whenever a file changes, without importing torch again",
+        usage="%(prog)s [pytest's arguments]",
+        description="Keep installed libraries imported, and run a new pytest after each change. "
+        "Ctrl-C stops a run, and between runs it quits.",
+        epilog="example: pytest-ddp watch tests/test_train.py -k sync",
+    )
 
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:

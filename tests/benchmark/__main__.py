@@ -14,11 +14,13 @@ import scale
 import timeline
 import virtual
 import wandb_service
+import watch
 
 SECTIONS = {
     "harnesses": harnesses.compare,
     "imports": harnesses.with_lightning,
     "scripts": harnesses.scripts,
+    "watch": watch.rerun,
     "audit": audits.whole_audits,
     "explore": reruns.exploring,
     "preemption": reruns.preemption,
