@@ -57,6 +57,7 @@ class Watch(Terminal):
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "PYTHONDONTWRITEBYTECODE": "",
             "HOME": str(project.path),
+            "TMPDIR": str(project.write("../temp/keep", "").parent),
         }
         self._process = Process(
             [sys.executable, "-c", AT_TERMINAL, COMMAND, "watch", "-sq", *args],
