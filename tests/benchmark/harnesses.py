@@ -71,12 +71,12 @@ HARNESSES = {
     "forked Pool, 500": (PYTEST, POOL, 500),
 }
 TARGETS = [
-    ("pytest-ddp", "one process", 1.1),
+    ("pytest-ddp", "one process", 1.05),
     ("pytest-ddp", "forked Pool", 1.1),
     ("pytest-ddp", "torchrun", 0.75),
     ("pytest-ddp", "MultiProcContinuousTest", 0.5),
-    ("pytest-ddp, fresh", "one process", 1.6),
-    ("pytest-ddp, 500", "forked Pool, 500", 1.05),
+    ("pytest-ddp, fresh", "one process", 1.3),
+    ("pytest-ddp, 500", "forked Pool, 500", 1.0),
 ]
 
 

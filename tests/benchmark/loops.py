@@ -65,7 +65,7 @@ def watching(folder, rounds):
             own.append((took, (last - first) / 200))
     for position, name in enumerate(("201 tests, as a whole process", "one test")):
         off, on = (statistics.median(row[position] for row in own) for own in times.values())
-        print(f"{name}: {off:.4g} s, and {on:.4g} s watched; ratio {on / off:.2f} (target 1.5)")
+        print(f"{name}: {off:.4g} s, and {on:.4g} s watched; ratio {on / off:.2f} (target 1.3)")
     path = write(folder, "long", LONG_LOOP)
     for options in ([], CHECKS[1:], CHECKS):
         sizes = [row[0] for row in marked(run(folder, [*OURS, "-s", *options, path])[1], "RSS")]

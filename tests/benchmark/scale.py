@@ -87,7 +87,7 @@ def collectives(folder, rounds):
     output = run(folder, [*OURS, "-s", write(folder, "calls", IMPORTS + body)])[1]
     on, off = map(statistics.median, zip(*marked(output, "COST"), strict=True))
     print(f"a small all_reduce: {on:.0f} us with diagnosis, {off:.0f} us without")
-    print(f"ratio: {on / off:.2f} (target 1.3: {'met' if on / off <= 1.3 else 'MISSED'})")
+    print(f"ratio: {on / off:.2f} (target 1.2: {'met' if on / off <= 1.2 else 'MISSED'})")
 
 
 def long_tests(folder, rounds):
