@@ -16,12 +16,19 @@ from types import CodeType, FrameType
 from typing import Any
 from unittest.mock import patch
 
+from pytest_ddp._common.unpatched import os
+
 #: Modules whose threads do no work for a test: pytest's plugins, debuggers, progress bars and
 #: the compiler's pool.
 _HARMLESS_MODULES = (
     "pytest_", "_pytest", "xdist", "execnet", "pydevd", "debugpy", "tqdm",
     "torch._inductor.compile_worker",
 )  # fmt: skip
+
+
+def raw_environ() -> dict[bytes, bytes]:
+    """Return a copy of `os.environ` as it is stored. Decoding it takes a hundred times as long."""
+    return dict(os.environ._data)  # type: ignore[attr-defined]
 
 
 def python_thread(ident: int) -> threading.Thread | None:

@@ -201,12 +201,11 @@ class Driver:
             with suppress(RankError):
                 self.run(settings, (lambda: None, (), {}))
 
-    @inside.left()
-    @mocks_lifted()
     def end_test(self) -> list[Verdict]:
         """Give the test's groups back. Return a verdict for each that did not end well."""
         while self._groups:
-            self._give_back(self._groups.popitem()[1])
+            with inside.left(), mocks_lifted():
+                self._give_back(self._groups.popitem()[1])
         leftovers, self._leftovers = self._leftovers, []
         return leftovers
 

@@ -9,16 +9,16 @@ import numpy
 import pytest
 import torch
 
-from pytest_ddp._common.environment import replace_environ
 from pytest_ddp._common.modules import seed_for
 from pytest_ddp._common.random_state import RandomState
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat.pytest import HooksOnly
+from pytest_ddp._compat.stdlib import raw_environ
 from pytest_ddp._probe.observer import Observer
 from pytest_ddp._rank import gpu
 from pytest_ddp._rank.membership import Membership
 
-_CURRENT_TEST = "PYTEST_CURRENT_TEST"
+_CURRENT_TEST = b"PYTEST_CURRENT_TEST"
 
 
 class Isolation(HooksOnly):
@@ -126,18 +126,21 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
 class Snapshot:
     """The environment, the working folder and torch's global switches at one moment."""
 
-    environ: dict[str, str]
+    environ: dict[bytes, bytes]
     values: list[Any]
 
     @classmethod
     def take(cls) -> "Snapshot":
-        return cls(os.environ.copy(), [read() for read, _ in _SETTINGS])
+        return cls(raw_environ(), [read() for read, _ in _SETTINGS])
 
     def restore(self) -> None:
         """Put everything back, but for the variable by which pytest names the running test."""
-        if _CURRENT_TEST in os.environ:
-            self.environ[_CURRENT_TEST] = os.environ[_CURRENT_TEST]
-        replace_environ(self.environ)
+        environ = raw_environ()
+        if _CURRENT_TEST in environ:
+            self.environ[_CURRENT_TEST] = environ[_CURRENT_TEST]
+        for name in environ.keys() - self.environ.keys():
+            os.environb.pop(name, None)
+        os.environb.update(self.environ.items() - environ.items())
         for (read, write), value in zip(_SETTINGS, self.values, strict=True):
             if read() != value:
                 write(value)

@@ -248,9 +248,9 @@ class Link:
                 summary = f"--ddp-strict: {texts.pop(0)}"
                 outcome = replace(outcome, status="failed", summary=summary, fatal=True)
             warnings = [*warnings, *map(RankWarning.of_plugin, texts)]
-        if not isinstance(self._request, Join | Teardown | Exit):  # Those are left to a test.
-            outcome = replace(outcome, notices=notices.take())
-        self.tell(replace(outcome, request_id=self._request.id, warnings=warnings))
+        leaves_notices = isinstance(self._request, Join | Teardown | Exit)  # They are a test's.
+        noted = outcome.notices if leaves_notices else notices.take()
+        self.tell(replace(outcome, request_id=self._request.id, warnings=warnings, notices=noted))
 
     def tell(self, message: Message) -> None:
         """Send a message, after any output that is still buffered."""
