@@ -212,17 +212,17 @@ class ForwardWatcher(Recorder):
         tensor, numbers, state, is_like_another, *_ = drawn
         if tensor.numel() < 2 or self.loaders_at_work or passes.is_in_backward():
             return
-        if not self.wants_samples():
+        if not self.wants_samples() or is_initializing():
             return
         draw = RandomDraw(users_place(), list(tensor.shape), str(hashing.key_of(state)))
         self._recent.append((draw, numbers.detach().reshape(-1)[:_FIRST_NUMBERS].clone()))
         if self.forward is not None and len(self.forward.batch.draws) < _MOST_DRAWS:
             rows = {shape[0] for shape in self.forward.shapes}
             # One number for each layer or channel may be shared too; a mask for each row may not.
-            if (tensor.ndim > 1 or len(tensor) in rows or not rows) and not is_initializing():
+            if tensor.ndim > 1 or len(tensor) in rows or not rows:
                 draw.is_certain = draw.is_in_model = True
                 self.forward.batch.draws.append(draw)
-        elif self._root is None and not is_initializing():
+        elif self._root is None:
             where = tensor.data_ptr(), not torch.is_grad_enabled()
             self._loose.append(_LooseDraw(draw, is_like_another, hashing.key_of(tensor), *where))
 

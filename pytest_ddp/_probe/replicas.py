@@ -102,7 +102,8 @@ class ReplicaRecorder(Recorder):
         def replicated() -> Parameters:
             return {n: p for n, p in parameters().items() if not matches_any(n, self._local)}
 
-        shapes = (f"{name} {list(p.shape)}" for name, p in _trainable(replicated()).items())
+        trainable = _trainable(replicated())
+        shapes = (f"{name} {list(p.shape)}" for name, p in trainable.items())
         replica = Replica(
             len(self._trackers),
             digest_texts(shapes),
@@ -113,8 +114,9 @@ class ReplicaRecorder(Recorder):
             spread.tensor_parallel,
             **unwrapped,
         )
-        self._trackers.append(_Tracker(self.journal, replica, replicated, _MOST_SAMPLES // among))
-        return self._trackers[-1]
+        tracker = _Tracker(self.journal, replica, replicated, trainable, _MOST_SAMPLES // among)
+        self._trackers.append(tracker)
+        return tracker
 
     def _note_wrapping(self, model: DdpModel) -> None:
         model.is_of_a_test = True
@@ -238,6 +240,7 @@ class _Tracker:
         journal: JournalWriter,
         replica: Replica,
         parameters: Callable[[], Parameters],
+        trainable: Iterable[str],
         most_samples: int,
     ) -> None:
         self.parameters = parameters
@@ -245,7 +248,7 @@ class _Tracker:
         #: These hold fp32 copies of the parameters. The loop copies their result back after a step.
         self.master_optimizers: set[Optimizer] = set()
         self._journal, self._replica, self._samples_left = journal, replica, most_samples
-        self._ever_trainable = set(_trainable(parameters()))
+        self._ever_trainable = set(trainable)
         self._samples: dict[str, ParameterSample] = {}
         self._updated: Parameters = {}
         self._step, self._state, self._sampled_states = 0, "", 0
@@ -331,7 +334,11 @@ class _Tracker:
 
 
 def _sample(tensor: Tensor | None, *, in_detail: bool = False) -> ParameterSample:
-    value = comparable(tensor)
+    with passes.bypassing_modes(tensor):
+        return _sample_value(comparable(tensor), in_detail=in_detail)
+
+
+def _sample_value(value: Tensor | str, *, in_detail: bool) -> ParameterSample:
     if isinstance(value, str) or not in_detail:
         digest = value if isinstance(value, str) else digest_tensor(value)
         return ParameterSample(digest, [], is_whole=False, total=0.0)

@@ -8,7 +8,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from pytest_ddp._compat.torch.passes import has_values
+from pytest_ddp._compat.torch.passes import bypassing_modes, has_values
 from pytest_ddp._state import batches, tensors
 from pytest_ddp._state.state_entries import comparable_values
 from pytest_ddp.trace.records import Samples
@@ -44,8 +44,9 @@ def key_of(*parts: Any) -> int:
 def _digest(parts: Iterable[Any]) -> str:
     digest = hashlib.sha256()
     for part in parts:
-        for data in _bytes_of(part):
-            digest.update(data)
+        with bypassing_modes(part):
+            for data in _bytes_of(part):
+                digest.update(data)
     return digest.hexdigest()[:_HEX_DIGITS]
 
 
@@ -66,8 +67,11 @@ def readable_columns(batch: Any) -> list[Any]:
 
 def samples_in(columns: Sequence[Any], rows: int | None = None) -> Samples:
     """Hash each row. If the first column has not `rows` of them, the batch counts as one sample."""
-    if not columns:
-        return Samples()
+    with bypassing_modes(*columns):
+        return _samples_in(columns, rows) if columns else Samples()
+
+
+def _samples_in(columns: Sequence[Any], rows: int | None) -> Samples:
     if rows not in (None, len(columns[0])):
         return Samples([key_of(*columns)], are_varied=False)
     digests = [hashlib.sha256() for _ in range(len(columns[0]))]

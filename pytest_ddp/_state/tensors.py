@@ -45,7 +45,7 @@ def chunks(tensor: Tensor) -> Iterator[Tensor]:
     The pieces of a contiguous tensor on the CPU are views of it.
     """
     flat = dense_view(tensor).reshape(-1)
-    for start in range(0, len(flat), CHUNK):
+    for start in range(0, flat.numel(), CHUNK):
         yield flat[start : start + CHUNK].cpu().resolve_conj().resolve_neg()
 
 

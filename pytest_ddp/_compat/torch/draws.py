@@ -85,6 +85,7 @@ def after_each_draw(listener: Listener) -> Iterator[None]:
             _libraries.pop()._destroy()
 
 
+@functools.cache
 def _kernel(name: str) -> Callable[..., Any]:
     packet, _, overload = name.partition(".")
     redispatch = getattr(getattr(torch.ops.aten, packet), overload or "default").redispatch

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from sys import _getframe
 from types import FrameType
 from typing import Any
@@ -90,10 +90,21 @@ def around_each_backward(
             backward(tensors, *args, **kwargs)
             _call(after)
 
-    # TorchScript knows the function by its id.
-    builtin = mock.patch.dict(_get_builtin_table(), {id(wrapper): "aten::backward"})
+    builtin = _scripted_as(wrapper, "aten::backward")
     with builtin, mock.patch.object(torch.autograd, "backward", wrapper):
         yield
+
+
+@contextmanager
+def _scripted_as(wrapper: object, operator: str | None) -> Iterator[None]:
+    """Let TorchScript, which knows its builtins by their ids, take a wrapper for this operator."""
+    builtins = _get_builtin_table()  # `patch.dict` would copy its thousands of entries.
+    if operator is not None:
+        builtins[id(wrapper)] = operator
+    try:
+        yield
+    finally:
+        builtins.pop(id(wrapper), None)
 
 
 def before_each(
@@ -119,15 +130,15 @@ def standing_in(owner: object, name: str, stand_in: Callable[..., Any]) -> Itera
 
     TorchScript goes on compiling the original.
     """
-    original, builtins = getattr(owner, name), _get_builtin_table()
+    original = getattr(owner, name)
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         return stand_in(original, *args, **kwargs)
 
-    known = {id(wrapper): builtins[id(original)]} if id(original) in builtins else {}
-    with mock.patch.dict(builtins, known), mock.patch.object(owner, name, wrapper):
+    builtin = _scripted_as(wrapper, _get_builtin_table().get(id(original)))
+    with builtin, mock.patch.object(owner, name, wrapper):
         yield
 
 
@@ -146,6 +157,15 @@ def has_values(tensor: Tensor) -> bool:
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch.jit.is_tracing():
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def bypassing_modes(*values: object) -> AbstractContextManager[object]:
+    """Keep a block that only reads these tensors from any `TorchFunctionMode`, for speed.
+
+    Virtual GPUs have such a mode. A subclass of `Tensor` may need its own hook, and keeps it.
+    """
+    are_plain = all(type(value) in (Tensor, nn.Parameter) for value in values)
+    return torch._C.DisableTorchFunction() if are_plain else nullcontext()
 
 
 def creates_optimizer_state(frame: FrameType) -> bool:
