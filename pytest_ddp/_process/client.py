@@ -20,8 +20,8 @@ from pytest_ddp._compat import exiting
 from pytest_ddp._process import fork_server
 from pytest_ddp._process.fork_server import ForkServer
 from pytest_ddp._protocol.channel import Channel, RankFds, Stream
+from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.processes import (
-    BeTemplate,
     Exited,
     ForkServerReady,
     Signal,
@@ -122,7 +122,7 @@ class ForkServerClient:
         self.await_ready()
 
     def start_below(
-        self, parent: "ForkServerClient", environ: Mapping[str, str], cwd: str, request: BeTemplate
+        self, parent: "ForkServerClient", environ: Mapping[str, str], cwd: str, request: Message
     ) -> None:
         """Make the server a child of `parent`, and do not wait for it. Its output is dropped."""
         with self._theirs, open(os.devnull, "w") as nowhere:

@@ -1,78 +1,75 @@
 """Where a script's processes come from: warm servers if that is faithful, else new interpreters.
 
-A warm server has made the imports with which the script begins. That is faithful only for the
-libraries that it imports before it does anything else. Whatever cannot be told from the source
-counts as doing something, and costs only a slower start. Each rank has a warm server of its own, so
-that ranks differ in their hash seeds as under torchrun.
+Warm servers form chains. The first has imported torch, a fork of it the imports with which the
+script begins, and a fork of that the libraries which the script was seen to import later. Ranks and
+scripts share a server if its imports would have gone the same way for them. Unless a hash seed is
+set, each rank has a chain of its own, so that ranks differ in their hash seeds as under torchrun.
 """
 
-import ast
 import json
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import tempfile
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from pytest_ddp._common.environment import VIRTUAL_GPUS
-from pytest_ddp._common.modules import modules_in
+from pytest_ddp._common.environment import NODE_NAME, VIRTUAL_GPUS
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._process.client import ForkServerClient, close_all, spawn_clean_server
-from pytest_ddp._protocol.processes import VARIABLES_READ_FILE
+from pytest_ddp._process.script_imports import FirstImports, LaterImports, first_imports
+from pytest_ddp._protocol.processes import VARIABLES_READ_FILE, ImportMore, ImportsSeen
 
-#: The least number of warm servers that are kept. Each takes as much memory as its imports.
-_KEPT = 8
+#: The least number of warm servers that are kept, of those that have imported torch and in all.
+#: Each takes as much memory as its own imports.
+_KEPT_FIRST, _KEPT = 8, 20
 #: The starts of the names that the interpreter and native libraries read as they load, unseen.
 _READ_NATIVELY = (
     "ATEN_", "C10_", "CUDA_", "DNNL_", "FSSPEC_", "GLOG_", "GOMP_", "KMP_", "LANG", "LC_", "LD_",
     "MALLOC_", "MKL_", "NPY_", "OMP_", "ONEDNN_", "OPENBLAS_", "PYTHON", "PYTORCH_", "TMPDIR",
-    "TORCH_", "TQDM_", "TZ", VIRTUAL_GPUS,
+    "TORCH_", "TQDM_", "TZ",
 )  # fmt: skip
 #: CUDA reads it only when it is first used, which no warm server has done.
 _READ_LATER = "CUDA_VISIBLE_DEVICES"
 _PACKAGE_FOLDER = str(Path(__file__).parents[2])
-#: Libraries whose import has no effect that a fork would lose or share. These ones import torch.
-_WITH_TORCH = frozenset({
-    "accelerate", "lightning", "lightning_fabric", "peft", "pytorch_lightning", "torch",
-    "torchdata", "torchmetrics", "torchvision",
-})  # fmt: skip
-_LIBRARIES = _WITH_TORCH | {
-    "PIL", "click", "einops", "numpy", "omegaconf", "pandas", "safetensors", "scipy", "tqdm",
-    "transformers", "typer", "wandb", "yaml",
-}  # fmt: skip
 
 
-@dataclass
-class FirstImports:
-    """What a script, with the project's modules that it imports first, begins with."""
-
-    statements: list[str] = field(default_factory=list)
-    has_torch: bool = False
-    #: Every quoted word in these files' statements that set environment variables.
-    variables_set: set[str] = field(default_factory=set)
-
-
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _WarmServer:
     """A server, with what it has imported and under which variables."""
 
     client: ForkServerClient
-    rank: int
+    #: The server that it is a fork of. One that has none imports only torch.
+    parent: "_WarmServer | None"
     statements: list[str]
+    rank: int
     environ: Mapping[str, str]
 
-    @property
-    def variables_read(self) -> set[str]:
-        """The variables that Python code has asked for during the imports. It must be ready."""
+    @cached_property
+    def variables_read(self) -> dict[str, int]:
+        """Each variable that its imports have asked for, with the last statement that did."""
+        self.client.await_ready()
         path = Path(self.client.scratch, VARIABLES_READ_FILE)
-        return set(json.loads(path.read_text())) if path.exists() else set()
+        return dict(json.loads(path.read_text())) if path.exists() else {}
 
-    def suits(self, rank: int, statements: list[str], environ: Mapping[str, str]) -> bool:
-        """Say whether the imports would have gone the same way for this process."""
-        if (rank, statements) != (self.rank, self.statements):
-            return False
-        names = {name for name in {*environ, *self.environ} if name.startswith(_READ_NATIVELY)}
-        names = (names - {_READ_LATER}) | self.variables_read
+    @property
+    def problem(self) -> str:
+        self.client.await_ready()
+        return self.client.fork_problem
+
+    def may_suit(self, rank: int, environ: Mapping[str, str]) -> bool:
+        """Say what can be told before it is ready."""
+        names = {name for name in {*environ, *self.environ} if _is_read_natively(name)}
+        has_seed = environ.get("PYTHONHASHSEED", "").isdecimal()
+        has_same_gpus = (VIRTUAL_GPUS in environ) == (VIRTUAL_GPUS in self.environ)
+        return (has_seed or rank == self.rank) and has_same_gpus and self.agrees(names, environ)
+
+    def agrees(self, names: Iterable[str], environ: Mapping[str, str]) -> bool:
         return all(environ.get(name) == self.environ.get(name) for name in names)
+
+
+def _is_read_natively(name: str) -> bool:
+    return name.startswith(_READ_NATIVELY) and name != _READ_LATER
 
 
 class ScriptSources:
@@ -81,8 +78,10 @@ class ScriptSources:
     def __init__(self) -> None:
         #: They start new interpreters. All but the last have been killed.
         self._cold: list[ForkServerClient] = []
-        #: The most recently used is last.
+        #: The most recently used is last, and each comes before its parent.
         self._warm: list[_WarmServer] = []
+        #: By a script's name and its working folder.
+        self._later: dict[tuple[str, ...], LaterImports] = {}
 
     def start(
         self,
@@ -97,50 +96,129 @@ class ScriptSources:
         search_path = [
             entry for entry in environs[0].get("PYTHONPATH", "").split(os.pathsep) if entry
         ]
-        imports = first_imports(argv, cwd, search_path)
-        if may_fork and imports.has_torch and (servers := self._warm_up(imports, environs, cuda)):
-            return [(server, None) for server in servers]
+        first = first_imports(argv, cwd, search_path)
+        if may_fork and not first.is_shadowing:
+            # A rank takes its node's name only once it is forked.
+            environs = [{k: v for k, v in own.items() if k != NODE_NAME} for own in environs]
+            servers = self._warm_up(first, self._later_of(argv, cwd), environs, cuda)
+            self._close_unused(servers)
+            if servers:
+                return [(server.client, None) for server in servers]
         if not (self._cold and self._cold[-1].check()):
             self._cold.append(spawn_clean_server(os.environ))
         return [(self._cold[-1], _command("script"))] * len(environs)
 
+    def learn(self, argv: Sequence[str], cwd: str, seen: Iterable[ImportsSeen]) -> None:
+        """Take note of what the ranks of a launch have imported."""
+        for of_a_rank in seen:
+            self._later_of(argv, cwd).learn(of_a_rank)
+
     def close(self) -> None:
-        close_all([*(server.client for server in self._warm), *self._cold])
+        close_all([server.client for server in self._warm if server.parent])
+        close_all([*(server.client for server in self._warm if not server.parent), *self._cold])
         self._warm, self._cold = [], []
 
-    def _warm_up(
-        self, imports: FirstImports, environs: Sequence[Mapping[str, str]], cuda: bool
-    ) -> list[ForkServerClient]:
-        """Return a warm server for each rank, or none if forks of them would not be faithful."""
-        chosen = [
-            self._server(rank, imports, environ, cuda) for rank, environ in enumerate(environs)
-        ]
-        while len(self._warm) > max(_KEPT, len(chosen)):
-            self._warm.pop(0).client.close()
-        for server in chosen:
-            server.client.await_ready()
-        # A server also imports what torch would import later, after the script has set variables.
-        if any(
-            server.client.fork_problem or server.variables_read & imports.variables_set
-            for server in chosen
-        ):
-            return []
-        return [server.client for server in chosen]
+    def _later_of(self, argv: Sequence[str], cwd: str) -> LaterImports:
+        key = cwd, *argv[: 2 if argv[0] == "-m" else 1]
+        if key not in self._later or self._later[key].is_outdated:
+            self._later[key] = LaterImports()
+        return self._later[key]
 
-    def _server(
-        self, rank: int, imports: FirstImports, environ: Mapping[str, str], cuda: bool
+    def _warm_up(
+        self,
+        first: FirstImports,
+        later: LaterImports,
+        environs: Sequence[Mapping[str, str]],
+        cuda: bool,
+    ) -> list[_WarmServer]:
+        """Return a warm server for each rank, or none if forks of them would not be faithful."""
+        for name in filter(_is_read_natively, later.changes):
+            if later.changes[name] or not first.has_torch:
+                later.keep_before(later.changes[name])
+        if not (first.has_torch or later.has_torch):
+            return []
+        servers = self._servers([None] * len(environs), [], environs, cuda)
+        if any(server.problem for server in servers):
+            return []
+        read = {name for server in servers for name in server.variables_read}
+        servers = self._servers(servers, first.statements, environs, cuda)
+        read |= {name for server in servers for name in server.variables_read}
+        # A server also imports what torch would import later, after the script has set variables.
+        early = set() if first.has_torch else later.set_before("torch._dynamo")
+        if any(server.problem for server in servers) or read & (first.variables_set | early):
+            return []
+        while later.statements:
+            extended = self._servers(servers, later.statements, environs, cuda)
+            if (position := _first_conflict(extended, later.changes)) is None:
+                return extended if first.has_torch or later.has_torch else []
+            later.keep_before(position)
+        return servers if first.has_torch else []
+
+    def _servers(
+        self,
+        parents: Sequence[_WarmServer | None],
+        statements: list[str],
+        environs: Sequence[Mapping[str, str]],
+        cuda: bool,
+    ) -> list[_WarmServer]:
+        """Find or start for each rank a server that has gone on from its parent."""
+        chosen: list[_WarmServer] = []
+        for rank, (parent, environ) in enumerate(zip(parents, environs, strict=True)):
+            if parent and not statements:
+                chosen.append(parent)
+                continue
+            alike = (s for s in self._warm if s.parent is parent and s.statements == statements)
+            running = [s for s in alike if s.may_suit(rank, environ) and s.client.check()]
+            # Once one is seen not to suit, the other ranks start theirs side by side.
+            known = [server for server in running if server.client.is_ready] or running[:1]
+            suiting = (server for server in known if server.agrees(server.variables_read, environ))
+            chosen.append(
+                next(suiting, None) or self._start(parent, statements, rank, environ, cuda)
+            )
+        return chosen
+
+    def _start(
+        self,
+        parent: _WarmServer | None,
+        statements: list[str],
+        rank: int,
+        environ: Mapping[str, str],
+        cuda: bool,
     ) -> _WarmServer:
-        """Find or start a server, and make it the most recently used."""
-        for server in self._warm:
-            if server.client.check() and server.suits(rank, imports.statements, environ):
-                self._warm.remove(server)
-                break
+        client = ForkServerClient()
+        if parent is None:
+            client.spawn_server(_command("warm", "cuda" if cuda else ""), environ, quiet=True)
         else:
-            server = _WarmServer(ForkServerClient(), rank, imports.statements, environ)
-            command = _command("warm", "\n".join(imports.statements), "cuda" if cuda else "")
-            server.client.spawn_server(command, environ, quiet=True)
-        self._warm.append(server)
+            client.scratch = tempfile.mkdtemp(prefix="pytest-ddp-")
+            request = ImportMore(statements, client.scratch, cuda)
+            client.start_below(parent.client, environ, client.scratch, request)
+        self._warm.insert(0, server := _WarmServer(client, parent, statements, rank, environ))
         return server
+
+    def _close_unused(self, in_use: Collection[_WarmServer]) -> None:
+        """Make these the most recently used, and close the oldest if there are too many."""
+        recent: list[_WarmServer] = []
+        while in_use:
+            recent += in_use
+            in_use = [server.parent for server in in_use if server.parent]
+        recent = list(dict.fromkeys(recent))
+        older = sorted((s for s in self._warm if s not in recent), key=self._warm.index)
+        self._warm = [*older, *recent]
+        while older and (
+            len(self._warm) > _KEPT or sum(not s.parent for s in self._warm) > _KEPT_FIRST
+        ):
+            self._warm.remove(server := older.pop(0))
+            server.client.close()
+
+
+def _first_conflict(servers: Iterable[_WarmServer], changes: Mapping[str, int]) -> int | None:
+    """Return the position from which the script must make its later imports itself, if any."""
+    positions = []
+    for server in servers:
+        read = server.variables_read
+        positions += [at for name, at in changes.items() if read.get(name, -1) >= at]
+        positions += [0] * bool(server.problem)
+    return min(positions, default=None)
 
 
 def _command(module: str, *args: str) -> list[str]:
@@ -150,109 +228,3 @@ def _command(module: str, *args: str) -> list[str]:
         f"del sys.path[0]; from pytest_ddp._rank.{module} import main; main(*sys.argv[2:])"
     )
     return [sys.executable, "-u", "-c", code, _PACKAGE_FOLDER, *args]
-
-
-def first_imports(argv: Sequence[str], cwd: str, search_path: Sequence[str]) -> FirstImports:
-    """Examine what `python` would run, given these arguments and this PYTHONPATH."""
-    is_module = argv[0] == "-m"
-    first = Path(cwd) if is_module else Path(argv[0]).resolve().parent
-    reader = _Reader([first, *(Path(cwd, folder) for folder in search_path)])
-    if not is_module:
-        reader.read_file(Path(argv[0]))
-    elif reader.read_module(argv[1]):
-        reader.read_module(f"{argv[1]}.__main__")
-    if modules_in(first) & (_LIBRARIES | sys.stdlib_module_names):
-        # The libraries would get the project's module of that name, which a warm process has not.
-        return FirstImports(variables_set=reader.found.variables_set)
-    return reader.found
-
-
-class _Reader:
-    """Follows imports in the order in which they run. A method returns False where it must stop."""
-
-    def __init__(self, folders: list[Path]) -> None:
-        self._folders = folders
-        self._seen: set[Path] = set()
-        self.found = FirstImports()
-
-    def read_file(self, path: Path) -> bool:
-        if path in self._seen:
-            return True
-        self._seen.add(path)
-        try:
-            tree = ast.parse(path.read_bytes())
-        except (OSError, SyntaxError, ValueError):
-            return False
-        self.found.variables_set |= _variables_set_in(tree)
-        return all(map(self._read_statement, tree.body))
-
-    def read_module(self, name: str) -> bool:
-        """Read a module of the project's, after the packages that hold it."""
-        parts = name.split(".")
-        folder = next((root for root in self._folders if _exists(root / parts[0])), None)
-        if folder is None:
-            return False
-        for depth in range(1, len(parts) + 1):
-            base = folder.joinpath(*parts[:depth])
-            files = [
-                file for file in (base / "__init__.py", base.with_suffix(".py")) if file.is_file()
-            ]
-            if files and not self.read_file(files[0]):
-                return False
-        return True
-
-    def _read_statement(self, node: ast.stmt) -> bool:
-        if isinstance(node, ast.Import):
-            return all(
-                self._read_import(alias.name, f"import {alias.name}") for alias in node.names
-            )
-        if isinstance(node, ast.ImportFrom):
-            module = node.module or ""
-            if node.level or not self._read_import(module, ast.unparse(node)):
-                return False
-            is_own = any(_exists(root / module.partition(".")[0]) for root in self._folders)
-            return not is_own or all(
-                self.read_module(f"{module}.{alias.name}") for alias in node.names
-            )
-        if isinstance(node, ast.FunctionDef):
-            return not node.decorator_list and _is_inert(node.args)
-        if isinstance(node, ast.Assign):
-            return all(isinstance(target, ast.Name) for target in node.targets) and _is_inert(
-                node.value
-            )
-        return isinstance(node, ast.Expr) and _is_inert(node.value)
-
-    def _read_import(self, module: str, statement: str) -> bool:
-        top = module.partition(".")[0]
-        if any(_exists(folder / top) for folder in self._folders):
-            return self.read_module(module)
-        if top in _LIBRARIES:
-            self.found.statements.append(statement)
-            self.found.has_torch |= top in _WITH_TORCH
-        return top in _LIBRARIES or top in sys.stdlib_module_names
-
-
-def _exists(base: Path) -> bool:
-    """Say whether a module or a package of this name is there. wandb makes a folder that is not."""
-    return base.with_suffix(".py").is_file() or any(base.glob("*.py"))
-
-
-def _is_inert(node: ast.AST) -> bool:
-    return not any(isinstance(inner, ast.Call) for inner in ast.walk(node))
-
-
-def _variables_set_in(tree: ast.AST) -> set[str]:
-    found = set()
-    for node in ast.walk(tree):
-        is_store = isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load)
-        is_call = isinstance(node, ast.Call) and ast.unparse(node.func).endswith(
-            ("environ.setdefault", "environ.update", "environ.pop", "putenv")
-        )
-        if is_call or (is_store and "environ" in ast.unparse(node)):
-            found |= {
-                getattr(inner, "value", None)
-                for inner in ast.walk(node)
-                if isinstance(inner, ast.Constant)
-            }
-            found |= {inner.arg for inner in ast.walk(node) if isinstance(inner, ast.keyword)}
-    return {name for name in found if isinstance(name, str)}

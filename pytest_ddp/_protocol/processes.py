@@ -5,8 +5,24 @@ from dataclasses import dataclass
 from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.requests import Recollect
 
-#: In the folder of a script's warm server, a JSON list of the variables that its imports read.
+#: In the folder of a script's warm server, the variables that its imports read, as JSON.
 VARIABLES_READ_FILE = "variables.json"
+#: Among variables, it stands for the state of Python's `random`.
+RANDOM_STATE = "<random>"
+#: Libraries whose import has no effect that a fork would lose or share. These ones import torch.
+WITH_TORCH = frozenset({
+    "accelerate", "lightning", "lightning_fabric", "peft", "pytorch_lightning", "torch",
+    "torchdata", "torchmetrics", "torchvision",
+})  # fmt: skip
+LIBRARIES = WITH_TORCH | {
+    "PIL", "click", "einops", "numpy", "omegaconf", "pandas", "safetensors", "scipy", "tqdm",
+    "transformers", "typer", "wandb", "yaml",
+}  # fmt: skip
+#: Projects have modules of these further names too, so only a launch shows that they are libraries.
+LATER_LIBRARIES = LIBRARIES | {
+    "boto3", "datasets", "diffusers", "fsspec", "huggingface_hub", "hydra", "matplotlib", "sklearn",
+    "timm", "tokenizers", "torchaudio",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -39,6 +55,35 @@ class BeTemplate(Message):
     cuda: bool
     #: If only repeats will use it, a new folder for the sandbox in which it must collect.
     sandbox_folder: str = ""
+
+
+@dataclass(frozen=True)
+class ImportMore(Message):
+    """The first message to a fork of a script's warm server that is to be a server itself."""
+
+    statements: list[str]
+    scratch: str
+    cuda: bool
+
+
+@dataclass(frozen=True)
+class ImportsSeen(Message):
+    """On a script's own channel: the modules of known libraries that it has imported, in order."""
+
+    modules: list[str]
+    #: For each variable that it has set, after how many of those it first did.
+    changes: dict[str, int]
+    #: The project's files that it has run.
+    sources: list[str]
+    #: Whether it has changed how modules load, as by a finder or by making warnings errors.
+    has_import_hooks: bool
+
+
+@dataclass(frozen=True)
+class PeakMemory(Message):
+    """On a script's own channel: the most bytes that it has had resident."""
+
+    size: int
 
 
 @dataclass(frozen=True)

@@ -137,6 +137,8 @@ class RunScript(RunUsersCode):
     rank: int
     #: If the script starts its own ranks, the folder by which they reach the controller.
     desk: str = ""
+    #: It is to say which libraries it has imported, for the sake of later launches.
+    records_imports: bool = False
 
     @property
     def strays_file(self) -> str:

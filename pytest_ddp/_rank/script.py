@@ -7,6 +7,7 @@ from pytest_ddp import _virtual
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._protocol.channel import (
     STACK_SIGNAL,
+    Channel,
     RankFds,
     take_descriptors,
 )
@@ -17,12 +18,15 @@ from pytest_ddp._sandbox import inside, wandb_account
 
 
 def main() -> NoReturn:
-    """Run the script that the controller names, in a new interpreter or a fork of a warm one."""
+    """In a new interpreter, run the script that the controller names."""
     descriptors, channel = take_descriptors()
+    run(channel.receive(), channel, descriptors)
+
+
+def run(request: object, channel: Channel, descriptors: list[int]) -> NoReturn:
     fds = RankFds(*descriptors)
     faulthandler.enable(2)
     faulthandler.register(STACK_SIGNAL, fds.stacks)
-    request = channel.receive()
     if not isinstance(request, RunScript):
         os._exit(1)
     inside.enter_for_good(request.sandbox, request.store)

@@ -7,6 +7,7 @@ start at the moment that torch has been imported.
 import atexit
 import io
 import os as real_os
+import resource
 import sys
 import threading
 import traceback
@@ -32,11 +33,13 @@ from pytest_ddp._protocol.channel import (
 from pytest_ddp._protocol.debugging import MayExit
 from pytest_ddp._protocol.encoding import Message
 from pytest_ddp._protocol.own_ranks import DidNoWork, PassedLastStep
+from pytest_ddp._protocol.processes import PeakMemory
 from pytest_ddp._protocol.replies import RankOutcome, RankWarning
 from pytest_ddp._protocol.requests import RunScript
 from pytest_ddp._protocol.watch import GoOn
 from pytest_ddp._rank import as_main, outcomes
 from pytest_ddp._rank.as_main import await_gloo_workers, is_clean_exit, masked_error
+from pytest_ddp._rank.later_imports import ImportRecorder
 from pytest_ddp._rank.seeds import ScriptSeeds
 
 if TYPE_CHECKING:
@@ -44,6 +47,7 @@ if TYPE_CHECKING:
 
 #: The seconds that a job's threads get after its last step, as to end a save in the background.
 _THREADS_TIMEOUT = 5.0
+_BYTES_IN_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 class ScriptRank:
@@ -60,6 +64,7 @@ class ScriptRank:
         self._outcome = RankOutcome(request.rank, "passed")
         self._has_finished = self._has_optimizer = self._is_past_last_step = False
         self._seeds: ScriptSeeds | None = None
+        self._imports: ImportRecorder | None = None
         self._debugger = RankDebugger(request.rank, request.debugger, self._listen, _quit)
         self._interrupts: Channel | None = None
         self._may_exit = threading.Event()
@@ -85,6 +90,7 @@ class ScriptRank:
 
     def run(self) -> NoReturn:
         self.begin()
+        self._imports = ImportRecorder() if self._request.records_imports else None
         error = None
         try:
             as_main.run_as_main(self._request.argv)
@@ -282,7 +288,11 @@ class ScriptRank:
         found = [RankWarning(text, [], __file__, 1) for text in notices.take_warnings()]
         outcome = replace(outcome, warnings=found, notices=notices.take())
         news: list[Message] = [PassedLastStep()] if self._is_past_last_step else []
-        self._answer([*news, outcome] if self._has_worked() else [DidNoWork(), outcome])
+        news = news if self._has_worked() else [DidNoWork()]
+        if self._imports is not None:
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            news += [self._imports.seen(), PeakMemory(peak * _BYTES_IN_RSS_UNIT)]
+        self._answer([*news, outcome])
 
     def _has_worked(self) -> bool:
         if self._probe is None or self._has_optimizer:

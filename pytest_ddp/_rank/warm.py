@@ -1,6 +1,5 @@
-"""A fork server that has made a script's first imports, with one rank's variables."""
+"""A fork server that has made some of a script's imports, and knows which variables they read."""
 
-import importlib
 import json
 import os
 import random
@@ -8,6 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,31 +15,52 @@ from pytest_ddp import _virtual
 from pytest_ddp._compat import exiting
 from pytest_ddp._process import fork_server
 from pytest_ddp._process.fork_server import ForkServer
-from pytest_ddp._protocol.channel import Channel
-from pytest_ddp._protocol.processes import VARIABLES_READ_FILE
+from pytest_ddp._protocol.channel import Channel, take_descriptors
+from pytest_ddp._protocol.processes import RANDOM_STATE, VARIABLES_READ_FILE, ImportMore
 from pytest_ddp._rank import script
 
 
-def main(imports: str, cuda: str, fd: str, controller_pid: str, scratch: str) -> NoReturn:
-    """Run the import statements, and then serve forks that each run a script."""
+def main(cuda: str, fd: str, controller_pid: str, scratch: str) -> NoReturn:
+    """Import torch, and then serve forks that each run a script or import more."""
+    # Each fork would import the probe otherwise.
+    request = ImportMore(["import pytest_ddp._probe.probe"], scratch, bool(cuda))
+    _serve(Channel.from_fd(int(fd)), int(controller_pid), request)
 
-    def load() -> None:
+
+def _serve(channel: Channel, parent_pid: int, request: ImportMore) -> NoReturn:
+    #: By the name of each variable, the last statement that has read it.
+    read: dict[str, int] = {}
+
+    def load(names: set[str]) -> None:
+        earlier = set(names)
         _virtual.start()
-        exec(imports, {})
-        importlib.import_module("pytest_ddp._probe.probe")  # Or else each fork would.
+        names &= earlier  # Each fork does that again, with its own variables.
+        for position, statement in enumerate(request.statements):
+            names |= _import(statement)
+            read.update(dict.fromkeys(names, position))
+            names.clear()
 
     def prepare() -> str:
         threads = threading.enumerate()
         with _recording_reads() as names:
-            problem = fork_server.warm_up(load)
-        Path(scratch, VARIABLES_READ_FILE).write_text(json.dumps(sorted(names)))
-        return (
-            problem or fork_server.lost_threads(threads) or fork_server.probe_fork(cuda=bool(cuda))
-        )
+            problem = fork_server.warm_up(partial(load, names))
+        Path(request.scratch, VARIABLES_READ_FILE).write_text(json.dumps(read))
+        problem = problem or fork_server.lost_threads(threads)
+        return problem or fork_server.probe_fork(cuda=request.cuda)
 
-    ForkServer(Channel.from_fd(int(fd)), int(controller_pid), _be_new_process).serve(
-        scratch, prepare
-    )
+    ForkServer(channel, parent_pid, _be_new_process).serve(request.scratch, prepare)
+
+
+def _import(statement: str) -> set[str]:
+    """Run it, and return `RANDOM_STATE` if it draws. A rank undoes only a package's own draws."""
+    from pytest_ddp._common.random_state import RandomState
+
+    before, is_learned = RandomState.now(), statement.startswith("__import__")
+    exec(statement, {})
+    drawn = RandomState.now().changed_since(before)
+    if is_learned and (drawn.numpy or drawn.cpu or (drawn.python and "." in statement)):
+        raise RuntimeError(f"{statement} draws random numbers")
+    return {RANDOM_STATE} if drawn.python else set()
 
 
 def _be_new_process() -> NoReturn:
@@ -47,10 +68,13 @@ def _be_new_process() -> NoReturn:
     import torch
 
     exiting.forget_inherited_finalizers()
+    descriptors, channel = take_descriptors()
+    if isinstance(request := channel.receive(), ImportMore):
+        _serve(channel, os.getppid(), request)
     torch.default_generator.manual_seed(random.SystemRandom().getrandbits(63))
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
-    script.main()
+    script.run(request, channel, descriptors)
 
 
 @contextmanager

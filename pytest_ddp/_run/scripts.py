@@ -32,6 +32,7 @@ from pytest_ddp._process.script_sources import ScriptSources
 from pytest_ddp._protocol.debugging import DebuggerOptions, MayExit
 from pytest_ddp._protocol.jobs import JobPlan
 from pytest_ddp._protocol.own_ranks import DidNoWork
+from pytest_ddp._protocol.processes import ImportsSeen
 from pytest_ddp._protocol.replies import Notice, RankOutcome
 from pytest_ddp._protocol.requests import RunScript
 from pytest_ddp._protocol.verdict import Verdict, merge
@@ -124,10 +125,13 @@ def run(script: Script, spec: RunSpec) -> tuple[list[ScriptResult], RequestResul
     with ExitStack() as stack:
         processes = start(script, spec, stack)
         request = request_for(script, spec, processes[0], stack)
+        request = replace(request, records_imports=spec.may_fork)
         requests = [replace(request, rank=process.rank) for process in processes]
         supervisor = ScriptSupervisor(processes, spec, request.strays_file)
         supervisor.send(requests, 0, spec.steering)
         result = supervisor.wait_through_alarms(Deadline.after(spec.seconds))
+    if spec.sources:
+        spec.sources.learn(script.argv, script.cwd, result.said(ImportsSeen))
     return supervisor.results, judged(result, spec.settings)
 
 

@@ -106,7 +106,7 @@ def test_an_exit_code_raises_unless_check_is_off(ddp_group, script, body, code, 
 def test_no_way_to_crash_passes(ddp_group, script, body, message):
     with pytest.raises(RankError) as caught:
         ddp_group.run_script(script(body, "import atexit, os, sys, threading, torch\n"))
-    assert re.search(f"(?s)^ranks? 0.*{message}", f"{caught.value}\n{caught.value.__context__}")
+    assert re.search(f"(?s)^ranks? [01].*{message}", f"{caught.value}\n{caught.value.__context__}")
 
 
 def test_a_script_makes_one_group_after_another(ddp_group, script):
@@ -273,3 +273,34 @@ def test_bad_input(ddp_group, tmp_path):
         ddp_group.run_script("train.py", cwd=tmp_path / "absent")
     with pytest.raises(RankError, match=r"exited with code 1: .*No module named absent"):
         ddp_group.using(world_size=1).run_script("-m", "absent")
+
+
+def launches(group, path, *flags):
+    return [group.using(world_size=1).run_script(path, *own)[0].stdout.split() for own in flags]
+
+
+def test_a_later_launch_has_the_libraries_that_the_first_has_imported(ddp_group, script):
+    body = "print('wandb' in sys.modules); import torch, wandb; print(random.random())"
+    path = script(body, "import random, sys, psutil\n")
+    (before, one), (after, other) = launches(ddp_group, path, [], [])
+    assert (before, after) == ("False", "True")
+    assert one != other
+    path.write_text(path.read_text() + "\n")
+    assert launches(ddp_group, path, [])[0][0] == "False"
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "os.environ['HF_HUB_OFFLINE'] = '1'",
+        "if sys.argv[1:]: os.environ['HF_HUB_OFFLINE'] = '1'",
+        "if sys.argv[1:]: os.environ[sys.argv[1]] = '1'",
+    ],
+)
+def test_no_later_launch_imports_a_library_before_its_variable_is_set(
+    ddp_group, script, monkeypatch, setting
+):
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    body = "from huggingface_hub import HfApi, constants; print(constants.HF_HUB_OFFLINE)"
+    path = script(f"{setting}\n{body}", "import os, sys, torch\n")
+    assert launches(ddp_group, path, [], ["HF_HUB_OFFLINE"])[1] == ["True"]

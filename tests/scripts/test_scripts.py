@@ -6,7 +6,7 @@ import textwrap
 import pytest
 import torch
 
-from pytest_ddp._process.script_sources import first_imports
+from pytest_ddp._process.script_imports import first_imports
 from pytest_ddp._rank.as_main import masked_error
 
 
