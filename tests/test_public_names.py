@@ -20,13 +20,14 @@ EXPORTS = {
 GROUP_HANDLE = "record run run_script using world_size"
 FIXTURES = "ddp ddp_case ddp_group ddp_tmp_path wandb_server"
 OPTIONS = """accept allow-network allow-wandb
+    budget parallel-runs
     all backend check-data check-rng check-sync debug-rank device explore explore-limit
     fresh gpu-wait launcher lease-dir max-world-size node-wait only-release release-cache releases
     replay-order require-gpus seed share-gpu start-method strict timeline timeout world-size"""
 MARKERS = {
     "ddp": """accept allow_network allow_wandb local_parameters rules
         backend check_collectives check_data check_rng check_sync device env explore
-        explore_limit fresh init inject seed timeout world_size""",
+        explore_limit budget parallel_runs fresh init inject seed timeout world_size""",
     "ddp_case": "affected fixed name package releases report",
     "no_ddp": "",
 }

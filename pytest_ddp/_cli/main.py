@@ -45,6 +45,8 @@ _OPTIONS = {
         ("--rtol", "SHARE", "by how much two runs may differ"),
         ("--local-parameters", "PATTERN", "parameters that are meant to differ between ranks"),
         ("--explore-limit", "N", "the most orders of the ranks to try (default: 50)"),
+        ("--budget", "SECONDS", "the time for the orders, and for the kills; the likeliest first"),
+        ("--parallel-runs", "N", "the runs to make at once (default: as many as fit)"),
         ("--order", "CODE", "try only the order that a finding's replay names"),
     ),
     "the results": (
@@ -75,7 +77,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.parse_args(words[:1])
     own, command = _split(words[1:])
     given = audit.parse_args(own)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it clears up.
+    for number in (signal.SIGTERM, signal.SIGHUP):  # So that it clears up. nohup ignores one.
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
     try:
         return _audit(given, read_command(command))
     except WrongCall as error:

@@ -86,7 +86,8 @@ def _marker_arguments(given: argparse.Namespace, launch: Launch) -> dict[str, An
     size = given.world_size or max(2, launch.size, given.nodes or 0)
     nodes = given.nodes if given.nodes is not None else min(launch.nodes, size) or 1
     found = {"world_size": size, "nodes": None if nodes == 1 else nodes}
-    found |= {name: getattr(given, name) for name in ("device", "timeout", "explore_limit")}
+    plain = "device", "timeout", "explore_limit", "budget", "parallel_runs"
+    found |= {name: getattr(given, name) for name in plain}
     found |= {name: getattr(given, name) or None for name in ("local_parameters", "allow_network")}
     found["accept"] = ",".join(given.accept).replace(",", " ").split() or None
     found["shared_disk"] = False if given.no_shared_disk else None

@@ -25,7 +25,7 @@ _STYLES = {
 }  # fmt: skip
 #: The checks name the arguments that a test would give them. The command has an option for each.
 _ARGUMENT = re.compile(
-    r"\b(steps|resume|checkpoint|ignore|rtol|timeout|explore_limit|local_parameters|accept)="
+    r"\b(steps|resume|checkpoint|ignore|rtol|timeout|explore_limit|budget|local_parameters|accept)="
     r"(?=[\s,;.)]|$)"
 )
 _PHRASES = {

@@ -5,6 +5,8 @@ A full disk needs telling apart, since it otherwise looks like a fault of the co
 
 import errno
 import hashlib
+import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -54,6 +56,20 @@ def digest_tree(root: Path) -> str:
                 while chunk := file.read(_CHUNK):
                     digest.update(chunk)
     return digest.hexdigest()
+
+
+def copy_tree(root: Path, target: Path) -> None:
+    """Copy a folder with its times, and with its links of both kinds. Sockets are left out."""
+    copies: dict[int, str] = {}
+
+    def copy(source: str, new: str) -> None:
+        status = os.stat(source)
+        if status.st_ino in copies:
+            os.link(copies[status.st_ino], new)
+        elif stat.S_ISREG(status.st_mode):
+            copies[status.st_ino] = shutil.copy2(source, new)
+
+    shutil.copytree(root, target, symlinks=True, copy_function=copy)
 
 
 def listing(root: Path) -> list[str]:

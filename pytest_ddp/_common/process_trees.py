@@ -1,8 +1,8 @@
 """Ending a process together with everything that it started."""
 
 import signal
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -47,24 +47,34 @@ def kill_tree(pid: int, *, spare_helpers: bool = False) -> None:
 
 def kill_together(pids: Iterable[int]) -> None:
     """Kill these processes and their descendants so that none sees another die, and acts on it."""
+    with frozen(pids, then=psutil.Process.kill):
+        pass
+
+
+@contextmanager
+def frozen(
+    pids: Iterable[int], then: Callable[[psutil.Process], None] = psutil.Process.resume
+) -> Iterator[None]:
+    """Let none of these processes and their descendants run during the block."""
     pending = list(pids)
-    frozen: list[psutil.Process] = []
+    stopped: list[psutil.Process] = []
     deadline = time.monotonic() + _FREEZE_TIMEOUT
     try:
         while pending:
             with suppress(psutil.Error):
                 process = psutil.Process(pending.pop())
                 process.suspend()
-                frozen.append(process)
+                stopped.append(process)
                 pending += [c.pid for c in process.children() if not is_cleanup_helper(c.pid)]
-        for process in frozen:
+        for process in stopped:
             with suppress(psutil.Error):
                 while process.status() not in _FROZEN and time.monotonic() < deadline:
                     time.sleep(_POLL_INTERVAL)
+        yield
     finally:
-        for process in frozen:
+        for process in stopped:
             with suppress(psutil.Error):
-                process.kill()
+                then(process)
 
 
 def kill_process_group(leader: int) -> None:

@@ -22,7 +22,7 @@ from typing import Any
 
 from pytest_ddp._common.stacks import is_standard_library, is_users
 from pytest_ddp._common.unpatched import os
-from pytest_ddp._compat.file_operations import listeners, tell
+from pytest_ddp._compat.file_operations import Undo, listeners, tell
 
 #: Takes the place of a built-in function, which it is given as its first argument.
 Wrapper = Callable[..., Any]
@@ -187,7 +187,9 @@ def _send_file(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if len(args) == 4 and _is_regular(args[0]) and _is_regular(args[1]):
         target, source, offset, count = args
         if (size := min(count, os.fstat(source).st_size - (offset or 0))) > 0:
-            tell("write", target, do_half=lambda: original(target, source, offset, size // 2))
+            start = os.lseek(source, 0, os.SEEK_CUR) if offset is None else offset
+            half = functools.partial(original, target, source, start, size // 2)
+            tell("write", target, do_half=lambda: _undoably(target, half))
     return original(*args, **kwargs)
 
 
@@ -196,7 +198,19 @@ def _tell_of_write(fd: int, data: Any) -> None:
         whole = bytes(data)
         os.write(fd, whole[: len(whole) // 2])
 
-    tell("write", fd, do_half=write_half)
+    tell("write", fd, do_half=lambda: _undoably(fd, write_half))
+
+
+def _undoably(fd: int, write_half: Callable[[], object]) -> Undo:
+    """Bytes that it writes over need no undoing, since the whole write replaces them too."""
+    position, size = os.lseek(fd, 0, os.SEEK_CUR), os.fstat(fd).st_size
+    write_half()
+
+    def undo() -> None:
+        os.ftruncate(fd, size)
+        os.lseek(fd, position, os.SEEK_SET)
+
+    return undo
 
 
 def _is_regular(fd: int) -> bool:

@@ -10,6 +10,7 @@ and the same audit hook has each call checked that was not redirected there.
 
 import functools
 import importlib
+import io
 import operator
 import sys
 import tempfile
@@ -28,6 +29,8 @@ Kind = Literal[
     "look", "list", "read", "create", "append", "write", "replace", "mkdir", "rmdir", "rename",
     "link", "delete",
 ]  # fmt: skip
+#: Puts a half-done operation back, so that it can then be made whole.
+Undo = Callable[[], object]
 
 
 class Operation(NamedTuple):
@@ -39,7 +42,7 @@ class Operation(NamedTuple):
     #: For a rename, the old name.
     source: str = ""
     #: Leaves the file as a kill in the middle of the operation would. None if there is no middle.
-    do_half: Callable[[], object] | None = None
+    do_half: Callable[[], Undo] | None = None
 
 
 class Redirector(Protocol):
@@ -126,7 +129,7 @@ def tell(
     folder_fd: int | None = None,
     *,
     source: str = "",
-    do_half: Callable[[], object] | None = None,
+    do_half: Callable[[], Undo] | None = None,
 ) -> None:
     """Tell the listeners of an operation on a path or a descriptor, unless it names no file."""
     if not listeners or getattr(_thread, "is_telling", False):
@@ -241,9 +244,10 @@ def _wrap_torch() -> None:
     def end_archive(self: Any, *args: Any) -> None:
         __tracebackhide__ = True
         path = getattr(self, "_ddp_path", "")
-        tell("write", path, do_half=lambda: _cut_in_half(path, lambda: end(self, *args)))
+        finish = functools.cache(lambda: end(self, *args))  # An archive can be ended only once.
+        tell("write", path, do_half=lambda: _cut_in_half(path, finish))
         with _naming_full_disk(path):
-            end(self, *args)
+            finish()
 
     writer.__init__, writer.__exit__ = begin_archive, end_archive
     torch._C.ScriptModule.save = _in_place_writer(torch._C.ScriptModule.save)
@@ -346,19 +350,25 @@ def _in_place_writer(write: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _make_empty(path: Any, flags: int = _CREATING) -> None:
-    if flags & os.O_EXCL and _exists(path):
-        return
+def _make_empty(path: Any, flags: int = _CREATING) -> Undo:
+    with untold(), _located("read", path) as on_disk:
+        existed = os.path.lexists(on_disk)
+    if flags & os.O_EXCL and existed:
+        return lambda: None
     with untold(), _located("create", path) as on_disk:
         os.close(os.open(on_disk, _CREATING, 0o666))
+    return (lambda: None) if existed else functools.partial(os.unlink, on_disk)
 
 
-def _exists(path: Any) -> bool:
-    with untold(), _located("read", path) as on_disk:
-        return os.path.lexists(on_disk)
-
-
-def _cut_in_half(path: Any, finish_writing: Callable[[], object]) -> None:
+def _cut_in_half(path: Any, finish_writing: Callable[[], object]) -> Undo:
     finish_writing()
-    with _located("append", path) as on_disk:
-        os.truncate(on_disk, os.stat(on_disk).st_size // 2)
+    with _located("append", path) as on_disk, io.FileIO(on_disk, "r+") as file:
+        half = file.seek(os.fstat(file.fileno()).st_size // 2)
+        rest = file.readall()
+        file.truncate(half)
+
+    def put_back() -> None:
+        with io.BufferedWriter(io.FileIO(on_disk, "a")) as file:
+            file.write(rest)
+
+    return put_back

@@ -110,6 +110,15 @@ class _Shared:
     explore_limit: int = _setting(
         50, values.count, "N", "the most orders to try for a test (default: {default})"
     )
+    budget: float | None = _setting(
+        None,
+        values.seconds,
+        "SECONDS",
+        "the time for a check's orders or kills (default: no limit)",
+    )
+    parallel_runs: int | None = _setting(
+        None, values.count, "N", "a script's runs that a check makes at once (default: as fit)"
+    )
     allow_network: bool = _flag("let the runs that a check repeats or kills connect to other hosts")
     allow_wandb: bool = _flag(
         "give ranks and scripts your W&B key and mode, in place of logging offline"
@@ -200,7 +209,7 @@ class Settings(_Shared):
     def for_processes(self) -> "Settings":
         """These settings, without those that may change from one call on some ranks to the next."""
         varying = [*CHECKS, *CUMULATIVE, "is_recorded", "is_surveyed", "named", "named_by_using"]
-        varying += ["timeout", "inject", "explore", "explore_limit"]
+        varying += ["timeout", "inject", "explore", "explore_limit", "budget", "parallel_runs"]
         return replace(self, **{name: getattr(Settings, name) for name in varying})
 
     @property

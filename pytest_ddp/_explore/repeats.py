@@ -35,7 +35,7 @@ class Repeats:
         self._first, self._originals, self._run_once = first, originals, run_once
         self._usual_seconds = max(run.longest_request for run in first)
         self._progress = Progress(self._item)
-        self._search = Search(settings.accept)
+        self._search = Search(settings.accept, settings.budget)
         self.culprits = self._search.culprits
         #: What the sandboxes have refused.
         self.refused: list[str] = []

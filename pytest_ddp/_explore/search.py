@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
+from pytest_ddp._common import clock
 from pytest_ddp._config.settings import Settings
 from pytest_ddp._process.client import RankProcess
 from pytest_ddp._protocol.sandbox import Sandbox
@@ -219,8 +220,9 @@ Attempt = Callable[[Order | None, str], tuple[ForcedRun, Failure | None]]
 class Search:
     """Tries plans, and gathers one culprit for each independent fault that is not accepted."""
 
-    def __init__(self, accept: Collection[str]) -> None:
-        self._accept = accept
+    def __init__(self, accept: Collection[str], budget: float | None = None) -> None:
+        """Once the `budget` of seconds is used up, no further order is begun."""
+        self._accept, self._end = accept, clock.seconds() + (budget or math.inf)
         #: In the order of the program, so that the first cause is first.
         self.culprits: list[Culprit] = []
         self._explained: set[str] = set()
@@ -238,7 +240,8 @@ class Search:
         for order in sorted(plan, key=lambda order: isinstance(order, SeparateInterpreters)):
             if self.is_over or not self._explained.isdisjoint(plan[order].subjects):
                 continue
-            if outcome.tried >= limit and not isinstance(order, SeparateInterpreters):
+            is_spent = outcome.tried >= limit or clock.seconds() > self._end
+            if is_spent and not isinstance(order, SeparateInterpreters):
                 outcome.left += 1
                 continue
             outcome.tried += 1

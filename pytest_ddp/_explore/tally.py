@@ -40,5 +40,5 @@ def summary_lines(reports: Iterable[object]) -> Iterator[str]:
         if left and report.passed:
             yield (
                 f"ddp: {report.nodeid} passed with {left} of its {tried + left} orders left; "
-                "raise --ddp-explore-limit to try them"
+                "raise --ddp-explore-limit to try them, and --ddp-budget if that is set"
             )

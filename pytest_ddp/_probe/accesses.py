@@ -5,6 +5,7 @@ import itertools
 import site as site_module
 import threading
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from inspect import currentframe
 from pathlib import Path
@@ -13,7 +14,7 @@ from types import FrameType
 from pytest_ddp._common.stacks import Frame, is_harness, is_standard_library, short_place, site_id
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import file_calls, file_operations
-from pytest_ddp._compat.file_operations import Operation, without_folder_links
+from pytest_ddp._compat.file_operations import Operation, Undo, without_folder_links
 from pytest_ddp._compat.torch import files
 from pytest_ddp._probe import callers
 from pytest_ddp._probe.threads import Threads
@@ -45,9 +46,9 @@ class AccessWatcher:
     """Writes a `FileAccessed` for each access that the user's program makes."""
 
     def __init__(
-        self, journal: JournalWriter, threads: Threads, watch: Watch, stop: Stop | None
+        self, journal: JournalWriter, threads: Threads, watch: Watch, stops: list[Stop]
     ) -> None:
-        self._journal, self._threads, self.stop = journal, threads, stop
+        self._journal, self._threads, self.stops = journal, threads, stops
         self._watch = watch
         self._counts: defaultdict[str, itertools.count[int]] = defaultdict(itertools.count)
         self._may_go_on = threading.Event()
@@ -56,11 +57,12 @@ class AccessWatcher:
         file_operations.listen(self._record)
 
     def go_on(self) -> None:
-        """Let the stopped thread go on, and stop none from now on."""
+        """Let the stopped thread go on."""
         self._may_go_on.set()
 
     def close(self) -> None:
         file_operations.listeners.remove(self._record)
+        self.stops = []
         self.go_on()
 
     def _is_watched(self, path: str) -> bool:
@@ -91,38 +93,41 @@ class AccessWatcher:
         stack = callers.stack_of(callers.frames_from(currentframe()))
         thread = self._threads.current()
         site = site_id(stack, kind)
-        occurrence, stop = next(self._counts[site]), self.stop
-        stops = stop is not None and (stop.site, stop.occurrence) == (site, occurrence)
-        existed = os.path.lexists(path)
-        if stop and stops and stop.halfway and operation.do_half:
-            with suppress(OSError):
-                operation.do_half()
-        at = now()
-        self._journal.write(
-            FileAccessed(
-                at,
-                thread.id,
-                kind,
-                path,
-                site,
-                occurrence,
-                _place(stack, thread.started_at),
-                source=source,
-                alias="" if named == path else named,
-                existed=existed,
-                has_middle=operation.do_half is not None,
-                stops=stops,
-                scope=thread.scope,
-                thread_age=at - thread.started_when if thread.started_when else None,
-                users_line=callers.users_frame(stack),
-                trainer=callers.trainer_in(stack),
-                ensures=_ensured_from(currentframe(), path) if kind in ("look", "mkdir") else "",
-            )
+        event = FileAccessed(
+            (at := now()),
+            thread.id,
+            kind,
+            path,
+            site,
+            next(self._counts[site]),
+            _place(stack, thread.started_at),
+            source=source,
+            alias="" if named == path else named,
+            existed=os.path.lexists(path),
+            has_middle=operation.do_half is not None,
+            scope=thread.scope,
+            thread_age=at - thread.started_when if thread.started_when else None,
+            users_line=callers.users_frame(stack),
+            trainer=callers.trainer_in(stack),
+            ensures=_ensured_from(currentframe(), path) if kind in ("look", "mkdir") else "",
         )
-        while stops and not self._may_go_on.wait(_NAP):
+        stops = [s for s in self.stops if (s.site, s.occurrence) == (site, event.occurrence)]
+        for stop in stops:
+            self._stop_at(event, operation.do_half if stop.halfway else None)
+        if not stops:
+            self._journal.write(event)
+
+    def _stop_at(self, event: FileAccessed, do_half: Callable[[], Undo] | None) -> None:
+        undo = None
+        with suppress(OSError):
+            undo = do_half and do_half()
+        self._may_go_on.clear()
+        self._journal.write(event._replace(time=now(), stops=True))
+        while self.stops and not self._may_go_on.wait(_NAP):
             pass
-        if stops:
-            self._journal.write(AccessResumed(now()))
+        if undo:
+            undo()
+        self._journal.write(AccessResumed(now()))
 
 
 def _is_the_programs(frame: FrameType | None, left_out: tuple[str, ...]) -> bool:

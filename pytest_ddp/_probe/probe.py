@@ -56,7 +56,7 @@ class Probe:
         self._rank = rank
         self.observer.take_rank(rank)
         if self._accesses is not None:
-            self._accesses.stop = self._own_stop()
+            self._accesses.stops = self._own_stops()
         if self._preemption is not None:
             self._preemption.rank = rank
         self._journal.write_to(journal_fd)
@@ -154,13 +154,13 @@ class Probe:
             return self._preemption
         return (Leader if plan.baseline is None else Follower)(self._journal, plan)
 
-    def _own_stop(self) -> Stop | None:
-        return next((stop for stop in self._stops if stop.rank == self._rank), None)
+    def _own_stops(self) -> list[Stop]:
+        return [stop for stop in self._stops if stop.rank == self._rank]
 
     def _follow(self, watch: Watch) -> None:
         self._stops = watch.stops
-        stop = None if self._journal.is_held else self._own_stop()
-        self._accesses = AccessWatcher(self._journal, self.observer.threads, watch, stop)
+        stops = [] if self._journal.is_held else self._own_stops()
+        self._accesses = AccessWatcher(self._journal, self.observer.threads, watch, stops)
         if watch.originals:
             self._until_next_request.enter_context(keeping_originals(watch.originals))
         self._until_next_request.callback(self._accesses.close)

@@ -19,7 +19,7 @@ class Stop(Message):
     #: As in `FileAccessed`.
     site: str
     occurrence: int
-    #: Stop in the middle of the access, and not before it. The thread cannot go on from there.
+    #: Stop in the middle of the access, and not before it.
     halfway: bool = False
 
 
@@ -31,7 +31,7 @@ class Watch(Message):
     folder: str = ""
     #: The views that keep each file as it was, before the ranks change it.
     originals: list[str] = field(default_factory=list)
-    #: At most one for each rank.
+    #: Those of one rank are all of one thread.
     stops: list[Stop] = field(default_factory=list)
     #: The site of the async calls whose results are kept back until they are waited for.
     late_site: str = ""

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pytest_ddp._common import cautions
+from pytest_ddp._common import cautions, disks
 from pytest_ddp._common.errors import is_peer_loss
 from pytest_ddp._common.text import name_ranks
 from pytest_ddp._common.unpatched import os
@@ -21,6 +21,7 @@ from pytest_ddp._compat.torch import unpickling
 from pytest_ddp._config.keys import RECORDING
 from pytest_ddp._config.settings import Settings
 from pytest_ddp._protocol.jobs import JobPlan, JobStart
+from pytest_ddp._protocol.processes import PeakMemory
 from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._pytest import job_files, placeholders, reports, sandboxes
 from pytest_ddp._pytest.commands import AnyJob as AnyJob
@@ -88,13 +89,37 @@ class JobRunner:
     def __init__(self, check: str, driver: Driver, settings: Settings, scratch: Path) -> None:
         self._check, self._driver, self.settings = check, driver, settings
         self.scratch, self.home, self.folder = scratch, scratch / "run", scratch / "run" / "job"
-        self._progress = Progress(driver.item)
+        self._progress: Progress | None = Progress(driver.item)
         self._refused: set[str] = set()
         #: By label, the folders in which the latest job's files are watched, as it names them.
         self.watched = {"": str(self.folder)}
         self._numbers = itertools.count()
         #: Where the first run that went from the job's start to its end has left its marks.
         self._first_marks = ""
+        #: The most memory that the ranks of one run have needed; 0 if that is not known.
+        self.peak_bytes = 0
+
+    @property
+    def has_real_gpus(self) -> bool:
+        return self._driver.has_real_gpus(self.settings)
+
+    def with_own_home(self, home: Path | None = None) -> "JobRunner":
+        """Return a runner for one run beside others. It shows no progress."""
+        other = JobRunner(self._check, self._driver, self.settings, self.scratch)
+        other.home = home or self.new_scratch_name()
+        other.folder, other._progress = other.home / "job", None
+        other._numbers, other._first_marks = self._numbers, self._first_marks
+        other._refused, other.watched = self._refused, self.watched
+        return other
+
+    def begin_stage(self, stage: str, extra_seconds: float = 0.0) -> None:
+        """Say what the next run is for, and give it the test's time limit anew."""
+        if self._progress is not None:
+            self._progress.begin_run(stage, extra_seconds)
+
+    def note_run(self, run: JobRun, plan: JobPlan | None) -> None:
+        """A check is about to judge this run."""
+        self.peak_bytes = max(self.peak_bytes, sum(own.size for own in run.result.said(PeakMemory)))
 
     def prepare(self, job: AnyJob) -> ReadyJob:
         __tracebackhide__ = True
@@ -119,6 +144,15 @@ class JobRunner:
         Only read them, and not after the next run or the next call.
         """
         return {label: path for label, _, path in self._written()}
+
+    def written_files(self) -> Iterator[tuple[str, str, Path]]:
+        """Yield all in those folders: their label, its path as the job knows it, and on disk."""
+        for label, real, folder in self._written():
+            for path in list(disks.entries(folder))[1:]:
+                yield label, os.path.join(real, path.relative_to(folder)), path
+
+    def new_scratch_name(self) -> Path:
+        return self.scratch / f"kept-{next(self._numbers)}"
 
     def locate(self, path: str) -> Path:
         """Return where a file is on disk that the job, on its first node, knows by this path."""
@@ -157,7 +191,7 @@ class JobRunner:
         generators that the job does not seed give other numbers than in all other runs.
         """
         __tracebackhide__ = True
-        self._progress.begin_run(stage, extra_seconds)
+        self.begin_stage(stage, extra_seconds)
         config, view, returned = self._driver.item.config, self.home / "sandbox", list[Any]()
         is_restart = view.exists() or any(self.folder.iterdir())
         self.watched = self._folders_to_watch(job)
@@ -205,7 +239,10 @@ class JobRunner:
         cut_off += [r for r, v in enumerate(returned) if isinstance(v, _Stopped) and v.lost_peer]
         # A steering's trace has every call, and the request's only the first from each line.
         trace = steering.traces[-1] if steering and steering.traces else result.trace or Trace([])
-        return JobRun(result, trace, returned, cut_off, output.getvalue(), report)
+        self.note_run(
+            run := JobRun(result, trace, returned, cut_off, output.getvalue(), report), plan
+        )
+        return run
 
     def _start_of(self, job: ReadyJob, is_restart: bool, salt: str) -> JobStart:
         if not job.steps:

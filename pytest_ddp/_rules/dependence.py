@@ -6,7 +6,7 @@ are known by their names without numbers, since each save of a loop has other on
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 
 from pytest_ddp._rules.races import name_pattern
@@ -15,6 +15,8 @@ from pytest_ddp.trace.events import FileAccessed
 
 #: Parts of the paths of logs that are not text, and of caches.
 NO_CHECKPOINTS = ("tfevents", ".wandb", "/wandb/", "/__pycache__/")
+#: The digest of each file that a job has left, by the label of its disk and by its path.
+FileState = Mapping[tuple[str, str], str]
 
 
 class Dependence:
@@ -42,3 +44,20 @@ class Dependence:
         if change.kind in ("create", "mkdir") or (change.kind == "append" and not change.existed):
             return name in self._seen["look"] or folder in self._seen["list"]
         return change.kind not in ("write", "append")
+
+    def can_tell_apart(self, one: FileState, other: FileState) -> bool:
+        """Say whether a resume could go otherwise on the one set of files than on the other."""
+        for key in (key for key in one.keys() | other.keys() if one.get(key) != other.get(key)):
+            path = key[1]
+            name, folder = map(name_pattern, (path, str(PurePath(path).parent)))
+            if name in self._seen["read"]:
+                return True
+            if any(part in f"{path}/" for part in NO_CHECKPOINTS):
+                continue
+            is_named = folder in self._seen["list"] or any(
+                name in own for own in self._seen.values()
+            )
+            is_in_one = (key in one) != (key in other)
+            if not self._outputs.isdisjoint((name, folder)) or (is_named and is_in_one):
+                return True
+        return False

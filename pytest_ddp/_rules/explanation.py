@@ -268,7 +268,7 @@ def _point(entry: Entry, position: int, lead: str = "First disagreement") -> str
     group = group_name(entry.call.group)
     if entry.call.is_point_to_point:
         return f"{lead}: a message with tag {entry.tag} (group: {group})."
-    return f"{lead}: this test's collective number {position} (group: {group})."
+    return f"{lead}: collective number {position} (group: {group})."
 
 
 def _differing_frames(entries: Mapping[int, Entry]) -> Iterator[str]:

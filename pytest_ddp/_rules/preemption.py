@@ -24,7 +24,7 @@ from pytest_ddp.trace.events import CallBegan, FileAccessed, OptimizerStepped, S
 FAILS, LOST, SECOND_RUN = "resume-fails", "progress-lost", "several-wandb-runs"
 NEVER, DISAGREE = "never-resumes", "sigterm-disagreement"
 #: The most moments from one line of one rank, as when it writes or deletes a hundred files. Each
-#: costs two runs of the job.
+#: may cost a run of the job.
 _MOST_FOR_A_SITE = 12
 _MOST_FILES_SHOWN = 20
 _ATOMIC_SAVE = (

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from pytest_ddp._common import clock
+from pytest_ddp._common import clock, turns
 from pytest_ddp._common.stacks import Frame
 from pytest_ddp._common.text import describe_exit
 from pytest_ddp._process.client import RankProcess
@@ -210,7 +210,7 @@ class Supervisor(ABC):
 
     def _read(self, timeout: float) -> bool:
         """Take in what the ranks and their servers have said. Say whether there was anything."""
-        ready = self._poller.poll(timeout * 1000)
+        ready = turns.poll(self._poller, timeout)
         for fd, _ in ready:
             if process := self._by_fd.get(fd):
                 process.requests.pump()

@@ -1,39 +1,36 @@
 """`assert_survives_preemption`: killing a job at each moment of its saves, and starting it again.
 
-This module interrupts the runs, and `whole_runs.py` compares a resumed one with one that was not.
+This module interrupts the runs, with `kills.py`, and `whole_runs.py` compares the resumed ones.
 `_rules/preemption.py` chooses the moments and judges the traces, and `_rules/lost_state.py` names
 what a resume has lost.
 """
 
-import shutil
-from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import closing, nullcontext
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
-from pytest_ddp._common import cautions, disks
+from pytest_ddp._common import cautions, clock, disks
 from pytest_ddp._common.arguments import require_count
 from pytest_ddp._common.folder_log import Change
-from pytest_ddp._common.process_trees import kill_together
 from pytest_ddp._common.unpatched import os
-from pytest_ddp._process.client import RankProcess
 from pytest_ddp._protocol.jobs import PREEMPTION as CHECK
 from pytest_ddp._protocol.jobs import PreemptionPlan
-from pytest_ddp._protocol.watch import Stop, Watch
+from pytest_ddp._protocol.watch import Watch
 from pytest_ddp._pytest.handle import GroupHandle, driver_and_settings
 from pytest_ddp._pytest.jobs import AnyJob, JobRun, JobRunner, running_jobs
 from pytest_ddp._rules import preemption as rules
-from pytest_ddp._rules.ledger import Ledger
 from pytest_ddp._rules.lost_state import DIFFERS, RANDOM
 from pytest_ddp._rules.preemption import Interruption, Moment, Survival, steps_taken
 from pytest_ddp._rules.races import changes_files, name_pattern
-from pytest_ddp._rules.standstill import Standstill, longest_stop
 from pytest_ddp._run.steering import Steering
 from pytest_ddp._sandbox import node_disk
 from pytest_ddp._sandbox.view import is_below
-from pytest_ddp.checks.foreign_files import Logging
+from pytest_ddp.checks.kills import Kills
+from pytest_ddp.checks.restarts import Restart, Restarts, files_of
 from pytest_ddp.checks.whole_runs import OUTPUT, WholeRuns
 from pytest_ddp.trace import Finding, Trace
-from pytest_ddp.trace.events import Event
 
 #: The default tolerances. On as many ranks, a resumed run repeats the same arithmetic. On another
 #: number, sums are rounded in another order, and that builds up over the steps that are left.
@@ -111,6 +108,8 @@ class _Preemptions:
         self._inside_trainer = rules.inside_trainers_saves(self._moments, whole.trace)
         self._kills: list[bool] = []
         self._begun = 0
+        #: When the budget is used up, and the interruptions that were left out for that.
+        self._end, self._left = clock.seconds() + (runner.settings.budget or math.inf), 0
         #: The first finding of each code that the test does not accept, and the first `_TORN`.
         self._findings: dict[str, Finding] = {}
         #: Likewise for what a common trainer does by itself. The check goes on in full past those.
@@ -118,8 +117,7 @@ class _Preemptions:
         #: The remedy that the `_TORN` finding would have had, if the save had been whole.
         self._torn_remedy = ""
         self._survivals: list[Survival] = []
-        #: By the digest of each folder that has been tried, the resumed run if it has ended well.
-        self._resumed: dict[str, Trace | None] = {}
+        self._left_by, self._restarts = Kills(runner, whole), Restarts(runner, whole)
         #: A resumed run has used up its time limit, which each further one might do too.
         self._has_hung = False
         #: A run has gone on training from a whole checkpoint, to its end.
@@ -132,6 +130,9 @@ class _Preemptions:
         whole = self._whole.trace
         finished = self._runner.home.rename(self._runner.scratch / "finished")
         plans = list(rules.sigterm_plans(whole))
+        if self._runner.settings.budget and self._steps > 1:
+            self._next_stage(len(plans) + 2)
+            self._kill_in_last_step()  # Most faults of a resume need no torn save.
         self._kill_where_it_matters(len(plans) + 1)
         self._next_stage(len(plans) + 1)
         if not self._has_hung:
@@ -142,7 +143,12 @@ class _Preemptions:
         if is_wanted and self._steps > 1 and not (self._has_gone_on or self._has_hung):
             self._kill_in_last_step()
         self._try_signals(plans)
-        if not self._findings:
+        if self._left:
+            cautions.issue(
+                f"{CHECK} has left out up to {self._left} of {self._begun + self._left} kills and "
+                f"signals, to keep to {self._runner.settings.budget:g} s; raise budget= to try them"
+            )
+        elif not self._findings:
             self._whole.foreign.require_examined(self._whole.read)
         if not (self._findings or self._warnings):
             self._require_resuming()
@@ -158,15 +164,27 @@ class _Preemptions:
         """Begin an interruption. With it, so many are `left`, as far as is known."""
         self._begun += 1
         self._whole.stage = f"interruption {self._begun} of {self._begun + left - 1}"
-        self._on_plan(2 * left)
+        self._on_plan(left + 1)
 
     def _kill_where_it_matters(self, later: int) -> None:
         """Each resume tells more of what the job reads, and so of which moments are worth a run."""
         __tracebackhide__ = True
         while wanted := list(filter(self._is_worth_a_kill, self._moments)):
+            if clock.seconds() > self._end:
+                self._left, self._moments = self._left + len(wanted), []
+                return
+            if self._runner.settings.budget:
+                wanted.sort(key=self._unlikeliness)
             self._moments.remove(wanted[0])
             self._next_stage(len(wanted) + later)
-            self._kills.append(self._kill_at(wanted[0], self._whole.trace))
+            self._kills.append(self._kill_at(wanted, self._whole.trace))
+
+    def _unlikeliness(self, moment: Moment) -> tuple[bool, bool]:
+        """Most saves that can be torn write in place a file that a resume reads."""
+        return not self._is_read(moment), not moment.halfway
+
+    def _is_read(self, moment: Moment) -> bool:
+        return name_pattern(moment.access.path) in map(name_pattern, self._whole.read)
 
     def _is_worth_a_kill(self, moment: Moment) -> bool:
         if moment in self._inside_trainer and self._warnings.keys() & _OF_A_TORN_SAVE:
@@ -195,27 +213,27 @@ class _Preemptions:
 
     def _may_tear(self, moment: Moment) -> bool:
         """Say whether a kill there may yet show a torn save, in a job that loses something."""
-        is_read = name_pattern(moment.access.path) in map(name_pattern, self._whole.read)
         is_open = self._findings.keys() <= _OF_A_WHOLE_SAVE
-        return is_open and (is_read or moment.access.kind in ("delete", "rename"))
+        return is_open and (self._is_read(moment) or moment.access.kind in ("delete", "rename"))
 
-    def _kill_at(self, moment: Moment, uncut: Trace, sigterm_steps: Sequence[int] = ()) -> bool:
-        """Kill a new run at this moment, and resume it. Return False if the moment never came."""
+    def _kill_at(
+        self, wanted: Sequence[Moment], uncut: Trace, sigterm_steps: Sequence[int] = ()
+    ) -> bool:
+        """Resume from a kill at the first of these moments. Return False if it never came."""
         __tracebackhide__ = True
-        killer = _Killer(self._folder, moment, self._whole.seconds)
-        plan = PreemptionPlan(sigterm_steps=list(sigterm_steps))
-        self._runner.clear()
-        logging = killer.logging(self._runner.home)
-        with logging if self._whole.foreign.files else nullcontext(list[Change]()) as changes:
-            run = self._interrupt(plan, killer, longest_stop(self._whole.seconds))
-        if killer.has_killed:
-            if not moment.halfway:
-                self._tear_foreign_file(run.trace, changes)
-            folders = self._runner.watched.values()
-            folder = next((own for own in folders if is_below(moment.access.path, [own])), "")
-            cut = Interruption.by_kill(run.trace, uncut, moment, folder, self._listing())
-            self._resume(cut.after_sigterm(sigterm_steps[0]) if sigterm_steps else cut)
-        return killer.has_killed
+        moment = wanted[0]
+        self._left_by.prepare(wanted, sigterm_steps)
+        self._restarts.make_early(self._left_by.homes(wanted))
+        if (kill := self._left_by.take(moment)) is None:
+            return False
+        self._whole.put_back(kill.home)
+        if not moment.halfway:
+            self._tear_foreign_file(kill.trace, kill.changes)
+        folders = self._runner.watched.values()
+        folder = next((own for own in folders if is_below(moment.access.path, [own])), "")
+        cut = Interruption.by_kill(kill.trace, uncut, moment, folder, self._listing())
+        self._resume(cut.after_sigterm(sigterm_steps[0]) if sigterm_steps else cut, kill.home)
+        return True
 
     def _tear_foreign_file(self, trace: Trace, changes: Sequence[Change]) -> None:
         """Resume from a kill in the run's last write, if no rank made that. Then undo all of it."""
@@ -223,7 +241,7 @@ class _Preemptions:
         if (path := self._whole.foreign.written_last(changes)) is None:
             return
         intact, status = self._runner.scratch / "intact", path.stat()
-        shutil.copytree(self._runner.home, intact, symlinks=True)
+        disks.copy_tree(self._runner.home, intact)
         path.chmod(status.st_mode | 0o200)
         os.truncate(path, status.st_size // 2)
         cut = Interruption.by_foreign_write(trace, path.name, status.st_mtime_ns, self._listing())
@@ -255,9 +273,12 @@ class _Preemptions:
         with_children: tuple[Trace, list[int]] | None = None
         whole = self._whole.trace
         for number, steps in enumerate(plans):
-            self._next_stage(len(plans) - number)
             if rules.DISAGREE in self._findings:
                 break
+            if clock.seconds() > self._end:
+                self._left += len(plans) - number
+                return
+            self._next_stage(len(plans) - number)
             if len(set(steps)) == 1:
                 together = (signalled := self._signal_at(steps)), steps
                 saves = rules.saves_for_sigterm(signalled, whole).values()
@@ -272,9 +293,12 @@ class _Preemptions:
             self._signal_groups(*with_children)
         if together:  # The grace period may end in the middle of the save that follows the signal.
             self._whole.stage = "killing the job after SIGTERM"
-            for moment in rules.distinct_moments(rules.emergency_changes(together[0], whole)):
-                if not self._findings or self._may_tear(moment):
-                    self._kill_at(moment, *together)
+            moments = rules.distinct_moments(rules.emergency_changes(together[0], whole))
+            for number, moment in enumerate(moments):
+                if clock.seconds() > self._end:
+                    self._left += 1
+                elif not self._findings or self._may_tear(moment):
+                    self._kill_at(moments[number:], *together)
 
     def _signal_at(self, steps: list[int]) -> Trace:
         """Send each rank of a new run SIGTERM at its step, and resume the job once it has ended."""
@@ -298,21 +322,18 @@ class _Preemptions:
         cut = Interruption.by_sigterm(run.trace, steps, self._listing())
         self._add(rules.workers_die(cut, alone, run.trace, self._whole.trace), run, key="workers")
 
-    def _interrupt(
-        self, plan: PreemptionPlan, steering: Steering | None = None, extra: float = 0.0
-    ) -> JobRun:
+    def _interrupt(self, plan: PreemptionPlan) -> JobRun:
         __tracebackhide__ = True
         run = self._whole.job, self._whole.stage, self._runner.settings.world_size, plan
-        steering, may_stop = steering or Steering(Watch(self._folder)), bool(plan.sigterm_steps)
-        return self._runner.run(*run, steering, may_stop=may_stop, extra_seconds=extra)
+        steering, may_stop = Steering(Watch(self._folder)), bool(plan.sigterm_steps)
+        return self._runner.run(*run, steering, may_stop=may_stop)
 
-    def _resume(self, cut: Interruption) -> Trace | None:
-        """Start the job again on the folder as it is, unless an equal folder has been tried."""
+    def _resume(self, cut: Interruption, origin: Path | None = None) -> Trace | None:
+        """Start the job again on its files, unless to it they are like some that were tried."""
         __tracebackhide__ = True
-        state = " ".join(map(disks.digest_tree, self._runner.written_folders().values()))
-        state += " lent" * self._whole.lends_random_state
-        if state not in self._resumed:
-            run = self._whole.resume()
+        files, is_lent = files_of(self._runner), self._whole.lends_random_state
+        if (alike := self._restarts.like(files)) is None:
+            run = self._whole.resume(origin)
             verdict = run.result.verdict
             if run.has_finished:
                 is_sound = self._judge_end(run, cut)
@@ -320,8 +341,9 @@ class _Preemptions:
                 is_sound = False
                 if self._add([rules.failed_resume(cut, run.trace, verdict, run.report)], run):
                     self._has_hung = any(c.outcome.origin == "timeout" for c in verdict.causes)
-            self._resumed[state] = run.trace if is_sound else None
-        if resumed := self._resumed[state]:
+            alike = Restart(files, is_lent, run.trace if is_sound else None)
+            self._restarts.made.append(alike)
+        if resumed := alike.trace:
             survival = Survival(cut, self._whole.steps_at_resume_size - steps_taken(resumed))
             self._add(rules.lost_progress(survival, self._survivals))
             self._survivals.append(survival)
@@ -382,13 +404,13 @@ class _Preemptions:
         __tracebackhide__ = True
         total, survivals = self._whole.steps_at_resume_size, self._survivals
         written = {a.path for _, a in rules.accesses(self._whole.trace) if changes_files(a)}
-        resumed = filter(None, self._resumed.values())
+        resumed = (own.trace for own in self._restarts.made if own.trace)
         read = {path for trace in resumed for path in rules.files_read(trace)}
         has_read = any(is_below(path, [self._folder, *written]) for path in read)
         if any(0 < kept < total for _, kept in survivals) or (not total and has_read):
             return
         midway = [cut.held for cut, _ in survivals if 0 < cut.steps < self._steps]
-        if None in self._resumed.values():
+        if any(own.trace is None for own in self._restarts.made):
             cautions.nothing_compared(
                 f"{CHECK} never saw the job go on training from a checkpoint, and the test accepts "
                 f"the starts that failed; take {rules.FAILS} out of accept= to see why they did"
@@ -400,25 +422,3 @@ class _Preemptions:
                 f"{CHECK} never saw the job go on training from a checkpoint, since it saves only "
                 "as it ends; let it save more often"
             )
-
-
-class _Killer(Logging):
-    """Stops a thread at the moment, lets all others get as far as they can, and then kills.
-
-    That is the worst that the others can do, such as marking a checkpoint whole which is not.
-    """
-
-    def __init__(self, folder: str, moment: Moment, usual_seconds: float) -> None:
-        rank, access, halfway = moment
-        super().__init__(Watch(folder, stops=[Stop(rank, access.site, access.occurrence, halfway)]))
-        self._standstill, self.has_killed = Standstill(usual_seconds), False
-
-    def see(self, rank: int, event: Event) -> None:
-        self._standstill.see(rank, event)
-
-    def act(self, ranks: Sequence[RankProcess], ledger: Ledger, finished: Collection[int]) -> None:
-        super().act(ranks, ledger, finished)
-        is_waiting = self._standstill.stopped and not self.has_killed
-        if is_waiting and self._standstill.is_reached(ledger, finished):
-            self.has_killed = True
-            kill_together({process.root_pid for process in ranks if process.root_pid})

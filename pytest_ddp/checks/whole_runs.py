@@ -5,9 +5,9 @@ that is fair: a value that also differs between whole runs is left out.
 """
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from pytest_ddp._common.text import abbreviate_list
 from pytest_ddp._protocol.jobs import PREEMPTION as CHECK
 from pytest_ddp._protocol.jobs import PreemptionPlan, StoredWeights
 from pytest_ddp._protocol.watch import Watch
+from pytest_ddp._pytest.early_runs import EarlyRuns
 from pytest_ddp._pytest.jobs import AnyJob, JobRun, JobRunner
 from pytest_ddp._rules import preemption as rules
 from pytest_ddp._rules.dependence import Dependence
@@ -30,6 +31,10 @@ from pytest_ddp.trace import Finding, Trace
 from pytest_ddp.trace.codes import NOT_REPEATABLE
 
 OUTPUT = "wrong-output"
+#: Copying more than this takes longer than a run of most jobs that are checked.
+_MOST_BYTES_COPIED = 1 << 30
+#: The first resumes show that many moments need no kill, so later ones may be copied in vain.
+_MOST_COPIES = 24
 _UNKNOWN = Loss(DIFFERS, "", SAVE_ALL)
 _GLOBAL_POSITION = (
     "; for another world size, keep the position in the data as a count of global steps or samples"
@@ -72,6 +77,9 @@ class WholeRuns:
         self.findings: list[Finding] = []
         #: Resumed runs get the whole run's random state, which the job itself does not restore.
         self.lends_random_state = cautions.accepts(RANDOM)
+        #: By the home that they began from, and whether they were lent the random state.
+        self.early = EarlyRuns[tuple[Path, bool]](runner, self.job)
+        self._early_plans: dict[Path, PreemptionPlan] = {}
         self._remarks: set[str] = set()
         self._again_files: dict[str, endings.FileDifference] = {}
         steering = Logging(Watch(str(runner.folder)))
@@ -82,7 +90,8 @@ class WholeRuns:
         self.trace, self.seconds = self.run.trace, steering.longest_request
         self.steps = steps_taken(self.trace)
         self.foreign = ForeignFiles(runner, self.trace, self.changes, began)
-        self._require_room()
+        #: How many more copies of the job's files the disk has room for.
+        self.spare_copies = self._require_room()
         self._files = JobFiles(runner.written_folders().values(), runner.scratch)
         self.dependence = Dependence(self._outputs())
 
@@ -99,9 +108,29 @@ class WholeRuns:
     def close(self) -> None:
         self._files.close()
 
-    def resume(self) -> JobRun:
+    def resume_early(self, homes: Sequence[Path]) -> None:
+        """Resume side by side on copies of these homes, for `resume` to take the runs."""
         __tracebackhide__ = True
-        run = self._run_to_the_end(self._resume_size, "resumed")
+        self.early.drop()
+        runs = {}
+        for number, home in enumerate(homes):
+            plan = self._plan(f"early-{number}-resumed")
+            runs[home, self.lends_random_state] = home, partial(self._resume_in, plan)
+            self._early_plans[home] = plan
+        self._runner.begin_stage(self.stage)
+        self.early.make(runs)
+
+    def _resume_in(self, plan: PreemptionPlan, runner: JobRunner) -> JobRun:
+        steering = Steering(Watch(str(runner.folder)))
+        return runner.run(self.job, self.stage, self._resume_size, plan, steering)
+
+    def resume(self, origin: Path | None = None) -> JobRun:
+        """`origin` is the name that the runner's home had, when it was kept for later."""
+        __tracebackhide__ = True
+        if origin and (run := self.early.take((origin, self.lends_random_state))):
+            self._runner.note_run(run, self._early_plans[origin])
+        else:
+            run = self._resume_in(self._plan("resumed"), self._runner)
         self.read |= rules.files_read(run.trace)
         self.dependence.learn_from(run.trace)
         return run
@@ -164,20 +193,19 @@ class WholeRuns:
             loss = Loss(OUTPUT if files[label].is_number else DIFFERS, "", _REWRITE)
             yield _Difference("ends with other files", f"{label} {files[label].text}", loss)
 
-    def _run_to_the_end(self, size: int, name: str, steering: Steering | None = None) -> JobRun:
+    def _plan(self, name: str) -> PreemptionPlan:
         """The run's weights replace those of the last run with this name."""
-        __tracebackhide__ = True
         (folder := self._runner.scratch / f"weights-{name}").mkdir(exist_ok=True)
         plan = PreemptionPlan(str(folder), is_whole=name == "whole")
-        has_states = name == "whole" or (name == "resumed" and self.lends_random_state)
+        has_states = name == "whole" or (name.endswith("resumed") and self.lends_random_state)
         if has_states and self._size == self._resume_size:
             plan.random_states = str(self._runner.scratch / "weights-whole")
-        steering = steering or Steering(Watch(str(self._runner.folder)))
-        return self._runner.run(self.job, self.stage, size, plan, steering)
+        return plan
 
     def _run_whole(self, size: int, name: str, steering: Steering | None = None) -> JobRun:
         __tracebackhide__ = True
-        run = self._run_to_the_end(size, name, steering)
+        steering = steering or Steering(Watch(str(self._runner.folder)))
+        run = self._runner.run(self.job, self.stage, size, self._plan(name), steering)
         if not run.has_finished:
             run.show_output()
             raise AssertionError(
@@ -252,7 +280,7 @@ class WholeRuns:
             self._remarks.add(text)
             cautions.remark(f"{CHECK} {text}")
 
-    def _require_room(self) -> None:
+    def _require_room(self) -> int:
         """The whole run has stored its weights twice. Later runs store them twice more."""
         __tracebackhide__ = True
         scratch = self._runner.scratch
@@ -265,6 +293,8 @@ class WholeRuns:
                 "to seven of the job's files; use a smaller model, keep fewer checkpoints, or put "
                 "--basetemp on a larger disk"
             )
+        size = _bytes_in(self._runner.home) + _bytes_in(scratch / "weights-whole")
+        return min(_MOST_COPIES, min(free - needed, _MOST_BYTES_COPIED) // (2 * size))
 
 
 def _bytes_in(folder: Path) -> int:

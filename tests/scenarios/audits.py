@@ -153,3 +153,23 @@ def test_a_run_for_each_rank(audited):
 
 def test_an_audit_that_can_make_no_check_fails(audited):
     assert audited("wandb").startswith("FAILED the audit has found no verdict")
+
+
+def test_runs_side_by_side_give_the_same_report(ddp_group, tmp_path):
+    script = SCRIPT.replace('"new")', '"last.pt")').replace('os.replace("new", "last.pt")', "pass")
+    (tmp_path / "train.py").write_text(script + 'torch.load("last.pt")')
+    job = Job(["train.py"], cwd=tmp_path, checkpoint="last.pt", resume=["--restore", "last.pt"])
+    reports = []
+    for count in (1, 3):
+        with pytest.raises(AssertionError) as caught:
+            audit(ddp_group.using(parallel_runs=count), job, only="preemption")
+        reports.append(str(caught.value))
+    assert errors(f"FAILED {reports[0]}") == ["resume-fails"]
+    assert reports[0] == reports[1]
+
+
+def test_orders_side_by_side_find_the_race(ddp_group, tmp_path):
+    ending = "import time; time.sleep(rank); assert torch.load('last.pt')[2] == 2"
+    (tmp_path / "train.py").write_text(SCRIPT.replace("dist.barrier()", ending))
+    with pytest.raises(AssertionError, match=r"\[file-race\]"):
+        audit(ddp_group.using(parallel_runs=3), Job(["train.py"], cwd=tmp_path), only="orders")

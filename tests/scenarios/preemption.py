@@ -326,3 +326,9 @@ def test_independent_faults_are_all_listed_and_accepted_one_by_one(ddp_group):
             assert_survives_preemption(ddp_group.using(accept=codes[:accepted]), broken)
         found = re.findall(r"(?m)^the job .* \[([a-z-]+)\]$", str(caught.value))
         assert found == codes[accepted:]
+
+
+def test_a_budget_says_what_it_has_left_out(ddp_group):
+    hurried = ddp_group.using(budget=0.001)
+    with pytest.warns(UncheckedWarning, match=r"has left out up to \d+ of \d+ kills"):
+        assert_survives_preemption(hurried, job)

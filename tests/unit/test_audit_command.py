@@ -59,9 +59,10 @@ def command(tmp_path, monkeypatch, capsys):
     for name in ("train.py", "src/2-train.py"):
         Path(name).write_text(f"import torch\nstep()  # {MARKUP}\n")
     monkeypatch.setattr(session, "audit", (command := Command(capsys)).audit)
-    handler = signal.getsignal(signal.SIGTERM)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     yield command
-    signal.signal(signal.SIGTERM, handler)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 def entry(message="it is wrong", **parts):

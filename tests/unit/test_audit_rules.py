@@ -244,3 +244,23 @@ def test_which_changes_a_resume_can_tell_apart(change, matters):
     seen = [access("read", "step-4.pt"), access("look", "DONE")], [access("list", "saves")]
     dependence.learn_from(Trace(seen))
     assert dependence.includes(change) == matters
+
+
+@pytest.mark.parametrize(
+    ("path", "by_content", "by_name"),
+    [
+        ("/run/step-6.pt", True, True),
+        ("/run/final-2.pt", True, True),
+        ("/run/DONE", False, True),
+        ("/run/saves/other", False, True),
+        ("/run/train.log", False, False),
+        ("/run/wandb/final-2.pt", False, False),
+    ],
+)
+def test_which_files_a_resume_can_tell_apart(path, by_content, by_name):
+    dependence = Dependence(["final-1.pt"])
+    seen = [access("read", "step-4.pt"), access("look", "DONE")], [access("list", "saves")]
+    dependence.learn_from(Trace(seen))
+    files = {("", path): "one"}
+    assert dependence.can_tell_apart(files, {("", path): "other"}) == by_content
+    assert dependence.can_tell_apart(files, {}) == by_name

@@ -63,5 +63,8 @@ def test_half_an_open_empties_the_sandboxed_file_unless_it_would_fail(
 
 
 def test_half_a_write_cuts_the_sandboxed_file(on_disk):
-    file_operations._cut_in_half(on_disk.with_name("users"), lambda: on_disk.write_text("abcdef"))
+    users = on_disk.with_name("users")
+    undo = file_operations._cut_in_half(users, lambda: on_disk.write_text("abcdef"))
     assert on_disk.read_text() == "abc"
+    undo()
+    assert on_disk.read_text() == "abcdef"

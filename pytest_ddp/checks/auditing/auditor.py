@@ -4,13 +4,12 @@ import re
 import shlex
 import statistics
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from pytest_ddp._common import clock
 from pytest_ddp._common.stacks import is_users
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._config.settings import CHECKS as WATCHERS
@@ -34,10 +33,12 @@ _USUAL_RUNS = {
     "run": 1,
     "odd-ranks": 1,
     "nodes": 1,
-    "orders": 4,
+    "orders": 2,
     "world-sizes": 6,
-    "preemption": 20,
+    "preemption": 12,
 }
+#: About the seconds that a run takes before its first event and after its last.
+_START_AND_EXIT = 0.3
 _FRAME = re.compile(r'^  File "(.*)", line .*\n(?:    .*\n)*', re.MULTILINE)
 _PLACE = re.compile(r"([^\s(),]+\.py):(\d+)")
 
@@ -100,6 +101,15 @@ class FirstRun:
     handles_sigterm: bool = False
 
 
+class SharedRun(NamedTuple):
+    """The job's first run, whose runner stays open for the check of orders to go on from."""
+
+    runner: "AuditRunner"
+    job: ReadyJob
+    steering: Steering
+    run: JobRun
+
+
 class Auditor:
     """One audit in progress."""
 
@@ -123,6 +133,9 @@ class Auditor:
         self.check = "run"
         self.runs_left = {name: _USUAL_RUNS.get(name, 0) for name in ("run", *options.checks)}
         self._seconds: list[float] = []
+        #: It is closed when the audit ends.
+        self.stack = ExitStack()
+        self.shared_run: SharedRun | None = None
 
     @property
     def size(self) -> int:
@@ -183,15 +196,18 @@ class Auditor:
         self.runs_left.pop(self.check, None)
         self.listener.concluded(self.report.conclude(self.check, note, is_checked=is_checked))
 
-    @contextmanager
-    def timing_a_run(self, stage: str) -> Iterator[None]:
-        left = self.runs_left[self.check] = max(1, self.runs_left.get(self.check, 0))
+    def begin_run(self, stage: str) -> None:
+        self.runs_left[self.check] = max(1, self.runs_left.get(self.check, 0))
         usual = statistics.median(self._seconds[-9:]) if self._seconds else None
         self.listener.running(self.check, stage, usual and usual * sum(self.runs_left.values()))
-        began = clock.seconds()
-        yield
-        self._seconds.append(clock.seconds() - began)
-        self.runs_left[self.check] = left - 1
+
+    def end_run(self, run: JobRun) -> None:
+        """Its time is taken from its events, which leaves out what only a first launch imports."""
+        times = [event.time for rank in run.trace.ranks for event in rank.events]
+        self._seconds.append(
+            _START_AND_EXIT + (max(times, default=0) - min(times, default=0)) / 1e9
+        )
+        self.runs_left[self.check] = self.runs_left.get(self.check, 1) - 1
 
     def _place_of(self, finding: Finding) -> str:
         """A finding with no line of its own gets the user's first in its text, or the loop's."""
@@ -224,6 +240,7 @@ class Auditor:
             *(("ignore", pattern) for pattern in options.ignore),
             ("rtol", options.rtol is not None and str(options.rtol)),
             ("timeout", settings.timeout),
+            ("budget", settings.budget),
         ]
         words = [f"--{name}={value}" for name, value in named if value]
         words += ["--no-shared-disk"] * (not settings.shared_disk)
@@ -268,14 +285,21 @@ class AuditRunner(JobRunner):
             env = RankEnvironment(settings.env.launcher, world_size)
             self.settings = replace(settings, env=env, nodes=None)
         try:
-            with self._auditor.timing_a_run(stage):
-                run = self.latest = super().run(job, stage, world_size, plan, steering, **more)
+            return super().run(job, stage, world_size, plan, steering, **more)
         finally:
             self.settings = settings
+
+    def begin_stage(self, stage: str, extra_seconds: float = 0.0) -> None:
+        super().begin_stage(stage, extra_seconds)
+        self._auditor.begin_run(stage)
+
+    def note_run(self, run: JobRun, plan: JobPlan | None) -> None:
+        super().note_run(run, plan)
+        self.latest = run
+        self._auditor.end_run(run)
         for finding in run.result.findings.get("gpus", ()) if plan else ():
             self._auditor.found(finding)
         self.on_run(run, plan)
-        return run
 
 
 def diagnosed(run: JobRun) -> Sequence[Finding]:

@@ -21,7 +21,14 @@ from pytest_ddp._run import own_ranks, scripts
 from pytest_ddp._run.steering import Steering
 from pytest_ddp._sandbox.view import CACHE_NAMES, is_below
 from pytest_ddp._wandb.handle import findings_on_runs
-from pytest_ddp.checks.auditing.auditor import Auditor, AuditRunner, FirstRun, NotChecked, diagnosed
+from pytest_ddp.checks.auditing.auditor import (
+    Auditor,
+    AuditRunner,
+    FirstRun,
+    NotChecked,
+    SharedRun,
+    diagnosed,
+)
 from pytest_ddp.checks.auditing.orders import Fault, race_behind
 from pytest_ddp.checks.auditing.source import Source, is_refusal
 from pytest_ddp.checks.foreign_files import may_hold_weights
@@ -153,11 +160,17 @@ def first_run(auditor: Auditor) -> bool:
     __tracebackhide__ = True
     while True:
         job = replace(auditor.job, steps=auditor.job.steps or _MOST_STEPS)
-        with auditor.runner(auditor.settings_for(auditor.size, is_watched=True)) as runner:
-            launch = _Launch(auditor, runner, job, f"running the job on {auditor.size} ranks")
-            if not _is_corrected(auditor, launch):
-                on_cpu = _go_on_without_gpus(auditor, launch)
-                return _judge_first(auditor, launch) if on_cpu is None else on_cpu
+        settings = auditor.settings_for(auditor.size, is_watched=True)
+        runner = auditor.stack.enter_context(auditor.runner(settings))
+        launch = _Launch(auditor, runner, job, f"running the job on {auditor.size} ranks")
+        if not _is_corrected(auditor, launch):
+            break
+    if (on_cpu := _go_on_without_gpus(auditor, launch)) is not None:
+        return on_cpu
+    may_go_on, first = _judge_first(auditor, launch), auditor.first
+    if auditor.job == job and (not first.is_cut or first.short_steps == job.steps):
+        auditor.shared_run = SharedRun(runner, launch.ready, launch.pace, launch.run)
+    return may_go_on
 
 
 def _go_on_without_gpus(auditor: Auditor, failed: _Launch) -> bool | None:

@@ -100,10 +100,11 @@ def run_audit(
         raise ValueError("the audit cannot observe a job with check_collectives=False; turn it on")
     if settings.world_size == 1:
         settings = replace(settings, world_size=2, env=None)
-    with _mock_wandb(driver.item) as wandb:
+    with _mock_wandb(driver.item) as wandb, ExitStack() as stack:
         auditor = Auditor(
             driver, replace(settings, allow_wandb=False), job, options, wandb, listener
         )
+        stack.enter_context(auditor.stack)
         with _cautions_of(auditor) as reasons:
             has_run = launches.first_run(auditor)
         auditor.report.remarks += reasons if has_run else []

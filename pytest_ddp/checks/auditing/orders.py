@@ -6,9 +6,9 @@ a watcher finds something new, or if the job trains or reports otherwise than it
 
 import math
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from pytest_ddp._common.text import distinct_numbers, first_line
@@ -21,14 +21,16 @@ from pytest_ddp._explore.search import (
     Suspicion,
     pairs_in,
     plan_orders,
+    without_accepted,
 )
 from pytest_ddp._protocol.outputs import RankOutputs
 from pytest_ddp._protocol.watch import FileOrder, LateResult, Order, SeparateInterpreters, Stop
-from pytest_ddp._pytest.jobs import JobRun, ReadyJob
+from pytest_ddp._pytest.early_runs import EarlyRuns
+from pytest_ddp._pytest.jobs import JobRun, JobRunner, ReadyJob
 from pytest_ddp._run.steering import Steering
 from pytest_ddp._state import endings
 from pytest_ddp._state.job_files import JobFiles
-from pytest_ddp.checks.auditing.auditor import Auditor, AuditRunner, NotChecked
+from pytest_ddp.checks.auditing.auditor import Auditor, AuditRunner, NotChecked, SharedRun
 from pytest_ddp.trace import Finding, Trace
 
 #: A run that fails by itself may have lost the race of one of its last so many pairs of accesses.
@@ -50,37 +52,61 @@ class _Attempts:
 
     def __init__(self, runner: AuditRunner, job: ReadyJob, usual_seconds: float) -> None:
         self._runner, self._job, self.usual_seconds = runner, job, usual_seconds
+        #: The orders that are yet to be asked for, which may be run side by side.
+        self.upcoming: list[Order] = []
+        self._early = EarlyRuns[Order](runner, job)
+        self._forced: dict[Order, ForcedRun] = {}
 
     def __call__(self, order: Order | None, purpose: str) -> tuple[ForcedRun, Failure | None]:
         __tracebackhide__ = True
-        forced, run = self.make(order, purpose)
+        forced, run = self._made_early(order, purpose) or self.make(order, purpose)
         text = self.why_failed(run, order)
         return forced, Failure(run, first_line(text), text) if text else None
 
     def make(self, order: Order | None, purpose: str) -> tuple[ForcedRun, JobRun]:
         __tracebackhide__ = True
-        runner, forced = self._runner, ForcedRun(order, self.usual_seconds)
+        forced = ForcedRun(order, self.usual_seconds)
+        self._runner.clear()
+        return forced, self._run(forced, purpose, self._runner)
+
+    def _run(self, forced: ForcedRun, purpose: str, runner: JobRunner) -> JobRun:
+        __tracebackhide__ = True
         usual = runner.settings
         runner.settings = replace(usual, hash_seeds=forced.hash_seeds or usual.hash_seeds)
-        runner.clear()
         try:
             how = self._job, purpose, usual.world_size, None, forced
-            return forced, runner.run(*how, extra_seconds=forced.extra_seconds)
+            return runner.run(*how, extra_seconds=forced.extra_seconds)
         finally:
             runner.settings = usual
+
+    def _made_early(self, order: Order | None, purpose: str) -> tuple[ForcedRun, JobRun] | None:
+        __tracebackhide__ = True
+        if order is None or order not in self.upcoming:
+            return None
+        next_ones = self.upcoming[self.upcoming.index(order) :][: self._early.room]
+        self.upcoming.remove(order)
+        if order not in self._early and len(next_ones) > 1:
+            self._early.drop()
+            self._forced = {own: ForcedRun(own, self.usual_seconds) for own in next_ones}
+            self._runner.clear()
+            self._runner.begin_stage(purpose, self._forced[order].extra_seconds)
+            runs = self._forced.items()
+            self._early.make({own: (None, partial(self._run, run, purpose)) for own, run in runs})
+        if (run := self._early.take(order)) is None:
+            return None
+        self._runner.note_run(run, None)
+        return self._forced[order], run
 
     def why_failed(self, run: JobRun, order: Order | None) -> str:
         return run.report
 
 
 class _Comparisons(_Attempts):
-    """Makes an unforced run first, and holds the others against that."""
+    """Holds each run against an unforced one, whose files the runner still has."""
 
-    def __init__(self, runner: AuditRunner, job: ReadyJob) -> None:
-        __tracebackhide__ = True
-        super().__init__(runner, job, 0.0)
-        self.unforced, self.first = self.make(None, "running with no order forced")
-        self.usual_seconds = self.unforced.longest_request
+    def __init__(self, first: SharedRun) -> None:
+        runner, job, unforced, self.first = first
+        super().__init__(runner, job, unforced.longest_request)
         self._files = JobFiles(runner.written_folders().values(), runner.scratch)
         #: It is turned off for a job that does not repeat itself.
         self.compares = True
@@ -131,29 +157,40 @@ def _other_losses(ours: Trace, theirs: Trace) -> Iterator[str]:
                 yield f"its loss in step {loss.step} on rank {own.rank} is {one}, and not {two}"
 
 
+@contextmanager
+def _unforced_run(auditor: Auditor) -> Iterator[SharedRun]:
+    __tracebackhide__ = True
+    if auditor.shared_run is not None:
+        yield auditor.shared_run
+        return
+    with auditor.runner(auditor.settings_for(auditor.size, is_watched=True)) as runner:
+        job = runner.prepare(auditor.short_job)
+        steering, run = _Attempts(runner, job, 0.0).make(None, "running with no order forced")
+        if not run.has_finished:
+            if race := race_behind(runner, job, steering, run):
+                auditor.found(race.finding, race.run, order=race.order)
+            raise NotChecked(f"run again, the job fails: {first_line(run.report)}")
+        yield SharedRun(runner, job, steering, run)
+
+
 def orders(auditor: Auditor) -> str:
     __tracebackhide__ = True
-    settings, wanted = auditor.settings_for(auditor.size, is_watched=True), auditor.options.order
-    with auditor.runner(settings) as runner:
-        job = runner.prepare(auditor.short_job)
-        with closing(_Comparisons(runner, job)) as attempt:
-            if not attempt.first.has_finished:
-                if race := race_behind(runner, job, attempt.unforced, attempt.first):
-                    auditor.found(race.finding, race.run, order=race.order)
-                raise NotChecked(f"run again, the job fails: {first_line(attempt.first.report)}")
-            plan: Plan = {wanted or SeparateInterpreters(): Suspicion()}
-            plan = plan if wanted else plan_orders(attempt.unforced) | plan
-            auditor.runs_left["orders"] = min(len(plan), settings.explore_limit + 1)
-            search = Search(auditor.settings.accept)
+    settings, wanted = auditor.settings, auditor.options.order
+    with _unforced_run(auditor) as first, closing(_Comparisons(first)) as attempt:
+        plan: Plan = {wanted or SeparateInterpreters(): Suspicion()}
+        plan = plan if wanted else plan_orders(first.steering) | plan
+        attempt.upcoming = list(without_accepted(plan, settings.accept))
+        auditor.runs_left["orders"] = min(len(plan), settings.explore_limit + 1)
+        search = Search(settings.accept, settings.budget)
+        outcome = search.try_orders(attempt, plan, settings.explore_limit)
+        if outcome.unrepeatable and outcome.unrepeatable.original.has_finished:
+            attempt.compares = False
             outcome = search.try_orders(attempt, plan, settings.explore_limit)
-            if outcome.unrepeatable and outcome.unrepeatable.original.has_finished:
-                attempt.compares = False
-                outcome = search.try_orders(attempt, plan, settings.explore_limit)
     for culprit in search.culprits:
         auditor.found(finding_on(culprit), culprit.failure.original, order=culprit.run.order)
     if outcome.unrepeatable:
         raise NotChecked(f"run again, the job fails in any order: {outcome.unrepeatable.gist}")
-    left = f", and {outcome.left} left (explore_limit= raises the limit)" if outcome.left else ""
+    left = f", and {outcome.left} left (raise explore_limit= or budget=)" if outcome.left else ""
     return f"{outcome.tried} other {'order' if outcome.tried == 1 else 'orders'} tried{left}"
 
 
