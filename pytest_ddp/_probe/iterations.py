@@ -197,6 +197,11 @@ class IterationRecorder(ForwardWatcher):
 
 def sketch_of(kind: str, name: str, tensor: Tensor) -> Sketch:
     """Sketch a tensor, or this rank's shard of it, a chunk at a time."""
+    with passes.bypassing_modes(tensor):
+        return _sketch_of(kind, name, tensor)
+
+
+def _sketch_of(kind: str, name: str, tensor: Tensor) -> Sketch:
     own, squares = tensors.dense_view(tensor), 0.0
     own = torch.view_as_real(own.resolve_conj()) if own.is_complex() else own
     directions = _directions() if own.numel() > 1 else numpy.ones((1, 1))
