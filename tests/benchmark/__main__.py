@@ -22,6 +22,8 @@ SECTIONS = {
     "scripts": harnesses.scripts,
     "watch": watch.rerun,
     "audit": audits.whole_audits,
+    "later-launches": audits.later_launches,
+    "ten-times": audits.ten_times,
     "explore": reruns.exploring,
     "preemption": reruns.preemption,
     "loops": loops.watching,
