@@ -69,6 +69,8 @@ class ForkServerClient:
         self._children: dict[str, Child] = {}
         #: The server has said whether it can fork ranks.
         self.is_ready = False
+        #: Another has taken its place, so its ranks are to take no further test.
+        self.is_retired = False
         self._server_ended: Callable[[], bool] = lambda: True
         self._signal_server: Callable[[int], None] = lambda number: os.kill(self._pid, number)
         self._pid = 0
@@ -145,6 +147,10 @@ class ForkServerClient:
     @property
     def alive(self) -> bool:
         return not self.channel.at_eof
+
+    @property
+    def has_children(self) -> bool:
+        return bool(self._children)
 
     def check(self) -> bool:
         """Hear which children have ended, and say whether the server still runs."""

@@ -104,6 +104,7 @@ class Sources:
         #: Why some rank has no template, and so collects again whenever it is replaced.
         self.template_problem = ""
         self._templates: dict[frozenset[tuple[str, str]], ForkServerClient] = {}
+        self._retired: list[ForkServerClient] = []
         self.scripts = ScriptSources()
         #: For the header.
         self.description = "spawned" if self._method == "spawn" else "forked"
@@ -178,7 +179,7 @@ class Sources:
     def _cover(self, item: pytest.Item, is_like_it: Callable[[Settings], bool]) -> None:
         """Let the templates know this test and the others that will need them, and no more."""
         if self.has_rank_templates and all(test.path != item.path for test in self._tests):
-            self._close_templates()
+            self._retire_templates()
             marked = (test for test in self._session.items if SETTINGS in test.stash)
             self._tests = [item, *(test for test in marked if is_like_it(test.stash[SETTINGS]))]
 
@@ -243,14 +244,19 @@ class Sources:
         self.scripts.close()
         while self._others:
             self._others.popitem()[1].close()
-        self._close_templates()
+        close_all([*self._templates.values(), *self._retired])
+        self._templates, self._retired = {}, []
         sources = (source for source in (self._warm, self._clean) if source is not None)
         close_all([*self._starting, *(source.server for source in sources)])
         self._warm, self._clean, self._starting = None, None, []
 
-    def _close_templates(self) -> None:
-        close_all(self._templates.values())
-        self._templates.clear()
+    def _retire_templates(self) -> None:
+        """One that still has ranks must outlive them, since they may have fixtures to tear down."""
+        servers, self._templates = [*self._retired, *self._templates.values()], {}
+        self._retired = [server for server in servers if server.check() and server.has_children]
+        close_all([server for server in servers if server not in self._retired])
+        for server in self._retired:
+            server.is_retired = True
 
     def _start_clean(self) -> ForkServerClient:
         forks = self._method != "spawn"

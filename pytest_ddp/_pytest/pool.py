@@ -263,7 +263,7 @@ class Pool:
         if group is None:
             return None
         self._idle.remove(group)
-        if group.is_intact:
+        if group.is_intact and not any(rank.server.is_retired for rank in group.ranks):
             return group
         self._shut_down(group)
         return None

@@ -131,3 +131,24 @@ def test_only_a_gpu_that_is_another_ranks_own_is_a_finding():
     (finding,) = findings_on(("a", {}), ("b", {"a": loaded}), ("c", {"a": loaded}))
     assert (finding.ranks, finding.where) == ((1, 2), "train.py:7")
     assert findings_on(("a", {"spare": loaded}), ("b", {})) == []
+
+
+@pytest.mark.slow
+def test_ranks_tear_their_fixtures_down_though_a_later_file_needs_new_templates(project):
+    project.write(
+        "test_a.py",
+        """
+        import pathlib, pytest
+
+        @pytest.fixture(scope="session")
+        def kept():
+            yield
+            pathlib.Path("torn-down").touch()
+
+        @pytest.mark.ddp(device="virtual")
+        def test_marked(ddp, kept): pass
+        """,
+    )
+    project.write("test_b.py", "def test_it(ddp_group): ddp_group.using(device='virtual').run(int)")
+    project.run().expect_all_passed()
+    assert (project.path / "torn-down").exists()
