@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.utils.data import IterableDataset
 
 from pytest_ddp._common.stacks import users_place
-from pytest_ddp._compat.torch import loaders, passes
+from pytest_ddp._compat.torch import loaders, passes, precision
 from pytest_ddp._probe import hooks
 from pytest_ddp._probe.draws import JobDraws
 from pytest_ddp._probe.loaders import generators_in
@@ -68,8 +68,7 @@ class FairRun:
     def _turn_tf32_off(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         """The job may turn it on at any time."""
         if len(self.draws.modules) == 1:
-            torch.backends.cudnn.allow_tf32 = False
-            torch.set_float32_matmul_precision("highest")
+            precision.turn_tf32_off()
 
     def _batch_norm(self, original: Function, batch: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Scale each sample by its own size, and leave the running statistics alone."""

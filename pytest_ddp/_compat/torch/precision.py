@@ -125,6 +125,12 @@ def _own_dtypes(output: Tensor, operator: str) -> set[torch.dtype]:
     return {torch.float16 if tf32 else output.dtype}
 
 
+def turn_tf32_off() -> None:
+    """cuDNN's public flag refuses to be set once torch's test helpers have been imported."""
+    torch._C._set_cudnn_allow_tf32(False)
+    torch.set_float32_matmul_precision("highest")
+
+
 def _allows_tf32(operator: str) -> bool:
     """Tell whether torch's settings let this CUDA operator compute float32 values in TF32."""
     backends: Any = torch.backends
