@@ -187,10 +187,10 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _recognize(error: BaseException) -> _Known | None:
-    if "\nRemedy: " in (text := summarize(error)):  # The plugin has raised it, and explained it.
-        return None
+    # If the plugin has raised it in a library's place, it has explained it too.
+    is_explained = "\nRemedy: " in (text := summarize(error))
     paths = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
-    for known in _KNOWN:
+    for known in (own for own in _KNOWN if not is_explained or "/pytest_ddp/" in own.frame):
         if any(known.frame in path for path in paths) and re.search(known.pattern, text):
             return known
     return None

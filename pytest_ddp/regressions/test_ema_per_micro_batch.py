@@ -42,7 +42,7 @@ def train(folder: Path, *, once_a_step: bool) -> dict[str, torch.Tensor]:
 
 
 def test_the_average_differs(ddp_group: GroupHandle, ddp_case: RegressionCase) -> None:
-    with ddp_case.reproduces(AssertionError, match="0.weight that rank 0 returns differs"):
+    with ddp_case.reproduces(AssertionError, match="ema.n_averaged differs"):
         assert_same_training(ddp_group, partial(train, once_a_step=False))
 
 

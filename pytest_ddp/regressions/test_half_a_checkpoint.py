@@ -51,7 +51,6 @@ arguments = TrainingArguments(
     folder,
     max_steps=2,
     save_steps=1,
-    save_only_model=True,
     optim="sgd",
     learning_rate=0.1,
     lr_scheduler_type="constant",

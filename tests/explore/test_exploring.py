@@ -28,12 +28,10 @@ RACE = """
         time.sleep(0.5) if ddp.rank else torch.save(1, ddp_tmp_path / "best")
         torch.load(ddp_tmp_path / "best")
 """
-SHARED_FOLDERS = """
-    import os
-
-    def test_folders(ddp, ddp_tmp_path):
-        os.makedirs(ddp_tmp_path / "a", exist_ok=True)
-        os.makedirs(ddp_tmp_path / "b", exist_ok=True)
+SHARED_FILES = """
+    def test_files(ddp, ddp_tmp_path):
+        (ddp_tmp_path / "a").write_text("same")
+        (ddp_tmp_path / "b").write_text("same")
 """
 
 
@@ -100,11 +98,11 @@ def test_the_reported_command_replays_the_order(project):
 
 
 def test_the_summary_counts_the_orders_that_were_left_also_under_xdist(project):
-    project.write("test_it.py", SHARED_FOLDERS)
+    project.write("test_it.py", SHARED_FILES)
     run = project.run("--ddp-explore", "--ddp-explore-limit=1", "-n1")
     run.expect_all_passed()
     assert re.search(r"explored 1 test; orders tried: 2.*, left: [1-9]", run.output)
-    assert "test_it.py::test_folders passed with" in run.output
+    assert "test_it.py::test_files passed with" in run.output
 
 
 def test_other_plugins_and_marks_see_one_test(project):

@@ -113,7 +113,7 @@ def test_uneven_batches_in_a_second_loop(ddp):
 
 
 def test_more_metrics_on_one_rank_are_no_uneven_batches(ddp):
-    """Says: different paths
+    """Says: after batch 2, rank 1 made more calls than rank 0
     Never: numbers of batches
     """
     model = wrapped("plain")

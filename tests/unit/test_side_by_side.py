@@ -36,7 +36,9 @@ def test_runs_wait_side_by_side_and_keep_their_own_output():
         os.close(fd)
 
 
-def test_an_interruption_unwinds_each_run():
+def test_an_interruption_unwinds_each_run(request):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     (reading, writing), unwound = os.pipe(), []
 
     def run():
