@@ -34,6 +34,8 @@ def tells_of_full_disk(text: str) -> bool:
 
 
 _CHUNK = 1 << 20
+#: These outlast a tick of the clock that stamps files, which is 10 ms at most on a local disk.
+_MOST_RENEWALS = 10_000
 
 
 def entries(root: Path) -> Iterator[Path]:
@@ -70,6 +72,24 @@ def copy_tree(root: Path, target: Path) -> None:
             copies[status.st_ino] = shutil.copy2(source, new)
 
     shutil.copytree(root, target, symlinks=True, copy_function=copy)
+    _keep_order_of_changes(root, target)
+
+
+def _keep_order_of_changes(root: Path, target: Path) -> None:
+    """A job may take its newest checkpoint by `getctime`. That cannot be set, but only renewed."""
+    statuses = {path.relative_to(root): path.lstat() for path in entries(root)}
+    #: For each folder, the ctime of the last entry that was renewed: the original's and the copy's.
+    latest: dict[Path, tuple[int, int]] = {}
+    for name, status in sorted(statuses.items(), key=lambda item: item[1].st_ctime_ns):
+        old, new = latest.get(name.parent, (0, 0))
+        with suppress(OSError):
+            for _ in range(_MOST_RENEWALS):
+                times = status.st_atime_ns, status.st_mtime_ns
+                os.utime(target / name, ns=times, follow_symlinks=False)
+                renewed = os.lstat(target / name).st_ctime_ns
+                if renewed > new or status.st_ctime_ns == old:
+                    break
+            latest[name.parent] = status.st_ctime_ns, renewed
 
 
 def listing(root: Path) -> list[str]:

@@ -5,6 +5,7 @@ the listeners of `file_operations`, and stay in place for good.
 """
 
 import builtins
+import fcntl
 import functools
 import glob
 import io
@@ -202,12 +203,20 @@ def _tell_of_write(fd: int, data: Any) -> None:
 
 
 def _undoably(fd: int, write_half: Callable[[], object]) -> Undo:
-    """Bytes that it writes over need no undoing, since the whole write replaces them too."""
+    """The whole write replaces the half, unless it appends. What others write meanwhile stays."""
     position, size = os.lseek(fd, 0, os.SEEK_CUR), os.fstat(fd).st_size
     write_half()
+    end = os.lseek(fd, 0, os.SEEK_CUR)
 
     def undo() -> None:
-        os.ftruncate(fd, size)
+        if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND and end > size:
+            others = b""
+            if os.fstat(fd).st_size > end:
+                with io.FileIO(f"/proc/self/fd/{fd}") as file:
+                    file.seek(end)
+                    others = file.readall()
+            os.ftruncate(fd, size)
+            os.write(fd, others)
         os.lseek(fd, position, os.SEEK_SET)
 
     return undo

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_ddp._common.modules import modules_in
-from pytest_ddp._protocol.processes import LIBRARIES, WITH_TORCH, ImportsSeen
+from pytest_ddp._protocol.processes import LIBRARIES, OUTPUT, WITH_TORCH, ImportsSeen
 
 #: Stands for a variable whose name the source does not show.
 _ANY_VARIABLE = "*"
@@ -75,6 +75,8 @@ class LaterImports:
             following = (self._modules.get(module, sys.maxsize) for module in seen.modules[count:])
             position = min(len(self._modules), self._changes.get(name, sys.maxsize), *following)
             self._changes[name] = position
+            if name == OUTPUT and self._modules:
+                self.keep_before(position)
         for path in (path for path in seen.sources if self._modules and path not in self._stamps):
             self._stamps[path] = _stamp_of(path)
             self._written |= _variables_set_in(_parsed(Path(path)) or ast.Module([], []))

@@ -9,6 +9,8 @@ from pytest_ddp._protocol.requests import Recollect
 VARIABLES_READ_FILE = "variables.json"
 #: Among variables, it stands for the state of Python's `random`.
 RANDOM_STATE = "<random>"
+#: Likewise for where output goes, which a library may bind its logger to as it loads.
+OUTPUT = "<output>"
 #: Libraries whose import has no effect that a fork would lose or share. These ones import torch.
 WITH_TORCH = frozenset({
     "accelerate", "lightning", "lightning_fabric", "peft", "pytorch_lightning", "torch",

@@ -1,6 +1,7 @@
 """Noting which libraries a script imports, so that its later launches can start with them."""
 
 import builtins
+import logging
 import os as real_os
 import random
 import sys
@@ -14,7 +15,7 @@ from typing import Any
 from pytest_ddp._common.modules import after_import
 from pytest_ddp._common.stacks import is_harness, is_standard_library, is_users, positions_from
 from pytest_ddp._common.unpatched import os
-from pytest_ddp._protocol.processes import LATER_LIBRARIES, RANDOM_STATE, ImportsSeen
+from pytest_ddp._protocol.processes import LATER_LIBRARIES, OUTPUT, RANDOM_STATE, ImportsSeen
 
 _BROAD_WARNINGS = (Warning, UserWarning, DeprecationWarning, FutureWarning)
 
@@ -31,6 +32,7 @@ class ImportRecorder:
         self._changes: dict[str, set[str]] = {}
         self._path, self._hooks = list(sys.path), _import_hooks()
         self._random_state = random.getstate()
+        self._streams, self._handlers = (sys.stdout, sys.stderr), list(logging.root.handlers)
         sys.meta_path.insert(0, self)
         real_os.putenv = partial(self._change, real_os.putenv)
         real_os.unsetenv = partial(self._change, real_os.unsetenv)
@@ -43,6 +45,8 @@ class ImportRecorder:
             is_outermost = name in LATER_LIBRARIES and not _is_library_loading()
             if is_outermost and random.getstate() != self._random_state:
                 changed.add(RANDOM_STATE)
+            if is_outermost and self._has_other_output(name):
+                changed.add(OUTPUT)
             for variable in changed - self._changes.keys():
                 self._changes[variable] = set(self._modules)
             self._modules.pop(name, None)
@@ -66,6 +70,11 @@ class ImportRecorder:
         changes = dict.fromkeys(self._originals, len(modules)) | changes
         sources = [path for path in files.values() if path.endswith(".py") and is_users(path)]
         return ImportsSeen(modules, changes, sources, not _import_hooks() <= self._hooks)
+
+    def _has_other_output(self, library: str) -> bool:
+        """Lightning keeps its messages from the root logger, unless that has a handler by then."""
+        has_handler = "lightning" in library and logging.root.handlers != self._handlers
+        return has_handler or (sys.stdout, sys.stderr) != self._streams
 
     def _change(self, original: Callable[..., None], name: Any, *value: Any) -> None:
         """What a library sets as it loads, it sets in a warm server too."""

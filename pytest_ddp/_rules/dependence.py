@@ -30,6 +30,9 @@ class Dependence:
     def learn_from(self, resumed: Trace) -> None:
         for access in (own for rank in resumed.ranks for own in rank.events_of(FileAccessed)):
             self._seen[access.kind].add(name_pattern(access.path))
+            # What it has found in that file lives on under the new name.
+            if access.kind == "rename" and name_pattern(access.source) in self._seen["append"]:
+                self._seen["read"].add(name_pattern(access.source))
 
     def includes(self, change: FileAccessed) -> bool:
         """Say whether a resume could tell the state before this change from the one after it."""
