@@ -7,13 +7,14 @@ import tempfile
 from collections.abc import Generator, Iterable
 from contextlib import suppress
 from importlib.metadata import distributions
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlparse
 
 import watchfiles
 
-from pytest_ddp._cli.file_log import Log, forget_bytecode, stamp
+from pytest_ddp._cli.file_log import Log, Stamp, forget_bytecode, stamp
 from pytest_ddp._cli.kept_imports import is_installed, is_users
 
 _SOURCES = (".py", ".ini", ".toml", ".cfg")
@@ -22,6 +23,8 @@ _IGNORED_FOLDERS = frozenset({"__pycache__", "node_modules"})
 _IGNORED_ENDINGS = (".pyc", "~", "#", ".swp", ".swx", "___jb_tmp___", "___jb_old___", "/4913")
 #: After so many runs in a row that only their predecessors may have caused, it waits.
 _MOST_REPEATS = 2
+#: Linked files are polled, and a linked folder may hold a whole data set.
+_MOST_LINKED = 1000
 
 
 class Changes:
@@ -32,6 +35,8 @@ class Changes:
         self._events: Generator[set[Any]] | None = None
         self._pending: set[str] = set()
         self._read: set[str] = set()
+        #: Files elsewhere that the last run read by way of a link in the project, as it found them.
+        self._linked: dict[str, Stamp] = {}
         #: What changed during the last run, which was not seen to touch it.
         self._unread: set[str] | None = None
         #: What does so in every run, such as the file that this command's output goes to.
@@ -45,7 +50,9 @@ class Changes:
 
     def poll(self) -> set[str]:
         """Between runs: wait a moment, and return the files that have changed."""
-        if changed := self._take() - self._outputs:
+        linked = {path for path, then in self._linked.items() if stamp(path) != then}
+        self._linked |= {path: stamp(path) for path in linked}
+        if changed := (self._take() - self._outputs) | linked:
             self._repeats = 0
         return changed
 
@@ -61,6 +68,9 @@ class Changes:
         self._watch(
             [*log.folders, *(os.path.dirname(p) for p in modules if not p.startswith(scratch))]
         )
+        targets = {real for name, real in log.linked.items() if self._is_ours(name)}
+        outside = (p for p in (targets & self._read) - log.wrote if not self._is_ours(p))
+        self._linked = {path: log.read[path] for path in islice(outside, _MOST_LINKED)}
         changed = self._take()
         read = {p for p in log.read if (p in changed or p.endswith(".py")) and self._is_ours(p)}
         missed = {p for p in read - log.wrote if stamp(p) != log.read[p] and not os.path.isdir(p)}

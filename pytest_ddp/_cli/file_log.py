@@ -113,6 +113,8 @@ class Log:
     #: As each file was when it was first read.
     read: dict[str, Stamp] = field(default_factory=dict)
     wrote: set[str] = field(default_factory=set)
+    #: The real path of each file that was read by way of a link.
+    linked: dict[str, str] = field(default_factory=dict)
     #: The project's folders: pytest's root, its arguments, and what was on `sys.path`.
     folders: set[str] = field(default_factory=set)
     #: Why the run does not count, and which kept import that is about.
@@ -130,7 +132,9 @@ class Log:
 
     def _add(self, kind: str, subject: str = "", detail: Any = ()) -> None:
         if kind == "read":
-            self.read.setdefault(os.path.realpath(subject), tuple(detail))
+            self.read.setdefault(real := os.path.realpath(subject), tuple(detail))
+            if real != subject:
+                self.linked[subject] = real
         elif kind == "wrote":
             self.wrote.add(os.path.realpath(subject))
         elif kind == "folder":

@@ -1,8 +1,12 @@
 """What saves time must change nothing that a job can see."""
 
+import json
 import os
+from contextlib import closing
 from types import SimpleNamespace
 
+from pytest_ddp._cli.changes import Changes
+from pytest_ddp._cli.file_log import Log, stamp
 from pytest_ddp._common import disks
 from pytest_ddp._compat import file_calls
 from pytest_ddp._rules.dependence import Dependence
@@ -54,3 +58,16 @@ def test_the_contents_of_a_file_matter_if_a_resume_appends_to_it_and_renames_it(
     dependence.learn_from(SimpleNamespace(ranks=[SimpleNamespace(events_of=lambda _: accesses)]))
     assert dependence.can_tell_apart({("", "/job/tmp"): "a"}, {("", "/job/tmp"): "b"})
     assert not dependence.can_tell_apart({("", "/job/log"): "a"}, {("", "/job/log"): "b"})
+
+
+def test_watch_sees_a_change_to_a_file_that_a_link_leads_to(tmp_path, monkeypatch):
+    (project := tmp_path / "project").mkdir()
+    (config := tmp_path / "config.yaml").write_text("old")
+    (link := project / "config.yaml").symlink_to(config)
+    (log := tmp_path / "log").write_text(json.dumps(["read", str(link), stamp(str(link))]))
+    monkeypatch.chdir(project)
+    with closing(Changes()) as changes:
+        changes.during(Log.load(str(log)))
+        assert str(config) not in changes.poll()
+        config.write_text("newer")
+        assert str(config) in changes.poll()
