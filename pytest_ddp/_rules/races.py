@@ -89,6 +89,11 @@ def changes_files(event: FileAccessed) -> bool:
     return event.kind not in _OBSERVING
 
 
+def _may_change(event: FileAccessed) -> bool:
+    """A call that has taken a folder as it is would make it, if it came first."""
+    return changes_files(event) or (event.kind == "mkdir" and bool(event.ensures))
+
+
 def _changes_names(event: FileAccessed) -> bool:
     """Say whether it made a name in a folder appear, disappear or stand for another file."""
     return changes_files(event) and not (
@@ -150,7 +155,10 @@ class _Folders:
 
     def is_needless(self, change: Access, other: Access) -> bool:
         """Say whether the other thread has the folder in either order, since it makes it too."""
-        made, folder = change.event, change.event.path
+        made, folder, seen = change.event, change.event.path, other.event
+        if made.kind == "mkdir" and made.existed:
+            # It has changed nothing, but might have come before a look that has found no folder.
+            return seen.kind != "look" or seen.existed or bool(seen.ensures)
         if made.kind != "mkdir" or other.event.kind in ("rmdir", "rename", "delete"):
             return False
         if other.event.kind == "mkdir" or other.event.ensures:
@@ -181,7 +189,7 @@ def _conflicting_runs(
     """
     changes: defaultdict[str, defaultdict[Hashable, list[Access]]]
     changes = defaultdict(lambda: defaultdict(list))
-    for access in filter(lambda access: changes_files(access.event), accesses):
+    for access in filter(lambda access: _may_change(access.event), accesses):
         for name in filter(None, (access.event.path, access.event.source)):
             changes[name][access.actor, access.event.site].append(access)
     users: defaultdict[tuple[str, str], defaultdict[Hashable, list[Access]]]

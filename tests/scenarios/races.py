@@ -69,6 +69,19 @@ def test_broken_look_then_make(ddp, ddp_tmp_path):
         (ddp_tmp_path / "logs").mkdir()
 
 
+def test_broken_refusing_a_folder_that_all_ranks_make(ddp, ddp_tmp_path):
+    """race between ranks; rank 0 looks for logs"""
+    time.sleep(LAG * ddp.rank)
+    assert ddp.rank or not (ddp_tmp_path / "logs").exists()
+    os.makedirs(ddp_tmp_path / "logs", exist_ok=True)
+
+
+def test_sound_look_then_exist_ok(ddp, ddp_tmp_path):
+    time.sleep(LAG * ddp.rank)
+    if not (ddp_tmp_path / "logs").exists():
+        os.makedirs(ddp_tmp_path / "logs", exist_ok=True)
+
+
 def test_sound_exist_ok(ddp_tmp_path):
     os.makedirs(ddp_tmp_path / "logs", exist_ok=True)
 
