@@ -7,6 +7,7 @@ set, each rank has a chain of its own, so that ranks differ in their hash seeds 
 """
 
 import json
+import re
 import sys
 import tempfile
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -31,6 +32,8 @@ _READ_NATIVELY = (
 )  # fmt: skip
 #: CUDA reads it only when it is first used, which no warm server has done.
 _READ_LATER = "CUDA_VISIBLE_DEVICES"
+#: These libraries read the rank as they load, so no rank waits for another's server with them.
+_READS_THE_RANK = re.compile("lightning|torchmetrics")
 _PACKAGE_FOLDER = str(Path(__file__).parents[2])
 
 
@@ -170,7 +173,9 @@ class ScriptSources:
             alike = (s for s in self._warm if s.parent is parent and s.statements == statements)
             running = [s for s in alike if s.may_suit(rank, environ) and s.client.check()]
             # Once one is seen not to suit, the other ranks start theirs side by side.
-            known = [server for server in running if server.client.is_ready] or running[:1]
+            known = [server for server in running if server.client.is_ready]
+            if not (known or _READS_THE_RANK.search(" ".join(statements))):
+                known = running[:1]
             suiting = (server for server in known if server.agrees(server.variables_read, environ))
             chosen.append(
                 next(suiting, None) or self._start(parent, statements, rank, environ, cuda)

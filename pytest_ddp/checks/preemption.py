@@ -222,7 +222,8 @@ class _Preemptions:
         """Resume from a kill at the first of these moments. Return False if it never came."""
         __tracebackhide__ = True
         moment = wanted[0]
-        self._left_by.prepare(wanted, sigterm_steps)
+        # The first restart shows that many moments need no kill.
+        self._left_by.prepare(wanted if self._restarts.made else wanted[:1], sigterm_steps)
         self._restarts.make_early(self._left_by.homes(wanted))
         if (kill := self._left_by.take(moment)) is None:
             return False

@@ -33,7 +33,7 @@ from pytest_ddp.trace.codes import NOT_REPEATABLE
 OUTPUT = "wrong-output"
 #: Copying more than this takes longer than a run of most jobs that are checked.
 _MOST_BYTES_COPIED = 1 << 30
-#: The first resumes show that many moments need no kill, so later ones may be copied in vain.
+#: A finding makes many moments needless, so later ones may be copied in vain.
 _MOST_COPIES = 24
 _UNKNOWN = Loss(DIFFERS, "", SAVE_ALL)
 _GLOBAL_POSITION = (
