@@ -17,6 +17,8 @@ from pytest_ddp.trace.events import FileAccessed
 NO_CHECKPOINTS = ("tfevents", ".wandb", "/wandb/", "/__pycache__/")
 #: The digest of each file that a job has left, by the label of its disk and by its path.
 FileState = Mapping[tuple[str, str], str]
+#: For a symbolic link, this and its target stand in the digest's place.
+LINK = "a link to "
 
 
 class Dependence:
@@ -57,10 +59,15 @@ class Dependence:
                 return True
             if any(part in f"{path}/" for part in NO_CHECKPOINTS):
                 continue
-            is_named = folder in self._seen["list"] or any(
-                name in own for own in self._seen.values()
-            )
-            is_in_one = (key in one) != (key in other)
-            if not self._outputs.isdisjoint((name, folder)) or (is_named and is_in_one):
+            # An access is recorded by where its links lead, and a look may be at a file's size.
+            is_link = any(state.get(key, "").startswith(LINK) for state in (one, other))
+            if (
+                is_link
+                or name in self._seen["look"]
+                or not self._outputs.isdisjoint((name, folder))
+            ):
+                return True
+            is_used = any(name in names for names in self._seen.values())
+            if (is_used or folder in self._seen["list"]) and (key in one) != (key in other):
                 return True
         return False

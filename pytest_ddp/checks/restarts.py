@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pytest_ddp._common import disks
 from pytest_ddp._pytest.jobs import JobRunner
-from pytest_ddp._rules.dependence import FileState
+from pytest_ddp._rules.dependence import LINK, FileState
 from pytest_ddp.checks.whole_runs import WholeRuns
 from pytest_ddp.trace import Trace
 
@@ -53,7 +53,10 @@ class Restarts:
 
 
 def files_of(runner: JobRunner) -> FileState:
-    return {
-        (label, name): disks.digest_tree(path) if path.is_file() or path.is_symlink() else ""
-        for label, name, path in runner.written_files()
-    }
+    return {(label, name): _contents(path) for label, name, path in runner.written_files()}
+
+
+def _contents(path: Path) -> str:
+    if path.is_symlink():
+        return f"{LINK}{path.readlink()}"
+    return disks.digest_tree(path) if path.is_file() else ""

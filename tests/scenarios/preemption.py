@@ -332,3 +332,15 @@ def test_a_budget_says_what_it_has_left_out(ddp_group):
     hurried = ddp_group.using(budget=0.001)
     with pytest.warns(UncheckedWarning, match=r"has left out up to \d+ of \d+ kills"):
         assert_survives_preemption(hurried, job)
+
+
+def test_a_link_to_the_newest_checkpoint(ddp_group):
+    def save(state, folder):
+        if dist.get_rank() == 0:
+            (path := folder / f"step-{state['step']}").mkdir(exist_ok=True)
+            torch.save(state, path / "last.pt")
+            (link := folder / f"link-{os.getpid()}").symlink_to(path.name)
+            link.replace(folder / "newest")
+
+    linked = partial(job, save=save, load=lambda folder: load(folder / "newest"))
+    assert_survives_preemption(ddp_group, linked)

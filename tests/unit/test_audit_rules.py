@@ -7,7 +7,7 @@ from simulated import Ranks
 
 from pytest_ddp._protocol.outputs import DroppedRow, OwnLoss, RankOutputs, Survey
 from pytest_ddp._rules import audit as rules
-from pytest_ddp._rules.dependence import Dependence
+from pytest_ddp._rules.dependence import LINK, Dependence
 from pytest_ddp._rules.gpus import own_gpus
 from pytest_ddp.checks.auditing.curves import Curves, plots_of
 from pytest_ddp.checks.auditing.report import AuditReport, Entry
@@ -251,7 +251,7 @@ def test_which_changes_a_resume_can_tell_apart(change, matters):
     [
         ("/run/step-6.pt", True, True),
         ("/run/final-2.pt", True, True),
-        ("/run/DONE", False, True),
+        ("/run/DONE", True, True),
         ("/run/saves/other", False, True),
         ("/run/train.log", False, False),
         ("/run/wandb/final-2.pt", False, False),
@@ -264,3 +264,8 @@ def test_which_files_a_resume_can_tell_apart(path, by_content, by_name):
     files = {("", path): "one"}
     assert dependence.can_tell_apart(files, {("", path): "other"}) == by_content
     assert dependence.can_tell_apart(files, {}) == by_name
+
+
+def test_a_resume_can_tell_where_a_link_leads():
+    one, other = ({("", "/run/last"): f"{LINK}step-{step}"} for step in (4, 6))
+    assert Dependence([]).can_tell_apart(one, other)
