@@ -41,7 +41,9 @@ def on_disk(tmp_path, monkeypatch):
     def at(kind, path):
         yield tmp_path / "sandboxed"
 
-    monkeypatch.setattr(file_operations, "_redirectors", [SimpleNamespace(at=at, path_of=str)])
+    # An earlier test may have installed the audit hook, which asks it about every call.
+    view = SimpleNamespace(at=at, path_of=str, check_direct_call=lambda event, arguments: None)
+    monkeypatch.setattr(file_operations, "_redirectors", [view])
     (tmp_path / "users").write_text("mine")
     yield tmp_path / "sandboxed"
     assert (tmp_path / "users").read_text() == "mine"
