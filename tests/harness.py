@@ -145,7 +145,9 @@ class Project:
 
 
 def clean_environ(extra=None):
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_", "COV_"))}
+    # With TOX_ENV_DIR, all projects that run at one time would share pytest's cache.
+    ours = "PYTEST_", "COV_", "TOX_ENV_DIR"
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(ours)}
     own = {"COLUMNS": "200", "PY_COLORS": "0", "PYTEST_ADDOPTS": "-p no:randomly"}
     return inherited | own | _LAUNCH_SECRET | (extra or {})
 
