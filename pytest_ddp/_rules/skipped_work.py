@@ -9,36 +9,24 @@ So the rules also read the program's source: has the rank left the loop that its
 does its call stand under an `if`?
 """
 
-import ast
-import linecache
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import lru_cache
 from itertools import takewhile
 from typing import NamedTuple
 
 from pytest_ddp._common.stacks import Frame
 from pytest_ddp._common.text import abbreviate_list, group_ranks, name_ranks
+from pytest_ddp._rules.control_flow import Stack, conditions_met, loops_left, rank_condition
 from pytest_ddp.trace import events
 from pytest_ddp.trace.calls import DDP_BACKWARD, DDP_FORWARD, Call, Model
 from pytest_ddp.trace.finding import LikelyCause
 
 #: The frames through which an optimizer's `step()` is called.
 _STEPS = ("torch/optim/optimizer.py", "wrapper"), ("torch/amp/grad_scaler.py", "_maybe_opt_step")
-#: A condition that singles a rank out. `local_rank != -1`, which asks for a launcher, does not.
-_ON_THE_RANK = re.compile(
-    r"rank\w*(\(\))?( ?(==|!=|>) ?\d|$)|is_(main|master|\w*zero)|(main|master)_process", re.I
-)
-#: One that only asks whether the job is distributed, and so holds on all ranks.
-_ON_THE_JOB = re.compile(r"[\w.]*(distributed|initialized|available|world_size)(\(\))?( > 1)?")
 _EVALUATES = re.compile(r"(run_)?(eval|valid)")
-_EXITS = ast.While, ast.Break, ast.Continue, ast.Return
 #: Stands for the ranks at fault in a cause's text, so that ranks with the same text are joined.
 _RANKS = "<ranks>"
-
-_Stack = tuple[Frame, ...]
 
 
 class PassCounts(NamedTuple):
@@ -125,10 +113,10 @@ class Position(NamedTuple):
     #: The call that it made before that one.
     previous: Call | None = None
     #: For each stack, after how many batches it last made a call from there.
-    batches_at: Mapping[_Stack, int] = {}
+    batches_at: Mapping[Stack, int] = {}
 
     @property
-    def stack(self) -> _Stack:
+    def stack(self) -> Stack:
         return self.call.stack if self.call else ()
 
     @property
@@ -238,7 +226,7 @@ def _runs_alone(own: Position, peer: Position, peer_name: str) -> Suspect | None
         peer.wrapper and forward and forward.number == 1 and forward is not peer.progress.evaluation
     ):
         return None
-    if (condition := _rank_condition(peer.stack, own.stack)) is None:
+    if (condition := rank_condition(peer.stack, own.stack)) is None:
         return None
     text = f"{peer_name} runs the model under `if {condition}`, and {_RANKS} did not"
     return _alone(text, peer)
@@ -249,17 +237,15 @@ def _uneven_batches(own: Position, peer: Position, peer_name: str) -> Suspect | 
     if not theirs:  # There is no wrapper, and the loop reduces by hand.
         ours, theirs = own.progress.backwards, peer.progress.backwards
     is_training = own.wrapper and own.progress.pending in (None, own.progress.training)
-    if ours >= theirs or is_training or _rank_condition(own.stack, peer.stack):
+    if ours >= theirs or is_training or rank_condition(own.stack, peer.stack):
         return None
     if _has_passed(peer, own):
         return None
-    loops = _loops_left(own.stack, peer.stack)
-    has_just_entered = peer.previous and _loops_left(peer.previous.stack, peer.stack) == loops
-    if ours and loops and has_just_entered and _loops_left(peer.stack, own.stack):
+    loops = loops_left(own.stack, peer.stack)
+    has_just_entered = peer.previous and loops_left(peer.previous.stack, peer.stack) == loops
+    if ours and loops and has_just_entered and loops_left(peer.stack, own.stack):
         return None  # The peer has begun a new epoch, and `own` has more to do in another loop.
-    if _rank_condition(
-        peer.stack, own.stack
-    ):  # The peer has an extra batch, or only an extra call.
+    if rank_condition(peer.stack, own.stack):  # The peer has an extra batch, or only an extra call.
         if not peer.wrapper:
             return None
     elif not loops and (own.call or not peer.wrapper):
@@ -275,7 +261,7 @@ def _uneven_batches(own: Position, peer: Position, peer_name: str) -> Suspect | 
     )
     has_trained = bool(peer.wrapper or ours)
     return Suspect(
-        LikelyCause(text, remedy), has_trained and not _conditions(own.stack, peer.stack)
+        LikelyCause(text, remedy), has_trained and not conditions_met(own.stack, peer.stack)
     )
 
 
@@ -283,7 +269,7 @@ def _has_passed(peer: Position, own: Position) -> bool:
     """Say whether `peer` made the call that `own` is in, after as many batches, and trains on."""
     batches = own.progress.batches
     is_level = batches and own.stack and peer.batches_at.get(own.stack) == batches
-    return bool(is_level and _lead(own, peer) < 0 and _loops_left(own.stack, peer.stack))
+    return bool(is_level and _lead(own, peer) < 0 and loops_left(own.stack, peer.stack))
 
 
 def _extra_calls(own: Position, peer: Position, peer_name: str) -> Suspect | None:
@@ -317,8 +303,8 @@ def _uneven_evaluation(own: Position, peer: Position, peer_name: str) -> Suspect
     if not (ours and theirs and ours.place == theirs.place and ours.number < theirs.number):
         return None
     line = int(theirs.place.rpartition(":")[2] or 0)
-    is_in_loop = any(line in loop.lines for loop in _loops_left(own.stack, peer.stack))
-    if peer.wrapper or not is_in_loop or _conditions(peer.stack, own.stack):
+    is_in_loop = any(line in loop.lines for loop in loops_left(own.stack, peer.stack))
+    if peer.wrapper or not is_in_loop or conditions_met(peer.stack, own.stack):
         return None
     return _fewer_evaluations(ours, theirs, peer_name)
 
@@ -353,7 +339,7 @@ def _skipped_backward(own: Position, peer: Position, peer_name: str) -> Suspect 
     cause = LikelyCause(text, remedy)
     # A rank in a loop of forward passes that its peer has left has only run more of those.
     has_gone_on = ours.unfollowed_forwards > theirs.unfollowed_forwards
-    if has_gone_on and (peer.wrapper or theirs.pending) and not _loops_left(peer.stack, own.stack):
+    if has_gone_on and (peer.wrapper or theirs.pending) and not loops_left(peer.stack, own.stack):
         return Suspect(cause)
     if peer.is_in_backward and ours.backwards < theirs.backwards and not own.wrapper:
         return _if_past(own, peer, cause)
@@ -376,7 +362,7 @@ def _skipped_step(own: Position, peer: Position, peer_name: str) -> Suspect | No
     if not peer.is_in_step or own.is_in_step or ours.backwards < theirs.backwards:
         return None
     inside = tuple(takewhile(lambda frame: not _calls_step(frame), reversed(peer.stack)))
-    if _rank_condition(inside, ()):
+    if rank_condition(inside, ()):
         return None  # The optimizer itself makes the call on some ranks only.
     cause = LikelyCause(
         f"{_RANKS} skipped an optimizer step, while {peer_name} communicates inside it",
@@ -418,86 +404,12 @@ _RULES: tuple[Callable[[Position, Position, str], Suspect | None], ...] = (
 )
 
 
-class _Block(NamedTuple):
-    """The lines of a loop, or those that run only on a condition."""
-
-    lines: range
-    #: Empty for a loop.
-    condition: str = ""
-    #: It is a loop that can skip an item, or end before its items do.
-    has_exit: bool = False
-
-
 def _if_past(own: Position, peer: Position, cause: LikelyCause) -> Suspect | None:
     """Suspect `cause` if `own` seems to have passed the line that `peer` is at."""
     if own.call is None:
         return Suspect(cause)
     pairs = zip(own.stack, peer.stack, strict=False)
     is_later = next((ours.line > theirs.line for ours, theirs in pairs if ours != theirs), False)
-    if _rank_condition(own.stack, peer.stack) or not (
-        is_later or _loops_left(own.stack, peer.stack)
-    ):
+    if rank_condition(own.stack, peer.stack) or not (is_later or loops_left(own.stack, peer.stack)):
         return None
-    return Suspect(cause, not _conditions(own.stack, peer.stack))
-
-
-def _conditions(own: _Stack, peer: _Stack) -> list[str]:
-    """Return the conditions that `own` had to meet to reach its call, and `peer` did not."""
-    terms = (term for block in _blocks_apart(own, peer) for term in block.condition.split(" and "))
-    return [term for term in terms if term and not _ON_THE_JOB.fullmatch(term)]
-
-
-def _rank_condition(own: _Stack, peer: _Stack) -> str | None:
-    return next(filter(_ON_THE_RANK.search, _conditions(own, peer)), None)
-
-
-def _loops_left(own: _Stack, peer: _Stack) -> list[_Block]:
-    """Return the loops that `peer` is in, and `own` is not."""
-    return [block for block in _blocks_apart(peer, own) if not block.condition]
-
-
-def _blocks_apart(inside: _Stack, outside: _Stack) -> Iterator[_Block]:
-    """Yield the blocks that hold a line of one stack, and no line of the other.
-
-    torch's own code and the inside of a model are left out: they are not the training loop.
-    """
-    for frame in takewhile(lambda frame: frame.function != "forward", inside):
-        if "/torch/" not in frame.path and frame not in outside:
-            others = [other.line for other in outside if other.path == frame.path]
-            linecache.checkcache(frame.path)
-            for block in _blocks_in("".join(linecache.getlines(frame.path))):
-                if frame.line in block.lines and not any(line in block.lines for line in others):
-                    yield block
-
-
-@lru_cache(maxsize=16)
-def _blocks_in(source: str) -> list[_Block]:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The ranks have shown them.
-            return list(_blocks_under(ast.parse(source), 0, 0))
-    except (SyntaxError, ValueError, RecursionError):
-        return []
-
-
-def _blocks_under(node: ast.AST, function_end: int, loop_end: int) -> Iterator[_Block]:
-    """An `if` that ends in `return` or `continue` also decides on the lines that it may skip."""
-    end = (getattr(node, "end_lineno", None) or 0) + 1
-    if isinstance(node, ast.FunctionDef):
-        function_end = end
-    elif isinstance(node, ast.For | ast.While):
-        loop_end = end
-        has_exit = any(isinstance(part, _EXITS) for part in ast.walk(node))
-        yield _Block(range(node.lineno, end), has_exit=has_exit)
-    elif isinstance(node, ast.If):
-        ends = {ast.Return: function_end, ast.Continue: loop_end}
-        last = next((line for kind, line in ends.items() if isinstance(node.body[-1], kind)), end)
-        yield _Block(range(node.body[0].lineno, last), ast.unparse(node.test))
-    elif isinstance(node, ast.ExceptHandler | ast.match_case):
-        lines = range(node.body[0].lineno, (node.body[-1].end_lineno or 0) + 1)
-        yield _Block(lines, "this branch is taken")
-    elif isinstance(node, ast.Expr) and isinstance(choice := node.value, ast.BoolOp | ast.IfExp):
-        test = choice.test if isinstance(choice, ast.IfExp) else choice.values[0]
-        yield _Block(range(node.lineno, end), ast.unparse(test))
-    for child in ast.iter_child_nodes(node):
-        yield from _blocks_under(child, function_end, loop_end)
+    return Suspect(cause, not conditions_met(own.stack, peer.stack))
