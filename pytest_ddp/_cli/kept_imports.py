@@ -22,7 +22,8 @@ from pytest_ddp._common.environment import (
     replace_environ,
     update_environ,
 )
-from pytest_ddp._compat.imports import intercept, raw_environ
+from pytest_ddp._compat.imports import intercept
+from pytest_ddp._compat.stdlib import raw_environ
 
 #: The first optimizer imports it, which is after collection and often in a rank.
 LATE = "torch._dynamo"

@@ -22,6 +22,14 @@ def modules_in(folder: str | Path) -> set[str]:
     return packages | {path.stem for path in Path(folder).glob("*.py")}
 
 
+def parse_file(path: str | Path) -> ast.Module | None:
+    """Return the syntax tree of a source file, or None if it cannot be read as Python."""
+    try:
+        return ast.parse(Path(path).read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return None
+
+
 def after_import(name: str, then: Callable[[], object]) -> None:
     """Call `then` as soon as this module has been imported, which may be now or never."""
     if name in sys.modules:

@@ -1,7 +1,6 @@
-"""Private parts of the import system and of `os.environ`, for following a run's imports."""
+"""Private parts of the import system, for following a run's imports."""
 
 import importlib
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,8 +29,3 @@ def intercept(handler: Callable[[str], Iterator[Any]]) -> Callable[[], None]:
     find_and_load.__code__ = find_and_load.__code__.replace(co_filename=filename)
     bootstrap._find_and_load_unlocked = find_and_load
     return lambda: setattr(bootstrap, "_find_and_load_unlocked", original)
-
-
-def raw_environ() -> dict[bytes, bytes]:
-    """Return the variables, unseen by whatever notes who reads them."""
-    return dict(getattr(os.environ, "_data", {}))

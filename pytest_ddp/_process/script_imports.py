@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pytest_ddp._common.modules import modules_in
+from pytest_ddp._common.modules import modules_in, parse_file
 from pytest_ddp._protocol.processes import LIBRARIES, OUTPUT, WITH_TORCH, ImportsSeen
 
 #: Stands for a variable whose name the source does not show.
@@ -79,7 +79,7 @@ class LaterImports:
                 self.keep_before(position)
         for path in (path for path in seen.sources if self._modules and path not in self._stamps):
             self._stamps[path] = _stamp_of(path)
-            self._written |= _variables_set_in(_parsed(Path(path)) or ast.Module([], []))
+            self._written |= _variables_set_in(parse_file(path) or ast.Module([], []))
         if seen.has_import_hooks or _ANY_VARIABLE in self._written:
             self.keep_before(0)
 
@@ -94,13 +94,6 @@ def _stamp_of(path: str) -> object:
     except OSError:
         return None
     return status.st_ctime_ns, status.st_size, status.st_ino
-
-
-def _parsed(path: Path) -> ast.Module | None:
-    try:
-        return ast.parse(path.read_bytes())
-    except (OSError, SyntaxError, ValueError):
-        return None
 
 
 def first_imports(argv: Sequence[str], cwd: str, search_path: Sequence[str]) -> FirstImports:
@@ -129,7 +122,7 @@ class _Reader:
         if path in self._seen:
             return True
         self._seen.add(path)
-        if (tree := _parsed(path)) is None:
+        if (tree := parse_file(path)) is None:
             return False
         self.found.variables_set |= _variables_set_in(tree)
         return all(map(self._read_statement, tree.body))

@@ -207,7 +207,7 @@ class ScriptSources:
             recent += in_use
             in_use = [server.parent for server in in_use if server.parent]
         recent = list(dict.fromkeys(recent))
-        older = sorted((s for s in self._warm if s not in recent), key=self._warm.index)
+        older = [server for server in self._warm if server not in recent]
         self._warm = [*older, *recent]
         while older and (
             len(self._warm) > _KEPT or sum(not s.parent for s in self._warm) > _KEPT_FIRST

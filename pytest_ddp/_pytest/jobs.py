@@ -239,9 +239,8 @@ class JobRunner:
         cut_off += [r for r, v in enumerate(returned) if isinstance(v, _Stopped) and v.lost_peer]
         # A steering's trace has every call, and the request's only the first from each line.
         trace = steering.traces[-1] if steering and steering.traces else result.trace or Trace([])
-        self.note_run(
-            run := JobRun(result, trace, returned, cut_off, output.getvalue(), report), plan
-        )
+        run = JobRun(result, trace, returned, cut_off, output.getvalue(), report)
+        self.note_run(run, plan)
         return run
 
     def _start_of(self, job: ReadyJob, is_restart: bool, salt: str) -> JobStart:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_ddp._common.stacks import is_users
+from pytest_ddp._common.text import first_line
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._config.settings import CHECKS as WATCHERS
 from pytest_ddp._config.settings import Settings
@@ -23,8 +24,9 @@ from pytest_ddp._pytest.jobs import JobRun, JobRunner, ReadyJob, running_with
 from pytest_ddp._run.monitor import Diagnosis
 from pytest_ddp._run.steering import Steering
 from pytest_ddp._wandb.handle import WandbServer
+from pytest_ddp.checks.auditing.arguments import TRAINERS_OPTIONS
 from pytest_ddp.checks.auditing.report import AuditReport, CheckResult, Entry, Plot
-from pytest_ddp.checks.auditing.source import Source
+from pytest_ddp.checks.auditing.source import Option, Source
 from pytest_ddp.strategies.launchers import RankEnvironment
 from pytest_ddp.trace import Finding, codes
 
@@ -145,6 +147,12 @@ class Auditor:
     def argv(self) -> list[str]:
         """The job's command line; empty for a function."""
         return [] if callable(self.job.command) else list(map(str, self.job.command))
+
+    @property
+    def job_options(self) -> list[Option]:
+        """The options that the job's command line may have: its own, and its trainer's."""
+        is_under_trainer = self.first.survey.trainer == "Trainer"
+        return [*self.source.options, *(TRAINERS_OPTIONS if is_under_trainer else ())]
 
     @property
     def short_job(self) -> Job:
@@ -288,6 +296,12 @@ class AuditRunner(JobRunner):
             return super().run(job, stage, world_size, plan, steering, **more)
         finally:
             self.settings = settings
+
+    def explain_failure(self, error: AssertionError) -> str:
+        """Word a check's error if a failed run of the job has caused it, and else return ""."""
+        if self.latest is None or self.latest.has_finished:
+            return ""
+        return f"{first_line(str(error))} {first_line(self.latest.report, 160)}"
 
     def begin_stage(self, stage: str, extra_seconds: float = 0.0) -> None:
         super().begin_stage(stage, extra_seconds)

@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pytest_ddp._common.text import first_line
 from pytest_ddp._protocol.jobs import JobPlan, PreemptionPlan
 from pytest_ddp._protocol.watch import Watch
 from pytest_ddp._pytest.commands import Job
@@ -80,12 +79,8 @@ def _series(auditor: Auditor) -> set[str]:
 def _guesses(auditor: Auditor) -> Iterator[arguments.ResumeGuess]:
     first, given = auditor.first, auditor.given_job.checkpoint
     patterns = [str(given)] if given else arguments.checkpoint_patterns(first.checkpoints)
-    options = [
-        *auditor.source.options,
-        *arguments.TRAINERS_OPTIONS * (first.survey.trainer == "Trainer"),
-    ]
     if auditor.argv and patterns:
-        yield from arguments.resume_guesses(auditor.argv, options, patterns)
+        yield from arguments.resume_guesses(auditor.argv, auditor.job_options, patterns)
 
 
 class _Restart:
@@ -152,8 +147,7 @@ def _interrupt(auditor: Auditor, job: Job) -> int:
             for finding in preemption_findings(runner, job, auditor.size, rtol, report, expect):
                 report(finding, None)
         except AssertionError as error:
-            if runner.latest is None or runner.latest.has_finished:
+            if not (reason := runner.explain_failure(error)):
                 raise
-            reason = f"{first_line(str(error))} {first_line(runner.latest.report, 160)}"
             raise NotChecked(reason) from None
     return len(runs)

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pytest_ddp._common.modules import parse_file
 from pytest_ddp._common.stacks import is_users
 from pytest_ddp._protocol.replies import RankOutcome
 
@@ -100,10 +101,7 @@ def _holds(node: ast.stmt, line: int) -> bool:
 
 
 def _parsed(path: str) -> ast.AST:
-    try:
-        return ast.parse(Path(path).read_bytes())
-    except (OSError, SyntaxError, ValueError):
-        return ast.Module([], [])
+    return parse_file(path) or ast.Module([], [])
 
 
 def _compared_in(node: ast.AST) -> tuple[str, str] | None:

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from pytest_ddp._common.text import first_line
 from pytest_ddp._protocol.jobs import JobPlan, TrainingPlan
 from pytest_ddp._pytest import placeholders
 from pytest_ddp._pytest.commands import Job
@@ -46,9 +45,8 @@ def _compare_with(auditor: Auditor, other: int) -> str:
             job, how = _with_one_global_batch(auditor, runner, other)
             findings = _compare(auditor, runner, job, sizes)
         except AssertionError as error:
-            if runner.latest is None or runner.latest.has_finished:
+            if not (reason := runner.explain_failure(error)):
                 raise
-            reason = f"{first_line(str(error))} {first_line(runner.latest.report, 160)}"
             raise _OtherPath(reason) from None
     for finding in findings:
         if finding.code == NOT_REPEATABLE:
@@ -64,10 +62,6 @@ def _with_one_global_batch(auditor: Auditor, runner: AuditRunner, other: int) ->
     """Return a job whose first step has been seen to have as many samples at both sizes."""
     __tracebackhide__ = True
     job, first, argv, size = auditor.short_job, auditor.first, auditor.argv, auditor.size
-    options = [
-        *auditor.source.options,
-        *arguments.TRAINERS_OPTIONS * (first.survey.trainer == "Trainer"),
-    ]
     measured: dict[tuple[object, ...], tuple[int, int]] = {}
 
     def batch_of(job: Job, ranks: int) -> tuple[int, int]:
@@ -78,7 +72,7 @@ def _with_one_global_batch(auditor: Auditor, runner: AuditRunner, other: int) ->
             measured[key] = first_global_batch(runner, job, ranks)
         return measured[key]
 
-    guesses = arguments.batch_guesses(argv, options, first.rows, first.passes)
+    guesses = arguments.batch_guesses(argv, auditor.job_options, first.rows, first.passes)
     counts = ""
     for guess in guesses[:_MOST_GUESSES]:
         total = guess.value * (other if guess.value * size % other else size)
