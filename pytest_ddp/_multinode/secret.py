@@ -15,10 +15,6 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
-from cryptography import x509
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-
 from pytest_ddp._protocol.cluster import Credentials
 
 _VARIABLE = "PYTEST_DDP_SECRET"
@@ -124,6 +120,11 @@ def _read(path: Path) -> bytes:
 
 def derive_credentials(secret: Secret, launch_name: str) -> Credentials:
     """Return credentials that are equal in all processes, since Ed25519 is deterministic."""
+    # Every run imports this module, and only one under a launcher gets here.
+    from cryptography import x509
+    from cryptography.hazmat.primitives import serialization
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
     # scrypt makes it costly to guess a short secret from the certificate.
     salt = f"pytest-ddp {launch_name}".encode()
     key = Ed25519PrivateKey.from_private_bytes(
