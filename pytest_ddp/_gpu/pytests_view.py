@@ -22,9 +22,14 @@ def variable_for(environ: Mapping[str, str]) -> dict[str, str]:
     return {_VIEW: json.dumps({name: environ.get(name) for name in _NAMES})}
 
 
+def is_shown() -> bool:
+    """Say whether this rank has that variable."""
+    return _VIEW in os.environ
+
+
 def show() -> Callable[[], None]:
-    """Begin, if this rank has that variable. Return the function that gives it its own view."""
-    if _VIEW not in os.environ:
+    """Begin, if this rank is to. Return the function that gives it its own view."""
+    if not is_shown():
         return lambda: None
     shown = json.loads(os.environ[_VIEW]) | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
     own = {name: os.environ.get(name) for name in shown}

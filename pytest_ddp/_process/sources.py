@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_ddp._common.environment import changes_since, hash_seed, rank_environ
+from pytest_ddp._common.environment import VIRTUAL_GPUS, changes_since, hash_seed, rank_environ
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._compat import coverage, plugins
 from pytest_ddp._compat import pytest as compat
@@ -202,7 +202,7 @@ class Sources:
             server.close()  # It has been killed.
         tests = self._tests or [item for item in self._session.items if SETTINGS in item.stash]
         request = BeTemplate(
-            recollect(self._config, rank_arguments(self._config), tests),
+            self.recollect(rank_arguments(self._config), tests),
             bool(self.inventory.gpus),
             tempfile.mkdtemp(dir=clean.scratch) if self._is_for_repeats else "",
         )
@@ -246,6 +246,29 @@ class Sources:
                 server, command, environ, folder, args, self.basetemp, scratch=server.scratch
             )
         return self._clean
+
+    def recollect(self, args: list[str], wanted: Iterable[pytest.Item]) -> Recollect:
+        """Return the request to collect the files of the `wanted` tests."""
+        config = self._config
+        files, reads = {file_key(item) for item in wanted}, config.stash[READS]
+        request = Recollect(
+            args=args,
+            files=sorted(files),
+            workerinput=getattr(config, "workerinput", None),
+            options=plugins.drawn_options(config),
+        )
+        if not reads.reads:
+            return request
+        shares_draws = config.stash[OPTIONS].start_method != "spawn"
+        start = CollectionStart(
+            variables=reads.changed_variables,
+            seeds=reads.seeds if shares_draws else {},
+            tests=tests_by_function(
+                item for item in config.stash[COLLECTED] if file_key(item) in files
+            ),
+            sees_gpus=bool(self._environ.get(VIRTUAL_GPUS) or self.inventory.gpus),
+        )
+        return replace(request, start=start)
 
     def close(self) -> None:
         self.scripts.close()
@@ -299,28 +322,6 @@ def rank_arguments(config: pytest.Config) -> list[str]:
         f"--ddp-max-world-size={options.max_world_size}",
         *given,
     ]
-
-
-def recollect(config: pytest.Config, args: list[str], wanted: Iterable[pytest.Item]) -> Recollect:
-    """Return the request to collect the files of the `wanted` tests."""
-    files, reads = {file_key(item) for item in wanted}, config.stash[READS]
-    request = Recollect(
-        args=args,
-        files=sorted(files),
-        workerinput=getattr(config, "workerinput", None),
-        options=plugins.drawn_options(config),
-    )
-    if not reads.reads:
-        return request
-    shares_draws = config.stash[OPTIONS].start_method != "spawn"
-    start = CollectionStart(
-        variables=reads.changed_variables,
-        seeds=reads.seeds if shares_draws else {},
-        tests=tests_by_function(
-            item for item in config.stash[COLLECTED] if file_key(item) in files
-        ),
-    )
-    return replace(request, start=start)
 
 
 def start_early(config: pytest.Config) -> None:

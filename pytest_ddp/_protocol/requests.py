@@ -45,6 +45,8 @@ class CollectionStart(Message):
     seeds: dict[str, Any]
     #: What it found, as `tests_by_function` lists it.
     tests: dict[str, list[str]]
+    #: It had GPUs, real or virtual.
+    sees_gpus: bool
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from pytest_ddp._gpu.placement import Placement, place
 from pytest_ddp._multinode.cluster import Cluster
 from pytest_ddp._process.assignments import local_assignments
 from pytest_ddp._process.rendezvous import reserve_port
-from pytest_ddp._process.sources import RankSource, Sources, recollect
+from pytest_ddp._process.sources import RankSource, Sources
 from pytest_ddp._protocol.requests import Join, Recollect, Teardown
 from pytest_ddp._protocol.sandbox import Sandbox
 from pytest_ddp._pytest.node_disks import NodeDisks
@@ -296,4 +296,4 @@ class Hosts:
             if (SETTINGS in item.stash and not single_use)
             or item is config.stash.get(CURRENT_ITEM, None)
         ]
-        return recollect(config, source.args, wanted)
+        return self.sources.recollect(source.args, wanted)

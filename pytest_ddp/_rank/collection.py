@@ -1,7 +1,7 @@
 """A rank's tests: collecting them again where it must, and finding the one that is named to it."""
 
 import zlib
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,7 +15,7 @@ from pytest_ddp._config.keys import COLLECTED, IS_RANK, item_key, tests_by_funct
 from pytest_ddp._config.markers import uses_ranks
 from pytest_ddp._gpu import pytests_view
 from pytest_ddp._protocol.replies import NOT_COLLECTED, RankOutcome
-from pytest_ddp._protocol.requests import Recollect
+from pytest_ddp._protocol.requests import CollectionStart, Recollect
 
 #: Options that would make this pytest write the controller's files, or leave tests out.
 _OVERRIDES = {
@@ -42,16 +42,20 @@ class CollectedTests:
     def get(self, key: str | None) -> pytest.Item | None:
         return self._items.get(key or "")
 
-    def pair_with(self, controllers: Mapping[str, list[str]]) -> None:
+    def pair_with(self, start: CollectionStart) -> None:
         """Match the tests whose ids depend on the rank by position, and note those left over.
 
-        `controllers` is what `tests_by_function` gave in the controller.
+        An id may also depend on the GPUs, as `[cuda]` in pytest and `[cpu]` here. So a rank that
+        may see other GPUs gives such tests up, and they are tried in ranks that see pytest's.
         """
         items = dict(self._items)
+        has_same_gpus = not start.sees_gpus or pytests_view.is_shown()
         for function, own in tests_by_function(items.values()).items():
-            theirs = controllers.get(function, [])
+            theirs = start.tests.get(function, [])
             if len(own) == len(theirs) and set(own) != set(theirs):
-                self._items.update(zip(theirs, map(items.__getitem__, own), strict=True))
+                tests = [self._items.pop(key) for key in own]
+                if has_same_gpus:
+                    self._items.update(zip(theirs, tests, strict=True))
             elif extra := [key for key in set(own).difference(theirs) if uses_ranks(items[key])]:
                 self._unknown_to_controller.setdefault(_file_of(function), []).extend(sorted(extra))
 
@@ -162,5 +166,5 @@ class _Recollection:
         tests = CollectedTests(items, own_collection=True)
         tests.errors, tests.skips = self._errors, self._skips
         if self._request.start is not None:
-            tests.pair_with(self._request.start.tests)
+            tests.pair_with(self._request.start)
         self._take_over(session, tests)

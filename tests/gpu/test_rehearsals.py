@@ -30,7 +30,9 @@ def rehearse(project, gpus, *arguments, plugins=("rehearsal",)):
 
 
 def run_gpu_script(project, gpus, *parts):
-    variables = {"PYTHON": sys.executable, "LIMIT": "1500"}
+    variables = {"PYTHON": sys.executable, "LIMIT": "1500", "PYTHONPATH": str(project.path)}
+    for name in ("cryptography", "graphql", "wandb", "watchfiles"):  # The script needs none.
+        project.write(f"{name}.py", "raise ImportError('not on this machine')")
     run = project.command(GPU_SCRIPT, "--virtual", gpus, *parts, env=variables, timeout=1600)
     assert run.returncode == 0, run.stdout
     return run.stdout
@@ -48,6 +50,23 @@ def test_lightning_on_one_gpu(project):
     run = rehearse(project, 1, *OPTIONS)
     run.expect_all_passed()
     assert "nccl on GPU (1 GPU found, shared)" in run.output
+
+
+def test_a_lone_parameter_for_the_gpu_is_not_run_as_that_for_the_cpu(project):
+    project.write(
+        "test_it.py",
+        """
+        import os, pytest, torch
+
+        RANK = os.environ.get("RANK")  # So each rank has a template.
+
+        @pytest.mark.parametrize("rank", [RANK])
+        @pytest.mark.parametrize("device", ["cuda" if torch.cuda.is_available() else "cpu"])
+        def test_it(ddp, device, rank):
+            assert (torch.ones(1, device=device).is_cuda, rank) == (True, str(ddp.rank))
+        """,
+    )
+    rehearse(project, 1).expect("test_it[cuda-None]", "passed")
 
 
 def test_a_parameter_for_the_one_gpu_runs_though_ranks_are_on_the_cpu(project):
