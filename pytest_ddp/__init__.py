@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pytest_ddp._pytest.commands import Job as Job
     from pytest_ddp._pytest.handle import GroupHandle as GroupHandle
     from pytest_ddp._rank.membership import RankContext as RankContext
-    from pytest_ddp._run.scripts import ScriptResult as ScriptResult
+    from pytest_ddp._run.script_spec import ScriptResult as ScriptResult
     from pytest_ddp._virtual.data_parallel import virtual_devices as virtual_devices
     from pytest_ddp._wandb.handle import WandbArtifact as WandbArtifact
     from pytest_ddp._wandb.handle import WandbRun as WandbRun

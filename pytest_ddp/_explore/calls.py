@@ -33,7 +33,7 @@ from pytest_ddp._explore.search import (
 from pytest_ddp._protocol.watch import Order, SeparateInterpreters, Watch
 from pytest_ddp._pytest import sandboxes
 from pytest_ddp._pytest.driver import Driver
-from pytest_ddp._run.scripts import ScriptResult
+from pytest_ddp._run.script_spec import ScriptResult
 from pytest_ddp._run.steering import Steering
 from pytest_ddp._sandbox import inside
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from pytest_ddp._common.arguments import require_count
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._pytest.placeholders import CHECKPOINT
-from pytest_ddp._run.scripts import Script
+from pytest_ddp._run.script_spec import Script
 
 
 @dataclass(frozen=True)

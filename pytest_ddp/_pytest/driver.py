@@ -35,7 +35,7 @@ from pytest_ddp._pytest.pool import Pool, StartFailed
 from pytest_ddp._pytest.prompts import QUITTING, debugger_options
 from pytest_ddp._run.group import GroupState
 from pytest_ddp._run.judge import judged
-from pytest_ddp._run.scripts import OnFailure, RunSpec, Script, ScriptResult
+from pytest_ddp._run.script_spec import OnFailure, RunSpec, Script, ScriptResult
 from pytest_ddp._run.steering import Steering
 from pytest_ddp._run.supervisor import Deadline, RequestResult
 from pytest_ddp._sandbox import inside

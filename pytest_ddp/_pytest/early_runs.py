@@ -15,7 +15,7 @@ from pytest_ddp._common import disks, turns
 from pytest_ddp._common.unpatched import mocks_lifted, os
 from pytest_ddp._pytest import sandboxes
 from pytest_ddp._pytest.jobs import JobRun, JobRunner, ReadyJob
-from pytest_ddp._run.scripts import Script
+from pytest_ddp._run.script_spec import Script
 
 K = TypeVar("K", bound=Hashable)
 #: A check learns from each run, so with more than this many too much is made in vain.

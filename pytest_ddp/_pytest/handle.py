@@ -13,7 +13,7 @@ from pytest_ddp._explore.calls import explore_call
 from pytest_ddp._pytest import commands, jobs
 from pytest_ddp._pytest.check_log import CheckLog
 from pytest_ddp._pytest.driver import Driver
-from pytest_ddp._run.scripts import ScriptResult
+from pytest_ddp._run.script_spec import ScriptResult
 from pytest_ddp.trace import Trace
 
 T = TypeVar("T")

@@ -29,7 +29,7 @@ from pytest_ddp._pytest.commands import Job, is_argument_list, named_script
 from pytest_ddp._pytest.driver import Driver, FunctionCall, raise_rank_error
 from pytest_ddp._pytest.output import Progress
 from pytest_ddp._rules.explanation import OPT_OUT
-from pytest_ddp._run.scripts import Script
+from pytest_ddp._run.script_spec import Script
 from pytest_ddp._run.steering import Steering
 from pytest_ddp._run.supervisor import RequestResult
 from pytest_ddp._sandbox.view import FileView, is_below

@@ -9,7 +9,7 @@ from pytest_ddp._common.text import label_lines
 from pytest_ddp._common.unpatched import os
 from pytest_ddp._pytest.output import REPORT_LIMIT
 from pytest_ddp._run import own_ranks, restarts, scripts
-from pytest_ddp._run.scripts import RunSpec, Script, ScriptResult
+from pytest_ddp._run.script_spec import RunSpec, Script, ScriptResult
 from pytest_ddp._run.supervisor import RequestResult
 
 #: For each of a test's scripts, the most restarts that it has needed outside a repeat.

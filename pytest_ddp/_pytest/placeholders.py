@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from pytest_ddp._run.scripts import Script
+from pytest_ddp._run.script_spec import Script
 
 FOLDER = re.compile(r"(?<!\$)\{folder\}")
 CHECKPOINT = re.compile(r"(?<!\$)\{checkpoint\}")

@@ -27,10 +27,10 @@ _FIRST = ["import pytest_ddp._probe.probe"]
 def main(cuda: str, fd: str, controller_pid: str, scratch: str) -> NoReturn:
     """Import torch, and then serve forks that each run a script or import more."""
     request = ImportMore(_FIRST, scratch, bool(cuda))
-    _serve(Channel.from_fd(int(fd)), int(controller_pid), request)
+    _serve(Channel.from_fd(int(fd)), int(controller_pid), request, is_first=True)
 
 
-def _serve(channel: Channel, parent_pid: int, request: ImportMore) -> NoReturn:
+def _serve(channel: Channel, parent_pid: int, request: ImportMore, *, is_first: bool) -> NoReturn:
     #: By the name of each variable, the last statement that has read it.
     read: dict[str, int] = {}
 
@@ -38,7 +38,7 @@ def _serve(channel: Channel, parent_pid: int, request: ImportMore) -> NoReturn:
         earlier = set(names)
         _virtual.start()
         names &= earlier  # Each fork does that again, with its own variables.
-        if request.statements == _FIRST:
+        if is_first:
             # Unregistering torch's operators would take a third of a short script's time.
             linux.skip_earlier_destructors()
         for position, statement in enumerate(request.statements):
@@ -76,7 +76,7 @@ def _be_new_process() -> NoReturn:
     exiting.forget_inherited_finalizers()
     descriptors, channel = take_descriptors()
     if isinstance(request := channel.receive(), ImportMore):
-        _serve(channel, os.getppid(), request)
+        _serve(channel, os.getppid(), request, is_first=False)
     torch.default_generator.manual_seed(random.SystemRandom().getrandbits(63))
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()

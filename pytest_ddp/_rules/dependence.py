@@ -14,12 +14,16 @@ from pytest_ddp.trace import Trace
 from pytest_ddp.trace.events import FileAccessed
 
 #: Parts of the paths of logs that are not text, and of caches.
-NO_CHECKPOINTS = ("tfevents", ".wandb", "/wandb/", "/__pycache__/")
+_LOGS_AND_CACHES = ("tfevents", ".wandb", "/wandb/", "/__pycache__/")
 #: The digest of each file that a job has left, by the label of its disk and by its path. The oldest
 #: file comes first.
 FileState = Mapping[tuple[str, str], str]
 #: For a symbolic link, this and its target stand in the digest's place.
 LINK = "a link to "
+
+
+def is_log_or_cache(path: str) -> bool:
+    return any(part in f"{path}/" for part in _LOGS_AND_CACHES)
 
 
 class Dependence:
@@ -42,7 +46,7 @@ class Dependence:
         name, folder = map(name_pattern, (change.path, str(PurePath(change.path).parent)))
         if name in self._seen["read"]:
             return True
-        if any(part in f"{change.path}/" for part in NO_CHECKPOINTS):
+        if is_log_or_cache(change.path):
             return False
         # A checkpoint that is a folder has one name for all its files.
         if not self._outputs.isdisjoint((name, folder)):
@@ -58,7 +62,7 @@ class Dependence:
             name, folder = map(name_pattern, (path, str(PurePath(path).parent)))
             if name in self._seen["read"]:
                 return True
-            if any(part in f"{path}/" for part in NO_CHECKPOINTS):
+            if is_log_or_cache(path):
                 continue
             # An access is recorded by where its links lead, and a look may be at a file's size.
             is_link = any(state.get(key, "").startswith(LINK) for state in (one, other))
@@ -75,5 +79,5 @@ class Dependence:
         return self._looked_at(one) != self._looked_at(other)
 
     def _looked_at(self, files: FileState) -> list[tuple[str, str]]:
-        kept = (key for key in files if not any(part in f"{key[1]}/" for part in NO_CHECKPOINTS))
+        kept = (key for key in files if not is_log_or_cache(key[1]))
         return [key for key in kept if name_pattern(key[1]) in self._seen["look"]]

@@ -24,7 +24,8 @@ from pytest_ddp._protocol.watch import Watch
 from pytest_ddp._run import scripts, silent_ranks
 from pytest_ddp._run.followed import Desk, FollowedRank
 from pytest_ddp._run.judge import judged
-from pytest_ddp._run.scripts import RunSpec, Script, ScriptResult, ScriptSupervisor
+from pytest_ddp._run.script_spec import RunSpec, Script, ScriptResult
+from pytest_ddp._run.script_supervisor import ScriptSupervisor, final_outcome, kill
 from pytest_ddp._run.supervisor import Deadline, RequestResult
 
 _STOPS = (-signal.SIGTERM, -signal.SIGKILL)
@@ -177,7 +178,7 @@ class _RoundSupervisor(ScriptSupervisor):
         self._has_killed_launcher |= self._launcher.process.child.code is None
         self._is_stopping = True
         self._signalled.update(self._pending)
-        scripts.kill([self._launcher.process])
+        kill([self._launcher.process])
         super().stop()
 
     def _read(self, timeout: float) -> bool:
@@ -275,7 +276,7 @@ class _RoundSupervisor(ScriptSupervisor):
         """Blame the first cause, and not the ranks that the script has then stopped itself."""
         outcomes = super()._final_outcomes() | {r.rank: self._of_vacant(r) for r in self._vacant}
         for rank in self._failed_unprompted - self._failed_early.keys():
-            outcomes[rank] = scripts.final_outcome(self._outcomes[rank], self.results[rank])
+            outcomes[rank] = final_outcome(self._outcomes[rank], self.results[rank])
         killed = {
             result.rank: result.returncode
             for result, rank in zip(self.results, self._followed, strict=True)
@@ -308,7 +309,7 @@ class _RoundSupervisor(ScriptSupervisor):
             return None
         if own is None and code is not None:
             said = self._launcher.said or RankOutcome(0, "failed", origin="crash")
-            own = scripts.final_outcome(said, replace(self.results[0], returncode=code))
+            own = final_outcome(said, replace(self.results[0], returncode=code))
         if own is None or own.status == "passed":
             return None
         return replace(own, summary=f"{own.summary} (in the process that starts the ranks)")

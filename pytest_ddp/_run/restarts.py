@@ -16,7 +16,8 @@ from pytest_ddp._protocol.replies import Notice, RankOutcome
 from pytest_ddp._protocol.verdict import Cause, Verdict
 from pytest_ddp._run import scripts
 from pytest_ddp._run.judge import judged, judged_unfinished
-from pytest_ddp._run.scripts import Attempt, RunSpec, Script, ScriptResult
+from pytest_ddp._run.script_spec import RunSpec, Script, ScriptResult
+from pytest_ddp._run.scripts import Attempt
 from pytest_ddp._run.supervisor import RequestResult
 from pytest_ddp.trace.codes import UNCHECKED
 from pytest_ddp.trace.records import LoopRecord

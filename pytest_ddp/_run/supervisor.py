@@ -2,7 +2,7 @@
 
 It reads their channels, notes deaths, has their journals examined, serves prompts and keeps the
 time. A subclass is the policy for when and how ranks are stopped: `policy.GroupSupervisor` for
-those that live on to run other tests, and `scripts.ScriptSupervisor` for a script's.
+those that live on to run other tests, and `ScriptSupervisor` for a script's.
 """
 
 import select

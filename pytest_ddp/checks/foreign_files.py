@@ -17,7 +17,7 @@ from pytest_ddp._common.text import abbreviate_list
 from pytest_ddp._process.client import RankProcess
 from pytest_ddp._protocol.jobs import PREEMPTION
 from pytest_ddp._pytest.jobs import JobRunner
-from pytest_ddp._rules.dependence import NO_CHECKPOINTS
+from pytest_ddp._rules.dependence import is_log_or_cache
 from pytest_ddp._rules.history import (
     accesses,
 )
@@ -98,19 +98,17 @@ class ForeignFiles:
         tree = rf"{re.escape(str(self._runner.home))}/sandbox/(disk-[^/]+/)?files(?=/)"
         named, is_in_view = re.subn(tree, "", str(on_disk), count=1)
         watched = self._runner.watched.values() if is_in_view else [str(self._runner.folder)]
-        return family(named) if is_below(named, watched) and not _is_left_out(on_disk) else ""
+        return (
+            family(named) if is_below(named, watched) and not is_log_or_cache(str(on_disk)) else ""
+        )
 
 
 def may_hold_weights(path: str) -> bool:
     """Say whether this file is there, and is neither text nor a known kind of log."""
-    if not Path(path).is_file() or _is_left_out(Path(path)):
+    if not Path(path).is_file() or is_log_or_cache(path):
         return False
     with open(path, "rb") as file:
         return b"\0" in file.read(4096)  # Any binary format has one in its header.
-
-
-def _is_left_out(path: Path) -> bool:
-    return any(part in str(path) for part in NO_CHECKPOINTS)
 
 
 def _has_data(path: Path) -> bool:

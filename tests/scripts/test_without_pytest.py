@@ -30,7 +30,9 @@ COMMAND = """
 
     from pytest_ddp._config.settings import Settings
     from pytest_ddp._process.script_sources import ScriptSources
-    from pytest_ddp._run.scripts import RunSpec, Script, run
+    from pytest_ddp._run.script_spec import RunSpec
+    from pytest_ddp._run.script_spec import Script
+    from pytest_ddp._run.scripts import run
 
     settings, seen = Settings(world_size=2, backend="gloo", check_sync=True), {}
     with closing(ScriptSources()) as sources:

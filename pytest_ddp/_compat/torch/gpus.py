@@ -19,7 +19,8 @@ from pytest_ddp._common.unpatched import os, time
 QUEUEING_BACKENDS = ("nccl", "xccl")
 #: The start of what torch says in a barrier on NCCL, unless the group was given a `device_id`.
 BARRIER_WARNING = r"barrier\(\): using the device under current context"
-_TIMEOUT = 10.0
+_ABORT_TIMEOUT = 10.0
+_ANSWER_TIMEOUT_MS = 10_000
 
 
 def queueing_backends() -> list[tuple[Any, list[int]]]:
@@ -44,7 +45,7 @@ def abort(backends: list[Any]) -> None:
     threads = [
         threading.Thread(target=_abort_one, args=(backend,), daemon=True) for backend in backends
     ]
-    deadline = time.monotonic() + _TIMEOUT
+    deadline = time.monotonic() + _ABORT_TIMEOUT
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -91,7 +92,7 @@ def _architecture_flags() -> str:
     try:
         poller = select.poll()
         poller.register(reading, select.POLLIN)
-        return os.read(reading, 4096).decode() if poller.poll(_TIMEOUT * 1000) else ""
+        return os.read(reading, 4096).decode() if poller.poll(_ANSWER_TIMEOUT_MS) else ""
     finally:
         os.close(reading)
         os.kill(pid, signal.SIGKILL)

@@ -21,7 +21,7 @@ from pytest_ddp._rules.history import (
     steps_taken,
 )
 from pytest_ddp._rules.ledger import Ledger
-from pytest_ddp._run import own_ranks, scripts
+from pytest_ddp._run import own_ranks, script_supervisor
 from pytest_ddp._run.steering import Steering
 from pytest_ddp._sandbox.view import CACHE_NAMES, is_below
 from pytest_ddp._wandb.handle import findings_on_runs
@@ -205,7 +205,7 @@ def _is_corrected(auditor: Auditor, launch: _Launch) -> bool:
     if launch.pace.has_stopped:
         auditor.job = replace(job, steps=min(launch.steps, _FEW_STEPS))
         auditor.given_job = replace(auditor.given_job, steps=auditor.job.steps)
-    elif scripts.STARTS_RANKS in report and len(settings.layout.ranks_per_node) == 1:
+    elif script_supervisor.STARTS_RANKS in report and len(settings.layout.ranks_per_node) == 1:
         auditor.job = replace(job, own_ranks=True)
         auditor.settings = replace(settings, env=None)
     elif started > settings.world_size and not settings.virtual_gpus:
