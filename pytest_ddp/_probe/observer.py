@@ -245,7 +245,7 @@ class Observer:
         if site is None:
             return None
         call = self._announce(site, model)
-        varies = via or site.stream is not None or exc_info()[1] is not None
+        varies = via or site.is_on_nccl or exc_info()[1] is not None
         if site.waiting == "native":
             self._waits.file_native(call, frames[0])
         elif not varies and callers.is_plain(caller, frames):

@@ -26,10 +26,11 @@ from pytest_ddp._compat.torch.operators import Operator
 from pytest_ddp._probe import callers
 from pytest_ddp._probe.groups import KnownGroup
 from pytest_ddp._probe.threads import CallSite, ThreadNotes, Waiting
-from pytest_ddp.trace.calls import OWN_PART, Call, Payload, TensorSpec, TensorView
+from pytest_ddp.trace.calls import OWN_PART, Call, Payload, Posted, TensorSpec, TensorView
 from pytest_ddp.trace.journal import JournalWriter
 
 _POSITION = attrgetter("f_code.co_filename", "f_code.co_firstlineno", "f_lasti")
+_MESSAGES = ("send", "recv_")
 
 
 class Sites:
@@ -53,15 +54,15 @@ class Sites:
         via: str,
     ) -> CallSite | None:
         """Find or define the site of a call. Return None if torch is bound to refuse the call."""
-        if sys.exc_info()[1] is not None:  # Its description holds for this one call.
-            return self._define(operator.name, operator.by_name(args), group, thread, frames, via)
-        whole_key = key, group, via, group.current_streams(), *map(_POSITION, frames)
-        site = self._all.get(whole_key)
+        posted = _how_posted(thread, frames) if operator.name in _MESSAGES else None
+        whole_key = key, group, via, posted, group.current_streams(), *map(_POSITION, frames)
+        is_unique = sys.exc_info()[1] is not None  # Its description holds for this one call.
+        site = None if is_unique else self._all.get(whole_key)
         if site is None:
-            site = self._define(operator.name, operator.by_name(args), group, thread, frames, via)
-            if site is None:
-                return None
-            self._all[whole_key] = site
+            arguments = operator.by_name(args)
+            site = self._define(operator.name, arguments, group, thread, frames, via, posted)
+            if site is not None and not is_unique:
+                self._all[whole_key] = site
         return site
 
     def _define(
@@ -72,6 +73,7 @@ class Sites:
         thread: ThreadNotes,
         frames: list[FrameType],
         via: str,
+        posted: Posted | None,
     ) -> CallSite | None:
         given = operators.read(name, arguments, group.id.members)
         if given is None:
@@ -86,8 +88,10 @@ class Sites:
             is_on_activations=operators.has_grad_fn(arguments)
             or any(frame.function == "forward" for frame in call.stack),
         )
-        if call.is_point_to_point and (backend.queues or work.is_imitating.get()):
-            call = replace(call, is_unbatched=not work.is_batched(frames))
+        is_buffered = work.is_buffered.get()
+        if backend.queues or is_buffered is not None:
+            is_unbuffered = call.kind == "send" and is_buffered is False
+            call = replace(call, posted=posted, is_unbuffered=is_unbuffered)
         waiting = _waiting_of(frames, synchronous=synchronous)
         if waiting == "tensor":
             call = replace(call, is_async=True)
@@ -110,6 +114,7 @@ class Sites:
             stream=stream,
             holds_stream=synchronous and stream is not None,
             async_site=call.async_site,
+            is_on_nccl=backend.queues or is_buffered is not None,
         )
 
     def of_blocking_call(
@@ -123,6 +128,13 @@ class Sites:
         """Define a call that is no operator's, and in which all members of a group meet."""
         call = _describe(operators.CallArguments(kind), group, thread, frames, "", None)
         return CallSite(self._journal.define(call), thread, group, timeout=timeout)
+
+
+def _how_posted(thread: ThreadNotes, frames: list[FrameType]) -> Posted:
+    earlier, thread.batch = thread.batch, work.batch_of(frames)
+    if thread.batch is None:
+        return "alone"
+    return "later in a batch" if thread.batch is earlier else "first in a batch"
 
 
 def _describe(

@@ -49,6 +49,8 @@ class ThreadNotes:
     #: A blocking call that has returned, and whose `Work` the thread is about to wait for.
     about_to_wait: MadeCall | None = None
     waits: list[OpenWait] = field(default_factory=list)
+    #: What stands for its latest batch of sends and recvs.
+    batch: object = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -75,6 +77,8 @@ class CallSite:
     holds_stream: bool = False
     #: As in its `Call`.
     async_site: str = ""
+    #: The backend is NCCL, real or virtual.
+    is_on_nccl: bool = False
 
     @property
     def may_block(self) -> bool:

@@ -54,10 +54,19 @@ class Entry:
     holds_stream: bool = False
     #: It is a recv whose send is queued, and `after` also holds what that send stands behind.
     has_send: bool = False
+    #: For a send that has its match, the recv. What stands behind the send waits for that.
+    taken_by: "Entry | None" = None
+    #: The sends of its rank, too large for NCCL's buffers, that it was queued behind.
+    sends_ahead: tuple["Entry", ...] = ()
+
+    @property
+    def is_done(self) -> bool:
+        """Whether what is queued behind it can start."""
+        return (self.taken_by or self).paired
 
     def obstacles(self) -> tuple["Entry", ...]:
         """Return the earlier calls that still keep this one from completing."""
-        return tuple(earlier for earlier in self.after if not earlier.paired)
+        return tuple(earlier.taken_by or earlier for earlier in self.after if not earlier.is_done)
 
 
 class OpenCall(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 
 from pytest_ddp._common.stacks import Frame
 from pytest_ddp._rules.agreement import CallMismatch, Entry, OpenCall, compare
-from pytest_ddp._rules.pairing import GroupQueue, HeldRecvs, Mailbox, Streams
+from pytest_ddp._rules.pairing import GroupQueue, HeldRecvs, Mailbox, MessageTurns, Streams
 from pytest_ddp._rules.skipped_work import PassCounts
 from pytest_ddp.trace import codes, events
 from pytest_ddp.trace.calls import Call, GroupId
@@ -41,10 +41,7 @@ class RankRecord:
     sample_count: int = 0
     #: By stream, the calls that whatever is queued next has to wait for.
     streams: dict[int, list[Entry]] = field(default_factory=dict)
-
-    #: By group and peer, its latest recv outside a batch, which a send there has to wait for.
-    unbatched_recvs: dict[tuple[GroupId, int | None], Entry] = field(default_factory=dict)
-
+    turns: MessageTurns = field(default_factory=MessageTurns)
     #: The first misuse of each kind, for each line.
     misuses: dict[tuple[str, str], events.WorkMisused] = field(default_factory=dict)
 
@@ -251,10 +248,8 @@ class Ledger:
         record.last = record.unpaired[serial] = entry
         if call.stream is not None:
             entry.after = tuple(e for e in record.streams.get(call.stream, ()) if not e.paired)
-        if call.is_unbatched and call.kind == "recv":
-            record.unbatched_recvs[call.group, call.peer] = entry
-        elif call.is_unbatched and (recv := record.unbatched_recvs.get((call.group, call.peer))):
-            entry.after += () if recv.paired else (recv,)
+        if call.posted:
+            record.turns.add(entry)
         if call.is_point_to_point:
             address = _address(entry)
             self._close_messages(address, self._mailboxes.setdefault(address, Mailbox()).add(entry))
@@ -287,6 +282,7 @@ class Ledger:
         for send, recv in pairs:
             self._keep(compare((send, recv)), self._mismatches)
             recv.has_send, recv.after = True, recv.after + send.after
+            send.taken_by = recv if send.call.is_unbuffered else None
             self._close([send] if self._held_recvs.hold(recv) else [send, recv])
             if recv.paired and recv.call.stream is not None:
                 self._close_those_behind()
@@ -305,9 +301,9 @@ class Ledger:
         pending = entries.copy()
         while pending:
             entry = pending.pop()
-            entry.paired, entry.after = True, ()
+            entry.paired, entry.after, entry.sends_ahead = True, (), ()
             del self.ranks[entry.rank].unpaired[entry.serial]
-            if entry.holds_stream or entry.call.is_unbatched:
+            if entry.holds_stream or entry.call.posted:
                 pending += self._held_recvs.release(entry)
 
     def _mismatched(self, rank: int, serial: int) -> Entry | None:

@@ -15,7 +15,7 @@ recvs from its peer.
 
 from bisect import insort
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from itertools import islice, takewhile
 from operator import attrgetter
 
@@ -165,6 +165,30 @@ def _candidates(recv: Entry, sends: list[Entry]) -> Iterator[Entry]:
     return (send for send in sends if recv.source in (None, send.rank))
 
 
+class MessageTurns:
+    """One rank's sends and recvs on NCCL, where each turn waits for the one before it.
+
+    A turn is a batch on a group, or a single message between two ranks.
+    """
+
+    def __init__(self) -> None:
+        #: For each queue, the calls that its latest turn waits for, and those that hold the next.
+        self._queues: dict[Hashable, tuple[tuple[Entry, ...], list[Entry]]] = {}
+
+    def add(self, entry: Entry) -> None:
+        """Put this message behind those that must complete before it starts."""
+        call = entry.call
+        key = call.group, entry.thread, call.peer if call.posted == "alone" else None
+        awaited, holding = self._queues.get(key, ((), []))
+        if call.posted != "later in a batch" and holding:
+            awaited, holding = tuple(holding), []
+        entry.after += awaited
+        entry.sends_ahead = tuple(earlier for earlier in awaited if earlier.call.is_unbuffered)
+        if call.kind == "recv" or call.is_unbuffered:
+            holding.append(entry)
+        self._queues[key] = awaited, holding
+
+
 #: What a call can stand behind: the next collective of a group, or one recv.
 _Turn = GroupId | Entry
 
@@ -210,7 +234,7 @@ class Streams:
                     absent = (rank for rank, other in queue.by_rank.items() if len(other) <= index)
                     yield OpenCall(entry, behind.union(absent), queue.paired_count + index + 1)
         for recv in self._recvs:
-            yield OpenCall(recv, self._needed_first(recv) - {recv.rank} or _source_of(recv))
+            yield OpenCall(recv, self._needed_first(recv) - {recv.rank} or _peer_of(recv))
 
     def cycle(self) -> dict[int, OpenCall]:
         """Find calls that are queued behind each other, and so can never start.
@@ -226,7 +250,7 @@ class Streams:
                     found[entry.rank] = OpenCall(entry, held_back, queue.paired_count + 1)
         for recv in self._recvs:
             if recv in self._ahead(recv):
-                found.setdefault(recv.rank, OpenCall(recv, _source_of(recv)))
+                found.setdefault(recv.rank, OpenCall(recv, _peer_of(recv)))
         return found
 
     def _ahead(self, turn: _Turn) -> set[_Turn]:
@@ -250,7 +274,7 @@ class Streams:
                     rank for rank, calls in self._queues[earlier].by_rank.items() if not calls
                 )
             elif not earlier.has_send:
-                needed |= _source_of(earlier)
+                needed |= _peer_of(earlier)
         return frozenset(needed)
 
 
@@ -258,5 +282,6 @@ def _turn_of(entry: Entry) -> _Turn:
     return entry if entry.call.is_point_to_point else entry.call.group
 
 
-def _source_of(recv: Entry) -> frozenset[int]:
-    return frozenset(() if recv.source is None else (recv.source,))
+def _peer_of(message: Entry) -> frozenset[int]:
+    peer = message.call.peer if message.call.kind == "send" else message.source
+    return frozenset(() if peer is None else (peer,))

@@ -88,6 +88,14 @@ _UNBATCHED = LikelyCause(
     "NCCL runs the messages between two ranks in turn, so each rank's send stands behind its irecv",
     "post isend and irecv together, with batch_isend_irecv, or let one side begin with its send",
 )
+_SEPARATE_BATCHES = LikelyCause(
+    "NCCL runs a group's batches in turn, so each rank's send stands behind its earlier recv",
+    "put the isend and the irecv into one call of batch_isend_irecv",
+)
+_LARGE_SEND = LikelyCause(
+    "each rank's irecv stands behind its isend, which is too large for NCCL's buffers",
+    "put the isend and the irecv into one call of batch_isend_irecv",
+)
 _MESSAGE_ORDER = LikelyCause(
     "the ranks reach their calls in different orders",
     "make the matching calls in one order on all ranks, or use isend and irecv and wait later",
@@ -269,8 +277,11 @@ def _for_cycle(entries: list[Entry], ledger: Ledger) -> list[LikelyCause]:
     kinds = {entry.call.kind for entry in entries}
     if "new_group" in kinds:
         return [_NEW_GROUP] if len(kinds) == 1 else [_NEW_GROUP, _OTHER_CALLS]
-    if all(e.has_send and e.call.is_unbatched and e.call.is_async for e in entries):
-        return [_UNBATCHED]
+    if all(entry.has_send and entry.call.posted and entry.call.is_async for entry in entries):
+        if any(not send.is_done for entry in entries for send in entry.sends_ahead):
+            return [_LARGE_SEND]
+        is_unbatched = all(entry.call.posted == "alone" for entry in entries)
+        return [_UNBATCHED if is_unbatched else _SEPARATE_BATCHES]
     if kinds <= {"send", "recv"} and not any(entry.call.direct for entry in entries):
         return [_LIBRARY_INPUT, _UNMATCHED_MESSAGE, _MESSAGE_ORDER]
     if any(_has_near_miss(entry, ledger) for entry in entries):

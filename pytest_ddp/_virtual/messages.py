@@ -58,11 +58,11 @@ def post(
     is_buffered = call == "send" and tensors[0].nbytes <= _BUFFER_BYTES
     if is_buffered and tensors[0].is_contiguous():
         tensors = [tensors[0].detach().clone()]
-    token = compat.is_imitating.set(True)
+    token = compat.is_buffered.set(is_buffered)
     try:
         work = method(group, tensors, peer_and_tag[0], 0)
     finally:
-        compat.is_imitating.reset(token)
+        compat.is_buffered.reset(token)
     compat.imitated[work] = message = _Message(is_buffered=is_buffered)
     thread = threading.Thread(target=message.complete, args=(work, group), daemon=True)
     _threads[thread] = message

@@ -14,6 +14,8 @@ TEST_SCOPE = 0
 #: The `TensorView.part` of an output that takes the part for its own rank.
 OWN_PART = -1
 
+Posted = Literal["alone", "first in a batch", "later in a batch"]
+
 
 class TensorSpec(NamedTuple):
     """The dtype and the shape of a tensor."""
@@ -111,8 +113,11 @@ class Call:
     scope: int = TEST_SCOPE
     #: On a backend that only queues its calls, the device's stream that this one joined.
     stream: int | None = None
-    #: It is a send or a recv of NCCL's, outside a batch. Those between two ranks run in turn.
-    is_unbatched: bool = False
+    #: How a send or a recv of NCCL's was posted. A group's batches run in turn, and so do the
+    #: single messages between two ranks.
+    posted: Posted | None = None
+    #: It is a send that a virtual NCCL cannot buffer, and so completes only with its recv.
+    is_unbuffered: bool = False
     #: The exception that was being handled, as in an `except` or a `finally` block.
     handling: str = ""
     #: Whether that exception is bound to leave the test.

@@ -21,8 +21,8 @@ Replacement = Callable[..., Any]
 
 #: The `Work` of each send and recv that a virtual NCCL has taken over, with what it knows of it.
 imitated: "weakref.WeakKeyDictionary[dist.Work, Any]" = weakref.WeakKeyDictionary()
-#: True while a virtual NCCL hands a send or a recv to Gloo.
-is_imitating = ContextVar("is_imitating", default=False)
+#: While a virtual NCCL hands a send or a recv to Gloo, whether it completes without its peer.
+is_buffered: ContextVar[bool | None] = ContextVar("is_buffered", default=None)
 _read_pointer = ctypes.c_void_p.from_address
 _HEADER_SIZE = object.__basicsize__
 
@@ -102,10 +102,14 @@ def is_async(frames: list[FrameType]) -> bool:
     return bool(own) and bool(own[0].f_locals.get("async_op"))
 
 
-def is_batched(frames: list[FrameType]) -> bool:
-    """Say whether the send or the recv in these frames is posted together with others."""
-    is_coalescing = bool(distributed_c10d._world.pg_coalesce_state)
-    return is_coalescing or any(frame.f_code.co_name == "batch_isend_irecv" for frame in frames)
+def batch_of(frames: list[FrameType]) -> object | None:
+    """Return what stands for the batch of the send or the recv in these frames, if it has one."""
+    for frame in frames:
+        if frame.f_code.co_name == "batch_isend_irecv":
+            # To keep the frame itself would keep the batch's tensors.
+            mark: object = frame.f_locals.setdefault("pytest_ddp_batch", object())
+            return mark
+    return next(iter(distributed_c10d._world.pg_coalesce_state.values()), None)
 
 
 def replace_messages(replacement: Replacement) -> None:
