@@ -99,7 +99,8 @@ def release_item(item: pytest.Item) -> None:
     """Let go of the test's fixture values, as pytest's own protocol does."""
     if hasattr(item, "_request"):
         item._request = False
-        item.funcargs = None  # type: ignore[attr-defined]
+        # Not None, since plugins read it for each report, and a wider scope's may yet follow.
+        item.funcargs = {}  # type: ignore[attr-defined]
 
 
 def renew_item(item: pytest.Item) -> None:

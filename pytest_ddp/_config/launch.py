@@ -312,9 +312,9 @@ def _first_outside_standard_library(frame: FrameType | None) -> FrameType | None
 
 
 def _project_frame_in_same_import(frame: FrameType | None) -> FrameType | None:
-    """Return the project's frame that led to this one, unless it only imported a library."""
-    while frame is not None and not stacks.is_users(frame.f_code.co_filename):
-        if frame.f_code.co_filename.startswith("<frozen importlib"):
+    """Return the project's frame that led to this one, unless it only imported or ran pytest."""
+    while frame is not None and not stacks.is_users(path := frame.f_code.co_filename):
+        if path.startswith("<frozen importlib") or stacks.is_pytests(path):
             return None
         frame = frame.f_back
     return frame

@@ -93,6 +93,43 @@ def test_suite_properties_reach_the_report(project, start_method):
     assert pairs == [("rank", "0"), ("rank", "1"), ("size", "2")]
 
 
+def test_a_plugin_may_read_a_tests_fixtures_for_every_report(project):
+    """pytest-benchmark does, also where a scope ends after its last test on these ranks."""
+    project.write(
+        "conftest.py",
+        """
+        import pytest
+
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtest_makereport(item):
+            item.funcargs.get("benchmark")
+            return (yield)
+        """,
+    )
+    project.write(
+        "test_a.py",
+        """
+        import pytest
+
+        @pytest.fixture(scope="module", autouse=True)
+        def wide(): yield
+
+        def test_on_ranks(ddp): pass
+        def test_ordinary(): pass
+        """,
+    )
+    project.run().expect_all_passed()
+
+
+def test_a_plugin_that_copies_the_environment_is_not_taken_for_the_caller_of_pytest(project):
+    project.write(
+        "site-packages/pytest_it.py", "import os\ndef pytest_configure(): os.environ.copy()"
+    )
+    project.write("test_a.py", "def test_it(ddp): pass")
+    run = project.run("-o", "pythonpath=site-packages", "-p", "pytest_it")
+    assert "ranks forked" in run.output
+
+
 def test_a_result_that_ranks_cannot_save_is_not_lost_silently():
     config = SimpleNamespace(getoption={"benchmark_json": "out.json"}.get)
     item = SimpleNamespace(name="test_it", config=config, fixturenames=["ddp", "benchmark"])
