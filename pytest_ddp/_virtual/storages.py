@@ -26,7 +26,6 @@ _TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", 
 def install() -> None:
     storage: Any = torch.UntypedStorage
     storage.to = functools.partialmethod(_move_storage, storage.to)
-    storage.cuda = lambda self, device=None, non_blocking=False: self.to(device=_gpu(device))
     storage.cpu = lambda self: self.to(device="cpu")
     torch.serialization.register_package(_TAGGER_PRIORITY, _tag, lambda storage, tag: None)
     ForkingPickler.register(storage, _share_storage)
@@ -42,10 +41,6 @@ def install() -> None:
             setattr(module, name, _TensorType(f"{module.__name__}.{name}", (), attributes))
     torch.set_default_tensor_type = _set_default_tensor_type
     torch.set_rng_state = torch.random.set_rng_state = _set_rng_state
-
-
-def _gpu(device: Any) -> Any:
-    return "cuda" if device is None else device
 
 
 def _label_of(storage: Any) -> Label | None:

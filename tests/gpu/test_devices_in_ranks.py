@@ -36,9 +36,9 @@ def test_a_gathered_tensor_goes_to_the_readers_gpu(monkeypatch):
     plain = pickle.dumps(torch.ones(1))
     monkeypatch.setattr("torch.serialization.location_tag", lambda storage: "cuda:1")
     sent, moves = pickle.dumps(torch.ones(1)), []
-    monkeypatch.setattr(torch.UntypedStorage, "cuda", lambda self, to: moves.append(to) or self)
+    monkeypatch.setattr(torch.UntypedStorage, "to", lambda it, device: moves.append(device) or it)
     assert unpickling.loads(plain, "cuda:0") == unpickling.loads(sent, "cuda:0") == 1
-    assert moves == ["cuda:0"]
+    assert moves == [torch.device("cuda:0")]
 
 
 def test_the_current_device_and_stream_are_restored(monkeypatch):

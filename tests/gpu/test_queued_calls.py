@@ -40,7 +40,7 @@ def run_on(backend, project, *args):
 
 def headline(result):
     """Return the first line of a report, less the values that differ from run to run."""
-    return re.sub(r"-?\d\.\d+(e-\d+)?|0x\w+|\[\d+, \d+\]$", "", result.text.partition("\n")[0])
+    return re.sub(r"-?\d\.\d+(e-\d+)?|0x\w+|\[\d+, \d+\]", "", result.text.partition("\n")[0])
 
 
 @pytest.fixture(scope="module")

@@ -110,7 +110,7 @@ def test_a_skip_beside_a_backward_pass_skipped(ddp, cleans_up, sleeping_thread):
     if ddp.rank == 1:
         pytest.skip("not here")
     model(torch.ones(2)).backward()
-    print(model.weight.grad.tolist())
+    print(model.module.weight.grad.tolist())
 
 
 def test_a_skip_beside_an_irecv_skipped(ddp, cleans_up, sleeping_thread):

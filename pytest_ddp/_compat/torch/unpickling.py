@@ -26,7 +26,7 @@ def _load_storage(device: "torch.device | str", data: bytes) -> Any:
     def place(storage: Any, location: str) -> Any:
         if not location.startswith("cuda"):
             return None  # torch then puts it where it was.
-        return storage if str(device) == "cpu" else storage.cuda(device)
+        return storage if str(device) == "cpu" else storage.to(device=torch.device(device))
 
     return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
 
