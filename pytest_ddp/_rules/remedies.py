@@ -88,6 +88,11 @@ _UNBATCHED = LikelyCause(
     "NCCL runs the messages between two ranks in turn, so each rank's send stands behind its irecv",
     "post isend and irecv together, with batch_isend_irecv, or let one side begin with its send",
 )
+_FIRST_MESSAGE = LikelyCause(
+    "NCCL connects two ranks in the first message each way, so that call blocks until the peer "
+    "makes its own, even if it is an isend or an irecv",
+    "let the two ranks come to that message together; post an exchange with batch_isend_irecv",
+)
 _SEPARATE_BATCHES = LikelyCause(
     "NCCL runs a group's batches in turn, so each rank's send stands behind its earlier recv",
     "put the isend and the irecv into one call of batch_isend_irecv",
@@ -286,10 +291,12 @@ def _for_cycle(entries: list[Entry], ledger: Ledger) -> list[LikelyCause]:
         return [_LIBRARY_INPUT, _UNMATCHED_MESSAGE, _MESSAGE_ORDER]
     if any(_has_near_miss(entry, ledger) for entry in entries):
         return [_OTHER_ADDRESS, _MESSAGE_ORDER]
+    may_connect = any(e.call.posted and (e.call.is_async or e.call.kind == "send") for e in entries)
+    connecting = [_FIRST_MESSAGE] if may_connect else []
     if kinds in ({"send"}, {"recv"}):
-        return [_EXCHANGE, _UNMATCHED_MESSAGE]
+        return [*connecting, _EXCHANGE, _UNMATCHED_MESSAGE]
     if kinds & {"send", "recv"}:
-        return [_UNMATCHED_MESSAGE, _MESSAGE_ORDER]
+        return [*connecting, _UNMATCHED_MESSAGE, _MESSAGE_ORDER]
     if ledger.stream_cycle():
         return [_GROUP_ORDER]
     return [*_for_wrappers(entries), _GROUP_ORDER, _OTHER_GROUP]

@@ -144,5 +144,5 @@ def _batch_isend_irecv(original: Function, ops: list[dist.P2POp]) -> Any:
         tensors: list[Tensor] = [op.tensor for op in ops if isinstance(op, dist.P2POp)]
         is_valid = bool(ops) and len(tensors) == len(ops) and len({op.group for op in ops}) == 1
         if is_valid and nccl.is_nccl(ops[0].group, tensors):
-            return messages.post_batch(original, ops)
+            return nccl.post_batch(original, ops)
         return original(ops)

@@ -3,6 +3,8 @@
 NCCL ignores tags, and a small send completes before it is received. Its `Work` may be dropped,
 polled, or waited for twice, and on Gloo each of those loses the message or hangs. So a thread waits
 for Gloo's `Work`, and the program's waits are for that thread.
+
+The first message from one rank to another connects the two, and its call blocks until both post it.
 """
 
 import threading
@@ -30,8 +32,8 @@ _threads: "weakref.WeakKeyDictionary[threading.Thread, _Message]" = weakref.Weak
 class _Message:
     """One send or recv, from when it is posted until Gloo has completed it."""
 
-    def __init__(self, *, is_buffered: bool) -> None:
-        self.is_buffered = is_buffered
+    def __init__(self, *, is_buffered: bool, connects: bool) -> None:
+        self.is_buffered, self.connects = is_buffered, connects
         self.done = threading.Event()
         self.error: Exception | None = None
 
@@ -50,6 +52,7 @@ def post(
     group: dist.ProcessGroup,
     tensors: list[Tensor],
     *peer_and_tag: int,
+    connects: bool,
 ) -> dist.Work:
     if call == "recv_anysource":
         raise NotImplementedError(
@@ -63,11 +66,18 @@ def post(
         work = method(group, tensors, peer_and_tag[0], 0)
     finally:
         compat.is_buffered.reset(token)
-    compat.imitated[work] = message = _Message(is_buffered=is_buffered)
+    compat.imitated[work] = message = _Message(is_buffered=is_buffered, connects=connects)
     thread = threading.Thread(target=message.complete, args=(work, group), daemon=True)
     _threads[thread] = message
     thread.start()
     return work
+
+
+def await_connections(works: list[dist.Work]) -> None:
+    """Block until the peers have posted their halves of those messages that connect them."""
+    for message in map(compat.imitated.get, works):
+        if message is not None and message.connects:
+            message.done.wait()  # Gloo's wait ends at the group's timeout.
 
 
 def wait(original: Callable[..., bool], work: dist.Work, *args: Any, **kwargs: Any) -> bool:

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import torch.distributed as dist
@@ -24,6 +25,8 @@ from pytest_ddp._virtual.mode import Function, compute, rule
 __tracebackhide__ = True
 
 _MESSAGES = ("send", "recv", "recv_anysource")
+#: The collectives that NCCL makes of sends and recvs, and which so connect ranks for batches.
+_MADE_OF_MESSAGES = ("all_to_all", "gather", "scatter")
 
 
 @dataclass
@@ -38,8 +41,11 @@ class _Group:
     #: The GPU that it was given as `device_id`, and those that this rank has used in it.
     bound: int | None = None
     used: list[int] = field(default_factory=list)
-    #: Inside a `_coalescing_manager`, the `Work` of each call so far.
+    #: Inside a batch or a `_coalescing_manager`, the `Work` of each call so far.
     coalesced: list[dist.Work] | None = None
+    #: The calls and peers that are connected, and whether on the group's own communicator. Without
+    #: a `device_id`, the messages outside batches have another.
+    connected: set[tuple[str, int, bool]] = field(default_factory=set)
 
     def serves(self, call: str, tensors: Sequence[Tensor]) -> bool:
         """Say whether NCCL takes this call, and not Gloo. Raise if no backend does."""
@@ -82,6 +88,13 @@ class _Group:
                     'torch.cuda.set_device(local_rank) before anything uses "cuda" with no index, '
                     "as .cuda() and the object collectives do, and put each tensor on that GPU."
                 )
+
+    def connect(self, call: str, peer: int) -> bool:
+        """Note a send or a recv, and say whether it is the first of its kind with this peer."""
+        key = call, peer, self.coalesced is not None or self.bound is not None
+        is_first = key not in self.connected
+        self.connected.add(key)
+        return is_first
 
     def gpu_of(self, tensors: Sequence[Tensor]) -> int | None:
         found = {label.device: tensor for tensor in tensors if (label := label_of(tensor))}
@@ -158,12 +171,17 @@ def call_method(
             return original(group, *args, **kwargs)
         with state.connecting(index) as is_first:
             if call in _MESSAGES:
-                work = messages.post(call, original, group, *args, **kwargs)
+                connects = state.connect(call, args[1])
+                work = messages.post(call, original, group, *args, **kwargs, connects=connects)
             else:
+                if call.startswith(_MADE_OF_MESSAGES):
+                    state.connected.update(product(_MESSAGES, range(state.size), [True]))
                 work = collectives.run(call, original, group, args, kwargs)
                 if is_first:  # NCCL connects in this call, and so blocks in it too.
                     work.wait()
-            if state.coalesced is not None:
+            if state.coalesced is None:
+                messages.await_connections([work])
+            else:
                 state.coalesced.append(work)
             return work
 
@@ -172,8 +190,22 @@ def coalesce(original: Function, group: dist.ProcessGroup, device: Any, *, begin
     """Gloo cannot, so each call in the block runs by itself. Its end gives one `Work` for all."""
     if (state := _groups.get(group)) is None:
         return original(group, device)
-    works, state.coalesced = state.coalesced, [] if begins else None
-    return None if begins else messages.Batch(works or [])
+    works, state.coalesced = state.coalesced or [], [] if begins else None
+    messages.await_connections(works)
+    return None if begins else messages.Batch(works)
+
+
+def post_batch(original: Callable[..., list[dist.Work]], ops: list[dist.P2POp]) -> list[dist.Work]:
+    """Do `batch_isend_irecv`, whose messages connect together once all are posted."""
+    state = _groups[ops[0].group]
+    posted: list[dist.Work] = []
+    state.coalesced = posted
+    try:
+        works = messages.post_batch(original, ops)
+    finally:
+        state.coalesced = None
+    messages.await_connections(posted)
+    return works
 
 
 def _require_gloo_support(call: str, tensors: Sequence[Tensor]) -> None:

@@ -173,7 +173,8 @@ def exchanged_unevenly():
 
 def both_send_first(send_tag=0):
     peer = 1 - dist.get_rank()
-    swapped_in_a_batch()  # NCCL connects two peers in their first exchange.
+    for source in (0, 1):  # The first message each way connects the two, and is not buffered.
+        (dist.recv if source == peer else dist.send)(gpu(1), peer)
     dist.send(gpu(1) * peer, peer, tag=send_tag)
     dist.recv(taken := gpu(1), peer)
     return taken.item() == dist.get_rank()

@@ -50,6 +50,8 @@ def test_a_parameter_for_each_number_of_gpus(ddp, count):
 def test_an_unbatched_irecv_first_is_a_deadlock(ddp_group):
     def exchange():
         got, peer = torch.zeros(1, device="cuda"), 1 - dist.get_rank()
+        for source in (0, 1):  # The first message each way connects the two.
+            (dist.recv if source == peer else dist.send)(got, peer)
         for work in [dist.irecv(got, peer), dist.isend(got + 1, peer)]:
             work.wait()
 

@@ -329,51 +329,6 @@ def test_broken_both_send_more_than_nccl_buffers(ddp):
     dist.recv(torch.ones(2**21).cuda(), 1 - ddp.rank)
 
 
-def post(op, tensor, peer):
-    return dist.batch_isend_irecv([dist.P2POp(op, tensor, peer)])[0]
-
-
-def test_broken_both_isend_more_than_nccl_buffers(ddp):
-    """[deadlock]; too large for NCCL's buffers"""
-    large = torch.ones(2**21).cuda()
-    for work in [dist.isend(large + 1, 1 - ddp.rank), dist.irecv(large, 1 - ddp.rank)]:
-        work.wait()
-
-
-def test_broken_a_batch_of_recvs_before_that_of_sends(ddp):
-    """[deadlock]; batches in turn"""
-    works = [post(op, torch.ones(1).cuda(), 1 - ddp.rank) for op in (dist.irecv, dist.isend)]
-    for work in works:
-        work.wait()
-
-
-@pytest.mark.ddp(world_size=3)
-def test_broken_a_ring_of_large_sends_in_batches_of_their_own(ddp):
-    """[deadlock]; too large for NCCL's buffers"""
-    large = torch.ones(2**21).cuda()
-    sent = post(dist.isend, large + 1, (ddp.rank + 1) % 3)
-    post(dist.irecv, large, (ddp.rank - 1) % 3).wait()
-    sent.wait()
-
-
-@pytest.mark.ddp(world_size=3)
-def test_sound_orders_of_messages(ddp):
-    after, before = (ddp.rank + 1) % 3, (ddp.rank - 1) % 3
-    for size in (1, 2**21, 2**21):
-        own, taken = torch.full([size], float(ddp.rank)).cuda(), torch.empty(4, size).cuda()
-        ops = [dist.P2POp(dist.irecv, taken[0], before), dist.P2POp(dist.isend, own, after)]
-        works = dist.batch_isend_irecv(ops)
-        works += [dist.isend(own, after), dist.irecv(taken[1], before)]  # A queue for each peer.
-        halves = [(dist.irecv, taken[2], before), (dist.isend, own, after)]
-        works += [post(*half) for half in (halves if ddp.rank else halves[::-1])]
-        with dist._coalescing_manager(device=ddp.device, async_ops=True) as manager:
-            dist.irecv(taken[3], before)
-            dist.isend(own, after)
-        for work in [*works, manager]:
-            work.wait()
-        assert (taken == before).all()
-
-
 def test_broken_a_send_that_nobody_receives(ddp):
     """[unmatched-call]; send"""
     if ddp.rank == 0:

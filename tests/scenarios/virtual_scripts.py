@@ -35,7 +35,9 @@ dist.barrier()
 model.load_state_dict(torch.load("last.pt", map_location=None if variant == "load" else device))
 if dist.get_rank() == 0:
     dist.send(loss.detach(), 1)
+    dist.send(loss.detach(), 1)
 else:
+    dist.recv(loss.detach(), 0)
     time.sleep(0.3)  # Rank 0 is about to exit, with its send still buffered.
     dist.recv(loss.detach(), 0)
 dist.destroy_process_group()
