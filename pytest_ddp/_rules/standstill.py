@@ -132,6 +132,8 @@ class Standstill:
             return False
         if serials := _awaited(record, thread):
             return not record.unpaired.keys().isdisjoint(serials)
+        if thread.thread == MAIN_THREAD and _waits_for_its_gpu(record, thread):
+            return True
         wakes_soon = thread.gives_up_in is not None and thread.gives_up_in < self._patience
         # The GIL and malloc have locks too, whose holder may be a thread that is starved of CPU.
         may_be_freed = thread.thread == MAIN_THREAD and not (record.sample and record.sample.quiet)
@@ -141,3 +143,13 @@ class Standstill:
 def _awaited(record: RankRecord, thread: ThreadSample) -> tuple[int, ...]:
     waits = record.waits.get(thread.thread)
     return waits[-1].serials if waits else thread.native_waits
+
+
+def _waits_for_its_gpu(record: RankRecord, thread: ThreadSample) -> bool:
+    """Say whether it stands still with a call queued in which it would be waiting on Gloo.
+
+    Nothing records a wait such as `loss.item()`, in which a thread spins or sleeps.
+    """
+    queued = [entry for entry in record.unpaired.values() if entry.call.stream is not None]
+    is_spinning = thread.activity == "spinning"
+    return any(e.holds_stream or (is_spinning and not e.call.is_point_to_point) for e in queued)

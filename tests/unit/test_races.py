@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from simulated import WORLD, FakeClock, Ranks
@@ -143,6 +144,18 @@ def test_a_rank_in_a_collective_has_gone_as_far_as_it_can():
         ranks.sample(1, "locked") if tick else ranks.block_in(1, BARRIER)
 
     assert 0.2 <= seconds_until_standstill(wait) < 0.5  # It takes two samples after the stop.
+
+
+@pytest.mark.parametrize(("activity", "holds_stream"), [("spinning", False), ("asleep", True)])
+def test_so_has_a_rank_that_waits_for_its_gpu_behind_one(activity, holds_stream):
+    def wait(ranks, standstill, tick):
+        if not tick:
+            serial = ranks.call(1, replace(BARRIER, kind="all_reduce", stream=0))
+            if holds_stream:
+                ranks.write(1, events.StreamWaits, 0, serial)
+        ranks.sample(1, activity, is_runnable=activity == "spinning")
+
+    assert seconds_until_standstill(wait) < 0.5
 
 
 def test_so_has_a_rank_that_polls():
