@@ -34,6 +34,8 @@ _RANK_BLIND = frozenset({
 })  # fmt: skip
 #: Libraries that are known to read a variable as they load, only to decide which rank may log.
 _KNOWN_READERS = {"lightning": "RANK", "lightning_fabric": "RANK", "torchmetrics": "LOCAL_RANK"}
+#: `torch.cuda.is_available()` reads the first, and `device_count()` the second.
+_GPU_VARIABLES = ("PYTORCH_NVML_BASED_CUDA_CHECK", "CUDA_VISIBLE_DEVICES")
 _QUOTED_VARIABLE = re.compile(f"""["']({"|".join(sorted(RANK_VARIABLES))})["']""")
 
 
@@ -201,6 +203,8 @@ class LauncherReads:
 
     def __init__(self) -> None:
         self.reads: list[Read] = []
+        #: Whether anything may have asked which GPUs there are.
+        self.has_counted_gpus = False
         #: Called at each new read.
         self.on_read: Callable[[], None] = lambda: None
         #: Once the watch is over: the earlier value of each variable that changed during it.
@@ -245,6 +249,7 @@ class LauncherReads:
             def __getitem__(self, key: Any) -> Any:
                 if isinstance(key, str | bytes) and os.fsdecode(key) in reads._watched:
                     reads._note(os.fsdecode(key))
+                reads.has_counted_gpus |= key in _GPU_VARIABLES
                 return super().__getitem__(key)
 
             def __iter__(self) -> Iterator[Any]:

@@ -23,7 +23,7 @@ def variable_for(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def is_shown() -> bool:
-    """Say whether this rank has that variable."""
+    """Say whether this rank has that variable. It loses it as CUDA starts."""
     return _VIEW in os.environ
 
 
@@ -32,7 +32,7 @@ def show() -> Callable[[], None]:
     if not is_shown():
         return lambda: None
     shown = json.loads(os.environ[_VIEW]) | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-    own = {name: os.environ.get(name) for name in shown}
+    own = {name: os.environ.get(name) for name in shown} | {_VIEW: None}
     update_environ(shown)
     os.putenv("CUDA_VISIBLE_DEVICES", own["CUDA_VISIBLE_DEVICES"] or "")
     restore = cache(partial(update_environ, own))

@@ -259,6 +259,7 @@ class Sources:
         )
         if not reads.reads:
             return request
+        has_gpus = bool(self._environ.get(VIRTUAL_GPUS) or self.inventory.gpus)
         shares_draws = config.stash[OPTIONS].start_method != "spawn"
         start = CollectionStart(
             variables=reads.changed_variables,
@@ -266,7 +267,7 @@ class Sources:
             tests=tests_by_function(
                 item for item in config.stash[COLLECTED] if file_key(item) in files
             ),
-            sees_gpus=bool(self._environ.get(VIRTUAL_GPUS) or self.inventory.gpus),
+            has_seen_gpus=reads.has_counted_gpus and has_gpus,
         )
         return replace(request, start=start)
 

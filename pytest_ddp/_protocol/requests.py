@@ -45,8 +45,8 @@ class CollectionStart(Message):
     seeds: dict[str, Any]
     #: What it found, as `tests_by_function` lists it.
     tests: dict[str, list[str]]
-    #: It had GPUs, real or virtual.
-    sees_gpus: bool
+    #: It has asked for GPUs, and found real or virtual ones.
+    has_seen_gpus: bool
 
 
 @dataclass(frozen=True)

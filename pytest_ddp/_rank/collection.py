@@ -49,7 +49,7 @@ class CollectedTests:
         may see other GPUs gives such tests up, and they are tried in ranks that see pytest's.
         """
         items = dict(self._items)
-        has_same_gpus = not start.sees_gpus or pytests_view.is_shown()
+        has_same_gpus = not start.has_seen_gpus or pytests_view.is_shown()
         for function, own in tests_by_function(items.values()).items():
             theirs = start.tests.get(function, [])
             if len(own) == len(theirs) and set(own) != set(theirs):

@@ -69,6 +69,36 @@ def test_a_lone_parameter_for_the_gpu_is_not_run_as_that_for_the_cpu(project):
     rehearse(project, 1).expect("test_it[cuda-None]", "passed")
 
 
+def test_an_id_that_depends_on_the_rank_alone_leaves_the_ranks_on_the_cpu(project):
+    project.write(
+        "test_it.py",
+        """
+        import os, pytest
+
+        @pytest.mark.parametrize("rank", [os.environ.get("RANK")])
+        def test_it(ddp, rank):
+            assert (ddp.device.type, rank) == ("cpu", str(ddp.rank))
+        """,
+    )
+    rehearse(project, 1).expect_all_passed()
+
+
+def test_a_number_of_gpus_is_never_run_as_another(project):
+    project.write(
+        "test_it.py",
+        """
+        import os, pytest, torch
+
+        RANK = os.environ.get("RANK")
+        torch.cuda.get_device_capability()  # From here on, a rank counts only its own GPUs.
+
+        @pytest.mark.parametrize("count", [torch.cuda.device_count()])
+        def test_it(ddp, count): pass
+        """,
+    )
+    rehearse(project, 4).expect("test_it[4]", "setup error", "did not find this one")
+
+
 def test_a_parameter_for_the_one_gpu_runs_though_ranks_are_on_the_cpu(project):
     project.write(
         "test_it.py",
