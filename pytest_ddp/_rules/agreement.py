@@ -54,6 +54,8 @@ class Entry:
     holds_stream: bool = False
     #: It is a recv whose send is queued, and `after` also holds what that send stands behind.
     has_send: bool = False
+    #: On NCCL, it is the first send to its peer or the first recv from it, and so connects the two.
+    connects: bool = False
     #: For a send that has its match, the recv. What stands behind the send waits for that.
     taken_by: "Entry | None" = None
     #: The sends of its rank, too large for NCCL's buffers, that it was queued behind.

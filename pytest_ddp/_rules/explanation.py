@@ -267,7 +267,8 @@ def _cycle(fault: Cycle, ledger: Ledger, finished: Collection[int]) -> _Account:
 def _point(entry: Entry, position: int, lead: str = "First disagreement") -> str:
     group = group_name(entry.call.group)
     if entry.call.is_point_to_point:
-        return f"{lead}: a message with tag {entry.tag} (group: {group})."
+        tag = "" if entry.call.posted else f" with tag {entry.tag}"  # NCCL has none.
+        return f"{lead}: a message{tag} (group: {group})."
     return f"{lead}: collective number {position} (group: {group})."
 
 
@@ -367,7 +368,7 @@ def call_with_arguments(entry: Entry) -> str:
     if call.peer is not None or call.kind == "recv":
         role = {"send": "to", "recv": "from"}.get(call.kind, "root")
         details.append(f"{role} {'any' if call.peer is None else call.peer}")
-    if entry.tag:
+    if entry.tag and not entry.call.posted:
         details.append(f"tag {entry.tag}")
     return call_name(entry, ", ".join(details))
 

@@ -174,11 +174,16 @@ class MessageTurns:
     def __init__(self) -> None:
         #: For each queue, the calls that its latest turn waits for, and those that hold the next.
         self._queues: dict[Hashable, tuple[tuple[Entry, ...], list[Entry]]] = {}
+        self._connections: set[Hashable] = set()
 
     def add(self, entry: Entry) -> None:
         """Put this message behind those that must complete before it starts."""
-        call = entry.call
-        key = call.group, entry.thread, call.peer if call.posted == "alone" else None
+        call, is_alone = entry.call, entry.call.posted == "alone"
+        connection = call.group, call.kind, call.peer, is_alone
+        entry.connects = connection not in self._connections
+        self._connections.add(connection)
+        # The batches of two threads may be recorded among each other.
+        key = call.group, is_alone, call.peer if is_alone else entry.thread
         awaited, holding = self._queues.get(key, ((), []))
         if call.posted != "later in a batch" and holding:
             awaited, holding = tuple(holding), []

@@ -80,6 +80,10 @@ _OTHER_ADDRESS = LikelyCause(
     "the send and the recv differ in their tag or their group",
     _UNMATCHED_MESSAGE.remedy,
 )
+_BATCH_AND_SINGLE = LikelyCause(
+    "one rank posts the message in a batch and the other by itself, and NCCL keeps those apart",
+    "use batch_isend_irecv on both ranks, or on neither",
+)
 _EXCHANGE = LikelyCause(
     "every rank waits in its half of an exchange before it starts the other half",
     "post isend and irecv together, with batch_isend_irecv, or let one side begin with the other",
@@ -111,7 +115,7 @@ _BUFFER = LikelyCause(
 )
 _OTHER_MESSAGE = LikelyCause(
     "the recv took another message than was meant",
-    "receive in the order of sending, or give each kind of message a tag of its own",
+    "receive in the order of sending, or on Gloo give each kind of message a tag of its own",
 )
 _DROPPED_WORK = LikelyCause(
     "Gloo cancels a send or a recv when its Work is freed",
@@ -270,7 +274,7 @@ def _for_abandoned(fault: Abandoned, ledger: Ledger) -> list[LikelyCause]:
     if entry.call.is_point_to_point:
         if not entry.call.direct:
             return [_LIBRARY_INPUT, _UNMATCHED_MESSAGE]
-        return [_OTHER_ADDRESS if _has_near_miss(entry, ledger) else _UNMATCHED_MESSAGE]
+        return [_near_miss([entry], ledger) or _UNMATCHED_MESSAGE]
     if entry.call.kind == "new_group":
         return [_NEW_GROUP]
     if entry.call.via == DDP_CONSTRUCTOR:
@@ -289,9 +293,9 @@ def _for_cycle(entries: list[Entry], ledger: Ledger) -> list[LikelyCause]:
         return [_UNBATCHED if is_unbatched else _SEPARATE_BATCHES]
     if kinds <= {"send", "recv"} and not any(entry.call.direct for entry in entries):
         return [_LIBRARY_INPUT, _UNMATCHED_MESSAGE, _MESSAGE_ORDER]
-    if any(_has_near_miss(entry, ledger) for entry in entries):
-        return [_OTHER_ADDRESS, _MESSAGE_ORDER]
-    may_connect = any(e.call.posted and (e.call.is_async or e.call.kind == "send") for e in entries)
+    if cause := _near_miss(entries, ledger):
+        return [cause] if cause is _BATCH_AND_SINGLE else [cause, _MESSAGE_ORDER]
+    may_connect = any(e.connects and (e.call.is_async or e.call.kind == "send") for e in entries)
     connecting = [_FIRST_MESSAGE] if may_connect else []
     if kinds in ({"send"}, {"recv"}):
         return [*connecting, _EXCHANGE, _UNMATCHED_MESSAGE]
@@ -322,15 +326,21 @@ def _is_shared_by_threads(entry: Entry, ledger: Ledger) -> bool:
     return any(len(set(threads.values())) > 1 for threads in users)
 
 
-def _has_near_miss(entry: Entry, ledger: Ledger) -> bool:
-    """Say whether the partner of a send or recv has the opposite call open, at another address."""
-    if not entry.call.is_point_to_point:
-        return False
-    return any(
-        other.entry.call.is_point_to_point
-        and other.entry.call.kind != entry.call.kind
-        and entry.call.peer in (other.entry.rank, None)
-        and other.entry.call.peer in (entry.rank, None)
-        and other.entry.rank != entry.rank
-        for other in ledger.open_calls()
-    )
+def _near_miss(entries: list[Entry], ledger: Ledger) -> LikelyCause | None:
+    """Say why a send or recv misses the opposite call that its partner has open, if it has one."""
+    messages = [call.entry for call in ledger.open_calls() if call.entry.call.is_point_to_point]
+    pairs = [
+        (entry.call, other.call)
+        for entry in entries
+        for other in messages
+        if entry.call.is_point_to_point
+        and other.call.kind != entry.call.kind
+        and entry.call.peer in (other.rank, None)
+        and other.call.peer in (entry.rank, None)
+        and other.rank != entry.rank
+    ]
+    for one, other in pairs:
+        posted = {one.posted, other.posted}
+        if one.group == other.group and "alone" in posted and posted - {"alone", None}:
+            return _BATCH_AND_SINGLE
+    return _OTHER_ADDRESS if pairs else None

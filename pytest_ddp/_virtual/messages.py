@@ -25,6 +25,8 @@ __tracebackhide__ = True
 _BUFFER_BYTES = 4 << 20
 #: The seconds for which an exit waits for a peer to receive what was sent. NCCL's default timeout.
 _EXIT_TIMEOUT = 600.0
+#: Gloo's tags for a group's own communicator and for those of its pairs. No program uses them.
+GROUP_TAG, PAIR_TAG = 2**30, 2**30 + 1
 _wait_on_gloo = dist.Work.wait
 _threads: "weakref.WeakKeyDictionary[threading.Thread, _Message]" = weakref.WeakKeyDictionary()
 
@@ -34,6 +36,8 @@ class _Message:
 
     def __init__(self, *, is_buffered: bool, connects: bool) -> None:
         self.is_buffered, self.connects = is_buffered, connects
+        #: For a send, the recv that must complete before it starts.
+        self.behind: _Message | None = None
         self.done = threading.Event()
         self.error: Exception | None = None
 
@@ -46,31 +50,42 @@ class _Message:
         self.done.set()
 
 
-def post(
-    call: str,
-    method: Callable[..., dist.Work],
-    group: dist.ProcessGroup,
-    tensors: list[Tensor],
-    *peer_and_tag: int,
-    connects: bool,
-) -> dist.Work:
-    if call == "recv_anysource":
-        raise NotImplementedError(
-            "ProcessGroupNCCL does not support recvAnysource; give recv a src"
-        )
-    is_buffered = call == "send" and tensors[0].nbytes <= _BUFFER_BYTES
-    if is_buffered and tensors[0].is_contiguous():
-        tensors = [tensors[0].detach().clone()]
-    token = compat.is_buffered.set(is_buffered)
-    try:
-        work = method(group, tensors, peer_and_tag[0], 0)
-    finally:
-        compat.is_buffered.reset(token)
-    compat.imitated[work] = message = _Message(is_buffered=is_buffered, connects=connects)
-    thread = threading.Thread(target=message.complete, args=(work, group), daemon=True)
-    _threads[thread] = message
-    thread.start()
-    return work
+class Communicator:
+    """One rank's part in a communicator, whose messages meet only each other."""
+
+    def __init__(self, tag: int, *, is_for_batches: bool) -> None:
+        self._tag, self._is_for_batches = tag, is_for_batches
+        #: Each "send" and "recv", with its peer, that needs no connecting.
+        self.connected: set[tuple[str, int]] = set()
+        self._latest_recvs: dict[int, _Message] = {}
+
+    def post(
+        self,
+        call: str,
+        method: Callable[..., dist.Work],
+        group: dist.ProcessGroup,
+        tensors: list[Tensor],
+        peer: int,
+    ) -> dist.Work:
+        is_buffered = call == "send" and tensors[0].nbytes <= _BUFFER_BYTES
+        if is_buffered and tensors[0].is_contiguous():
+            tensors = [tensors[0].detach().clone()]
+        token = compat.is_buffered.set(is_buffered)
+        try:
+            work = method(group, tensors, peer, self._tag)
+        finally:
+            compat.is_buffered.reset(token)
+        message = _Message(is_buffered=is_buffered, connects=(call, peer) not in self.connected)
+        self.connected.add((call, peer))
+        if call == "send":
+            message.behind = self._latest_recvs.get(peer)
+        elif not self._is_for_batches:
+            self._latest_recvs[peer] = message
+        compat.imitated[work] = message
+        thread = threading.Thread(target=message.complete, args=(work, group), daemon=True)
+        _threads[thread] = message
+        thread.start()
+        return work
 
 
 def await_connections(works: list[dist.Work]) -> None:
@@ -85,7 +100,8 @@ def wait(original: Callable[..., bool], work: dist.Work, *args: Any, **kwargs: A
     if (message := compat.imitated.get(work)) is None:
         return original(work, *args, **kwargs)
     timeout: timedelta | None = next(iter((*args, *kwargs.values())), None)
-    if not (message.is_buffered or message.done.wait(timeout.total_seconds() if timeout else None)):
+    awaited = message.behind if message.is_buffered else message
+    if awaited and not awaited.done.wait(timeout.total_seconds() if timeout else None):
         raise dist.DistBackendError(f"the send or recv has not completed in {timeout}")
     if message.error is not None:
         raise message.error

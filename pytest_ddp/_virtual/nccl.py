@@ -19,6 +19,7 @@ from pytest_ddp._compat.torch import nccl as compat
 from pytest_ddp._virtual import collectives, driver, messages
 from pytest_ddp._virtual.driver import CPU
 from pytest_ddp._virtual.labels import label_of, tensors_in
+from pytest_ddp._virtual.messages import GROUP_TAG, PAIR_TAG, Communicator
 from pytest_ddp._virtual.mixtures import refuse
 from pytest_ddp._virtual.mode import Function, compute, rule
 
@@ -43,9 +44,11 @@ class _Group:
     used: list[int] = field(default_factory=list)
     #: Inside a batch or a `_coalescing_manager`, the `Work` of each call so far.
     coalesced: list[dist.Work] | None = None
-    #: The calls and peers that are connected, and whether on the group's own communicator. Without
-    #: a `device_id`, the messages outside batches have another.
-    connected: set[tuple[str, int, bool]] = field(default_factory=set)
+    #: Batches use the group's own communicator. So do single messages if it has a `device_id`.
+    own: Communicator = field(default_factory=lambda: Communicator(GROUP_TAG, is_for_batches=True))
+    pairs: Communicator = field(
+        default_factory=lambda: Communicator(PAIR_TAG, is_for_batches=False)
+    )
 
     def serves(self, call: str, tensors: Sequence[Tensor]) -> bool:
         """Say whether NCCL takes this call, and not Gloo. Raise if no backend does."""
@@ -89,12 +92,16 @@ class _Group:
                     "as .cuda() and the object collectives do, and put each tensor on that GPU."
                 )
 
-    def connect(self, call: str, peer: int) -> bool:
-        """Note a send or a recv, and say whether it is the first of its kind with this peer."""
-        key = call, peer, self.coalesced is not None or self.bound is not None
-        is_first = key not in self.connected
-        self.connected.add(key)
-        return is_first
+    def communicator_for(self, call: str) -> Communicator:
+        if call == "recv_anysource":
+            raise NotImplementedError(
+                "ProcessGroupNCCL does not support recvAnysource; give recv a src"
+            )
+        return self.pairs if self.coalesced is None and self.bound is None else self.own
+
+    def note_collective(self, call: str) -> None:
+        if call.startswith(_MADE_OF_MESSAGES):
+            self.own.connected.update(product(_MESSAGES, range(self.size)))
 
     def gpu_of(self, tensors: Sequence[Tensor]) -> int | None:
         found = {label.device: tensor for tensor in tensors if (label := label_of(tensor))}
@@ -171,11 +178,10 @@ def call_method(
             return original(group, *args, **kwargs)
         with state.connecting(index) as is_first:
             if call in _MESSAGES:
-                connects = state.connect(call, args[1])
-                work = messages.post(call, original, group, *args, **kwargs, connects=connects)
+                communicator = state.communicator_for(call)
+                work = communicator.post(call, original, group, *compat.message_of(args, kwargs))
             else:
-                if call.startswith(_MADE_OF_MESSAGES):
-                    state.connected.update(product(_MESSAGES, range(state.size), [True]))
+                state.note_collective(call)
                 work = collectives.run(call, original, group, args, kwargs)
                 if is_first:  # NCCL connects in this call, and so blocks in it too.
                     work.wait()
@@ -223,6 +229,7 @@ def native_call(call: str, group: Any, tensors: Sequence[Tensor]) -> Iterator[No
     if state is None:
         yield
         return
+    state.note_collective(call)
     with state.connecting(index):
         yield
 

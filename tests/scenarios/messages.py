@@ -7,6 +7,7 @@ docstring lists phrases of the report. A `test_sound` passes.
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import _functional_collectives as functional
 
 pytestmark = pytest.mark.ddp(backend="nccl", world_size=2)
 #: More elements than NCCL buffers.
@@ -62,6 +63,55 @@ def test_sound_a_later_isend_does_not_block(ddp, connected):
     finish(works or [dist.irecv(gpu(), 0)])
 
 
+def test_sound_batches_and_single_messages_do_not_meet(ddp, connected):
+    alone, batched = gpu() + 10, gpu() + 20
+    if ddp.rank == 0:
+        finish([dist.isend(alone, 1), *batch((dist.isend, batched, 1))])
+    else:
+        finish([*batch((dist.irecv, batched, 0)), dist.irecv(alone, 0)])
+    assert (alone.item(), batched.item()) == (10, 20)
+
+
+def test_sound_a_groups_own_methods(ddp):
+    group, one = dist.group.WORLD, gpu()
+    finish([group.recv([one], srcRank=0, tag=0) if ddp.rank else group.send([one], 1, tag=0)])
+    assert one.item() == 0
+
+
+@pytest.mark.ddp(backend="cpu:gloo,cuda:nccl")
+def test_sound_messages_on_the_cpu_and_on_the_gpu_do_not_meet(ddp, connected):
+    on_gpu, on_cpu = gpu() + 10, gpu().cpu() + 20
+    if ddp.rank == 0:
+        finish([dist.isend(on_gpu, 1), dist.isend(on_cpu, 1)])
+    else:
+        dist.recv(on_cpu, 0)
+        dist.recv(on_gpu, 0)
+    assert (on_gpu.item(), on_cpu.item()) == (10, 20)
+
+
+@pytest.mark.ddp(timeout=15)
+def test_broken_a_batch_for_a_single_recv(ddp, new_group):
+    """[deadlock]; one rank posts the message in a batch"""
+    if ddp.rank == 0:
+        finish(batch((dist.isend, gpu(), 1, new_group)))
+    else:
+        finish([dist.irecv(gpu(), 0, new_group)])
+
+
+@pytest.mark.ddp(timeout=15)
+def test_broken_a_send_behind_an_irecv_holds_up_a_barrier(ddp, connected):
+    """[deadlock]; barrier"""
+    if ddp.rank == 0:
+        work = dist.irecv(gpu(), 1)
+        dist.send(gpu(), 1)
+        dist.barrier()
+        work.wait()
+    else:
+        dist.barrier()
+        dist.send(gpu(), 0)
+        dist.recv(gpu(), 0)
+
+
 def test_broken_a_batch_of_recvs_before_that_of_sends(connected):
     """[deadlock]; batches in turn"""
     before, after = neighbours()
@@ -82,8 +132,12 @@ def test_broken_a_first_batch_blocks(ddp, new_group):
     finish(works or batch((dist.irecv, gpu(), 0, new_group)))
 
 
-def test_sound_a_batch_after_an_all_to_all_does_not_block(ddp, new_group):
-    dist.all_to_all_single(gpu(2), gpu(2), group=new_group)
+@pytest.mark.parametrize("is_functional", [False, True])
+def test_sound_a_batch_after_an_all_to_all_does_not_block(ddp, new_group, is_functional):
+    if is_functional:
+        functional.all_to_all_single(gpu(2), None, None, new_group).tolist()
+    else:
+        dist.all_to_all_single(gpu(2), gpu(2), group=new_group)
     works = [] if ddp.rank else batch((dist.isend, gpu(), 1, new_group))
     dist.barrier()
     finish(works or batch((dist.irecv, gpu(), 0, new_group)))

@@ -14,7 +14,7 @@ from pytest_ddp._rules.moments import (
 )
 from pytest_ddp._rules.races import unordered_pairs
 from pytest_ddp._rules.standstill import Standstill, longest_stop
-from pytest_ddp.trace import Trace
+from pytest_ddp.trace import Trace, events
 from pytest_ddp.trace.calls import Call, GroupId
 from pytest_ddp.trace.events import MAIN_THREAD, FileAccessed
 

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from types import SimpleNamespace
@@ -169,6 +169,12 @@ def replace_methods(
     work.replace(owner, "_start_coalescing", functools.partial(coalesce, begins=True))
     work.replace(owner, "_end_coalescing", functools.partial(coalesce, begins=False))
     real_types, owner._device_types = owner._device_types, property(device_types)
+
+
+def message_of(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[torch.Tensor], int]:
+    """Return the tensors and the peer from the arguments of a group's `send` or `recv`."""
+    given = dict(zip(("tensors", "peer"), args, strict=False)) | kwargs
+    return given["tensors"], next(given[n] for n in ("peer", "dstRank", "srcRank") if n in given)
 
 
 def barrier_on_cpu(given: Any) -> tuple[Any, bool, list[int]]:
