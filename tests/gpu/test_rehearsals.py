@@ -147,7 +147,7 @@ def test_the_gpu_scripts_own_tests(project, gpus):
 @pytest.mark.timeout(1700)
 @each_runner
 def test_the_whole_gpu_script(project, gpus):
-    assert "regressions-5: passed" in run_gpu_script(project, gpus)
+    assert "regressions-9: passed" in run_gpu_script(project, gpus)
 
 
 @pytest.mark.thorough
