@@ -126,7 +126,8 @@ def test_a_plugin_that_copies_the_environment_is_not_taken_for_the_caller_of_pyt
         "site-packages/pytest_it.py", "import os\ndef pytest_configure(): os.environ.copy()"
     )
     project.write("test_a.py", "def test_it(ddp): pass")
-    run = project.run("-o", "pythonpath=site-packages", "-p", "pytest_it")
+    project.write("conftest.py", "pytest_plugins = ['pytest_it']")
+    run = project.run("-o", "pythonpath=site-packages")
     assert "ranks forked" in run.output
 
 
