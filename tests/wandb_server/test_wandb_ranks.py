@@ -119,7 +119,10 @@ def test_a_crashed_ranks_run_stays_unfinished(ddp_group, wandb_server):
 
 def test_each_script_logs_as_its_rank(ddp_group, wandb_server, tmp_path):
     script = tmp_path / "train.py"
-    script.write_text("import os, wandb\nwandb.init().log({'rank': int(os.environ['RANK'])})")
+    # With no finish, wandb 0.32 can hang at an exit that comes this soon after its start.
+    script.write_text(
+        "import os, wandb\nwith wandb.init() as run: run.log({'rank': int(os.environ['RANK'])})"
+    )
     assert [result.returncode for result in ddp_group.run_script(script)] == [0, 0]
     assert logged_by_rank(wandb_server) == {0: [0], 1: [1]}
 
