@@ -1,4 +1,4 @@
-"""Sends and recvs hang on virtual GPUs exactly where they do on real ones."""
+"""The orders of sends and recvs in one scenario, on virtual GPUs and on real ones."""
 
 import os
 import re
